@@ -1,0 +1,1 @@
+"""HTTP dialects, mapped onto the internal request and its events."""

@@ -1,0 +1,1 @@
+"""The live benchmark, and replay of recorded traces."""

@@ -1,0 +1,1 @@
+"""Recipes, downloads and conversion."""

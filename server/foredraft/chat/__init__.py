@@ -1,0 +1,1 @@
+"""Messages to tokens; generated text to reasoning, content and tool calls."""

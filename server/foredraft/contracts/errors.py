@@ -1,0 +1,55 @@
+"""Typed errors. They cross process boundaries, and the API maps them to HTTP in one place."""
+
+from typing import Any
+
+
+class ForedraftError(Exception):
+    """A fault whose message is fit to show to the user."""
+
+
+class RecipeError(ForedraftError):
+    """A recipe cannot be used. The message names the file, the key and the fix."""
+
+
+class DownloadError(ForedraftError):
+    """A checkpoint could not be fetched or converted."""
+
+
+class UnknownModelError(ForedraftError):
+    """No recipe, file or checkpoint has this name."""
+
+
+class ModelLoadError(ForedraftError):
+    """The model, its draft or its context could not be loaded."""
+
+
+class ModelFailedError(ForedraftError):
+    """The model failed, died or hung while it held the request."""
+
+
+class OverloadedError(ForedraftError):
+    """The server cannot take the request now; the client may try again."""
+
+
+class InvalidRequestError(ForedraftError):
+    """The request is at fault. `param` is the offending field, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextOverflowError(ForedraftError):
+    """The prompt leaves no room for an answer."""
+
+    def __init__(self, prompt_tokens: int, context_size: int) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context_size} tokens. However, the prompt "
+            f"has {prompt_tokens} tokens, which leaves no room for an answer. Shorten the prompt, "
+            "or raise ctx_size in the recipe."
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_size = context_size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.prompt_tokens, self.context_size)

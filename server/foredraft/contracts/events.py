@@ -1,0 +1,73 @@
+"""What the engine reports about a request.
+
+Each choice yields any number of `Delta`s and then one `Finished`, also when it is cancelled.
+A `Failed` ends the whole request in their place.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.speculation_stats import SpeculationStats
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+# The `source` of a token that no drafter had guessed.
+FROM_MODEL = "model"
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """The model's own values, before temperature and processors."""
+
+    chosen: float
+    # (token, logprob), likeliest first.
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    source: str = FROM_MODEL
+    logprobs: Logprobs | None = None
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One step's output. `text` lags `tokens` while a character or a stop string is incomplete.
+
+    The end token is counted in `Finished.completion_tokens`, but appears in no delta.
+    """
+
+    request_id: str
+    choice: int
+    text: str
+    tokens: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class Finished:
+    request_id: str
+    choice: int
+    reason: FinishReason
+    # The stop string that ended the text, if one did.
+    stop: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    # Submitted to admitted, admitted to the first token, and the first token to the last.
+    queue_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    speculation: SpeculationStats
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Failed:
+    request_id: str
+    error: ForedraftError
+
+
+Event = Delta | Finished | Failed

@@ -1,0 +1,80 @@
+"""A model as the layers around the engine see it: what to load, and how it is doing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from foredraft.contracts.events import Event
+from foredraft.contracts.recipe import Recipe
+from foredraft.contracts.requests import GenerationRequest
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A recipe whose files are on disk. For a split GGUF a path names the first part."""
+
+    recipe: Recipe
+    main_path: Path
+    draft_path: Path | None = None
+    # Where measurements of this machine are remembered. None: measure at every load.
+    tuning_folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What the load settled on."""
+
+    context_size: int
+    parallel: int
+    threads: int
+    flash_attn: bool
+    device: str
+    gpu_layers: int
+    kernels: str
+    # Why the stock kernels run, when they do.
+    kernels_reason: str | None
+    batch_invariant: bool
+    static_shapes: bool
+    rollback: str
+    # The drafters that the recipe turns on.
+    drafters: tuple[str, ...]
+    prefix_cache_bytes: int
+    # A sentence for each thing that runs worse than the recipe asked.
+    degraded: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    """The engine's state between two steps."""
+
+    running: int = 0
+    waiting: int = 0
+    # The share of the KV pool that running requests hold, from 0 to 1.
+    kv_usage: float = 0.0
+    cached_conversations: int = 0
+    # (rows, seconds) of one pass at the current context length.
+    cost_curve: tuple[tuple[int, float], ...] = ()
+    # Totals since the load: steps, and their time outside llama.cpp.
+    steps: int = 0
+    outside_seconds: float = 0.0
+
+
+class ModelEngine(Protocol):
+    """A loaded model. Use it from one thread."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has work to do or events to hand over."""
+
+    def submit(self, request: GenerationRequest) -> None:
+        """Queues the request. Raises a `ForedraftError` if it can never run."""
+
+    def cancel(self, request_id: str) -> None:
+        """Ends the request's unfinished choices. An unknown id is ignored."""
+
+    def step(self) -> list[Event]: ...
+
+    def load(self) -> EngineLoad: ...

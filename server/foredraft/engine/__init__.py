@@ -1,0 +1,1 @@
+"""The step, the scheduler, sequences and the prefix cache."""

@@ -1,0 +1,65 @@
+"""Starts llama.cpp, and keeps its log so that a failed call can name its cause."""
+
+import ctypes
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import llama_cpp
+
+from foredraft.contracts.errors import ModelLoadError
+
+_log = logging.getLogger("foredraft.llama")
+
+# ggml's own levels. The bindings' map is shifted, and reports errors as debug output.
+_ERROR, _CONTINUATION = 4, 5
+
+_errors: deque[str] = deque(maxlen=4)
+_transcripts: list[list[str]] = []
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
+    line = text.decode(errors="replace").strip()
+    if not line or level == _CONTINUATION:
+        return
+    for lines in _transcripts:
+        lines.append(line)
+    if level == _ERROR:
+        _errors.append(line)
+    _log.debug("%s", line)
+
+
+@cache
+def initialize() -> None:
+    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+
+
+def take_errors() -> str:
+    """The errors logged since the last call."""
+    text = "; ".join(_errors) or "llama.cpp gave no reason"
+    _errors.clear()
+    return text
+
+
+@contextmanager
+def transcript() -> Iterator[list[str]]:
+    """Collects every line that llama.cpp logs meanwhile."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
+def load_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:
+    _errors.clear()
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if model is None:
+        raise ModelLoadError(f"Cannot load {path}: {take_errors()}")
+    return model

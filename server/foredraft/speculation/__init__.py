@@ -1,0 +1,1 @@
+"""Drafters, acceptance estimates, the cost curve and the planner."""

@@ -1,0 +1,1 @@
+"""Models, servers and data that the tests share."""
