@@ -1,0 +1,62 @@
+"""A conversation, whichever dialect it came in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from foredraft.contracts.requests import Grammar
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    # JSON text. Clients send back whatever they were given, so it may be broken.
+    arguments: str
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    # The call that a `tool` message answers.
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    # A JSON Schema of the arguments object.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    # A forced call to a strict tool fails if the schema cannot be compiled.
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    """The choice of one tool, which the model must call."""
+
+    name: str
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    # Laid over the recipe's: `enable_thinking`, `reasoning_effort` and the like.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # What the answer must match. The prompt's grammar defers it until the reasoning is over.
+    response_format: Grammar | None = None
+    # Whether the reply goes on from a last `assistant` message instead of starting a new one.
+    continue_last: bool = False
