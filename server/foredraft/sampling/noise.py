@@ -1,0 +1,84 @@
+"""Gumbel-max sampling, with noise keyed by (seed, choice, position, token id).
+
+Give each token an arrival time T ~ Exp(1). Then -log T is Gumbel noise, and the token with the
+highest `logit / temperature - log T` is an exact sample. The times do not depend on the row, so
+a draft model that shares them tends to pick the target's token.
+
+Few times are ever computed. The first few hundred arrivals of the whole vocabulary are made in
+order, as one Poisson process. Exponentials have no memory, so every other token arrives at the last
+of those times plus an Exp(1) of its own. That bounds its noise, and only the tokens whose logit
+is high enough to win within the bound are looked at: a few hundred, however flat the row.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.sampling.rows import Row, Tokens, float32_floor
+
+_EARLY_ARRIVALS = 512
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ARRIVAL_STEPS = np.arange(2 * _EARLY_ARRIVALS, dtype=np.uint64) * _GOLDEN
+
+
+def key_of(*parts: int) -> np.uint64:
+    """64 bits that depend on every part. Hexadecimal, since `str` refuses very long integers."""
+    digest = hashlib.blake2b(",".join(map(hex, parts)).encode(), digest_size=8).digest()
+    return np.uint64(int.from_bytes(digest, "little"))
+
+
+def scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function, in place."""
+    words ^= words >> np.uint64(30)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words
+
+
+def token_bits(key: np.uint64, tokens: Tokens) -> NDArray[np.uint64]:
+    return scramble(tokens.astype(np.uint64) * _GOLDEN + key)
+
+
+def _exponentials(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    return -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+
+class Noise:
+    """The noise of one position."""
+
+    def __init__(self, seed: int, choice: int, position: int, vocabulary_size: int) -> None:
+        self._name = (seed, choice, position)
+        self._late_key = key_of(*self._name, 0)
+        bits = scramble(_ARRIVAL_STEPS + key_of(*self._name, 1))
+        times = np.cumsum(_exponentials(bits[:_EARLY_ARRIVALS])) / vocabulary_size
+        self._early_tokens = (bits[_EARLY_ARRIVALS:] % np.uint64(vocabulary_size)).astype(np.intp)
+        self._early_noise = -np.log(times)
+        self._horizon = float(times[-1])
+
+    def winner(self, row: Row, top: int, temperature: float, floor: float) -> int:
+        """A sample among the tokens whose logit is at least `floor`. `top` is the row's argmax."""
+        peak = np.float64(row[top])
+        early = row[self._early_tokens]
+        scores = np.where(early >= floor, (early - peak) / temperature + self._early_noise, -np.inf)
+        best = int(scores.argmax())
+
+        to_beat = max(float(scores[best]), float(self._late_noise(np.array([top]))[0]))
+        needed = float(peak) + temperature * (to_beat + math.log(self._horizon))
+        late = np.flatnonzero(row >= max(floor, float32_floor(min(needed, float(peak)))))
+        late_scores = (row[late] - peak) / temperature + self._late_noise(late)
+        late_best = int(late_scores.argmax())
+        if late_scores[late_best] > scores[best]:
+            return int(late[late_best])
+        return int(self._early_tokens[best])
+
+    def second_winner(self, tokens: Tokens, probabilities: NDArray[np.float64]) -> int:
+        """A sample among a few tokens, independent of `winner`."""
+        times = _exponentials(token_bits(key_of(*self._name, 2), tokens))
+        return int(tokens[(probabilities / times).argmax()])
+
+    def _late_noise(self, tokens: Tokens) -> NDArray[np.float64]:
+        return -np.log(self._horizon + _exponentials(token_bits(self._late_key, tokens)))

@@ -1,0 +1,189 @@
+"""Turns the target's rows into one choice's tokens."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from foredraft.contracts.errors import InvalidRequestError, ModelFailedError
+from foredraft.contracts.events import Logprobs
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.vocabulary import Vocabulary
+from foredraft.sampling.bias import LogitBias
+from foredraft.sampling.constraint import Constraint
+from foredraft.sampling.dry import Dry
+from foredraft.sampling.guidance import guide
+from foredraft.sampling.mirostat import Mirostat
+from foredraft.sampling.noise import Noise, key_of
+from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
+from foredraft.sampling.plugins import Plugin, ProcessorContext
+from foredraft.sampling.processor import LogitsProcessor, Previewing
+from foredraft.sampling.rows import Row, logprobs_of, weights_of
+from foredraft.sampling.truncation import Survivors
+from foredraft.sampling.watermark import CONTESTANTS, Watermark
+
+# A colder draw is greedy, and a hotter one is no more even.
+_COLDEST, _HOTTEST = 1e-6, 1e9
+
+
+@dataclass(frozen=True)
+class Draw:
+    token: int
+    logprobs: Logprobs | None = None
+
+
+class Sampler:
+    """Only `draw` changes state, so the output cannot depend on what was drafted."""
+
+    def __init__(self, request: GenerationRequest, choice: int, vocabulary: Vocabulary) -> None:
+        config = request.sampling
+        if request.guidance and not math.isfinite(request.guidance.scale):
+            raise InvalidRequestError("guidance_scale must be a finite number.", "guidance_scale")
+        self._request = request
+        self._choice = choice
+        self._size = len(vocabulary.pieces)
+        self._seed = secrets.randbits(64) if config.seed is None else config.seed
+        self._position = 0
+        self._greedy = config.temperature < _COLDEST
+        self._temperature = 1.0 if self._greedy else min(config.temperature, _HOTTEST)
+        self._banned = sorted(vocabulary.end_tokens) if request.ignore_eos else []
+        self._scratch = np.empty(self._size, dtype=np.float32)
+
+        self._previewing = _previewing_processors(request, self._size)
+        self._processors: list[LogitsProcessor] = [*self._previewing]
+        if config.dry_multiplier and config.dry_penalty_last_n:
+            self._processors.append(Dry(config, request.prompt, vocabulary.pieces))
+        for plugin in config.processors:
+            seed = int(key_of(self._seed, choice))
+            context = ProcessorContext(request.prompt, vocabulary, plugin.options, seed)
+            self._processors.append(Plugin(plugin.name, context))
+        # The grammar comes last, so that no processor can bring back a token that it forbids.
+        self._constraint = Constraint(request.grammar, vocabulary) if request.grammar else None
+        if self._constraint:
+            self._previewing.append(self._constraint)
+            self._processors.append(self._constraint)
+        steered = config.mirostat and not self._greedy
+        self._mirostat = Mirostat(config, self._temperature) if steered else None
+        self._watermark = Watermark(config.watermark) if config.watermark else None
+
+    @np.errstate(all="ignore")
+    def draw(self, logits: Row, negative_logits: Row | None = None) -> Draw:
+        """Draws the next token and commits it. The rows are left as they are."""
+        logits = logits[: self._size]
+        row = self._processed(logits, negative_logits)
+        top = int(row.argmax())
+        if not row[top] > -np.inf:
+            raise self._no_token(logits, row)
+        token = self._pick(row, top, ())
+
+        for listener in (*self._processors, self._mirostat, self._watermark):
+            if listener:
+                listener.commit(token)
+        self._position += 1
+
+        if self._request.top_logprobs is None:
+            return Draw(token)
+        logprobs = logprobs_of(logits, token, self._request.top_logprobs)
+        if math.isnan(logprobs.chosen):
+            raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
+        return Draw(token, logprobs)
+
+    @np.errstate(all="ignore")
+    def guess(self, logits: Row, ahead: Sequence[int]) -> tuple[int, float]:
+        """The likely draw after the uncommitted tokens `ahead`, judged from a draft model's row,
+        and the draft's probability of it."""
+        row = logits[: self._size]
+        if self._previewing or self._banned or len(row) < self._size:
+            row = self._copied(row)
+            for processor in self._previewing:
+                processor.preview(row, ahead)
+            self._ban_end_tokens(row)
+        top = int(row.argmax())
+        peak = float(row[top])
+        if not math.isfinite(peak):
+            return top, 0.0
+        token = self._pick(row, top, ahead)
+        weights = weights_of(row, peak, self._temperature)
+        return token, float(weights[token] / weights.sum())
+
+    def forced(self) -> list[int]:
+        """The tokens that the grammar forces next."""
+        return self._constraint.forced() if self._constraint else []
+
+    def permitted(self, draft: Sequence[int]) -> int:
+        """How many leading tokens of the draft the grammar allows."""
+        return self._constraint.permitted(draft) if self._constraint else len(draft)
+
+    def _processed(self, logits: Row, negative_logits: Row | None) -> Row:
+        if not (self._processors or self._banned or self._mirostat) and negative_logits is None:
+            return logits
+        row = self._copied(logits)
+        if negative_logits is not None and self._request.guidance:
+            guide(row, negative_logits[: self._size], self._request.guidance.scale)
+        if self._request.sampling.processors and not row.max() > -np.inf:
+            # A plug-in would get the blame for this row.
+            raise self._no_token(logits, row)
+        for processor in self._processors:
+            processor.process(row)
+        self._ban_end_tokens(row)
+        if self._mirostat:
+            self._mirostat.process(row)
+        return row
+
+    def _pick(self, row: Row, top: int, ahead: Sequence[int]) -> int:
+        if (self._greedy and not self._watermark) or row[top] == np.inf:
+            return top
+        config = self._request.sampling
+        limits = (0, 1.0, 0.0) if self._mirostat else (config.top_k, config.top_p, config.min_p)
+        survivors = Survivors(row, top, self._temperature, *limits)
+        noise = Noise(self._seed, self._choice, self._position + len(ahead), self._size)
+        token = top if self._greedy else survivors.sample(noise)
+        if not self._watermark:
+            return token
+        # The contestants keep their joint chance: the tournament only decides among them.
+        contestants, chances = survivors.head(CONTESTANTS)
+        marked = self._watermark.reweigh(contestants, chances, ahead)
+        if marked is None or token not in contestants:
+            return token
+        if self._greedy:
+            return int(contestants[marked.argmax()])
+        return noise.second_winner(contestants, marked)
+
+    def _copied(self, logits: Row) -> Row:
+        self._scratch[: len(logits)] = logits
+        self._scratch[len(logits) :] = -np.inf
+        return self._scratch
+
+    def _ban_end_tokens(self, row: Row) -> None:
+        if not self._banned:
+            return
+        end_logits = row[self._banned]
+        row[self._banned] = -np.inf
+        if self._constraint and row.max() == -np.inf:
+            row[self._banned] = end_logits
+
+    def _no_token(self, logits: Row, row: Row) -> Exception:
+        if np.isnan(row).any() or not logits.max() > -np.inf:
+            return ModelFailedError(
+                "The model's logits are NaN, or -inf for every token. Its file may be damaged, or "
+                "its arithmetic may have overflowed."
+            )
+        return InvalidRequestError(
+            "No token is left to draw: logit_bias, ignore_eos, the processors and the grammar "
+            "together ban them all.",
+            "logit_bias" if self._request.logit_bias else None,
+        )
+
+
+def _previewing_processors(request: GenerationRequest, vocabulary_size: int) -> list[Previewing]:
+    config = request.sampling
+    processors: list[Previewing] = []
+    if request.logit_bias:
+        processors.append(LogitBias(request.logit_bias, vocabulary_size))
+    if config.repeat_penalty != 1 and config.repeat_last_n:
+        processors.append(RepeatPenalty(config, request.prompt))
+    if config.presence_penalty or config.frequency_penalty:
+        processors.append(OccurrencePenalty(config, vocabulary_size))
+    return processors

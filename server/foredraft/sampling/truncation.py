@@ -1,0 +1,90 @@
+"""Temperature, then top_k, top_p and min_p. Tokens with equal logits stay or go together."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.sampling.noise import Noise
+from foredraft.sampling.rows import (
+    LOWEST,
+    Row,
+    Tokens,
+    float32_floor,
+    kth_largest,
+    likeliest,
+    weights_of,
+)
+
+
+class Survivors:
+    """The distribution that truncation leaves of a row. `top` is the row's argmax.
+
+    The edge of top_p's nucleus is never looked for, since that takes a sort. A winner of the whole
+    row that lies inside the nucleus has won the nucleus too, and one outside it rules out every
+    token that is no likelier.
+    """
+
+    def __init__(
+        self,
+        row: Row,
+        top: int,
+        temperature: float,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+    ) -> None:
+        self._row = row
+        self._top = top
+        self._peak = float(row[top])
+        self._temperature = temperature
+        self._top_p = top_p
+        self._top_k_floor = kth_largest(row, top_k) if 0 < top_k < len(row) else LOWEST
+        self._floor = self._top_k_floor
+        if min_p > 0:
+            min_p_floor = float32_floor(self._peak + temperature * math.log(min_p))
+            self._floor = max(self._floor, min_p_floor)
+
+    def sample(self, noise: Noise) -> int:
+        floor = self._floor
+        while True:
+            token = noise.winner(self._row, self._top, self._temperature, floor)
+            logit = self._row[token]
+            if self._top_p == 1 or logit == self._peak or self._share_above(logit) < self._top_p:
+                return token
+            floor = float(np.nextafter(logit, np.float32(np.inf)))
+
+    def head(self, count: int) -> tuple[Tokens, NDArray[np.float64]]:
+        """The likeliest survivors, at most `count`, and their probabilities among themselves."""
+        tokens = likeliest(self._row, count)
+        tokens = tokens[self._row[tokens] >= self._floor]
+        logits = self._row[tokens]
+        weights = weights_of(logits, self._peak, self._temperature).astype(np.float64)
+        if self._top_p < 1:
+            above = (np.cumsum(weights) - weights)[np.searchsorted(-logits, -logits)]
+            inside = (above < self._top_p * self._total) | (logits == self._peak)
+            tokens, weights = tokens[inside], weights[inside]
+        return tokens, weights / weights.sum()
+
+    @cached_property
+    def _logits(self) -> Row:
+        """What top_p takes its share of."""
+        if self._top_k_floor == LOWEST:
+            return self._row
+        return self._row[np.flatnonzero(self._row >= self._top_k_floor)]
+
+    @cached_property
+    def _weights(self) -> Row:
+        return weights_of(self._logits, self._peak, self._temperature)
+
+    @cached_property
+    def _total(self) -> float:
+        return float(self._weights.sum())
+
+    def _share_above(self, logit: np.float32) -> float:
+        above = self._logits > logit
+        # Gathering is the quicker way only while it picks few.
+        if np.count_nonzero(above) < len(above) // 16:
+            return float(self._weights[np.flatnonzero(above)].sum()) / self._total
+        return float(np.einsum("i,i->", self._weights, above)) / self._total
