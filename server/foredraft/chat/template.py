@@ -1,0 +1,107 @@
+"""A chat template, rendered in a process whose time, memory and output are bounded."""
+
+import atexit
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
+
+# The output may be this much longer than the input: indented JSON grows, and templates add text.
+_GROWTH = 16
+_OWN_TEXT = 1 << 20
+
+
+class TemplateError(InvalidRequestError):
+    """The template refused these messages, or broke on them."""
+
+
+class TemplateLimitError(InvalidRequestError):
+    """The template ran out of time, memory or room for its output."""
+
+
+class _Sandboxes:
+    """Starts rendering processes as needed, and keeps one. They end when their input closes."""
+
+    def __init__(self, limit: int) -> None:
+        self._slots = threading.Semaphore(limit)
+        self._lock = threading.Lock()
+        self._idle: subprocess.Popen[bytes] | None = None
+        atexit.register(self._keep, None)
+
+    def run(self, job: bytes) -> tuple[str, str]:
+        with self._slots:
+            process = self._take()
+            assert process.stdin and process.stdout
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(job + b"\n")
+                process.stdin.flush()
+            line = process.stdout.readline()
+            if line.endswith(b"\n"):
+                self._keep(process)
+                outcome, text = json.loads(line)
+                return outcome, text
+            process.communicate()
+            timed_out = process.returncode == -signal.SIGPROF
+            return "limit", "it took too long" if timed_out else "its process died"
+
+    def _take(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            process, self._idle = self._idle, None
+        if process and process.poll() is None:
+            return process
+        if process:
+            process.communicate()
+        return subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Ctrl-C is for the server, which may still have requests to render.
+            start_new_session=True,
+        )
+
+    def _keep(self, process: subprocess.Popen[bytes] | None) -> None:
+        with self._lock:
+            spare, self._idle = self._idle, process
+        if spare:
+            spare.communicate()
+
+
+_sandboxes = _Sandboxes(limit=4)
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    # Processor time for one rendering.
+    seconds: float = 10.0
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        encoded = json.dumps(dict(variables))
+        settings = {
+            "source": self.source,
+            "seconds": self.seconds,
+            "max_length": _GROWTH * len(encoded) + _OWN_TEXT,
+        }
+        job = f'{json.dumps(settings)[:-1]}, "variables": {encoded}}}'
+        outcome, text = _sandboxes.run(job.encode())
+        match outcome:
+            case "text":
+                return text
+            case "syntax":
+                raise ModelLoadError(
+                    f"The chat template is not valid Jinja ({text}). "
+                    "Set recipe_options.chat_template to one that is."
+                )
+            case "refused":
+                raise TemplateError(f"The model's chat template refused: {text}", "messages")
+            case "limit":
+                raise TemplateLimitError(f"The model's chat template was stopped: {text}.")
+        raise TemplateError(f"The model's chat template failed: {text}", "messages")
