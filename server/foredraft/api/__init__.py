@@ -1,1 +1,1 @@
-"""HTTP dialects, mapped onto the internal request and its events."""
+"""HTTP dialects to and from the internal request and its events."""

@@ -19,6 +19,10 @@ class UnknownModelError(ForedraftError):
     """No recipe, file or checkpoint has this name."""
 
 
+class NotDownloadedError(UnknownModelError):
+    """The recipe is known, but its files are not on disk."""
+
+
 class ModelLoadError(ForedraftError):
     """The model, its draft or its context could not be loaded."""
 
@@ -37,6 +41,26 @@ class InvalidRequestError(ForedraftError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class BodyTooLargeError(ForedraftError):
+    """The request's body is over the server's limit."""
+
+
+class AuthenticationError(ForedraftError):
+    """The API key is missing or wrong."""
+
+
+class ForbiddenError(ForedraftError):
+    """The request names a host, an origin or a path that the server does not allow."""
+
+
+class RequestCancelledError(ForedraftError):
+    """The client left before its answer was whole."""
+
+
+class SettingsError(ForedraftError):
+    """The server cannot start with these flags or variables."""
 
 
 class ContextOverflowError(ForedraftError):

@@ -1,1 +1,1 @@
-"""One supervised process per loaded model."""
+"""One supervised process per loaded model, and the pool that holds them."""

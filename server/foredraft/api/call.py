@@ -1,0 +1,122 @@
+"""One HTTP request: its id, its caller, its generations, and its line in the log."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foredraft.api.faults import Fault, fault_of, fault_response
+from foredraft.workers.activity import RequestSummary
+from foredraft.workers.generation import Generation
+
+_log = logging.getLogger("foredraft.request")
+
+_KEY = "foredraft.call"
+_CLIENT_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+
+
+@dataclass
+class Call:
+    # Unique, unlike `log_id`, which is the client's own X-Request-Id where it sent one.
+    id: str
+    log_id: str
+    # A digest of the caller's API key. Caches are shared only within it.
+    cache_scope: str = ""
+    status: int = 0
+    fault: Fault | None = None
+    client_left: bool = False
+    generations: list[Generation] = field(default_factory=list)
+
+    @staticmethod
+    def of(scope: Scope) -> "Call":
+        call: Call = scope[_KEY]
+        return call
+
+    def adopt(self, generation: Generation) -> None:
+        """The generation is cancelled when the client leaves or the handler ends."""
+        self.generations.append(generation)
+        if self.client_left:
+            generation.cancel()
+
+    def cancel(self) -> None:
+        for generation in self.generations:
+            generation.cancel()
+
+
+class CallMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        began = time.monotonic()
+        unique = secrets.token_hex(12)
+        given = Headers(scope=scope).get("x-request-id", "")
+        call = scope[_KEY] = Call(unique, given if _CLIENT_ID.fullmatch(given) else unique)
+
+        def send_with_id(message: Message) -> Any:
+            if message["type"] == "http.response.start":
+                call.status = message["status"]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (b"x-request-id", call.log_id.encode()),
+                    (b"x-content-type-options", b"nosniff"),
+                ]
+            return send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            call.fault = fault_of(error)
+            if not call.status:
+                await fault_response(call.fault, scope["path"])(scope, receive, send_with_id)
+        finally:
+            call.cancel()
+        # A cancelled generation reports its counts a step later.
+        await asyncio.gather(*(generation.ended.wait() for generation in call.generations))
+        _log_call(call, scope, time.monotonic() - began)
+
+
+def _log_call(call: Call, scope: Scope, seconds: float) -> None:
+    # Probes, scrapes and the UI's polling would drown everything else.
+    routine = scope["method"] in ("GET", "HEAD") and call.fault is None
+    level = logging.DEBUG if routine else logging.INFO
+    if not _log.isEnabledFor(level):
+        return
+    fields: dict[str, Any] = {
+        "request_id": call.log_id,
+        "method": scope["method"],
+        "path": scope["path"][:200],
+        "status": call.status,
+        "duration_ms": round(1000 * seconds),
+    }
+    if call.fault is not None:
+        # The message may quote the request, so only its code is logged.
+        fields["error"] = call.fault.code
+    if summaries := [each.summary for each in call.generations if each.summary is not None]:
+        fields |= _summary_fields(RequestSummary.combined(summaries))
+    _log.log(level, "request", extra={"fields": fields})
+
+
+def _summary_fields(summary: RequestSummary) -> dict[str, Any]:
+    rate = summary.speculation.total.acceptance_rate
+    return {
+        "model": summary.model,
+        "outcome": summary.outcome,
+        "prompt_tokens": summary.prompt_tokens,
+        "cached_tokens": summary.cached_tokens,
+        "completion_tokens": summary.completion_tokens,
+        "first_token_ms": round(1000 * summary.first_token_seconds),
+        "tokens_per_second": round(summary.tokens_per_second, 1),
+        "acceptance_rate": None if rate is None else round(rate, 3),
+        "overhead_ratio": round(summary.speculation.overhead_ratio, 3),
+        "estimated_speedup": round(summary.speculation.estimated_speedup, 2),
+    }

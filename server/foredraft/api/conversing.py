@@ -1,0 +1,66 @@
+"""The entry point of every chat dialect: a conversation in, a reply out."""
+
+import dataclasses
+import json
+
+from starlette.requests import Request
+
+from foredraft.api import generating, limits
+from foredraft.api.fields import GenerationFields
+from foredraft.api.generating import Prompts, ReplyOptions
+from foredraft.api.reply import Reply
+from foredraft.api.services import Services
+from foredraft.chat.conversation import Conversation, Message
+from foredraft.workers.opening import OpenModel
+
+
+async def start_reply(
+    request: Request, fields: GenerationFields, conversation: Conversation, options: ReplyOptions
+) -> Reply:
+    """Await it before sending headers: it raises the overflow, grammar and limit errors."""
+    tokenizing = Services.of(request).tokenizing
+
+    def tokenize(model: OpenModel) -> Prompts:
+        _check_limits(conversation)
+        prompter = tokenizing.prompter(model)
+        prompt = prompter.prompt(conversation)
+        if not generating.wants_guidance(fields):
+            return Prompts([prompt])
+        negative = _negative_conversation(conversation, fields.negative_prompt or "")
+        return Prompts([prompt], prompter.prompt(negative).tokens)
+
+    return await generating.start(request, fields, options, tokenize)
+
+
+async def count_tokens(request: Request, model_name: str, conversation: Conversation) -> int:
+    """Needs only the vocabulary, so it answers at once and loads no weights."""
+    tokenizing = Services.of(request).tokenizing
+    model = await generating.open_model(request, model_name)
+
+    def count() -> int:
+        _check_limits(conversation)
+        return len(tokenizing.prompter(model).prompt(conversation).tokens)
+
+    return await tokenizing.run(count)
+
+
+def _negative_conversation(conversation: Conversation, text: str) -> Conversation:
+    """The negative prompt is a user's turn, so that both sequences go on as an assistant's."""
+    begun = conversation.messages[-1:] if conversation.continue_last else ()
+    return dataclasses.replace(
+        conversation,
+        messages=(Message("user", text), *begun),
+        tools=(),
+        tool_choice="auto",
+        response_format=None,
+    )
+
+
+def _check_limits(conversation: Conversation) -> None:
+    limits.check(len(conversation.messages), limits.MESSAGES, "messages", "messages")
+    limits.check(len(conversation.tools), limits.TOOLS, "tools", "tools")
+    sizes = [len(json.dumps(tool.parameters)) for tool in conversation.tools]
+    limits.check(max(sizes, default=0), limits.SCHEMA_BYTES, "bytes in one schema", "tools")
+    limits.check(sum(sizes), limits.TOOLS_BYTES, "bytes of schemas", "tools")
+    if (grammar := conversation.response_format) is not None:
+        limits.check(len(grammar.source), limits.SCHEMA_BYTES, "bytes of schema", grammar.param)

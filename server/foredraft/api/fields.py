@@ -1,0 +1,65 @@
+"""The request fields that every dialect takes: the model, sampling, and Foredraft's extensions."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from foredraft.api import limits
+from foredraft.contracts.recipe import SamplingConfig, WatermarkConfig
+
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Count = Annotated[int, Field(ge=-1, lt=2**31)]
+
+
+class Body(BaseModel):
+    """Clients send many fields that mean nothing here, so unknown ones are ignored."""
+
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+
+class GenerationFields(Body):
+    """A field that is absent or null takes the recipe's value."""
+
+    model: str = Field("default", max_length=512)
+    stream: bool | None = None
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Count | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repetition_penalty: float | None = Field(None, gt=0, description="vLLM's `repeat_penalty`.")
+    repeat_last_n: Count | None = None
+    seed: Int64 | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: Count | None = None
+    dry_penalty_last_n: Count | None = None
+    dry_sequence_breakers: list[Annotated[str, Field(max_length=64)]] | None = Field(
+        None, max_length=limits.DRY_BREAKERS
+    )
+    mirostat: int | None = None
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    watermark: WatermarkConfig | None = None
+
+    speculative_config: dict[str, Any] | None = Field(
+        None, description='Laid over the recipe\'s. `{"spec_type": "none"}` turns speculation off.'
+    )
+    cache_prompt: bool | None = None
+    use_history: bool | None = Field(
+        None,
+        description="False keeps earlier outputs out of the drafts, and this one out of later.",
+    )
+    ignore_eos: bool | None = None
+    guidance_scale: float | None = Field(None, ge=-100, le=100, description="1 is no guidance.")
+    negative_prompt: str | None = None
+
+    def sampling_overrides(self) -> dict[str, Any]:
+        names = SamplingConfig.model_fields.keys() & GenerationFields.model_fields.keys()
+        given = self.model_dump(include=names, exclude_none=True)
+        if self.repetition_penalty is not None:
+            given.setdefault("repeat_penalty", self.repetition_penalty)
+        return given

@@ -1,0 +1,22 @@
+"""What one request may hold. Each limit is above what coding agents really send."""
+
+from foredraft.contracts.errors import InvalidRequestError
+
+JSON_DEPTH = 64
+MESSAGES = 10_000
+TOOLS = 512
+STOP_STRINGS = 256
+STOP_LENGTH = 1024
+CHOICES = 64
+PROMPTS = 64
+TOP_LOGPROBS = 20
+LOGIT_BIASES = 4096
+DRY_BREAKERS = 256
+# One grammar or JSON Schema, and all of a request's tools together.
+SCHEMA_BYTES = 1 << 20
+TOOLS_BYTES = 4 << 20
+
+
+def check(amount: int, limit: int, unit: str, param: str) -> None:
+    if amount > limit:
+        raise InvalidRequestError(f"'{param}' has {amount} {unit}; the limit is {limit}.", param)

@@ -1,0 +1,103 @@
+"""What every dialect shares on the way out: the engine's events as the parts of a reply."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from foredraft.chat.conversation import Message
+from foredraft.chat.prompter import ChatPrompt
+from foredraft.chat.reply import ReplyPart, assemble
+from foredraft.contracts.errors import RequestCancelledError
+from foredraft.contracts.events import Delta, Failed, Token
+from foredraft.workers.activity import RequestSummary
+from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.opening import OpenModel
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class ReplyStep(NamedTuple):
+    """What one choice gained. The parts lag the tokens while the parser holds text back."""
+
+    choice: int
+    parts: list[ReplyPart]
+    tokens: tuple[Token, ...] = ()
+    # Set on a choice's last step, with the request's stop string if one ended it.
+    finish: Finish | None = None
+    stop: str | None = None
+
+
+@dataclass(frozen=True)
+class WholeChoice:
+    message: Message
+    tokens: tuple[Token, ...]
+    finish: Finish
+    stop: str | None
+
+
+class Reply:
+    """Iterate over it once, or `collect` it. Either raises if the model fails meanwhile.
+
+    With several prompts, the choices are numbered through them in order.
+    """
+
+    def __init__(
+        self,
+        call_id: str,
+        model: OpenModel,
+        prompts: Sequence[ChatPrompt],
+        generations: Sequence[Generation],
+        inbox: Inbox,
+    ) -> None:
+        self.id = call_id
+        self.model = model.name
+        self.created = int(time.time())
+        self.pieces = model.vocabulary.pieces
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        each = generations[0].request.choices
+        self._prompts = [prompt for prompt in prompts for _ in range(each)]
+        self._parsers = [prompt.new_parser() for prompt in self._prompts]
+        self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
+        self._generations = generations
+        self._inbox = inbox
+        self.choices = self.unfinished = len(self._prompts)
+
+    @property
+    def summary(self) -> RequestSummary:
+        """Usage, timings and speculation. Ready with the last step, when `unfinished` is 0."""
+        return RequestSummary.combined([g.summary for g in self._generations if g.summary])
+
+    def __aiter__(self) -> "Reply":
+        return self
+
+    async def __anext__(self) -> ReplyStep:
+        if not self.unfinished:
+            raise StopAsyncIteration
+        event = await self._inbox.get()
+        if isinstance(event, Failed):
+            raise event.error
+        choice = self._first_choice[event.request_id] + event.choice
+        parser = self._parsers[choice]
+        if isinstance(event, Delta):
+            return ReplyStep(choice, parser.feed(event.text), event.tokens)
+        if event.reason == "cancelled":
+            raise RequestCancelledError("The request was cancelled.")
+        self.unfinished -= 1
+        parts = parser.finish()
+        finish: Finish = "tool_calls" if parser.calls and event.reason == "stop" else event.reason
+        stop = None if event.stop in self._prompts[choice].stop else event.stop
+        return ReplyStep(choice, parts, (), finish, stop)
+
+    async def collect(self) -> list[WholeChoice]:
+        parts: list[list[ReplyPart]] = [[] for _ in range(self.choices)]
+        tokens: list[list[Token]] = [[] for _ in range(self.choices)]
+        whole: dict[int, WholeChoice] = {}
+        async for step in self:
+            choice = step.choice
+            parts[choice] += step.parts
+            tokens[choice] += step.tokens
+            if step.finish is not None:
+                message = assemble(parts[choice])
+                whole[choice] = WholeChoice(message, tuple(tokens[choice]), step.finish, step.stop)
+        return [whole[choice] for choice in range(self.choices)]

@@ -1,0 +1,49 @@
+"""Renders and tokenizes off the event loop, so that a long prompt stalls no stream."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from foredraft.chat.prompter import Prompter
+from foredraft.contracts.errors import OverloadedError
+from foredraft.workers.opening import OpenModel
+
+T = TypeVar("T")
+
+_THREADS = 4
+
+
+class Tokenizing:
+    def __init__(self, max_queue: int) -> None:
+        self._max_queue = max_queue
+        self._queued = 0
+        self._threads = ThreadPoolExecutor(_THREADS, "tokenizing")
+        self._prompters: WeakKeyDictionary[OpenModel, Prompter] = WeakKeyDictionary()
+        self._making_prompter = threading.Lock()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        if self._queued >= self._max_queue:
+            raise OverloadedError(
+                f"The queue is full: the limit is {self._max_queue} requests (--max-queue). "
+                "Try again shortly."
+            )
+        self._queued += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._queued -= 1
+
+    def prompter(self, model: OpenModel) -> Prompter:
+        """Blocks: call it inside `run`."""
+        with self._making_prompter:
+            if model not in self._prompters:
+                options = model.recipe.recipe_options
+                self._prompters[model] = Prompter(
+                    model.vocabulary,
+                    options.chat_template or model.vocabulary.chat_template,
+                    options.chat_template_kwargs,
+                )
+            return self._prompters[model]

@@ -1,0 +1,121 @@
+"""What the models have done: a summary of each request, and totals that outlive a reload."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from foredraft.contracts.speculation_stats import SpeculationStats
+
+Outcome = Literal["stop", "length", "cancelled", "error"]
+
+_RECENT_REQUESTS = 200
+
+
+@dataclass(frozen=True)
+class RequestSummary:
+    """One ended request, over all of its choices. It holds no text."""
+
+    id: str
+    model: str
+    outcome: Outcome
+    # Seconds since the epoch.
+    ended_at: float
+    choices: int = 1
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    # The queue's time includes any wait for the model to load.
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.queue_seconds + self.prefill_seconds
+
+    @property
+    def decoded_tokens(self) -> int:
+        """The tokens that `decode_seconds` paid for: each choice's first comes with the prefill."""
+        return max(0, self.completion_tokens - self.choices)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        computed = self.prompt_tokens - self.cached_tokens
+        return computed / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @staticmethod
+    def combined(parts: Sequence["RequestSummary"]) -> "RequestSummary":
+        """Several prompts that ran side by side, as one request."""
+        if len(parts) == 1:
+            return parts[0]
+        return RequestSummary(
+            id=parts[0].id,
+            model=parts[0].model,
+            outcome=gravest([part.outcome for part in parts]),
+            ended_at=max(part.ended_at for part in parts),
+            choices=sum(part.choices for part in parts),
+            prompt_tokens=sum(part.prompt_tokens for part in parts),
+            cached_tokens=sum(part.cached_tokens for part in parts),
+            completion_tokens=sum(part.completion_tokens for part in parts),
+            queue_seconds=min(part.queue_seconds for part in parts),
+            prefill_seconds=max(part.prefill_seconds for part in parts),
+            decode_seconds=max(part.decode_seconds for part in parts),
+            speculation=SpeculationStats.combined(part.speculation for part in parts),
+            accepted_prediction_tokens=sum(part.accepted_prediction_tokens for part in parts),
+            rejected_prediction_tokens=sum(part.rejected_prediction_tokens for part in parts),
+        )
+
+
+def gravest(outcomes: Sequence[Outcome]) -> Outcome:
+    return max(outcomes, key=("stop", "length", "cancelled", "error").index)
+
+
+@dataclass
+class ModelTotals:
+    """Since the server started."""
+
+    requests: Counter[Outcome] = field(default_factory=Counter)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    decoded_tokens: int = 0
+    decode_seconds: float = 0.0
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
+    restarts: int = 0
+    steps: int = 0
+    outside_seconds: float = 0.0
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.totals: dict[str, ModelTotals] = {}
+        # Oldest first.
+        self.recent: deque[RequestSummary] = deque(maxlen=_RECENT_REQUESTS)
+        # Each is given a summary, and the seconds between that request's streamed deltas.
+        self.observers: list[Callable[[RequestSummary, Sequence[float]], None]] = []
+
+    def totals_of(self, model: str) -> ModelTotals:
+        if model not in self.totals:
+            self.totals[model] = ModelTotals()
+        return self.totals[model]
+
+    def record(self, summary: RequestSummary, gaps: Sequence[float] = ()) -> None:
+        totals = self.totals_of(summary.model)
+        totals.requests[summary.outcome] += 1
+        totals.prompt_tokens += summary.prompt_tokens
+        totals.cached_tokens += summary.cached_tokens
+        totals.completion_tokens += summary.completion_tokens
+        totals.decoded_tokens += summary.decoded_tokens
+        totals.decode_seconds += summary.decode_seconds
+        totals.speculation = SpeculationStats.combined((totals.speculation, summary.speculation))
+        self.recent.append(summary)
+        for observer in self.observers:
+            observer(summary, gaps)
