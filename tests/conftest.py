@@ -1,8 +1,11 @@
 import os
 from pathlib import Path
 
+import platformdirs
 import pytest
 from hypothesis import HealthCheck, settings
+
+from foredraft.catalog.catalog import Catalog
 
 settings.register_profile(
     "foredraft",
@@ -22,3 +25,30 @@ def public_data():
     if not folder:
         pytest.skip("FOREDRAFT_TEST_DATA is not set")
     return Path(folder)
+
+
+# Made before any test can point the cache variables elsewhere. Its folder outlives the run, and
+# its own lock lets concurrent runs share it.
+_MODELS = Catalog(platformdirs.user_cache_path("foredraft", appauthor=False) / "tests")
+
+
+def _smollm2(size):
+    return _MODELS.fetch_checkpoint(f"HuggingFaceTB/SmolLM2-{size}-Instruct:Q4_0")
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """The path of SmolLM2-135M-Instruct at Q4_0."""
+    return _smollm2("135M")
+
+
+@pytest.fixture(scope="session")
+def medium_model():
+    """The path of SmolLM2-360M-Instruct at Q4_0."""
+    return _smollm2("360M")
+
+
+@pytest.fixture(scope="session")
+def large_model():
+    """The path of SmolLM2-1.7B-Instruct at Q4_0."""
+    return _smollm2("1.7B")

@@ -1,8 +1,8 @@
 """The resolved recipe: what is left once every accepted spelling has been read."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 SpecType = Literal[
     "auto",
@@ -22,95 +22,181 @@ SpecType = Literal[
 Schedule = Literal["measured", "heuristic", "fixed"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 
+# llama.cpp's sizes are 32-bit, and ctypes wraps a larger number around without a word.
+_INT32 = 2**31 - 1
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
+Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    """The text under a field is its description in the JSON Schema."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
 
 class SpeculativeConfig(Section):
+    """How tokens are guessed ahead. It changes speed, never which tokens are drawn."""
+
     spec_type: SpecType | tuple[SpecType, ...] = "auto"
+    """A drafter or a list of them. auto is suffix plus whatever draft model or head is at hand."""
     draft_model: str | None = None
+    """The checkpoint or path of a draft model or head."""
     draft_device: str | None = None
-    draft_gpu_layers: int | None = None
-    # None leaves each drafter its own default.
-    ngram_size_n: int | None = Field(None, ge=1, le=1024)
-    ngram_size_m: int | None = Field(None, ge=1, le=1024)
-    ngram_min_hits: int | None = Field(None, ge=1)
-    draft_min: int = Field(0, ge=0)
-    draft_max: int = Field(32, ge=0, le=1024)
-    draft_p_min: float = Field(0.0, ge=0, le=1)
+    """Where the draft model runs, independently of the main model."""
+    draft_gpu_layers: Integer | None = Field(None, ge=-1, le=_INT32)
+    """Layers of the draft model on the GPU. Absent or -1: fitted to free memory."""
+    ngram_size_n: Integer | None = Field(None, ge=1, le=1024)
+    """Tokens that an n-gram drafter looks up. Absent: the drafter's own default."""
+    ngram_size_m: Integer | None = Field(None, ge=1, le=1024)
+    """Tokens that an n-gram drafter continues with. Absent: the drafter's own default."""
+    ngram_min_hits: Integer | None = Field(None, ge=1, le=_INT32)
+    """Occurrences that an n-gram drafter needs. Absent: the drafter's own default."""
+    draft_min: Integer = Field(0, ge=0, le=1024)
+    """A shorter draft is dropped."""
+    draft_max: Integer = Field(32, ge=0, le=1024)
+    """No draft is longer."""
+    draft_p_min: Number = Field(0.0, ge=0, le=1)
+    """A model drafter stops below this confidence."""
     schedule: Schedule = "measured"
+    """How long a draft to verify: what pays, +2 after a full match and else -1, or all of it."""
 
     @property
     def spec_types(self) -> tuple[SpecType, ...]:
         return (self.spec_type,) if isinstance(self.spec_type, str) else self.spec_type
 
+    @model_validator(mode="after")
+    def _check_agreement(self) -> Self:
+        if not self.spec_types:
+            raise ValueError('spec_type is an empty list. Write "none" to turn speculation off')
+        if "none" in self.spec_types and len(self.spec_types) > 1:
+            raise ValueError('spec_type lists "none" beside a drafter. Remove one of them')
+        if self.draft_min > self.draft_max:
+            raise ValueError(
+                f"draft_min ({self.draft_min}) is above draft_max ({self.draft_max}), so every "
+                "draft would be dropped. Lower draft_min or raise draft_max"
+            )
+        return self
+
 
 class RecipeOptions(Section):
-    """None means fitted to free memory, measured, or llama.cpp's default."""
+    """How the model is loaded. What is absent is fitted to free memory, or measured."""
 
-    ctx_size: int | None = Field(None, ge=1)
-    parallel: int = Field(4, ge=1, le=64)
+    ctx_size: Integer | None = Field(None, ge=1, le=_INT32)
+    """The most tokens that one request may use. Absent, 0 or -1: as trained, if that fits."""
+    parallel: Integer = Field(4, ge=1, le=64)
+    """Sequences that run at once."""
     device: str | None = None
-    gpu_layers: int | None = None
+    """Where the model runs."""
+    gpu_layers: Integer | None = Field(None, ge=-1, le=_INT32)
+    """Layers on the GPU. Absent or -1: fitted to free memory."""
     flash_attn: bool | None = None
-    threads: int | None = Field(None, ge=1, le=512)
-    batch_size: int | None = Field(None, ge=1)
-    ubatch_size: int | None = Field(None, ge=1)
+    """Whether to use flash attention."""
+    threads: Integer | None = Field(None, ge=1, le=512)
+    """CPU threads."""
+    batch_size: Integer | None = Field(None, ge=1, le=_INT32)
+    """The most tokens in one step."""
+    ubatch_size: Integer | None = Field(None, ge=1, le=_INT32)
+    """The most tokens in one pass through the model."""
     cache_type_k: CacheType = "f16"
+    """How the KV cache stores keys."""
     cache_type_v: CacheType = "f16"
-    cache_ram_mb: int | None = Field(None, ge=0)
+    """How the KV cache stores values."""
+    cache_ram_mb: Integer | None = Field(None, ge=0, le=_INT32)
+    """Memory for idle conversations, in megabytes."""
     chat_template: str | None = None
+    """A Jinja template, or the path of a .jinja file, to use in place of the GGUF's."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as enable_thinking."""
     kernels: Literal["auto", "stock"] = "auto"
+    """auto uses Foredraft's CPU kernels where they are faster; stock keeps llama.cpp's."""
     batch_invariant: bool | None = None
+    """Keeps logits bit-identical whatever the draft lengths, on a CPU."""
     static_shapes: bool | None = None
+    """Pads every pass to one fixed shape, as an NPU needs."""
 
 
 class WatermarkConfig(Section):
-    keys: tuple[int, ...] = Field(min_length=1, max_length=64)
-    ngram_len: int = Field(5, ge=2, le=64)
+    """A SynthID-Text watermark."""
+
+    keys: tuple[Integer, ...] = Field(min_length=1, max_length=64)
+    """The secret: one whole number for each round of the tournament."""
+    ngram_len: Integer = Field(5, ge=2, le=64)
+    """Tokens that are hashed together."""
 
 
 class ProcessorConfig(Section):
     """A logits processor from the `foredraft.logits_processors` entry point group."""
 
     name: str
+    """The entry point's name."""
     options: dict[str, Any] = {}
+    """Handed to the processor."""
 
 
 class SamplingConfig(Section):
     """A recipe's defaults. A request's own fields are laid over them."""
 
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    repeat_penalty: float = Field(1.0, gt=0)
-    repeat_last_n: int = Field(64, ge=-1)
-    seed: int | None = None
-    dry_multiplier: float = Field(0.0, ge=0)
-    dry_base: float = Field(1.75, ge=1)
-    dry_allowed_length: int = Field(2, ge=1)
-    dry_penalty_last_n: int = Field(-1, ge=-1)
-    dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+    temperature: Number = Field(1.0, ge=0)
+    """0 always takes the likeliest token."""
+    top_p: Number = Field(1.0, ge=0, le=1)
+    """Keeps the likeliest tokens up to this total probability."""
+    top_k: Integer = Field(0, ge=-1, le=_INT32)
+    """Keeps this many tokens. 0 or -1: all."""
+    min_p: Number = Field(0.0, ge=0, le=1)
+    """Drops tokens below this share of the likeliest one's probability."""
+    presence_penalty: Number = Field(0.0, ge=-2, le=2)
+    """Lowers tokens that have appeared."""
+    frequency_penalty: Number = Field(0.0, ge=-2, le=2)
+    """Lowers tokens by how often they have appeared."""
+    repeat_penalty: Number = Field(1.0, gt=0)
+    """Scales down recent tokens. 1: off."""
+    repeat_last_n: Integer = Field(64, ge=-1, le=_INT32)
+    """How many tokens count as recent. -1: all."""
+    seed: Integer | None = None
+    """Makes sampling repeatable."""
+    dry_multiplier: Number = Field(0.0, ge=0)
+    """The strength of DRY, which penalises repeated sequences. 0: off."""
+    dry_base: Number = Field(1.75, ge=1)
+    """How fast DRY's penalty grows with the repeat's length."""
+    dry_allowed_length: Integer = Field(2, ge=1, le=_INT32)
+    """Repeats shorter than this are free."""
+    dry_penalty_last_n: Integer = Field(-1, ge=-1, le=_INT32)
+    """How far back DRY looks. -1: everywhere."""
+    dry_sequence_breakers: tuple[str, ...] = Field(("\n", ":", '"', "*"), max_length=64)
+    """Texts that end a repeat."""
     mirostat: Literal[0, 1, 2] = 0
-    mirostat_tau: float = Field(5.0, gt=0)
-    mirostat_eta: float = Field(0.1, ge=0)
+    """Mirostat's version. 0: off."""
+    mirostat_tau: Number = Field(5.0, gt=0)
+    """The surprise that mirostat aims for."""
+    mirostat_eta: Number = Field(0.1, ge=0)
+    """Mirostat's learning rate."""
     watermark: WatermarkConfig | None = None
+    """Marks the output."""
     processors: tuple[ProcessorConfig, ...] = ()
+    """Your own logits processors, in order."""
 
 
 class Checkpoints(Section):
     main: str
+    """org/repo:QUANT, org/repo:file.gguf, or a path relative to the recipe."""
 
 
 class Recipe(Section):
     model_name: str
+    """The id that clients ask for. Absent: the file's stem."""
     checkpoints: Checkpoints
     labels: tuple[str, ...] = ()
+    """Free tags. mtp and dflash also select those drafters."""
     recipe_options: RecipeOptions = RecipeOptions()
     sampling: SamplingConfig = SamplingConfig()
     speculative_config: SpeculativeConfig = SpeculativeConfig()

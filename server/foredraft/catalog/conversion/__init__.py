@@ -1,0 +1,1 @@
+"""Turns a Llama-architecture repository of safetensors into a GGUF, without PyTorch."""

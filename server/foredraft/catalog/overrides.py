@@ -1,0 +1,56 @@
+"""Lays a request's fields over its recipe's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from foredraft.catalog.faults import KeyFault, validated
+from foredraft.catalog.speculation_spelling import VLLM_KEYS, read_speculation
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
+
+_SECTION = "speculative_config"
+_FIXED_AT_LOAD = ("draft_model", "draft_device", "draft_gpu_layers")
+# Processors run installed code, which only the recipe may choose.
+_REQUEST_SAMPLING = frozenset(SamplingConfig.model_fields) - {"processors"}
+
+
+def override_speculation(
+    base: SpeculativeConfig, given: Mapping[str, Any] | None
+) -> SpeculativeConfig:
+    if given is None:
+        return base
+    with _as_request_error():
+        fields = {k: v for k, v in read_speculation(given, _SECTION).items() if v is not None}
+        for key, value in given.items():
+            name = VLLM_KEYS.get(key, key)
+            if value is not None and name in _FIXED_AT_LOAD and name in fields:
+                raise KeyFault(
+                    f"{_SECTION}.{key}",
+                    "a request cannot name a path or a device. Set it in the recipe.",
+                )
+        # A bound that the request moves takes the recipe's other bound along.
+        least, most = fields.get("draft_min"), fields.get("draft_max")
+        if least is None and isinstance(most, int) and most >= 0:
+            fields["draft_min"] = min(base.draft_min, most)
+        if most is None and isinstance(least, int):
+            fields["draft_max"] = max(base.draft_max, least)
+        return validated(SpeculativeConfig, {**dict(base), **fields}, _SECTION)
+
+
+def override_sampling(base: SamplingConfig, given: Mapping[str, Any]) -> SamplingConfig:
+    """`given` may be a whole request: nulls, and keys that are not about sampling, are skipped."""
+    fields = {key: given[key] for key in _REQUEST_SAMPLING if given.get(key) is not None}
+    if not fields:
+        return base
+    with _as_request_error():
+        kept = {key: getattr(base, key) for key in base.model_fields_set}
+        return validated(SamplingConfig, kept | fields, "")
+
+
+@contextmanager
+def _as_request_error() -> Iterator[None]:
+    try:
+        yield
+    except KeyFault as fault:
+        raise InvalidRequestError(str(fault), fault.key) from None

@@ -1,0 +1,90 @@
+"""A recipe file's bytes as a JSON object, however an editor saved them."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from foredraft.catalog.faults import KeyFault, shown
+
+LARGEST_FILE = 1 << 20
+_DEEPEST = 32
+_HINTS = (
+    (("/", "#"), 'JSON has no comments; put remarks in "description".'),
+    (("'", "“", "”", "‘", "’"), "JSON needs straight double quotes."),
+    (("True", "False", "None"), "Write true, false or null."),
+    (("\\",), "Write a backslash twice, or use / in paths."),
+)
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.exists() and not path.is_file():
+            raise KeyFault("", "is not a file.")
+        with path.open("rb") as file:
+            return decode(file.read(LARGEST_FILE + 1))
+    except OSError as error:
+        raise KeyFault("", f"cannot be read: {error.strerror}.") from None
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' Western page."""
+    if len(data) > LARGEST_FILE:
+        raise KeyFault("", "is over 1 MB, which is too large for a recipe or a template.")
+    encoding = json.detect_encoding(data)
+    for candidate in (encoding, "cp1252") if encoding == "utf-8" else (encoding,):
+        try:
+            return data.decode(candidate).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError:
+            continue
+    raise KeyFault("", "is not text in a known encoding. Save it as UTF-8.")
+
+
+def parse_document(text: str) -> dict[str, Any]:
+    if not text.strip():
+        raise KeyFault("", 'is empty. The shortest recipe is {"checkpoint": "org/repo:Q4_0"}.')
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise KeyFault(f"line {error.lineno}, column {error.colno}", _explain(error)) from None
+    except (RecursionError, ValueError):
+        raise KeyFault("", "is nested too deeply, or holds a huge number.") from None
+    if not isinstance(document, dict):
+        raise KeyFault("", f"holds {shown(document)}, but a recipe is one object: {{...}}.")
+    check_values(document)
+    return document
+
+
+def check_values(value: object, key: str = "", depth: int = 0) -> None:
+    """Refuses what Python's JSON reader lets through but could not be written out again."""
+    if depth > _DEEPEST:
+        raise KeyFault(key[:100], f"is nested more than {_DEEPEST} levels deep.")
+    if isinstance(value, dict):
+        for name, item in value.items():
+            check_values(name, key)
+            check_values(item, f"{key}.{name}" if key else name, depth + 1)
+    elif isinstance(value, list):
+        for item in value:
+            check_values(item, key, depth + 1)
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise KeyFault(key, "should be a finite number.")
+    elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
+        raise KeyFault(key, "holds half of a surrogate pair. Write the character itself.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document: dict[str, Any] = {}
+    for key, value in pairs:
+        if document.setdefault(key, value) != value:
+            raise KeyFault(key, "appears twice, with different values. Keep one.")
+    return document
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    hint = next((hint for starts, hint in _HINTS if after.startswith(starts)), "")
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
+        hint = "Remove the comma before the closing bracket."
+    elif not after:
+        hint = "The file ends early; close its brackets."
+    return f"not valid JSON ({error.msg}). {hint}".strip()

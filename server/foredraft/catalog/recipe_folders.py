@@ -1,0 +1,84 @@
+"""Finds and loads recipe files."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from foredraft.catalog.faults import KeyFault
+from foredraft.catalog.recipe_file import parse_document, read_text
+from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_template_text
+from foredraft.contracts.errors import RecipeError
+
+
+@dataclass(frozen=True)
+class BrokenRecipe:
+    path: Path
+    message: str
+
+
+@contextmanager
+def faults_of(source: object) -> Iterator[None]:
+    try:
+        yield
+    except KeyFault as fault:
+        raise RecipeError(f"{source}: {fault}") from None
+
+
+def load_document(path: Path) -> dict[str, Any]:
+    with faults_of(path):
+        return parse_document(read_text(path))
+
+
+def load_recipe(path: Path, origin: Origin = "argument") -> Entry:
+    document = load_document(path)
+    with faults_of(path):
+        entry = with_template_text(read_recipe(document, path.absolute().parent, path.stem))
+    return replace(entry, origin=origin, path=path.absolute())
+
+
+def scan(folders: Sequence[tuple[Origin, Path]]) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
+    """A recipe in a later folder shadows one of the same name in an earlier folder."""
+    entries: dict[str, Entry] = {}
+    broken = []
+    for origin, folder in folders:
+        for path in _recipe_files(folder):
+            try:
+                entry = load_recipe(path, origin)
+            except RecipeError as error:
+                broken.append(BrokenRecipe(path, str(error)))
+                continue
+            hidden = entries.get(entry.id)
+            if hidden is not None and hidden.origin != "bundled" and hidden.path != entry.path:
+                warning = f"model_name: hides the recipe of the same name in {hidden.path}."
+                entry = replace(entry, warnings=(*entry.warnings, warning))
+            entries[entry.id] = entry
+    return entries, broken
+
+
+def unused_path(folder: Path, model_id: str) -> Path:
+    """A file directly inside `folder`, whatever the id holds."""
+    stem = re.sub(r"[^A-Za-z0-9._-]+", "-", model_id).strip(".-")[:100]
+    digest = hashlib.sha256(model_id.encode()).hexdigest()[:8]
+    if stem != model_id or stem.lower().endswith(".schema"):
+        stem = f"{stem or 'recipe'}-{digest}"
+    path, copies = folder / f"{stem}.json", 1
+    while os.path.lexists(path):
+        copies += 1
+        path = folder / f"{stem}-{copies}.json"
+    return path
+
+
+def _recipe_files(folder: Path) -> list[Path]:
+    found = []
+    for root, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in files:
+            lower = name.lower()
+            if lower.endswith(".json") and not lower.endswith(".schema.json") and name[0] != ".":
+                found.append(Path(root, name))
+    return sorted(found)

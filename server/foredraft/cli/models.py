@@ -1,0 +1,88 @@
+"""The commands pull, list and check."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+RecipeFolders = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--recipes",
+        envvar="FOREDRAFT_RECIPES",
+        metavar="DIR",
+        help="A folder of recipes. May be given several times.",
+    ),
+]
+
+
+def pull(
+    model: Annotated[
+        str,
+        typer.Argument(help="A recipe's name or file, org/repo:QUANT or org/repo:file.gguf."),
+    ],
+    recipes: RecipeFolders = None,
+) -> None:
+    """Download a model and its draft, and print the path of the main GGUF."""
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.cli.progress import progress_bars
+
+    catalog = Catalog(recipe_folders=recipes or ())
+    entry = catalog.resolve(model)
+    _warn(f"{entry.path}: {warning}" for warning in entry.warnings)
+    with progress_bars() as on_progress:
+        spec = catalog.fetch(entry.recipe, on_progress)
+    typer.echo(spec.main_path)
+
+
+def list_recipes(recipes: RecipeFolders = None) -> None:
+    """List the recipes, whether each is downloaded, and its speculation mode."""
+    from foredraft.catalog.catalog import Catalog
+
+    catalog = Catalog(recipe_folders=recipes or ())
+    rows = [("NAME", "DOWNLOADED", "SPECULATION", "SIZE", "SOURCE")]
+    for entry in catalog.entries():
+        speculation = entry.recipe.speculative_config
+        mode = ",".join(speculation.spec_types)
+        if mode == "auto" and speculation.draft_model:
+            mode = "auto+draft"
+        downloaded = "yes" if catalog.is_downloaded(entry.recipe) else "no"
+        size = f"{entry.size_gb:.1f} GB" if entry.size_gb else "-"
+        untested = ", untested" if "untested" in entry.recipe.labels else ""
+        rows.append((entry.id, downloaded, mode, size, entry.origin + untested))
+    # Plain columns, unlike a table fitted to the terminal, never cut or wrap a name.
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    _warn(f"skipped {fault.message}" for fault in catalog.faults())
+
+
+def check(
+    file: Annotated[str, typer.Argument(help="A recipe's file, or its name.")],
+    recipes: RecipeFolders = None,
+) -> None:
+    """Print a recipe as it will be used, in JSON, or its fault. Downloads nothing."""
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.catalog.recipe_folders import load_recipe
+
+    catalog, path = Catalog(recipe_folders=recipes or ()), Path(file)
+    is_recipe_file = path.suffix.lower() != ".gguf" and path.is_file()
+    entry = load_recipe(path) if is_recipe_file else catalog.resolve(file)
+    _warn(f"{file}: {warning}" for warning in entry.warnings)
+    _warn(
+        f"{file}: {checkpoint} does not exist, or lacks a part."
+        for checkpoint in (
+            entry.recipe.checkpoints.main,
+            entry.recipe.speculative_config.draft_model,
+        )
+        if checkpoint
+        and Path(checkpoint).is_absolute()
+        and not catalog.locate_checkpoint(checkpoint)
+    )
+    typer.echo(entry.recipe.model_dump_json(indent=2))
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        typer.echo(f"warning: {warning}", err=True)
