@@ -1,28 +1,88 @@
 """CPU kernels for verifying drafts, loaded into llama.cpp as a ggml back end."""
 
+import os
 from dataclasses import dataclass
 
 import llama_cpp
 
+from foredraft.llama.kernels import build, trial
+from foredraft.llama.kernels.native import VARIANTS, Library, UnavailableError
+
+VARIANT_VARIABLE = "FOREDRAFT_KERNEL_VARIANT"
+
 
 @dataclass(frozen=True)
 class KernelStatus:
-    """Which kernels run in this process."""
+    """Which kernels run in this process, and why if they are the stock ones."""
 
     active: bool
     name: str
     reason: str | None
 
 
+@dataclass(frozen=True)
+class _Installed:
+    library: Library
+    variant: str
+    invariant: bool
+
+
+_installed: _Installed | None = None
+
+
 def activate(*, invariant: bool = False) -> KernelStatus:
-    """Choose the kernels. Call it after `llama_backend_init` and before any model loads."""
-    return KernelStatus(active=False, name="stock", reason="not built")
+    """Choose the kernels. Call it after `llama_backend_init` and before any model loads.
+
+    With `invariant` they run even where the stock ones are faster. Once they are active, another
+    call only restarts `is_batch_invariant`, and can turn `invariant` on but not off.
+    """
+    global _installed
+    if _installed:
+        library, variant = _installed.library, _installed.variant
+        invariant = invariant or _installed.invariant
+    else:
+        try:
+            library, variant = _qualify(needs_speed=not invariant)
+        except UnavailableError as error:
+            return KernelStatus(active=False, name="stock", reason=str(error))
+    library.configure(variant, invariant=invariant)
+    if not _installed:
+        library.install(True)
+    _installed = _Installed(library, variant, invariant)
+    return KernelStatus(active=True, name=variant, reason=None)
 
 
 def prepare_model_params(params: llama_cpp.llama_model_params) -> None:
     """Apply the load settings that the active kernels need."""
+    if not _installed:
+        return
+    params.use_extra_bufts = True
+    # A mapped file would stay resident beside the repacked weights.
+    locked = (llama_cpp.LLAMA_LOAD_MODE_MLOCK, llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK)
+    if params.load_mode in locked:
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MLOCK
+    elif params.load_mode != llama_cpp.LLAMA_LOAD_MODE_DIRECT_IO:
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
 
 
 def is_batch_invariant() -> bool:
-    """Whether every pass so far gave each row a result independent of its batch."""
-    return False
+    """Whether a pass has run since `activate`, and none left a row-dependent node to stock."""
+    return _installed is not None and _installed.library.is_batch_invariant()
+
+
+def _qualify(*, needs_speed: bool) -> tuple[Library, str]:
+    if reason := build.unsupported_platform():
+        raise UnavailableError(reason)
+    library = Library(build.LIBRARY)
+    forced = os.environ.get(VARIANT_VARIABLE, "").strip().lower()
+    if forced and forced not in VARIANTS:
+        raise UnavailableError(f"{VARIANT_VARIABLE} is {forced!r}, not {' or '.join(VARIANTS)}")
+    if not library.variants():
+        raise UnavailableError("this CPU lacks AVX2")
+    variant = forced or library.variants()[0]
+    device = library.configure(variant, invariant=False)
+    if fault := trial.find_fault(device):
+        raise UnavailableError(f"the self-check failed on {fault}")
+    if needs_speed and not forced and (speedup := trial.measure_speedup(device)) <= 1:
+        raise UnavailableError(f"not faster on this CPU: {speedup:.2f} times the stock speed")
+    return library, variant

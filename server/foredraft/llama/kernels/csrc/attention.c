@@ -1,0 +1,155 @@
+// Reads the mask once a pass, and groups rows into tiles by the cells that they see.
+#include "attention.h"
+
+#include "buffers.h"
+
+enum {
+    HALF_MINUS_INFINITY = 0xFC00,
+    MOST_TILE_ROWS = 32,
+    MOST_TILE_QUERIES = 64,
+    // Fetching a cell costs about as much as using it for this many rows.
+    FETCH_COST = 5,
+};
+
+static int64_t column_count(const struct ggml_tensor *node) {
+    const struct ggml_tensor *kv_rows = node->src[5];
+    return kv_rows ? kv_rows->ne[0] : node->src[1]->ne[1];
+}
+
+static int64_t heads_per_key(const struct ggml_tensor *node) {
+    return node->src[0]->ne[2] / node->src[1]->ne[2];
+}
+
+static int64_t most_rows(const struct ggml_tensor *node) {
+    int64_t rows = smaller(MOST_TILE_ROWS, divide_up(MOST_TILE_QUERIES, heads_per_key(node)));
+    return smaller(rows, node->src[0]->ne[1]);
+}
+
+static bool is_readable_cache(const struct ggml_tensor *t) {
+    const struct ggml_type_traits *traits = ggml_get_type_traits(t->type);
+    return (traits->to_float || t->type == GGML_TYPE_F32) && t->nb[0] == traits->type_size &&
+           !is_packed(t);
+}
+
+bool attention_is_supported(const struct ggml_tensor *node) {
+    const struct ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2];
+    const struct ggml_tensor *mask = node->src[3];
+    bool has_alibi = float_param(node, 1) != 0;
+    return has_float_rows(q) && is_readable_cache(k) && is_readable_cache(v) && !has_alibi &&
+           k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && !node->src[6] &&
+           (!mask || (mask->type == GGML_TYPE_F16 && mask->ne[2] == 1));
+}
+
+// Enough for a tile for every row. Only the pages that tiles really fill are ever touched.
+size_t attention_prepared_bytes(const struct ggml_tensor *node) {
+    int64_t rows = node->src[0]->ne[1] * node->src[0]->ne[3];
+    int64_t cells = round_up(column_count(node), CELL_BLOCK);
+    return sizeof(struct attention_tiles) +
+           rows * (sizeof(struct attention_tile) + cells * (sizeof(int32_t) + sizeof(uint16_t)));
+}
+
+size_t attention_scratch_bytes(const struct ggml_tensor *node) {
+    size_t per_query = query_bytes(node, divide_up(column_count(node), CELL_BLOCK));
+    return stage_bytes(node) +
+           larger(TASK_BYTES, most_rows(node) * heads_per_key(node) * per_query);
+}
+
+bool attentions_share_tiles(const struct ggml_tensor *a, const struct ggml_tensor *b) {
+    for (int i = 0; i < 3; i++)
+        if (memcmp(a->src[i]->ne, b->src[i]->ne, sizeof a->ne)) return false;
+    return a->src[3] == b->src[3] && a->src[5] == b->src[5];
+}
+
+// NULL when there is no mask, and every row sees every column.
+static const uint16_t *mask_row(const struct ggml_tensor *node, int slice, int row) {
+    const struct ggml_tensor *mask = node->src[3];
+    return mask ? row_at(mask, row, 0, slice % mask->ne[3]) : NULL;
+}
+
+// Whether one more row is cheaper inside the tile, whose columns are `seen`, than in a new one.
+static bool is_worth_joining(const uint8_t *seen, int rows, const uint16_t *mask, int columns) {
+    if (!mask) return true;
+    int32_t before = 0, alone = 0, after = 0;
+    for (int i = 0; i < columns; i++) {
+        int visible = mask[i] != HALF_MINUS_INFINITY;
+        before += seen[i];
+        alone += visible;
+        after += seen[i] | visible;
+    }
+    // The spare block keeps the first rows of a prompt, each of which adds a cell, together.
+    return (int64_t)(after - CELL_BLOCK) * (FETCH_COST + rows + 1) <=
+           (int64_t)before * (FETCH_COST + rows) + (int64_t)alone * (FETCH_COST + 1);
+}
+
+// Returns how many rows the tile takes, and marks in `seen` the columns that any of them sees.
+static int grow_tile(const struct ggml_tensor *node, int slice, int first, uint8_t *restrict seen) {
+    int columns = column_count(node);
+    int limit = smaller(most_rows(node), node->src[0]->ne[1] - first);
+    memset(seen, !node->src[3], columns);
+    for (int rows = 0; rows < limit; rows++) {
+        const uint16_t *mask = mask_row(node, slice, first + rows);
+        if (rows && !is_worth_joining(seen, rows, mask, columns)) return rows;
+        if (mask)
+            for (int i = 0; i < columns; i++) seen[i] |= mask[i] != HALF_MINUS_INFINITY;
+    }
+    return limit;
+}
+
+// Writes the tile's cells and mask at `space`, and returns their end.
+static void *fill_tile(const struct ggml_tensor *node, struct attention_tile *tile,
+                       const uint8_t *seen, void *space) {
+    const int32_t *cell_of = node->src[5] ? row_at(node->src[5], tile->slice, 0, 0) : NULL;
+    int32_t *cells = space;
+    int count = 0, columns = column_count(node);
+    for (int i = 0; i < columns; i++)
+        if (seen[i] && (!cell_of || cell_of[i] >= 0)) cells[count++] = i;
+    tile->blocks = divide_up(count, CELL_BLOCK);
+    int padded = tile->blocks * CELL_BLOCK;
+
+    uint16_t *gathered = (uint16_t *)(cells + padded);
+    for (int row = 0; row < tile->rows; row++) {
+        const uint16_t *mask = mask_row(node, tile->slice, tile->first_row + row);
+        for (int i = 0; i < padded; i++)
+            gathered[(i / CELL_BLOCK * tile->rows + row) * CELL_BLOCK + i % CELL_BLOCK] =
+                i >= count ? HALF_MINUS_INFINITY : mask ? mask[cells[i]] : 0;
+    }
+    for (int i = 0; cell_of && i < count; i++) cells[i] = cell_of[cells[i]];
+    for (int i = count; i < padded; i++) cells[i] = cells[count - 1];
+    tile->cells = cells;
+    tile->mask = gathered;
+    return gathered + (size_t)padded * tile->rows;
+}
+
+void find_attention_tiles(const struct step *step, const struct worker *worker) {
+    const struct ggml_tensor *node = step->node, *q = node->src[0];
+    struct attention_tiles *tiles = step->prepared->data;
+    uint8_t *seen = (uint8_t *)worker->self->scratch;
+    void *space = tiles->tile + q->ne[1] * q->ne[3];
+    tiles->count = 0;
+    tiles->head_bytes = 0;
+    for (int slice = 0; slice < q->ne[3]; slice++) {
+        for (int row = 0; row < q->ne[1];) {
+            struct attention_tile *tile = &tiles->tile[tiles->count++];
+            *tile = (struct attention_tile){
+                .slice = slice, .first_row = row, .rows = grow_tile(node, slice, row, seen)};
+            space = fill_tile(node, tile, seen, space);
+            tiles->head_bytes =
+                larger(tiles->head_bytes, tile->rows * query_bytes(node, tile->blocks));
+            row += tile->rows;
+        }
+    }
+}
+
+int heads_per_task(const struct ggml_tensor *node, const struct attention_tiles *tiles,
+                   int threads) {
+    int64_t kv_heads = node->src[1]->ne[2], sharing = heads_per_key(node);
+    if (kv_heads * tiles->count < threads) {
+        // Too little to go round: split the heads that share a key, and read it more than once.
+        int64_t heads = larger(1, sharing * kv_heads * tiles->count / threads);
+        while (sharing % heads) heads--;
+        return heads;
+    }
+    int64_t fitting = larger(1, TASK_BYTES / (sharing * tiles->head_bytes));
+    int64_t tasks = round_up(divide_up(kv_heads, fitting), tiles->count < 4 * threads ? threads : 1);
+    return sharing * divide_up(kv_heads, tasks);
+}

@@ -1,0 +1,78 @@
+#include "buffers.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "panels.h"
+
+enum { HUGE_PAGE = 2 << 20 };
+
+static void free_buffer(struct ggml_backend_buffer *buffer) { free(buffer->context); }
+
+// Huge pages matter most to attention, where each cell of the KV cache is on another small page.
+static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_type *type,
+                                                  size_t size) {
+    bool huge = size >= HUGE_PAGE;
+    void *memory;
+    if (posix_memalign(&memory, huge ? HUGE_PAGE : CACHE_LINE, size)) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (huge) madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    struct ggml_backend_buffer *buffer = ggml_backend_cpu_buffer_from_ptr(memory, size);
+    buffer->buft = type;
+    buffer->iface.free_buffer = free_buffer;
+    return buffer;
+}
+
+static void require_whole(const struct ggml_tensor *t, size_t offset, size_t size) {
+    if (t->view_src || offset || size != ggml_nbytes(t))
+        ggml_abort(__FILE__, __LINE__, "packed tensor %s can only be copied whole", t->name);
+}
+
+static void set_packed(struct ggml_backend_buffer *buffer, struct ggml_tensor *t, const void *data,
+                       size_t offset, size_t size) {
+    require_whole(t, offset, size);
+    pack_tensor(t, data);
+}
+
+static void get_packed(struct ggml_backend_buffer *buffer, const struct ggml_tensor *t, void *data,
+                       size_t offset, size_t size) {
+    require_whole(t, offset, size);
+    unpack_tensor(t, data);
+}
+
+static struct ggml_backend_buffer *allocate_packed(struct ggml_backend_buffer_type *type,
+                                                   size_t size) {
+    struct ggml_backend_buffer *buffer = allocate_plain(type, size);
+    if (!buffer) return NULL;
+    buffer->iface.set_tensor = set_packed;
+    buffer->iface.get_tensor = get_packed;
+    buffer->iface.memset_tensor = NULL;
+    buffer->iface.cpy_tensor = NULL;
+    return buffer;
+}
+
+static const char *type_name(struct ggml_backend_buffer_type *type) { return type->context; }
+static size_t alignment(struct ggml_backend_buffer_type *type) { return CACHE_LINE; }
+static bool is_host(struct ggml_backend_buffer_type *type) { return type == &plain_buffer_type; }
+
+static size_t packed_size(struct ggml_backend_buffer_type *type, const struct ggml_tensor *t) {
+    return packed_bytes(t);
+}
+
+struct ggml_backend_buffer_type packed_buffer_type = {
+    .iface = {.get_name = type_name,
+              .alloc_buffer = allocate_packed,
+              .get_alignment = alignment,
+              .get_alloc_size = packed_size,
+              .is_host = is_host},
+    .context = "CPU_Panels",
+};
+
+struct ggml_backend_buffer_type plain_buffer_type = {
+    .iface = {.get_name = type_name,
+              .alloc_buffer = allocate_plain,
+              .get_alignment = alignment,
+              .is_host = is_host},
+    .context = "CPU_Huge",
+};

@@ -1,0 +1,205 @@
+// The part of ggml's binary interface that the kernels use.
+//
+// The bindings ship no header for the back-end tables, and are absent from an isolated build, so
+// it is all declared here. test_abi.py compares these declarations with the real headers.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    GGML_BACKEND_API_VERSION = 3,
+    GGML_MAX_SRC = 10,
+    GGML_N_TASKS_MAX = -1,
+    GGML_DEFAULT_N_THREADS = 4,
+    GGML_STATUS_ALLOC_FAILED = -2,
+    GGML_TENSOR_FLAG_COMPUTE = 16,
+    GGML_BACKEND_DEVICE_TYPE_CPU = 0,
+    GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1,
+    GGML_HINT_SRC0_IS_HADAMARD = 1,
+    GGML_GLU_OP_SWIGLU = 2,
+    GGML_ROPE_TYPE_NORMAL = 0,
+    GGML_ROPE_TYPE_NEOX = 2,
+};
+
+enum {
+    GGML_TYPE_F32 = 0,
+    GGML_TYPE_F16 = 1,
+    GGML_TYPE_Q4_0 = 2,
+    GGML_TYPE_Q8_0 = 8,
+    GGML_TYPE_Q4_K = 12,
+    GGML_TYPE_Q5_K = 13,
+    GGML_TYPE_Q6_K = 14,
+    GGML_TYPE_I64 = 27,
+};
+
+enum {
+    GGML_OP_NONE = 0,
+    GGML_OP_ADD = 2,
+    GGML_OP_MUL = 6,
+    GGML_OP_RMS_NORM = 24,
+    GGML_OP_MUL_MAT = 28,
+    GGML_OP_MUL_MAT_ID = 29,
+    GGML_OP_RESHAPE = 35,
+    GGML_OP_VIEW = 36,
+    GGML_OP_PERMUTE = 37,
+    GGML_OP_TRANSPOSE = 38,
+    GGML_OP_GET_ROWS = 39,
+    GGML_OP_SET_ROWS = 41,
+    GGML_OP_ROPE = 45,
+    GGML_OP_FLASH_ATTN_EXT = 71,
+    GGML_OP_CUSTOM = 93,
+    GGML_OP_GLU = 98,
+};
+
+struct ggml_backend;
+struct ggml_backend_buffer;
+struct ggml_backend_buffer_type;
+struct ggml_backend_device;
+struct ggml_backend_reg;
+
+struct ggml_tensor {
+    int type;
+    struct ggml_backend_buffer *buffer;
+    int64_t ne[4];
+    size_t nb[4];
+    int op;
+    int32_t op_params[16];
+    int32_t flags;
+    struct ggml_tensor *src[GGML_MAX_SRC];
+    struct ggml_tensor *view_src;
+    size_t view_offs;
+    void *data;
+    char name[64];
+    void *unused[2];
+};
+
+struct ggml_cgraph {
+    int size;
+    int n_nodes;
+    int n_leafs;
+    struct ggml_tensor **nodes;
+    void *unused[9];
+};
+
+struct ggml_custom_op_params {
+    void (*fun)(struct ggml_tensor *, int thread, int threads, void *userdata);
+    int n_tasks;
+    void *userdata;
+};
+
+struct ggml_type_traits {
+    const char *type_name;
+    int64_t blck_size;
+    int64_t blck_size_interleave;
+    size_t type_size;
+    bool is_quantized;
+    void (*to_float)(const void *, float *, int64_t);
+    void *unused;
+};
+
+struct ggml_type_traits_cpu {
+    void (*from_float)(const float *, void *, int64_t);
+    void (*vec_dot)(int, float *, size_t, const void *, size_t, const void *, size_t, int);
+    int vec_dot_type;
+    int64_t nrows;
+};
+
+struct ggml_backend_buffer_type_i {
+    const char *(*get_name)(struct ggml_backend_buffer_type *);
+    struct ggml_backend_buffer *(*alloc_buffer)(struct ggml_backend_buffer_type *, size_t);
+    void *unused_1;
+    size_t (*get_alignment)(struct ggml_backend_buffer_type *);
+    void *unused_2;
+    size_t (*get_alloc_size)(struct ggml_backend_buffer_type *, const struct ggml_tensor *);
+    void *unused_3;
+    bool (*is_host)(struct ggml_backend_buffer_type *);
+};
+
+struct ggml_backend_buffer_type {
+    struct ggml_backend_buffer_type_i iface;
+    struct ggml_backend_device *device;
+    void *context;
+};
+
+struct ggml_backend_buffer_i {
+    void (*free_buffer)(struct ggml_backend_buffer *);
+    void *unused_1[2];
+    void *memset_tensor;
+    void (*set_tensor)(struct ggml_backend_buffer *, struct ggml_tensor *, const void *, size_t,
+                       size_t);
+    void (*get_tensor)(struct ggml_backend_buffer *, const struct ggml_tensor *, void *, size_t,
+                       size_t);
+    void *unused_2[2];
+    void *cpy_tensor;
+    void *unused_3[5];
+};
+
+struct ggml_backend_buffer {
+    struct ggml_backend_buffer_i iface;
+    struct ggml_backend_buffer_type *buft;
+    void *context;
+    size_t size;
+    int usage;
+};
+
+struct ggml_backend_i {
+    void *unused_1;
+    void (*free)(struct ggml_backend *);
+    void *unused_2[6];
+    void *graph_plan_create;
+    void *unused_3[3];
+    int (*graph_compute)(struct ggml_backend *, struct ggml_cgraph *);
+    void *unused_4[3];
+};
+
+struct ggml_backend {
+    void *guid;
+    struct ggml_backend_i iface;
+    struct ggml_backend_device *device;
+    void *context;
+};
+
+struct ggml_backend_device_i {
+    void *unused_1[5];
+    struct ggml_backend *(*init_backend)(struct ggml_backend_device *, const char *);
+    struct ggml_backend_buffer_type *(*get_buffer_type)(struct ggml_backend_device *);
+    void *unused_2[2];
+    bool (*supports_op)(struct ggml_backend_device *, const struct ggml_tensor *);
+    bool (*supports_buft)(struct ggml_backend_device *, struct ggml_backend_buffer_type *);
+    void *unused_3[4];
+};
+
+struct ggml_backend_device {
+    struct ggml_backend_device_i iface;
+    struct ggml_backend_reg *reg;
+    void *context;
+};
+
+struct ggml_backend_reg_i {
+    void *unused[2];
+    struct ggml_backend_device *(*get_device)(struct ggml_backend_reg *, size_t);
+    void *(*get_proc_address)(struct ggml_backend_reg *, const char *);
+};
+
+struct ggml_backend_reg {
+    int api_version;
+    struct ggml_backend_reg_i iface;
+    void *context;
+};
+
+// Resolved at load time, against the libraries that the bindings have already loaded.
+#pragma GCC visibility push(default)
+_Noreturn void ggml_abort(const char *file, int line, const char *format, ...);
+const char *ggml_op_name(int op);
+size_t ggml_nbytes(const struct ggml_tensor *);
+size_t ggml_row_size(int type, int64_t elements);
+const struct ggml_type_traits *ggml_get_type_traits(int type);
+const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type);
+struct ggml_backend_reg *ggml_backend_cpu_reg(void);
+struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *, size_t);
+void ggml_backend_cpu_set_n_threads(struct ggml_backend *, int);
+void ggml_backend_register(struct ggml_backend_reg *);
+void ggml_backend_unload(struct ggml_backend_reg *);
+#pragma GCC visibility pop

@@ -1,0 +1,91 @@
+// Reads the weights and scales of each type from a block of a panel.
+//
+// A block is cut into groups of 32 weights, to match the activations. All weights come out
+// unsigned, four to a lane; `type` is always a constant, so the switches compile to nothing.
+#pragma once
+
+#include "../panels.h"
+#include "vector.h"
+
+// A block, at the first of the columns that one vector covers.
+struct block {
+    const uint8_t *halves, *words;
+};
+
+struct weight_pair {
+    ints first, second;
+};
+
+INLINE struct block block_at(int type, const uint8_t *start, int column) {
+    const uint8_t *words = start + block_format(type).halves * 2 * PANEL_COLUMNS;
+    return (struct block){start + column * 2, words + column * 4};
+}
+
+INLINE ints word(struct block b, int64_t i) { return load_ints(b.words + i * 4 * PANEL_COLUMNS); }
+INLINE floats half(struct block b, int i) { return load_halves(b.halves + i * 2 * PANEL_COLUMNS); }
+INLINE ints shift_down(ints x, int bits) { return V(srlv_epi32)(x, V(set1_epi32)(bits)); }
+INLINE ints each_byte(ints x, int mask) { return x & V(set1_epi32)(mask * 0x01010101u); }
+INLINE ints low_byte(ints x, int mask) { return x & V(set1_epi32)(mask); }
+
+// The masked bits from bit `from` of each byte, moved up to sit above a nibble.
+INLINE ints high_bits(ints x, int from, int mask) {
+#ifdef __AVX512VNNI__
+    return each_byte(_mm512_rorv_epi32(x, _mm512_set1_epi32(from - 4)), mask << 4);
+#else
+    return V(slli_epi32)(each_byte(shift_down(x, from), mask), 4);
+#endif
+}
+
+// Weights 4i to 4i + 3 of a group, for any type but Q4_0.
+INLINE ints four_weights(int type, struct block b, int64_t group, int i) {
+    switch (type) {
+    case GGML_TYPE_Q8_0: return word(b, i) ^ V(set1_epi8)(-128);
+    case GGML_TYPE_Q4_K:
+        return each_byte(shift_down(word(b, 3 + (group >> 1) * 8 + i), (group & 1) * 4), 15);
+    case GGML_TYPE_Q5_K:
+        return each_byte(shift_down(word(b, 11 + (group >> 1) * 8 + i), (group & 1) * 4), 15) |
+               high_bits(word(b, 3 + i), group, 1);
+    default: {
+        ints low = word(b, (group >> 2) * 16 + (group & 1) * 8 + i);
+        return each_byte(shift_down(low, (group & 2) * 2), 15) |
+               high_bits(word(b, 32 + (group >> 2) * 8 + i), (group & 3) * 2, 3);
+    }
+    }
+}
+
+// A group is multiplied in four pairs. These say which activations each side of a pair meets.
+INLINE int first_of_pair(int type, int pair) { return type == GGML_TYPE_Q4_0 ? pair : 2 * pair; }
+INLINE int second_of_pair(int type, int pair) {
+    return type == GGML_TYPE_Q4_0 ? pair + 4 : 2 * pair + 1;
+}
+
+INLINE struct weight_pair weight_pair(int type, struct block b, int64_t group, int pair) {
+    if (type != GGML_TYPE_Q4_0)
+        return (struct weight_pair){four_weights(type, b, group, 2 * pair),
+                                    four_weights(type, b, group, 2 * pair + 1)};
+    ints both = word(b, pair);
+    return (struct weight_pair){each_byte(both, 15), each_byte(V(srli_epi32)(both, 4), 15)};
+}
+
+INLINE bool has_minimum(int type) { return type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K; }
+
+// Q4_K and Q5_K keep 6-bit scales (field 0) and minimums (field 1) in three words.
+INLINE floats six_bit_field(struct block b, int64_t group, int field) {
+    ints own = shift_down(word(b, field), (group & 3) * 8);
+    ints value = low_byte(own, 63);
+    if (group >= 4)
+        value = low_byte(shift_down(word(b, 2), (group & 3) * 8 + field * 4), 15) |
+                low_byte(V(srli_epi32)(own, 2), 48);
+    return half(b, field) * V(cvtepi32_ps)(value);
+}
+
+// Q6_K has a scale for each of a group's two parts; other types have one part.
+INLINE int parts_per_group(int type) { return type == GGML_TYPE_Q6_K ? 2 : 1; }
+
+INLINE floats weight_scale(int type, struct block b, int64_t group, int part) {
+    if (has_minimum(type)) return six_bit_field(b, group, 0);
+    if (type != GGML_TYPE_Q6_K) return half(b, 0);
+    int byte = (group & 1) * 2 + part;
+    ints top = V(sllv_epi32)(word(b, 48 + (group >> 1)), V(set1_epi32)(24 - 8 * byte));
+    return half(b, 0) * V(cvtepi32_ps)(V(srai_epi32)(top, 24));
+}

@@ -1,0 +1,69 @@
+#include "team.h"
+
+#include <immintrin.h>
+#include <sched.h>
+
+enum {
+    // Helping everyone would cost threads squared cache misses at the end of each step.
+    NEIGHBOURS_HELPED = 3,
+    // A longer wait means that the awaited thread has lost its core, perhaps to this one.
+    SPINS_BEFORE_YIELDING = 4000,
+    LINES_FETCHED_PER_SPIN = 8,
+};
+
+static void turn_to(struct queue *queue, int thread) {
+    const struct worker *worker = queue->worker;
+    queue->share = share_of(queue->items, thread, worker->threads);
+    queue->claimed = &worker->team->members[thread].claimed[worker->self->queues_opened % 2].count;
+}
+
+struct queue open_queue(const struct worker *worker, int64_t items) {
+    // Queues alternate between two counters, so the idle one can be reset without a barrier.
+    struct member *self = worker->self;
+    atomic_store_explicit(&self->claimed[self->queues_opened++ % 2].count, 0, memory_order_relaxed);
+    struct queue queue = {.worker = worker, .items = items};
+    turn_to(&queue, worker->thread);
+    return queue;
+}
+
+bool claim(struct queue *queue, int64_t *item) {
+    const struct worker *worker = queue->worker;
+    for (;;) {
+        *item = queue->share.begin +
+                atomic_fetch_add_explicit(queue->claimed, 1, memory_order_relaxed);
+        if (*item < queue->share.end) return true;
+        if (++queue->helped > smaller(NEIGHBOURS_HELPED, worker->threads - 1)) return false;
+        turn_to(queue, (worker->thread + queue->helped) % worker->threads);
+    }
+}
+
+static bool fetch_ahead(struct member *self) {
+    if (self->ahead == self->ahead_end) return false;
+    for (int i = 0; i < LINES_FETCHED_PER_SPIN && self->ahead != self->ahead_end; i++) {
+        _mm_prefetch((const char *)self->ahead, _MM_HINT_T1);
+        self->ahead += CACHE_LINE;
+    }
+    return true;
+}
+
+// OpenMP's barrier makes a system call each time, and a pass has hundreds.
+void wait_for_team(const struct worker *worker) {
+    if (worker->threads == 1) return;
+    struct team *team = worker->team;
+    unsigned generation = atomic_load_explicit(&team->generation, memory_order_relaxed);
+    if (atomic_fetch_add_explicit(&team->arrived, 1, memory_order_acq_rel) == worker->threads - 1) {
+        atomic_store_explicit(&team->arrived, 0, memory_order_relaxed);
+        atomic_store_explicit(&team->generation, generation + 1, memory_order_release);
+        return;
+    }
+    int spins = 0;
+    while (atomic_load_explicit(&team->generation, memory_order_acquire) == generation) {
+        if (fetch_ahead(worker->self)) continue;
+        if (spins == SPINS_BEFORE_YIELDING) {
+            sched_yield();
+        } else {
+            spins++;
+            _mm_pause();
+        }
+    }
+}

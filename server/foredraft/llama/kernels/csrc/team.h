@@ -1,0 +1,53 @@
+// How ggml's threads share a step and wait for each other.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "tensor.h"
+
+// One thread's state during a pass. The claims are on lines of their own, since others read them.
+struct member {
+    _Alignas(CACHE_LINE) struct {
+        _Alignas(CACHE_LINE) atomic_llong count;
+    } claimed[2];
+    unsigned queues_opened;
+    char *scratch;
+    // Weights that this thread will need next, which it fetches while it waits.
+    const uint8_t *ahead, *ahead_end;
+};
+
+struct team {
+    _Alignas(CACHE_LINE) atomic_int arrived;
+    _Alignas(CACHE_LINE) atomic_uint generation;
+    _Alignas(CACHE_LINE) struct member members[];
+};
+
+// A thread, as a step sees it. A step that runs on one thread sees `threads` as 1.
+struct worker {
+    struct team *team;
+    struct member *self;
+    int thread, threads;
+};
+
+struct range {
+    int64_t begin, end;
+};
+
+static inline struct range share_of(int64_t items, int thread, int threads) {
+    return (struct range){items * thread / threads, items * (thread + 1) / threads};
+}
+
+// Hands out items 0 to n - 1 once each. A thread takes its own share in order, which keeps its
+// reads sequential, and then helps its neighbours. Every thread must open the queue, and a
+// barrier must come between two queues.
+struct queue {
+    const struct worker *worker;
+    int64_t items;
+    int helped;
+    struct range share;
+    atomic_llong *claimed;
+};
+
+struct queue open_queue(const struct worker *worker, int64_t items);
+bool claim(struct queue *queue, int64_t *item);
+void wait_for_team(const struct worker *worker);

@@ -1,0 +1,176 @@
+"""Small ggml graphs, built from arrays and run on a chosen device, without a model."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import ExitStack
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from enum import IntEnum
+from functools import cache
+from typing import Any, Self
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+_CONTEXT_BYTES = 1 << 18
+_USAGE_WEIGHTS = 1
+
+
+class Type(IntEnum):
+    """ggml's numbers for tensor types."""
+
+    F32 = 0
+    F16 = 1
+    Q4_0 = 2
+    Q8_0 = 8
+    Q4_K = 12
+    Q5_K = 13
+    Q6_K = 14
+    I32 = 26
+    I64 = 27
+
+
+PACKED_TYPES = (Type.Q4_0, Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+_ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
+
+
+class _ContextParams(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+
+
+@cache
+def ggml() -> ctypes.CDLL:
+    """ggml as libllama links it. The bindings' libggml.so is a second copy, with its own state."""
+    return ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
+
+
+def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
+    """Call `ggml_<name>`. A bare integer is passed as 64 bits, which suits any integer or pointer."""
+    function = ggml()[f"ggml_{name}"]
+    function.restype = returns
+    return function(*map(_to_c, arguments))
+
+
+def _to_c(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.ctypes
+    if isinstance(value, float):
+        return c_float(value)
+    return c_int64(value) if isinstance(value, int) else value
+
+
+def ggml_version() -> str:
+    version: bytes = call("version", returns=c_char_p)
+    return version.decode()
+
+
+def stock_device() -> int:
+    device: int = call("backend_reg_dev_get", call("backend_cpu_reg"), 0)
+    return device
+
+
+def encode(values: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
+    """The bytes of each row of `values` in a ggml type."""
+    width = values.shape[-1]
+    row_bytes = call("row_size", kind, width, returns=c_size_t)
+    encoded = np.empty((*values.shape[:-1], row_bytes), np.uint8)
+    rows = values.size // width
+    call("quantize_chunk", kind, np.ascontiguousarray(values), encoded, 0, rows, width, None)
+    return encoded
+
+
+class Graph:
+    """Owns tensors and the operations on them. Shapes are numpy's: ggml's reversed."""
+
+    def __init__(self, device: int, threads: int = 1) -> None:
+        self._device = device
+        self._cleanup = ExitStack()
+        self._context = call("init", _ContextParams(_CONTEXT_BYTES, None, True))
+        self._cleanup.callback(call, "free", self._context)
+        self._backend = call("backend_dev_init", device, None)
+        self._cleanup.callback(call, "backend_free", self._backend)
+        self._device_function("set_n_threads", None, c_void_p, c_int)(self._backend, threads)
+        self._graph = call("new_graph", self._context)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def input(self, array: NDArray[Any]) -> int:
+        tensor = self._new_tensor(_ARRAY_TYPES[array.dtype.name], array.shape)
+        self._place(tensor, call("backend_dev_buffer_type", self._device))
+        self._fill(tensor, array)
+        return tensor
+
+    def weights(self, encoded: NDArray[np.uint8], kind: int, *, repack: bool = True) -> int:
+        """A matrix from `encode`, placed as llama.cpp would: in the first buffer that suits it."""
+        blocks = encoded.shape[-1] // call("type_size", kind, returns=c_size_t)
+        width = blocks * call("blck_size", kind, returns=c_int64)
+        shape = (*encoded.shape[:-1], width)
+        tensor = self._new_tensor(kind, shape)
+        buffer_type = self._repacking_buffer_type(kind, shape)
+        if not (repack and buffer_type):
+            buffer_type = call("backend_dev_buffer_type", self._device)
+        call("backend_buffer_set_usage", self._place(tensor, buffer_type), _USAGE_WEIGHTS)
+        self._fill(tensor, encoded)
+        return tensor
+
+    def apply(self, operation: str, *arguments: Any) -> int:
+        """Add `ggml_<operation>`, and return its result."""
+        result: int = call(operation, self._context, *arguments)
+        return result
+
+    def evaluate(self, tensor: int) -> NDArray[np.float32]:
+        """Compute a tensor of floats, and return its values in a flat array."""
+        call("build_forward_expand", self._graph, tensor)
+        if buffer := call("backend_alloc_ctx_tensors", self._context, self._backend):
+            self._cleanup.callback(call, "backend_buffer_free", buffer)
+        self.recompute()
+        values = np.empty(call("nelements", tensor, returns=c_int64), np.float32)
+        call("backend_tensor_get", tensor, values, 0, values.nbytes)
+        return values
+
+    def recompute(self) -> None:
+        if call("backend_graph_compute", self._backend, self._graph, returns=c_int):
+            raise MemoryError("ggml could not compute the graph")
+
+    def _device_function(self, name: str, *signature: Any) -> Any:
+        registration = call("backend_dev_backend_reg", self._device)
+        symbol = f"ggml_backend_{name}".encode()
+        return ctypes.CFUNCTYPE(*signature)(
+            call("backend_reg_get_proc_address", registration, symbol)
+        )
+
+    def _new_tensor(self, kind: int, shape: Sequence[int]) -> int:
+        return self.apply("new_tensor", kind, len(shape), np.array(shape[::-1], np.int64))
+
+    def _place(self, tensor: int, buffer_type: int) -> int:
+        size = call("backend_buft_get_alloc_size", buffer_type, tensor, returns=c_size_t)
+        buffer: int = call("backend_buft_alloc_buffer", buffer_type, size)
+        if not buffer:
+            raise MemoryError(f"ggml could not allocate {size} bytes")
+        self._cleanup.callback(call, "backend_buffer_free", buffer)
+        call("backend_tensor_alloc", buffer, tensor, call("backend_buffer_get_base", buffer))
+        return buffer
+
+    def _fill(self, tensor: int, array: NDArray[Any]) -> None:
+        call("backend_tensor_set", tensor, np.ascontiguousarray(array), 0, array.nbytes)
+
+    def _repacking_buffer_type(self, kind: int, shape: Sequence[int]) -> int | None:
+        list_types = self._device_function(
+            "dev_get_extra_bufts", ctypes.POINTER(c_void_p), c_void_p
+        )
+        for buffer_type in list_types(self._device):
+            if not buffer_type or self._can_multiply_from(buffer_type, kind, shape):
+                break
+        found: int | None = buffer_type
+        return found
+
+    def _can_multiply_from(self, buffer_type: int, kind: int, shape: Sequence[int]) -> bool:
+        with Graph(self._device) as trial:
+            matrix = trial._new_tensor(kind, shape)
+            trial._place(matrix, buffer_type)
+            product = trial.apply("mul_mat", matrix, trial._new_tensor(Type.F32, shape))
+            return bool(call("backend_dev_supports_op", self._device, product, returns=c_bool))

@@ -1,0 +1,60 @@
+"""The compiled library, behind typed calls."""
+
+import ctypes
+from pathlib import Path
+
+import llama_cpp
+
+from foredraft.llama.kernels.graph import ggml, ggml_version
+
+# csrc/ggml_abi.h describes exactly this release.
+BINDINGS_VERSION = "0.3.38"
+GGML_VERSION = "1.0.0"
+VARIANTS = ("avx512-vnni", "avx2")
+
+
+class UnavailableError(Exception):
+    """The kernels cannot be used. The message says why."""
+
+
+class Library:
+    """The kernels, loaded beside a llama.cpp that they match."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            raise UnavailableError("not built: reinstall Foredraft with a C compiler on the PATH")
+        if llama_cpp.__version__ != BINDINGS_VERSION:
+            raise UnavailableError(
+                f"written for llama-cpp-python {BINDINGS_VERSION}, not {llama_cpp.__version__}"
+            )
+        try:
+            ggml()
+            if ggml_version() != GGML_VERSION:
+                raise UnavailableError(f"written for ggml {GGML_VERSION}, not {ggml_version()}")
+            self._c = ctypes.CDLL(str(path))
+            self._c.foredraft_configure.restype = ctypes.c_void_p
+            self._c.foredraft_install.restype = None
+            for name in ("can_run", "matches_ggml", "is_batch_invariant"):
+                getattr(self._c, f"foredraft_{name}").restype = ctypes.c_bool
+        except (OSError, AttributeError) as error:
+            raise UnavailableError(f"cannot be loaded: {error}") from error
+        if not self._c.foredraft_matches_ggml():
+            raise UnavailableError("written for another build of llama.cpp")
+
+    def variants(self) -> list[str]:
+        """The variants that this CPU can run, fastest first."""
+        return [name for name in VARIANTS if self._c.foredraft_can_run(name.encode())]
+
+    def configure(self, variant: str, *, invariant: bool) -> int:
+        """Choose how the kernels run from now on, and return their ggml device."""
+        device: int | None = self._c.foredraft_configure(variant.encode(), invariant)
+        if device is None:
+            raise UnavailableError(f"this CPU cannot run {variant}")
+        return device
+
+    def install(self, ours: bool) -> None:
+        """Give models that load from now on the configured device, or else the stock CPU."""
+        self._c.foredraft_install(ours)
+
+    def is_batch_invariant(self) -> bool:
+        return bool(self._c.foredraft_is_batch_invariant())
