@@ -52,7 +52,7 @@ class Constraint:
             self._trigger, rest = self._trigger.after(token)
             if rest:
                 self._matcher.consume_tokens(self._opening(rest) or [])
-        elif token not in self._end_tokens:
+        elif not self._ends(self._matcher, token):
             self._matcher.consume_token(token)
         self._raise_on_error()
 
@@ -67,7 +67,7 @@ class Constraint:
     def _walk(
         self, matcher: LLMatcher, tokens: Sequence[int]
     ) -> tuple[int, LLMatcher, Trigger | None]:
-        """Feeds `matcher` the leading tokens that are allowed. Returns their count and the state."""
+        """Feeds `matcher` the leading tokens that it allows. Returns their count and the state."""
         trigger = self._trigger
         for count, token in enumerate(tokens):
             if trigger is not None:
@@ -76,13 +76,17 @@ class Constraint:
                     continue
                 opening = self._opening(rest)
                 allowed = opening is not None and matcher.consume_tokens(opening)
-            elif token in self._end_tokens:
-                allowed = matcher.is_accepting()
+            elif self._ends(matcher, token):
+                allowed = True
             else:
                 allowed = not matcher.is_stopped() and matcher.try_consume_tokens([token]) == 1
             if not allowed:
                 return count, matcher, trigger
         return len(tokens), matcher, trigger
+
+    def _ends(self, matcher: LLMatcher, token: int) -> bool:
+        """The matcher is not told of a proper end: under `ignore_eos` the output goes on."""
+        return token in self._end_tokens and matcher.is_accepting()
 
     def _mask(self, logits: Row, matcher: LLMatcher, trigger: Trigger | None) -> None:
         if trigger is not None:

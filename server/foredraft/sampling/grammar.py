@@ -1,6 +1,7 @@
 """Compiles a request's grammar for llguidance. It needs neither a tokenizer nor numpy."""
 
 import json
+import re
 
 from llguidance import LLMatcher, LLParserLimits
 from llguidance.gbnf_to_lark import gbnf_to_lark
@@ -10,8 +11,11 @@ from foredraft.contracts.requests import Grammar
 
 # Verbose errors would quote the output.
 LIMITS = LLParserLimits(verbose_errors=False)
-# Room to indent, but not to stall: one line break at most between two JSON tokens.
-JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,40}"}
+JSON_OPTIONS = {
+    # Room to indent, but not to stall: one line break at most between two JSON tokens.
+    "whitespace_pattern": r"[ ]|\n[ \t]{0,40}",
+    "json_allow_general_unicode_escapes": True,
+}
 _LONGEST_REASON = 600
 
 
@@ -35,6 +39,9 @@ def compiled(grammar: Grammar) -> str:
 
 
 def refusal(grammar: Grammar, reason: str) -> InvalidRequestError:
+    if grammar.kind != "lark":
+        # The position and the listing are those of a translation that the user never saw.
+        reason = re.sub(r"^at \d+\(\d+\): ", "", reason.strip().partition("\n")[0])
     reason = reason.strip()[:_LONGEST_REASON]
     return InvalidRequestError(f"{grammar.param} cannot be compiled: {reason}", grammar.param)
 

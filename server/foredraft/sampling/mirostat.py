@@ -5,7 +5,15 @@ import math
 import numpy as np
 
 from foredraft.contracts.recipe import SamplingConfig
-from foredraft.sampling.rows import LOWEST, Row, float32_floor, kth_largest, likeliest, weights_of
+from foredraft.sampling.rows import (
+    LOWEST,
+    Row,
+    float32_floor,
+    kth_largest,
+    likeliest,
+    total_of,
+    weights_of,
+)
 
 # How many of the likeliest tokens the Zipf exponent is fitted to.
 _ZIPF_SAMPLE = 100
@@ -20,32 +28,26 @@ class Mirostat:
         self._rate = config.mirostat_eta
         self._temperature = temperature
         self._most_surprise = 2 * config.mirostat_tau
-        self._row: Row = np.empty(0, dtype=np.float32)
+        # The survivors' weights, from `floor` until `commit`.
+        self._weights: Row | None = None
 
-    def process(self, logits: Row) -> None:
-        peak = float(logits.max())
-        if not math.isfinite(peak):
-            return
-        floor = self._zipf_floor(logits) if self._version == 1 else self._floor(logits, peak)
-        kept = np.flatnonzero(logits >= min(peak, floor))
-        values = logits[kept]
-        logits.fill(-np.inf)
-        logits[kept] = values
-        self._row = logits
-        self._peak = peak
-        self._total = float(weights_of(values, peak, self._temperature).sum())
+    def floor(self, logits: Row, peak: float) -> float:
+        """The lowest logit that may be drawn from this row."""
+        weights = weights_of(logits, peak, self._temperature)
+        if self._version == 1:
+            floor = self._zipf_floor(logits)
+        else:
+            nats = math.log(total_of(weights)) - self._most_surprise * math.log(2)
+            floor = float32_floor(min(peak, peak + self._temperature * nats))
+        weights *= logits >= floor
+        self._weights = weights
+        return floor
 
     def commit(self, token: int) -> None:
-        if not len(self._row):
-            return
-        nats = math.log(self._total) - (float(self._row[token]) - self._peak) / self._temperature
-        self._most_surprise -= self._rate * (nats / math.log(2) - self._target)
-        self._row = self._row[:0]
-
-    def _floor(self, logits: Row, peak: float) -> float:
-        total = float(weights_of(logits, peak, self._temperature).sum())
-        nats = math.log(total) - self._most_surprise * math.log(2)
-        return float32_floor(min(peak, peak + self._temperature * nats))
+        if self._weights is not None:
+            surprise = float(np.log2(total_of(self._weights) / self._weights[token]))
+            self._most_surprise -= self._rate * (surprise - self._target)
+            self._weights = None
 
     def _zipf_floor(self, logits: Row) -> float:
         head = logits[likeliest(logits, _ZIPF_SAMPLE)].astype(np.float64) / self._temperature

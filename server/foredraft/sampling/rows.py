@@ -32,6 +32,12 @@ def weights_of(logits: Row, peak: float, temperature: float = 1.0) -> Row:
     return np.exp(weights, out=weights)
 
 
+def total_of(weights: Row) -> float:
+    """Adding whole lines of a table is over twice as quick as `sum`, and as exact as needed."""
+    whole = len(weights) - len(weights) % _COLUMNS
+    return float(weights[:whole].reshape(-1, _COLUMNS).sum(axis=0).sum() + weights[whole:].sum())
+
+
 def kth_largest(row: Row, k: int) -> float:
     """`LOWEST` when fewer than `k` tokens are possible."""
     if 4 * k <= _COLUMNS <= len(row) // 4:
@@ -53,7 +59,7 @@ def likeliest(row: Row, count: int) -> Tokens:
 
 def logprobs_of(row: Row, token: int, alternatives: int) -> Logprobs:
     peak = float(row.max())
-    normaliser = peak + math.log(weights_of(row, peak).sum())
+    normaliser = peak + math.log(total_of(weights_of(row, peak)))
     top = likeliest(row, alternatives).tolist() if alternatives else []
     return Logprobs(
         # JSON has no -inf, and a plug-in can force a token that the model ruled out.

@@ -20,7 +20,7 @@ from foredraft.sampling.noise import Noise, key_of
 from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
 from foredraft.sampling.processor import LogitsProcessor, Previewing
-from foredraft.sampling.rows import Row, logprobs_of, weights_of
+from foredraft.sampling.rows import LOWEST, Row, logprobs_of, total_of, weights_of
 from foredraft.sampling.truncation import Survivors
 from foredraft.sampling.watermark import CONTESTANTS, Watermark
 
@@ -76,7 +76,10 @@ class Sampler:
         top = int(row.argmax())
         if not row[top] > -np.inf:
             raise self._no_token(logits, row)
-        token = self._pick(row, top, ())
+        floor = LOWEST
+        if self._mirostat and row[top] < np.inf:
+            floor = self._mirostat.floor(row, float(row[top]))
+        token = self._pick(row, top, (), floor)
 
         for listener in (*self._processors, self._mirostat, self._watermark):
             if listener:
@@ -106,7 +109,7 @@ class Sampler:
             return top, 0.0
         token = self._pick(row, top, ahead)
         weights = weights_of(row, peak, self._temperature)
-        return token, float(weights[token] / weights.sum())
+        return token, float(weights[token]) / total_of(weights)
 
     def forced(self) -> list[int]:
         """The tokens that the grammar forces next."""
@@ -117,7 +120,7 @@ class Sampler:
         return self._constraint.permitted(draft) if self._constraint else len(draft)
 
     def _processed(self, logits: Row, negative_logits: Row | None) -> Row:
-        if not (self._processors or self._banned or self._mirostat) and negative_logits is None:
+        if not (self._processors or self._banned) and negative_logits is None:
             return logits
         row = self._copied(logits)
         if negative_logits is not None and self._request.guidance:
@@ -128,16 +131,12 @@ class Sampler:
         for processor in self._processors:
             processor.process(row)
         self._ban_end_tokens(row)
-        if self._mirostat:
-            self._mirostat.process(row)
         return row
 
-    def _pick(self, row: Row, top: int, ahead: Sequence[int]) -> int:
+    def _pick(self, row: Row, top: int, ahead: Sequence[int], floor: float = LOWEST) -> int:
         if (self._greedy and not self._watermark) or row[top] == np.inf:
             return top
-        config = self._request.sampling
-        limits = (0, 1.0, 0.0) if self._mirostat else (config.top_k, config.top_p, config.min_p)
-        survivors = Survivors(row, top, self._temperature, *limits)
+        survivors = self._survivors(row, top, floor)
         noise = Noise(self._seed, self._choice, self._position + len(ahead), self._size)
         token = top if self._greedy else survivors.sample(noise)
         if not self._watermark:
@@ -150,6 +149,14 @@ class Sampler:
         if self._greedy:
             return int(contestants[marked.argmax()])
         return noise.second_winner(contestants, marked)
+
+    def _survivors(self, row: Row, top: int, floor: float) -> Survivors:
+        if self._mirostat:
+            return Survivors(row, top, self._temperature, floor=floor)
+        config = self._request.sampling
+        return Survivors(
+            row, top, self._temperature, top_k=config.top_k, top_p=config.top_p, min_p=config.min_p
+        )
 
     def _copied(self, logits: Row) -> Row:
         self._scratch[: len(logits)] = logits

@@ -14,6 +14,7 @@ from foredraft.sampling.rows import (
     float32_floor,
     kth_largest,
     likeliest,
+    total_of,
     weights_of,
 )
 
@@ -31,9 +32,11 @@ class Survivors:
         row: Row,
         top: int,
         temperature: float,
+        *,
         top_k: int = 0,
         top_p: float = 1.0,
         min_p: float = 0.0,
+        floor: float = LOWEST,
     ) -> None:
         self._row = row
         self._top = top
@@ -41,7 +44,7 @@ class Survivors:
         self._temperature = temperature
         self._top_p = top_p
         self._top_k_floor = kth_largest(row, top_k) if 0 < top_k < len(row) else LOWEST
-        self._floor = self._top_k_floor
+        self._floor = max(floor, self._top_k_floor)
         if min_p > 0:
             min_p_floor = float32_floor(self._peak + temperature * math.log(min_p))
             self._floor = max(self._floor, min_p_floor)
@@ -80,11 +83,7 @@ class Survivors:
 
     @cached_property
     def _total(self) -> float:
-        return float(self._weights.sum())
+        return total_of(self._weights)
 
     def _share_above(self, logit: np.float32) -> float:
-        above = self._logits > logit
-        # Gathering is the quicker way only while it picks few.
-        if np.count_nonzero(above) < len(above) // 16:
-            return float(self._weights[np.flatnonzero(above)].sum()) / self._total
-        return float(np.einsum("i,i->", self._weights, above)) / self._total
+        return float(np.einsum("i,i->", self._weights, self._logits > logit)) / self._total
