@@ -1,6 +1,7 @@
 """The grammar that holds a reply to its tool choice, its strict tools and its response format."""
 
 import json
+import re
 from dataclasses import replace
 
 from foredraft.chat.argument_grammar import ArgumentGrammar
@@ -12,6 +13,7 @@ from foredraft.chat.parser import ReplyShape
 from foredraft.chat.schema import Schema, properties
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
+from foredraft.sampling.grammar import JSON_OPTIONS, check_grammar
 
 _ID = "@id@"
 
@@ -37,7 +39,7 @@ def reply_grammar(
     lark = Lark(control)
     if _constrains_calls(conversation):
         options, param = _calls_or_answer(lark, conversation, shape, control), "tools"
-    elif answer and answer.kind == "json_schema" and after:
+    elif answer and answer.kind == "json_schema" and channels:
         options, param = _answer(lark, answer, shape), answer.param
     elif answer:
         # A client's own grammar cannot be wrapped, so it waits for the answer's header.
@@ -56,7 +58,10 @@ def reply_grammar(
 def _answer(lark: Lark, answer: Grammar, shape: ReplyShape) -> str:
     channels = shape.format.channels
     opening = lark.literal(channels.answer_open) if channels and not shape.in_answer else ""
-    return f"{opening} {lark.json(json.loads(answer.source))}"
+    check_grammar(answer)
+    schema = json.loads(answer.source)
+    keywords = schema if isinstance(schema, dict) else {}
+    return f"{opening} {lark.json({**keywords, 'x-guidance': JSON_OPTIONS})}"
 
 
 def _calls_or_answer(
@@ -98,23 +103,17 @@ def _call_body(lark: Lark, form: ToolFormat, tool: Tool, schema: Schema) -> str:
 
 def _usable_schema(tool: Tool, index: int, form: ToolFormat, control: ControlTokens) -> Schema:
     """The tool's schema if it compiles; otherwise, unless it is strict, just its keys and types."""
-    # Imported here, so that a server whose clients force nothing does not hold it in memory.
-    from llguidance import LLMatcher
-
-    lark = Lark(control)
+    lark, param = Lark(control), f"tools[{index}].function.parameters"
     try:
         source = lark.source(_call_body(lark, form, tool, tool.parameters))
-        failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-    except (TypeError, ValueError) as error:
-        failed, messages = True, [str(error)]
-    if not failed:
+        check_grammar(Grammar("lark", source, param))
         return tool.parameters
-    if tool.strict:
-        raise InvalidRequestError(
-            f"The parameters of the strict tool '{tool.name}' cannot be enforced: "
-            + messages[0].partition("\n")[0],
-            f"tools[{index}].function.parameters",
-        )
+    except (InvalidRequestError, TypeError) as error:
+        if tool.strict:
+            reason = str(error).partition("\n")[0].removeprefix(f"{param} cannot be compiled: ")
+            reason = re.sub(r"^at \d+\(\d+\): ", "", reason)
+            message = f"The strict tool '{tool.name}' cannot be enforced ({param}): {reason}"
+            raise InvalidRequestError(message, param) from None
     known = properties(tool.parameters, tool.parameters)
     return {
         "properties": {

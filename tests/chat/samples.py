@@ -1,0 +1,117 @@
+"""A vocabulary of bytes, tools and conversations, for the tests of this package."""
+
+import json
+import re
+
+from foredraft.chat.conversation import Conversation, Message, Tool, ToolCall
+from foredraft.chat.formats import NATIVE_FORMATS, TAUGHT_FORMATS
+from foredraft.chat.reply import assemble
+from foredraft.sampling.constraint import Constraint
+
+FORMATS = (*NATIVE_FORMATS, *TAUGHT_FORMATS)
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
+    "{% endfor %}{{ '<|im_start|>assistant\n' }}"
+)
+# The same, for a model that always reasons.
+THINKING = CHATML + ("{{ '<think>\n\n</think>\n\n' if enable_thinking is false else '<think>\n' }}")
+
+_MARKER = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|｜DSML｜|\[/?[A-Z_]{4,}\]")
+_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<turn|>")
+
+
+class ByteVocabulary:
+    """Bytes, and a control token for everything in `source` that looks like one."""
+
+    def __init__(self, source=CHATML, *, adds_bos=False, ends=_ENDS):
+        spellings = ["<s>", "</s>", *sorted(set(_MARKER.findall(source)))]
+        self.control_tokens = {text: 256 + index for index, text in enumerate(spellings)}
+        self.pieces = [bytes([byte]) for byte in range(256)] + [s.encode() for s in spellings]
+        self.end_tokens = frozenset(self.control_tokens[s] for s in ends if s in spellings)
+        self.bos, self.eos, self.adds_bos = 256, 257, adds_bos
+        self._control = re.compile(f"({'|'.join(map(re.escape, spellings))})")
+
+    def encode(self, text, *, special=False):
+        if not special:
+            return list(text.encode(errors="replace"))
+        tokens = []
+        for index, piece in enumerate(self._control.split(text)):
+            tokens += [self.control_tokens[piece]] if index % 2 else self.encode(piece)
+        return tokens
+
+    def decode(self, tokens):
+        return b"".join(self.pieces[token] for token in tokens).decode()
+
+
+EDIT = Tool(
+    "edit",
+    "Changes a file.",
+    {
+        "type": "object",
+        "properties": {
+            "content": {"type": "string"},
+            "dry": {"type": "boolean"},
+            "line": {"type": "integer"},
+            "mode": {"type": "string", "enum": ["append", "replace"]},
+            "options": {"type": "object", "properties": {"tags": {"type": "array"}}},
+            "path": {"type": "string", "description": "Where the file is."},
+        },
+        "required": ["path"],
+    },
+)
+NOW = Tool("now", "Tells the time.", {"type": "object", "properties": {}})
+TOOLS = (EDIT, NOW)
+SCHEMAS = {tool.name: tool.parameters for tool in TOOLS}
+
+ARGUMENTS = {
+    "content": '  if a < b:\n\tprint("é {\\} 😀 </div>")\n',
+    "dry": True,
+    "line": -3,
+    "mode": "append",
+    "options": {"tags": ["x", 1.5, False]},
+    "path": "42",
+}
+
+QUESTION = Message("user", "Fix the file.")
+
+
+def call(name, arguments, call_id="call_1"):
+    return ToolCall(call_id, name, json.dumps(arguments, ensure_ascii=False))
+
+
+def ask(*later, **options):
+    return Conversation((QUESTION, *later), **options)
+
+
+def written(form, *calls):
+    """What a model of this format writes for the (name, flat arguments) pairs."""
+    return form.join(
+        [
+            form.head(name, "abcDEF123") + form.write_arguments(args) + form.tail
+            for name, args in calls
+        ]
+    )
+
+
+def parse(parser, *pieces):
+    """The reasoning, the content, and each call's name and JSON text."""
+    parts = [part for piece in pieces for part in parser.feed(piece)]
+    message = assemble([*parts, *parser.finish()])
+    assert parser.calls == len(message.tool_calls)
+    return message.reasoning, message.content, [(c.name, c.arguments) for c in message.tool_calls]
+
+
+def parse_at_every_split(new_parser, text):
+    whole = parse(new_parser(), text)
+    assert parse(new_parser(), *text) == whole
+    for cut in range(len(text) + 1):
+        assert parse(new_parser(), text[:cut], text[cut:]) == whole, cut
+    reasoning, content, calls = whole
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def permits(prompt, vocabulary, text):
+    """Whether the prompt's grammar lets a model write the text and then end."""
+    tokens = [*vocabulary.encode(text, special=True), vocabulary.eos]
+    return Constraint(prompt.grammar, vocabulary).permitted(tokens) == len(tokens)

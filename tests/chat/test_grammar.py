@@ -1,0 +1,116 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from foredraft.chat.control_tokens import ControlTokens
+from foredraft.chat.conversation import NamedTool, Tool
+from foredraft.chat.grammar import reply_grammar
+from foredraft.chat.parser import ReplyParser, ReplyShape
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.requests import Grammar
+from foredraft.sampling.constraint import Constraint
+from tests.chat.samples import FORMATS, TOOLS, ByteVocabulary, ask, parse, permits, written
+
+pytestmark = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+
+
+class Constrained:
+    def __init__(self, form, tools, *, markers_are_tokens=True, **options):
+        self.form = form
+        self.vocabulary = ByteVocabulary(form.markup if markers_are_tokens else "")
+        conversation = ask(tools=tools, **options)
+        schemas = {tool.name: tool.parameters for tool in tools}
+        self.shape = ReplyShape(form, schemas, conversation.parallel_tool_calls)
+        self.grammar = reply_grammar(conversation, self.shape, ControlTokens(self.vocabulary))
+
+    def permits(self, *calls):
+        return permits(self, self.vocabulary, written(self.form, *calls))
+
+    def babble(self, seed):
+        """What a model with random preferences writes under the grammar."""
+        random, tokens = np.random.default_rng(seed), []
+        constraint = Constraint(self.grammar, self.vocabulary)
+        while len(tokens) < 2000:
+            logits = random.random(len(self.vocabulary.pieces), dtype=np.float32)
+            constraint.process(logits)
+            if (token := int(logits.argmax())) == self.vocabulary.eos:
+                break
+            constraint.commit(token)
+            tokens.append(token)
+        return self.vocabulary.decode(tokens)
+
+
+def tool(strict=True, **properties):
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return Tool("f", parameters=schema, strict=strict)
+
+
+@pytest.mark.parametrize("markers_are_tokens", [True, False])
+def test_whatever_a_forced_grammar_allows_parses_as_a_valid_call(form, markers_are_tokens):
+    point = {"type": "object", "properties": {"x": {"enum": [1, 2]}}, "additionalProperties": False}
+    wanted = tool(
+        code={"type": "string", "pattern": "^[a-c/]{2}$"},
+        count={"type": "integer", "minimum": 1, "maximum": 9},
+        mode={"anyOf": [{"enum": ["on", "<s>"]}, {"type": "null"}]},
+        points={"type": "array", "items": point, "minItems": 1, "maxItems": 2},
+    )
+    forced = Constrained(
+        form, (wanted,), tool_choice=NamedTool("f"), markers_are_tokens=markers_are_tokens
+    )
+    for seed in range(3):
+        _, content, [(name, text)] = parse(ReplyParser(forced.shape), forced.babble(seed))
+        found = json.loads(text)
+        assert (content, name, len(found["code"])) == ("", "f", 2)
+        assert found["count"] in range(1, 10)
+        assert found["mode"] in ("on", "<s>", None)
+        assert len(found["points"]) in (1, 2)
+        assert all(each in ({}, {"x": 1}, {"x": 2}) for each in found["points"])
+
+
+def test_required_allows_any_tool_and_several_only_if_parallel(form):
+    calls = [("edit", {"line": 1, "path": "a"}), ("now", {})]
+    several = Constrained(form, TOOLS, tool_choice="required")
+    assert all(several.permits(each) for each in calls)
+    assert several.permits(*calls) == form.parallel
+    single = Constrained(form, TOOLS, tool_choice="required", parallel_tool_calls=False)
+    assert not single.permits(*calls)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_strict_schema_that_cannot_be_compiled_is_refused(form, choice):
+    tools = (TOOLS[0], tool(text={"type": "string", "pattern": "(?=a)b("}))
+    with pytest.raises(InvalidRequestError, match="strict tool 'f'") as caught:
+        Constrained(form, tools, tool_choice=choice)
+    assert caught.value.param == "tools[1].function.parameters"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": "(?=a)b("},
+        {"type": "string", "maxLength": 2**53},
+        {"$ref": "#/nowhere"},
+        {"type": "array", "minItems": "x", "anyOf": [{"type": "string"}, 7]},
+    ],
+)
+def test_a_lax_schema_that_cannot_be_compiled_can_still_be_forced(form, schema):
+    forced = Constrained(form, (tool(strict=False, text=schema),), tool_choice="required")
+    assert forced.permits(("f", {"text": "words" if "$ref" not in schema else 1}))
+    assert not forced.permits(("g", {}))
+
+
+def test_a_recursive_schema_compiles(form):
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
+    linked = replace(tool(), parameters={**node, "$defs": {"node": node}})
+    assert Constrained(form, (linked,), tool_choice="required").permits(("f", {}))
+
+
+def test_tools_beside_a_response_format_allow_a_call_or_the_answer(form):
+    answer = Grammar("json_schema", '{"type": "integer"}', "response_format")
+    either = Constrained(form, TOOLS, response_format=answer)
+    opening = form.channels.answer_open if form.channels else ""
+    assert either.permits(("now", {}))
+    assert permits(either, either.vocabulary, opening + "7")
+    assert not permits(either, either.vocabulary, opening + "seven")
