@@ -7,7 +7,8 @@ from starlette.requests import Request
 
 from foredraft.api import generating, limits
 from foredraft.api.fields import GenerationFields
-from foredraft.api.generating import Prompts, ReplyOptions
+from foredraft.api.generating import ReplyOptions
+from foredraft.api.prompts import Prompts
 from foredraft.api.reply import Reply
 from foredraft.api.services import Services
 from foredraft.chat.conversation import Conversation, Message
@@ -27,7 +28,7 @@ async def start_reply(
         if not generating.wants_guidance(fields):
             return Prompts([prompt])
         negative = _negative_conversation(conversation, fields.negative_prompt or "")
-        return Prompts([prompt], prompter.prompt(negative).tokens)
+        return Prompts([prompt], [prompter.prompt(negative).tokens])
 
     return await generating.start(request, fields, options, tokenize)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -24,6 +25,23 @@ class Fault:
     param: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
 
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+# For the OpenAPI document, in place of FastAPI's own 422.
+ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "The request is at fault."},
+    "5XX": {"model": ErrorBody, "description": "The server or the model is at fault."},
+}
 
 # A subclass comes before its base.
 _STATUSES: tuple[tuple[type[errors.ForedraftError], int, str], ...] = (

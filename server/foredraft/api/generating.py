@@ -11,10 +11,10 @@ from starlette.requests import Request
 from foredraft.api import limits
 from foredraft.api.call import Call
 from foredraft.api.fields import GenerationFields
+from foredraft.api.prompts import Prompt, Prompts
 from foredraft.api.reply import Reply
 from foredraft.api.services import Services
 from foredraft.catalog.overrides import override_sampling, override_speculation
-from foredraft.chat.prompter import ChatPrompt
 from foredraft.contracts.errors import (
     ContextOverflowError,
     InvalidRequestError,
@@ -43,15 +43,10 @@ class ReplyOptions:
     prediction: str = ""
 
 
-@dataclass(frozen=True)
-class Prompts:
-    prompts: Sequence[ChatPrompt]
-    # What guidance steers away from, when the request asks for guidance.
-    negative: tuple[int, ...] | None = None
-
-
 async def open_model(request: Request, name: str) -> OpenModel:
     services = Services.of(request)
+    if services.phase == "draining":
+        raise OverloadedError("The server is shutting down.")
     try:
         return await services.pool.open(name)
     except NotDownloadedError:
@@ -78,17 +73,18 @@ async def start(
     services.pool.check_queue(model.name, 1)
     context_size = _context_size(services, model)
 
-    def prepare() -> list[tuple[ChatPrompt, GenerationRequest]]:
+    def prepare() -> list[tuple[Prompt, GenerationRequest]]:
         shared = _shared_request(model, fields, options, call)
         tokenized = tokenize(model)
-        if tokenized.negative is not None and fields.guidance_scale is not None:
-            _check_fit(tokenized.negative, context_size, "negative_prompt")
-            guidance = Guidance(fields.guidance_scale, tokenized.negative)
-            shared = dataclasses.replace(shared, guidance=guidance)
-        return [
-            (prompt, _request_for(prompt, index, shared, context_size))
-            for index, prompt in enumerate(tokenized.prompts)
-        ]
+        prepared = []
+        for index, prompt in enumerate(tokenized.prompts):
+            each = _request_for(prompt, index, shared, context_size)
+            if tokenized.negatives and fields.guidance_scale is not None:
+                _check_fit(tokenized.negatives[index], context_size, "negative_prompt")
+                guidance = Guidance(fields.guidance_scale, tokenized.negatives[index])
+                each = dataclasses.replace(each, guidance=guidance)
+            prepared.append((prompt, each))
+        return prepared
 
     prepared = await services.tokenizing.run(prepare)
     services.pool.check_queue(model.name, len(prepared))
@@ -139,7 +135,7 @@ def _shared_request(
 
 
 def _request_for(
-    prompt: ChatPrompt, index: int, shared: GenerationRequest, context_size: int | None
+    prompt: Prompt, index: int, shared: GenerationRequest, context_size: int | None
 ) -> GenerationRequest:
     _check_fit(prompt.tokens, context_size, "prompt")
     if (grammar := prompt.grammar) is not None:

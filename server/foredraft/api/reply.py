@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from foredraft.api.prompts import Prompt
 from foredraft.chat.conversation import Message
-from foredraft.chat.prompter import ChatPrompt
 from foredraft.chat.reply import ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
 from foredraft.contracts.events import Delta, Failed, Token
@@ -46,7 +46,7 @@ class Reply:
         self,
         call_id: str,
         model: OpenModel,
-        prompts: Sequence[ChatPrompt],
+        prompts: Sequence[Prompt],
         generations: Sequence[Generation],
         inbox: Inbox,
     ) -> None:
@@ -56,12 +56,13 @@ class Reply:
         self.pieces = model.vocabulary.pieces
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         each = generations[0].request.choices
-        self._prompts = [prompt for prompt in prompts for _ in range(each)]
-        self._parsers = [prompt.new_parser() for prompt in self._prompts]
+        # By choice.
+        self.prompts = [prompt for prompt in prompts for _ in range(each)]
+        self._parsers = [prompt.new_parser() for prompt in self.prompts]
         self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
         self._generations = generations
         self._inbox = inbox
-        self.choices = self.unfinished = len(self._prompts)
+        self.choices = self.unfinished = len(self.prompts)
 
     @property
     def summary(self) -> RequestSummary:
@@ -86,7 +87,7 @@ class Reply:
         self.unfinished -= 1
         parts = parser.finish()
         finish: Finish = "tool_calls" if parser.calls and event.reason == "stop" else event.reason
-        stop = None if event.stop in self._prompts[choice].stop else event.stop
+        stop = None if event.stop in self.prompts[choice].stop else event.stop
         return ReplyStep(choice, parts, (), finish, stop)
 
     async def collect(self) -> list[WholeChoice]:

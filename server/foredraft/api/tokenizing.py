@@ -19,22 +19,22 @@ _THREADS = 4
 class Tokenizing:
     def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
-        self._queued = 0
+        self.queued = 0
         self._threads = ThreadPoolExecutor(_THREADS, "tokenizing")
         self._prompters: WeakKeyDictionary[OpenModel, Prompter] = WeakKeyDictionary()
         self._making_prompter = threading.Lock()
 
     async def run(self, work: Callable[[], T]) -> T:
-        if self._queued >= self._max_queue:
+        if self.queued >= self._max_queue:
             raise OverloadedError(
                 f"The queue is full: the limit is {self._max_queue} requests (--max-queue). "
                 "Try again shortly."
             )
-        self._queued += 1
+        self.queued += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         finally:
-            self._queued -= 1
+            self.queued -= 1
 
     def prompter(self, model: OpenModel) -> Prompter:
         """Blocks: call it inside `run`."""

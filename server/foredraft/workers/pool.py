@@ -60,13 +60,17 @@ class ModelPool:
         """Every model that has been loaded, or tried, since the server started."""
         return [supervisor.status() for supervisor in self._supervisors.values()]
 
-    async def open(self, name: str) -> OpenModel:
-        """The model's settings in force and its tokenizer. It loads and downloads nothing."""
+    async def recipe(self, name: str) -> Recipe:
+        """The settings in force if the model is loaded, and otherwise those saved."""
         name = self.canonical(name)
-        supervisor = self._supervisors.get(name)
-        if supervisor is not None and supervisor.model is not None:
-            return supervisor.model
-        return await self._open(await asyncio.to_thread(self._find, name))
+        if model := self._in_use(name):
+            return model.recipe
+        return await asyncio.to_thread(self._find, name)
+
+    async def open(self, name: str) -> OpenModel:
+        """The model's settings and its tokenizer. It loads and downloads nothing."""
+        recipe = await self.recipe(name)
+        return self._in_use(recipe.model_name) or await self._open(recipe)
 
     async def load(self, model: str | Recipe) -> ModelStatus:
         """Waits until the model is ready. One that is already loaded keeps its settings."""
@@ -121,6 +125,9 @@ class ModelPool:
     def _record(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
         self._supervisors[summary.model].last_used = time.time()
         self.activity.record(summary, gaps)
+
+    def _in_use(self, name: str) -> OpenModel | None:
+        return self._supervisors[name].model if name in self._supervisors else None
 
     def _find(self, name: str) -> Recipe:
         try:

@@ -1,0 +1,66 @@
+"""Puts the routes and the middleware together."""
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+
+from foredraft.api import operations
+from foredraft.api.body import BodyMiddleware
+from foredraft.api.call import Call, CallMiddleware
+from foredraft.api.faults import ERROR_RESPONSES, fault_of, fault_response
+from foredraft.api.guard import GuardMiddleware, allowed_origins
+from foredraft.api.metrics import Metrics
+from foredraft.api.openai import chat, completions, models
+from foredraft.api.services import Services
+from foredraft.api.settings import ServerSettings
+
+_ROUTERS: tuple[APIRouter, ...] = (
+    chat.router,
+    completions.router,
+    models.router,
+    operations.router,
+)
+
+
+def create_app(services: Services) -> FastAPI:
+    app = FastAPI(
+        title="Foredraft",
+        summary="An OpenAI-compatible server for GGUF models, with speculation on by default.",
+        version="1",
+        redoc_url=None,
+        redirect_slashes=False,
+        middleware=_middleware(services.settings),
+        # FastAPI would answer these two in its own shape. Other errors reach CallMiddleware.
+        exception_handlers={HTTPException: _answer, RequestValidationError: _answer},
+    )
+    app.state.services = services
+    app.state.metrics = Metrics(services.pool, services.settings.metrics_prefix)
+    for router in _ROUTERS:
+        app.include_router(router, responses=ERROR_RESPONSES)
+    return app
+
+
+def _middleware(settings: ServerSettings) -> list[Middleware]:
+    """Outermost first. All are plain ASGI, so a streamed chunk crosses no task or queue."""
+    stack = [
+        Middleware(CallMiddleware),
+        Middleware(GuardMiddleware, settings),
+        Middleware(BodyMiddleware, int(settings.max_body_mb * 2**20), settings.client_timeout),
+    ]
+    if not settings.allowed_origins:
+        return stack
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=allowed_origins(settings),
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
+    )
+    return [cors, *stack]
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    fault = Call.of(request.scope).fault = fault_of(error)
+    return fault_response(fault, request.scope["path"])

@@ -1,0 +1,160 @@
+"""Prometheus metrics, under vLLM's suffixes. Labels hold only names of models and drafters."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from foredraft.api.figures import overhead_by_phase
+from foredraft.contracts.speculation_stats import DraftStats
+from foredraft.workers.activity import ModelTotals, RequestSummary
+from foredraft.workers.pool import ModelPool
+from foredraft.workers.status import ModelStatus
+
+_MODEL = "model_name"
+# A request can raise `draft_max`, so later positions are left out to bound the label.
+_POSITIONS = 64
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5)
+_TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+
+_HISTOGRAMS: dict[str, tuple[str, Sequence[float], Callable[[RequestSummary], float | None]]] = {
+    "time_to_first_token_seconds": (
+        "Queue and prefill time.", _SECONDS, lambda s: s.first_token_seconds),
+    "request_time_per_output_token_seconds": (
+        "A request's decode time over its decoded tokens.", _TOKEN_SECONDS,
+        lambda s: s.decode_seconds / s.decoded_tokens if s.decoded_tokens else None),
+    "request_queue_time_seconds": (
+        "Time before a request ran.", _SECONDS, lambda s: s.queue_seconds),
+    "request_prefill_time_seconds": (
+        "Time spent on the prompt.", _SECONDS, lambda s: s.prefill_seconds),
+    "request_decode_time_seconds": (
+        "Time from the first token to the last.", _SECONDS, lambda s: s.decode_seconds),
+    "e2e_request_latency_seconds": (
+        "Queue, prefill and decode time.", _SECONDS,
+        lambda s: s.first_token_seconds + s.decode_seconds),
+    "request_prompt_tokens": ("Tokens in a prompt.", _TOKENS, lambda s: s.prompt_tokens),
+    "request_generation_tokens": ("Tokens in a reply.", _TOKENS, lambda s: s.completion_tokens),
+}  # fmt: skip
+
+_COUNTERS: dict[str, tuple[str, Callable[[ModelTotals], float]]] = {
+    "prompt_tokens": ("Prompt tokens, cached ones included.", lambda t: t.prompt_tokens),
+    "generation_tokens": ("Tokens written.", lambda t: t.completion_tokens),
+    "prefix_cache_queries": ("Prompt tokens looked for in the cache.", lambda t: t.prompt_tokens),
+    "prefix_cache_hits": ("Prompt tokens found in the cache.", lambda t: t.cached_tokens),
+    "request_failures": ("Requests that the model failed.", lambda t: t.requests["error"]),
+    "model_restarts": ("Restarts after a crash or a hang.", lambda t: t.restarts),
+    "spec_decode_decode_seconds": (
+        "Time of requests' decode steps.", lambda t: t.speculation.decode_seconds),
+    "spec_decode_plain_seconds": (
+        "Estimated time of the same tokens without speculation.",
+        lambda t: t.speculation.plain_seconds),
+    "engine_steps": ("Steps of the engine.", lambda t: t.steps),
+    "engine_outside_seconds": ("Time of steps outside llama.cpp.", lambda t: t.outside_seconds),
+}  # fmt: skip
+
+_GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
+    "num_requests_running": ("Requests in the batch.", lambda s: s.running),
+    "num_requests_waiting": ("Requests waiting for room or for a load.", lambda s: s.waiting),
+    "kv_cache_usage_perc": ("Share of the KV pool in use, 0 to 1.", lambda s: s.load.kv_usage),
+    "model_ready": ("1 while the model is loaded and serving.", lambda s: s.state == "ready"),
+}
+
+_DRAFT_COUNTERS: dict[str, tuple[str, Callable[[DraftStats], float]]] = {
+    "spec_decode_num_drafts": ("Drafts verified.", lambda d: d.drafts),
+    "spec_decode_num_draft_tokens": ("Draft tokens verified.", lambda d: d.draft_tokens),
+    "spec_decode_num_accepted_tokens": ("Draft tokens emitted.", lambda d: d.accepted_tokens),
+}
+
+
+class Metrics(Collector):
+    """Counters are read from the pool's totals, which outlive any model's process."""
+
+    def __init__(self, pool: ModelPool, prefix: str) -> None:
+        self._pool = pool
+        self._prefix = prefix if prefix.endswith(("_", ":")) else f"{prefix}_"
+        self._histograms = {
+            name: self._histogram(name, text, buckets)
+            for name, (text, buckets, _) in _HISTOGRAMS.items()
+        }
+        self._gaps = self._histogram(
+            "inter_token_latency_seconds", "Time between a stream's steps.", _TOKEN_SECONDS
+        )
+        pool.activity.observers.append(self._observe)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        statuses = self._pool.statuses()
+        totals = self._pool.activity.totals
+        for name, (text, gauge_of) in _GAUGES.items():
+            gauge = GaugeMetricFamily(self._prefix + name, text, labels=[_MODEL])
+            for status in statuses:
+                gauge.add_metric([status.name], float(gauge_of(status)))
+            yield gauge
+        for name, (text, count_of) in _COUNTERS.items():
+            counter = self._counter(name, text)
+            for model, total in totals.items():
+                counter.add_metric([model], count_of(total))
+            yield counter
+        yield self._finishes()
+        yield from self._speculation(statuses)
+        for histogram in (*self._histograms.values(), self._gaps):
+            for model in totals:
+                # A series that starts at zero lets `rate` see its first observation.
+                histogram.labels(model)
+            yield from histogram.collect()
+
+    def _finishes(self) -> Metric:
+        counter = self._counter("request_success", "Requests that ended.", "finished_reason")
+        for model, total in self._pool.activity.totals.items():
+            counter.add_metric([model, "stop"], total.requests["stop"])
+            counter.add_metric([model, "length"], total.requests["length"])
+            counter.add_metric([model, "abort"], total.requests["cancelled"])
+        return counter
+
+    def _speculation(self, statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
+        records: dict[tuple[str, str], DraftStats] = {}
+        for status in statuses:
+            for drafter in status.info.drafters if status.info else ():
+                records[status.name, drafter] = DraftStats()
+            speculation = self._pool.activity.totals_of(status.name).speculation
+            records |= {(status.name, name): each for name, each in speculation.by_drafter.items()}
+        for name, (text, count_of) in _DRAFT_COUNTERS.items():
+            counter = self._counter(name, text, "drafter")
+            for labels, stats in records.items():
+                counter.add_metric(labels, count_of(stats))
+            yield counter
+        positions = self._counter(
+            "spec_decode_num_accepted_tokens_per_pos", "Draft tokens emitted, by their position.",
+            "drafter", "position",
+        )  # fmt: skip
+        overhead = self._counter(
+            "spec_decode_overhead_seconds", "Drafting, verifying rejected tokens and rolling back.",
+            "drafter", "phase",
+        )  # fmt: skip
+        for labels, stats in records.items():
+            for position, count in enumerate(stats.accepted_per_position[:_POSITIONS] or (0,)):
+                positions.add_metric([*labels, str(position)], count)
+            for phase, seconds in overhead_by_phase(stats).items():
+                overhead.add_metric([*labels, phase], seconds)
+        yield from (positions, overhead)
+
+    def _observe(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
+        if not summary.completion_tokens:
+            return
+        for name, (_, _, value_of) in _HISTOGRAMS.items():
+            if (value := value_of(summary)) is not None:
+                self._histograms[name].labels(summary.model).observe(value)
+        between_steps = self._gaps.labels(summary.model)
+        for gap in gaps:
+            between_steps.observe(gap)
+
+    def _counter(self, name: str, text: str, *labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(self._prefix + name, text, labels=[_MODEL, *labels])
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(self._prefix + name, text, [_MODEL], buckets=buckets, registry=None)

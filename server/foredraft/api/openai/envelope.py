@@ -1,0 +1,74 @@
+"""What surrounds the choices of a chat completion or a completion, whole or streamed."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import Any
+
+from starlette.responses import Response
+
+from foredraft.api.figures import figures
+from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.sse import compact_json, event
+from foredraft.workers.activity import RequestSummary
+
+Json = dict[str, Any]
+
+
+def header(reply: Reply, id_prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{id_prefix}-{reply.id}",
+        "object": kind,
+        "created": reply.created,
+        "model": reply.model,
+    }
+
+
+def usage(summary: RequestSummary) -> Json:
+    return {
+        "prompt_tokens": summary.prompt_tokens,
+        "completion_tokens": summary.completion_tokens,
+        "total_tokens": summary.prompt_tokens + summary.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": summary.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": summary.accepted_prediction_tokens,
+            "rejected_prediction_tokens": summary.rejected_prediction_tokens,
+        },
+    }
+
+
+def whole(reply: Reply, head: Json, choices: list[Json]) -> Response:
+    summary = reply.summary
+    body = {**head, "choices": choices, "usage": usage(summary), **figures(summary)}
+    return Response(compact_json(body), media_type="application/json")
+
+
+async def chunks(
+    reply: Reply,
+    head: Json,
+    opening: Sequence[Json],
+    choice_of: Callable[[ReplyStep], Json | None],
+    *,
+    include_usage: bool,
+) -> AsyncGenerator[bytes, None]:
+    """The figures ride on the last chunk: the usage chunk if there is one, else the last finish."""
+    start = f'data: {compact_json(head)[:-1]},"choices":['
+    end = '],"usage":null}\n\n' if include_usage else "]}\n\n"
+
+    def chunk(choice: Json) -> bytes:
+        return f"{start}{compact_json(choice)}{end}".encode()
+
+    def last_chunk(choice: Json | None, extra: Json) -> bytes:
+        choices = compact_json(choice) if choice else ""
+        return f"{start}{choices}],{compact_json(extra)[1:]}\n\n".encode()
+
+    for first in opening:
+        yield event(head | first | ({"usage": None} if include_usage else {}))
+    async for step in reply:
+        choice = choice_of(step)
+        if not reply.unfinished and not include_usage:
+            yield last_chunk(choice, figures(reply.summary))
+        elif choice is not None:
+            yield chunk(choice)
+    if include_usage:
+        summary = reply.summary
+        yield last_chunk(None, {"usage": usage(summary), **figures(summary)})
+    yield b"data: [DONE]\n\n"

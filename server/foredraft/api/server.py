@@ -1,0 +1,174 @@
+"""Runs the server: listen, bring up the models, serve, and drain on a signal."""
+
+import asyncio
+import contextlib
+import errno
+import logging
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import uvicorn
+import uvloop
+
+from foredraft.api.app import create_app
+from foredraft.api.connection import dropping_stalled_clients
+from foredraft.api.logs import configure_logging
+from foredraft.api.services import Services
+from foredraft.api.settings import ServerSettings
+from foredraft.api.tokenizing import Tokenizing
+from foredraft.catalog.catalog import Catalog
+from foredraft.catalog.progress import OnProgress, Progress
+from foredraft.contracts.errors import RequestCancelledError, SettingsError
+from foredraft.workers.pool import ModelPool
+from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
+
+_log = logging.getLogger("foredraft.server")
+
+ProgressDisplay = Callable[[], AbstractContextManager[OnProgress | None]]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Longer than balancers keep an idle connection, so that they never reuse one as it closes.
+_KEEP_ALIVE_SECONDS = 120
+_LAST_WRITES_SECONDS = 3
+
+
+def run_server(
+    models: Sequence[str],
+    settings: ServerSettings,
+    catalog: Catalog,
+    *,
+    engine_factory: str = DEFAULT_ENGINE_FACTORY,
+    progress: ProgressDisplay = contextlib.nullcontext,
+) -> None:
+    """Call it from the main thread. It returns after SIGTERM or SIGINT.
+
+    `engine_factory` is a "module:function" that each model's process calls with its `ModelSpec`.
+    """
+    configure_logging(settings)
+    entries = [catalog.resolve(model) for model in models] or [catalog.starter()]
+    for entry in entries:
+        for warning in entry.warnings:
+            _log.warning("%s: %s", entry.path or entry.id, warning)
+    for broken in catalog.faults():
+        _log.warning("Skipping a recipe: %s", broken.message)
+    pool = ModelPool(catalog, settings.pool(engine_factory), [entry.recipe for entry in entries])
+    services = Services(settings, catalog, pool, Tokenizing(settings.max_queue))
+    with _listen(settings) as listener:
+        uvloop.run(_Run(services, progress).main(listener))
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    host, port = settings.host, settings.port
+    if not settings.on_loopback and not settings.api_key:
+        raise SettingsError(
+            f"Serving on {host} lets other machines in, so it needs an API key. "
+            "Set --api-key or FOREDRAFT_API_KEY."
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SettingsError(f"Port {port} is in use. Choose another with --port.") from None
+        raise SettingsError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are left to `_Run`, which keeps the probes answering while it drains."""
+        yield
+
+
+class _Run:
+    def __init__(self, services: Services, progress: ProgressDisplay) -> None:
+        self._services = services
+        self._progress = progress
+        self._signals = 0
+        self._stopping = asyncio.Event()
+
+    async def main(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, self._on_signal)
+        http = _HttpServer(self._config())
+        serving = asyncio.create_task(http.serve([listener]))
+        serving.add_done_callback(lambda _: self._stopping.set())
+        starting = asyncio.create_task(self._start(_url(listener)))
+        await self._stopping.wait()
+        starting.cancel()
+        await self._drain()
+        await self._services.pool.close()
+        http.should_exit = True
+        await serving
+        for number in _SIGNALS:
+            loop.remove_signal_handler(number)
+        with contextlib.suppress(asyncio.CancelledError):
+            await starting
+
+    def _config(self) -> uvicorn.Config:
+        return uvicorn.Config(
+            create_app(self._services),
+            http=dropping_stalled_clients(self._services.settings.client_timeout),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+        )
+
+    def _on_signal(self) -> None:
+        self._signals += 1
+        self._stopping.set()
+
+    async def _start(self, url: str) -> None:
+        pool = self._services.pool
+        _log.info("Listening on %s", url)
+        try:
+            await asyncio.to_thread(self._download)
+            # One at a time, since each load measures this machine and fits what memory is left.
+            for name in pool.served:
+                await pool.load(name)
+        except Exception:
+            self._stopping.set()
+            raise
+        self._services.phase = "serving"
+        _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
+
+    def _download(self) -> None:
+        with self._progress() as show:
+
+            def on_progress(progress: Progress) -> None:
+                if self._stopping.is_set():
+                    raise RequestCancelledError("The server is stopping.")
+                if show is not None:
+                    show(progress)
+
+            for recipe in self._services.pool.served.values():
+                self._services.catalog.fetch(recipe, on_progress)
+
+    async def _drain(self) -> None:
+        services = self._services
+        was_serving, services.phase = services.phase == "serving", "draining"
+        limit = services.settings.drain_timeout
+        deadline = time.monotonic() + limit
+
+        def running() -> int:
+            return services.tokenizing.queued + sum(s.requests for s in services.pool.statuses())
+
+        if was_serving and running():
+            _log.info("Draining %d requests for up to %g s; signal again to stop", running(), limit)
+        while was_serving and running() and self._signals < 2 and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        _log.info("Stopping")
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,103 @@
+"""`foredraft serve`. Defaults and FOREDRAFT_* variables are read by `ServerSettings`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from foredraft.cli.models import RecipeFolders
+from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY, SINGLE_THREADED_BLAS
+
+
+def _option(panel: str, metavar: str | None, default: str | bool, text: str, *names: str) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, show_default=default, help=text, rich_help_panel=panel
+    )
+
+
+_ACCESS, _LIMITS, _OUTPUT = "Access", "Limits", "Logs and metrics"
+
+
+def serve(
+    context: typer.Context,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            envvar="FOREDRAFT_MODELS",
+            show_default="the starter recipe",
+            help="A recipe's name, a recipe file, a GGUF path or a Hugging Face checkpoint.",
+        ),
+    ] = None,
+    recipes: RecipeFolders = None,
+    host: Annotated[str | None, _option(
+        _ACCESS, "ADDRESS", "127.0.0.1", "Any address but loopback needs --api-key.", "--host",
+    )] = None,
+    port: Annotated[int | None, _option(
+        _ACCESS, "N", "8000", "0 takes a free port.",
+    )] = None,
+    api_key: Annotated[list[str] | None, _option(
+        _ACCESS, "KEY", False, "Callers must send it. May be given several times.",
+    )] = None,
+    allowed_hosts: Annotated[list[str] | None, _option(
+        _ACCESS, "NAMES", False, "More names that the Host header may hold, with commas.",
+    )] = None,
+    allowed_origins: Annotated[list[str] | None, _option(
+        _ACCESS, "URLS", False, "Web pages that may call the API, with commas.",
+    )] = None,
+    open_metrics: Annotated[bool | None, _option(
+        _ACCESS, None, False, "Serve /metrics without the key.", "--open-metrics",
+    )] = None,
+    max_loaded_models: Annotated[int | None, _option(
+        _LIMITS, "N", "2", "Past this, the least recently used idle model is unloaded.",
+    )] = None,
+    max_queue: Annotated[int | None, _option(
+        _LIMITS, "N", "128", "Requests that one model holds, running or waiting.",
+    )] = None,
+    max_body_mb: Annotated[float | None, _option(
+        _LIMITS, "MIB", "16", "The largest request body.",
+    )] = None,
+    hang_timeout: Annotated[float | None, _option(
+        _LIMITS, "SECONDS", "300", "A model whose step takes longer is restarted.",
+    )] = None,
+    load_timeout: Annotated[float | None, _option(
+        _LIMITS, "SECONDS", "1800", "A load that takes longer fails.",
+    )] = None,
+    client_timeout: Annotated[float | None, _option(
+        _LIMITS, "SECONDS", "60", "A client that stops sending or reading is dropped.",
+    )] = None,
+    drain_timeout: Annotated[float | None, _option(
+        _LIMITS, "SECONDS", "30", "How long requests may go on after SIGTERM.",
+    )] = None,
+    heartbeat_interval: Annotated[float | None, _option(
+        _LIMITS, "SECONDS", "10", "The longest silence in a stream.",
+    )] = None,
+    log_level: Annotated[str | None, _option(
+        _OUTPUT, "LEVEL", "info", "debug, info, warning or error.",
+    )] = None,
+    log_format: Annotated[str | None, _option(
+        _OUTPUT, "FORMAT", "text", "text or json.",
+    )] = None,
+    metrics_prefix: Annotated[str | None, _option(
+        _OUTPUT, "PREFIX", "foredraft_", "'vllm:' suits vLLM's dashboards and routers.",
+    )] = None,
+    engine_factory: Annotated[str, typer.Option(hidden=True)] = DEFAULT_ENGINE_FACTORY,
+) -> None:  # fmt: skip
+    """Serve models over HTTP. Each flag has a variable: --max-queue is FOREDRAFT_MAX_QUEUE."""
+    # numpy reads these when it is first imported, which the next lines do.
+    for name, value in SINGLE_THREADED_BLAS.items():
+        os.environ.setdefault(name, value)
+    from foredraft.api.server import run_server
+    from foredraft.api.settings import ServerSettings
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.cli.progress import progress_bars
+
+    # A list option that was not given arrives empty, and must not hide its variable.
+    given = {name: context.params[name] for name in ServerSettings.model_fields}
+    run_server(
+        models or (),
+        ServerSettings.read(**{name: flag for name, flag in given.items() if flag not in ((), [])}),
+        Catalog(recipe_folders=recipes or ()),
+        engine_factory=engine_factory,
+        progress=progress_bars,
+    )
