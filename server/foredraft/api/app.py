@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from foredraft.api import operations
+from foredraft.api import messages, operations, responses
 from foredraft.api.body import BodyMiddleware
 from foredraft.api.call import Call, CallMiddleware
 from foredraft.api.faults import ERROR_RESPONSES, fault_of, fault_response
@@ -20,6 +20,8 @@ _ROUTERS: tuple[APIRouter, ...] = (
     chat.router,
     completions.router,
     models.router,
+    responses.router,
+    messages.router,
     operations.router,
 )
 

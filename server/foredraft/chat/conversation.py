@@ -34,8 +34,10 @@ class Tool:
     description: str = ""
     # A JSON Schema of the arguments object.
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    # A forced call to a strict tool fails if the schema cannot be compiled.
+    # Calls are held to the schema by a grammar, and the request fails if it cannot be compiled.
     strict: bool = False
+    # The field that an error in the schema should name, if not that of chat completions.
+    param: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,3 +62,8 @@ class Conversation:
     response_format: Grammar | None = None
     # Whether the reply goes on from a last `assistant` message instead of starting a new one.
     continue_last: bool = False
+
+
+def placeholder(kind: str) -> str:
+    """Stands for what a tool returned that is not text. Refusing it would end an agent's run."""
+    return f"[{kind} left out: this model reads only text]"

@@ -103,7 +103,7 @@ def _call_body(lark: Lark, form: ToolFormat, tool: Tool, schema: Schema) -> str:
 
 def _usable_schema(tool: Tool, index: int, form: ToolFormat, control: ControlTokens) -> Schema:
     """The tool's schema if it compiles; otherwise, unless it is strict, just its keys and types."""
-    lark, param = Lark(control), f"tools[{index}].function.parameters"
+    lark, param = Lark(control), tool.param or f"tools[{index}].function.parameters"
     try:
         source = lark.source(_call_body(lark, form, tool, tool.parameters))
         check_grammar(Grammar("lark", source, param))

@@ -7,7 +7,7 @@ from itertools import groupby, takewhile
 from string import Template
 from typing import Any
 
-from foredraft.chat.conversation import Message, ToolCall
+from foredraft.chat.conversation import Message, Role, ToolCall
 from foredraft.chat.formats.spec import ToolFormat
 from foredraft.chat.schema import dump_json, load_arguments
 from foredraft.chat.traits import Traits, Turn
@@ -128,7 +128,7 @@ def _text_as_reasoning(message: Message) -> Message:
 
 def _alternating(messages: list[Message]) -> Iterator[Message]:
     """Calls and results do not count as turns; a missing turn is filled in."""
-    due = "user"
+    due: Role = "user"
     for (role, has_calls), group in groupby(messages, lambda m: (m.role, bool(m.tool_calls))):
         if has_calls or role not in ("user", "assistant"):
             yield from group

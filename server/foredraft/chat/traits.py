@@ -72,7 +72,7 @@ def _native_format(rendered: str) -> ToolFormat | None:
     for squeeze in (str, lambda text: "".join(text.split())):
         for form in NATIVE_FORMATS:
             call = form.calls_open + form.head("probe", _IDS[0]) + form.write_arguments(_ARGUMENTS)
-            if squeeze(form.signature or call) in squeeze(rendered):  # type: ignore[no-untyped-call]
+            if squeeze(form.signature or call) in squeeze(rendered):
                 return form
     return None
 

@@ -1,0 +1,5 @@
+"""Anthropic's Messages dialect."""
+
+from foredraft.api.messages.routes import router
+
+__all__ = ["router"]

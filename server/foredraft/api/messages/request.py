@@ -1,0 +1,186 @@
+"""The body of `/v1/messages`, and the conversation that it holds."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from foredraft.api.fields import Body, GenerationFields
+from foredraft.chat import conversation as chat
+from foredraft.chat.schema import dump_json
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.requests import Grammar
+
+# Claude Code's first system block. It differs in each request, which would ruin the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+_REMINDER = "<system-reminder>"
+_MEDIA = ("image", "document")
+
+
+class ContentBlock(Body):
+    """One shape for every kind of block, so that a kind unknown here is passed over."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: "str | list[ContentBlock] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+    source: Any = None
+
+    def as_text(self) -> str | None:
+        if self.type == "document" and isinstance(self.source, dict):
+            return str(self.source.get("data", "")) if self.source.get("type") == "text" else None
+        return self.text if self.type == "text" else None
+
+
+class InputMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class MessagesTool(Body):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class MessagesToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Body):
+    type: str
+
+
+class OutputFormat(Body):
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class MessagesRequest(GenerationFields):
+    messages: list[InputMessage] = Field(min_length=1)
+    system: str | list[ContentBlock] | None = None
+    max_tokens: int | None = Field(None, ge=1, lt=2**63)
+    stop_sequences: list[str] | None = None
+    tools: list[MessagesTool] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def conversation(self) -> chat.Conversation:
+        messages = list(_system(_blocks(self.system or [])))
+        for index, message in enumerate(self.messages):
+            messages += _messages(message, f"messages[{index}].content")
+        choice = self.tool_choice or MessagesToolChoice()
+        choices: dict[str, chat.ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
+        answer = None
+        if self.output_config and self.output_config.format:
+            schema = json.dumps(self.output_config.format.json_schema)
+            answer = Grammar("json_schema", schema, "output_config.format")
+        return chat.Conversation(
+            messages=tuple(messages),
+            tools=tuple(self._tools()),
+            tool_choice=choices.get(choice.type) or chat.NamedTool(choice.name),
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            template_kwargs={**self._thinking_kwargs(), **(self.chat_template_kwargs or {})},
+            response_format=answer,
+            continue_last=self.messages[-1].role == "assistant",
+        )
+
+    def _tools(self) -> Iterator[chat.Tool]:
+        """A tool with a `type` of its own is one that Anthropic defines or runs."""
+        for index, tool in enumerate(self.tools or ()):
+            if tool.type in (None, "custom"):
+                if not tool.name:
+                    raise InvalidRequestError("A tool needs a name.", f"tools[{index}].name")
+                yield chat.Tool(
+                    tool.name,
+                    tool.description or "",
+                    tool.input_schema or {},
+                    bool(tool.strict),
+                    f"tools[{index}].input_schema",
+                )
+
+    def _thinking_kwargs(self) -> dict[str, Any]:
+        if self.thinking is None:
+            return {}
+        if self.thinking.type == "disabled":
+            return {"enable_thinking": False}
+        kwargs: dict[str, Any] = {}
+        if self.thinking.type == "enabled":
+            kwargs["enable_thinking"] = True
+        if self.output_config and self.output_config.effort:
+            kwargs["reasoning_effort"] = self.output_config.effort
+        return kwargs
+
+
+def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
+    return [ContentBlock(type="text", text=content)] if isinstance(content, str) else content
+
+
+def _system(blocks: list[ContentBlock]) -> Iterator[chat.Message]:
+    texts = [
+        # A proxy may have joined the blocks, so only the header's own line goes.
+        block.text.partition("\n")[2].lstrip()
+        if block.text.startswith(_BILLING_HEADER)
+        else block.text
+        for block in blocks
+    ]
+    if text := "\n\n".join(filter(None, texts)):
+        yield chat.Message("system", text)
+
+
+def _messages(message: InputMessage, param: str) -> list[chat.Message]:
+    blocks = _blocks(message.content)
+    if message.role == "system":
+        return list(_system(blocks))
+    texts = []
+    for index, block in enumerate(blocks):
+        if (text := block.as_text()) is not None:
+            texts.append(text)
+        elif block.type in _MEDIA:
+            raise InvalidRequestError(
+                f"This model reads only text, and {param}[{index}] is of type '{block.type}'.",
+                f"{param}[{index}]",
+            )
+    if message.role == "assistant":
+        calls = tuple(
+            chat.ToolCall(block.id, block.name, dump_json(block.input or {}))
+            for block in blocks
+            if block.type == "tool_use"
+        )
+        reasoning = "".join(block.thinking for block in blocks)
+        return [chat.Message("assistant", "".join(texts), reasoning, calls)]
+    results = [_result(block) for block in blocks if block.type == "tool_result"]
+    if results and all(text.lstrip().startswith(_REMINDER) for text in texts):
+        # As a user's turn, a reminder would make templates drop the tool loop's reasoning.
+        last = results.pop()
+        return [*results, replace(last, content="\n\n".join((last.content, *texts)))]
+    return [*results, chat.Message("user", "\n".join(texts))]
+
+
+def _result(block: ContentBlock) -> chat.Message:
+    if isinstance(block.content, dict):
+        text = dump_json(block.content)
+    else:
+        text = "\n".join(
+            chat.placeholder(inner.type) if (found := inner.as_text()) is None else found
+            for inner in _blocks(block.content or [])
+        )
+    prefix = "Error: " if block.is_error else ""
+    return chat.Message("tool", prefix + text, tool_call_id=block.tool_use_id)

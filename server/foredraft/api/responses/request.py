@@ -1,0 +1,198 @@
+"""The body of `/v1/responses`, and the conversation that it holds."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any, Literal
+
+from pydantic import Field
+
+from foredraft.api.fields import Body, GenerationFields
+from foredraft.api.responses.tools import (
+    OfferedTool,
+    ResponsesTool,
+    flat_name,
+    offer,
+    text_as_arguments,
+)
+from foredraft.chat import conversation as chat
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.requests import Grammar
+
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_STATELESS = "This server stores no responses: send the whole conversation in 'input'."
+
+
+class ItemPart(Body):
+    type: str = ""
+    text: str | None = None
+    refusal: str | None = None
+
+    def as_text(self) -> str | None:
+        return self.refusal if self.text is None else self.text
+
+
+class InputItem(Body):
+    """One shape for every kind of item, so that a kind unknown here is passed over."""
+
+    type: str = "message"
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[ItemPart] | None = None
+    summary: list[ItemPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[ItemPart] | dict[str, Any] | None = None
+    tools: list[ResponsesTool] | None = None
+
+    @property
+    def is_assistants(self) -> bool:
+        return self.role == "assistant" or self.type in ("reasoning", *_CALLS)
+
+
+class ResponsesToolChoice(Body):
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ResponsesTool] = Field(default_factory=list)
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class TextOptions(Body):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+
+
+class ResponsesRequest(GenerationFields):
+    input: str | list[InputItem]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1, lt=2**63)
+    tools: list[ResponsesTool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    metadata: dict[str, str] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    previous_response_id: str | None = Field(None, description="Refused: nothing is stored.")
+    conversation: Any = Field(None, description="Refused: nothing is stored.")
+    background: bool | None = Field(None, description="Refused: nothing is stored.")
+
+    def offered_tools(self) -> dict[str, OfferedTool]:
+        offered = offer(self.tools or (), "tools")
+        for index, item in enumerate(self._items()):
+            if item.type == "additional_tools":
+                offered |= offer(item.tools or (), f"input[{index}].tools")
+        choice = self.tool_choice
+        if isinstance(choice, ResponsesToolChoice) and choice.type == "allowed_tools":
+            allowed = {tool.name for tool in choice.tools}
+            return {
+                name: tool
+                for name, tool in offered.items()
+                if tool.name in allowed or tool.namespace in allowed
+            }
+        return offered
+
+    def to_conversation(self, tools: Mapping[str, OfferedTool]) -> chat.Conversation:
+        for param in ("previous_response_id", "conversation", "background"):
+            if getattr(self, param):
+                raise InvalidRequestError(f"'{param}' is not supported. {_STATELESS}", param)
+        system = [chat.Message("system", self.instructions)] if self.instructions else []
+        effort = self.reasoning and self.reasoning.effort
+        kwargs = {"reasoning_effort": effort} if effort else {}
+        return chat.Conversation(
+            messages=(*system, *_messages(self._items())),
+            tools=tuple(tool.function for tool in tools.values()),
+            tool_choice=self._tool_choice(),
+            parallel_tool_calls=self.parallel_tool_calls is not False,
+            template_kwargs={**kwargs, **(self.chat_template_kwargs or {})},
+            response_format=self._response_format(),
+        )
+
+    def _items(self) -> list[InputItem]:
+        given = self.input
+        return [InputItem(role="user", content=given)] if isinstance(given, str) else given
+
+    def _tool_choice(self) -> chat.ToolChoice:
+        choice = self.tool_choice
+        if not isinstance(choice, ResponsesToolChoice):
+            return choice or "auto"
+        if choice.type == "allowed_tools":
+            return choice.mode
+        return chat.NamedTool(flat_name(choice.name, choice.namespace))
+
+    def _response_format(self) -> Grammar | None:
+        wanted = self.text.format if self.text else None
+        if wanted is None or wanted.type == "text":
+            return None
+        schema = {"type": "object"} if wanted.type == "json_object" else wanted.json_schema
+        if schema is None:
+            raise InvalidRequestError("'text.format.schema' is required.", "text.format.schema")
+        return Grammar("json_schema", json.dumps(schema), "text.format")
+
+
+def _messages(items: Sequence[InputItem]) -> Iterator[chat.Message]:
+    """The items of one turn of the assistant are one message, as the model wrote them."""
+    for is_assistants, group in groupby(enumerate(items), lambda pair: pair[1].is_assistants):
+        if is_assistants:
+            yield _assistant_message(list(group))
+            continue
+        for index, item in group:
+            param = f"input[{index}]"
+            if item.type in _OUTPUTS:
+                yield chat.Message("tool", _output(item), tool_call_id=item.call_id)
+            elif item.type == "item_reference":
+                raise InvalidRequestError(f"{param} is a reference. {_STATELESS}", param)
+            elif item.type == "message":
+                if item.role is None:
+                    raise InvalidRequestError(f"'{param}.role' is required.", f"{param}.role")
+                yield chat.Message(item.role, _text(item.content, param))
+
+
+def _assistant_message(items: list[tuple[int, InputItem]]) -> chat.Message:
+    content, reasoning, calls = [], [], []
+    for index, item in items:
+        if item.type in _CALLS:
+            arguments = item.arguments or ""
+            if item.type == "custom_tool_call":
+                arguments = text_as_arguments(item.input or "")
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            name = flat_name(item.name or "", item.namespace)
+            calls.append(chat.ToolCall(item.call_id or "", name, text))
+        elif item.type == "reasoning":
+            reasoning.append(_text(item.content or item.summary, f"input[{index}]"))
+        else:
+            content.append(_text(item.content, f"input[{index}]"))
+    return chat.Message("assistant", "".join(content), "".join(reasoning), tuple(calls))
+
+
+def _text(content: str | list[ItemPart] | None, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for index, part in enumerate(content):
+        if (text := part.as_text()) is None:
+            where = f"{param}.content[{index}]"
+            message = f"This model reads only text, and {where} is of type '{part.type}'."
+            raise InvalidRequestError(message, where)
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _output(item: InputItem) -> str:
+    if isinstance(item.output, list):
+        return "\n".join(
+            chat.placeholder(part.type) if part.text is None else part.text for part in item.output
+        )
+    return json.dumps(item.output) if isinstance(item.output, dict) else item.output or ""

@@ -1,0 +1,92 @@
+"""The dialect's kinds of tool as plain functions, which is all that chat templates know."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from foredraft.api.fields import Body
+from foredraft.chat.conversation import Tool
+from foredraft.chat.schema import dump_json, load_arguments
+from foredraft.contracts.errors import InvalidRequestError
+
+_DEFAULT_NAMESPACE = "functions"
+_TEXT_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
+    "required": ["input"],
+}
+
+
+class ResponsesTool(Body):
+    """One shape for every kind of tool, so that a hosted one is passed over."""
+
+    model_config = Body.model_config | {"extra": "allow"}
+
+    type: str = "function"
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: dict[str, Any] | None = None
+    tools: "list[ResponsesTool] | None" = None
+
+
+@dataclass(frozen=True)
+class OfferedTool:
+    """A function for the model, and what the client knows it as."""
+
+    function: Tool
+    name: str
+    namespace: str | None
+    takes_text: bool
+
+
+def flat_name(name: str, namespace: str | None) -> str:
+    if not namespace or namespace == _DEFAULT_NAMESPACE:
+        return name
+    return f"{namespace.rstrip('_')}__{name.lstrip('_')}"
+
+
+def text_as_arguments(text: str) -> str:
+    return dump_json({"input": text})
+
+
+def arguments_as_text(arguments: str) -> str:
+    """A model may give the one argument another name."""
+    values = load_arguments(arguments)
+    text = values.get("input", next(iter(values.values()), ""))
+    return text if isinstance(text, str) else dump_json(text)
+
+
+def offer(
+    tools: Sequence[ResponsesTool], param: str, namespace: str | None = None
+) -> dict[str, OfferedTool]:
+    """The tools by the names that the model sees."""
+    offered: dict[str, OfferedTool] = {}
+    for index, tool in enumerate(tools):
+        where = f"{param}[{index}]"
+        if tool.type not in ("function", "custom", "namespace"):
+            continue
+        if not tool.name:
+            raise InvalidRequestError(f"'{where}.name' is required.", f"{where}.name")
+        if tool.type == "namespace":
+            found = offer(tool.tools or (), f"{where}.tools", tool.name)
+        else:
+            function = _function(tool, flat_name(tool.name, namespace), where)
+            takes_text = tool.type == "custom"
+            found = {function.name: OfferedTool(function, tool.name, namespace, takes_text)}
+        if twice := [name for name in found if name in offered]:
+            raise InvalidRequestError(f"Two tools are both called '{twice[0]}'.", where)
+        offered.update(found)
+    return offered
+
+
+def _function(tool: ResponsesTool, name: str, param: str) -> Tool:
+    description = tool.description or ""
+    if tool.type == "function":
+        strict = bool(tool.strict)
+        return Tool(name, description, tool.parameters or {}, strict, f"{param}.parameters")
+    description += "\nPut the tool's raw text in the argument `input`."
+    if tool.format and (definition := tool.format.get("definition")):
+        description += f" It must follow this {tool.format.get('syntax')} grammar:\n{definition}"
+    return Tool(name, description.lstrip(), _TEXT_SCHEMA)
