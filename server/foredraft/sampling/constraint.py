@@ -78,6 +78,10 @@ class Constraint:
                 allowed = opening is not None and matcher.consume_tokens(opening)
             elif self._ends(matcher, token):
                 allowed = True
+            elif token in self._end_tokens:
+                # A grammar may name an end token, but `try_consume_tokens` would refuse it.
+                named = matcher.compute_bitmask()[token // 8] >> token % 8 & 1
+                allowed = bool(named) and matcher.consume_token(token)
             else:
                 allowed = not matcher.is_stopped() and matcher.try_consume_tokens([token]) == 1
             if not allowed:

@@ -29,7 +29,8 @@ def weights_of(logits: Row, peak: float, temperature: float = 1.0) -> Row:
     weights = logits - np.float32(peak)
     if temperature != 1:
         weights *= np.float32(1 / temperature)
-    return np.exp(weights, out=weights)
+    np.exp(weights, out=weights)
+    return weights
 
 
 def total_of(weights: Row) -> float:

@@ -33,11 +33,13 @@ def _overshoots(trigger: Trigger) -> tuple[tuple[int, bytes], ...]:
     pieces = trigger.vocabulary.pieces
     rests = (
         (token, (trigger.written + pieces[token]).partition(trigger.text)[2])
-        for token in _tokens_going_past(trigger.text[-1], trigger.vocabulary)
+        for token in _tokens_going_past(Trigger(trigger.text, trigger.vocabulary))
     )
     return tuple((token, rest) for token, rest in rests if rest)
 
 
 @lru_cache(maxsize=16)
-def _tokens_going_past(byte: int, vocabulary: Vocabulary) -> list[int]:
-    return [token for token, piece in enumerate(vocabulary.pieces) if byte in piece[:-1]]
+def _tokens_going_past(trigger: Trigger) -> list[int]:
+    """One scan of the vocabulary serves every state of a trigger."""
+    last = trigger.text[-1]
+    return [token for token, piece in enumerate(trigger.vocabulary.pieces) if last in piece[:-1]]

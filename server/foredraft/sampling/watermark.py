@@ -34,9 +34,12 @@ class Watermark:
 
         A context marks only once: the same bits again would push a repeat to go on repeating.
         """
-        context = (*self._context, *ahead)[-self._context_length :]
+        context, passed = self._context, set()
+        for token in ahead:
+            passed.add(context)
+            context = (*context, token)[-self._context_length :]
         key = key_of(*context)
-        if len(context) < self._context_length or key in self._used:
+        if len(context) < self._context_length or key in self._used or context in passed:
             return None
         return (scramble(token_bits(key, tokens) ^ self._keys) >> np.uint64(63)).astype(np.float64)
 

@@ -1,0 +1,102 @@
+"""Sampled tokens follow the target's distribution. The seeds are fixed, so nothing is flaky."""
+
+import numpy as np
+import pytest
+
+from foredraft.sampling.noise import Noise
+from tests.sampling.fakes import ByteVocabulary, draw_all, random_rows, sampler
+
+DRAWS = 3000
+LARGE = ByteVocabulary(10_000)
+
+
+def reference(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """The textbook way, by sorting."""
+    order = np.argsort(-row)
+    chances = np.exp((row[order].astype(float) - row.max()) / temperature)
+    if top_k:
+        chances[top_k:] = 0
+    chances /= chances.sum()
+    chances[np.cumsum(chances) - chances >= top_p] = 0
+    chances[chances < min_p * chances[0]] = 0
+    return (chances / chances.sum())[np.argsort(order)]
+
+
+def misfit(tokens, chances):
+    """Pearson's chi-squared as a z-score, with tokens pooled by rank into some 40 classes."""
+    order = np.argsort(-chances)
+    before = np.cumsum(chances[order]) - chances[order]
+    classes = np.unique(np.minimum(before * 40, 39).astype(int), return_inverse=True)[1]
+    classes = classes[np.argsort(order)]
+    expected = np.bincount(classes, chances) * len(tokens)
+    seen = np.bincount(classes[tokens], minlength=len(expected))
+    freedom = np.count_nonzero(expected) - 1
+    seen, expected = seen[expected > 0], expected[expected > 0]
+    return (((seen - expected) ** 2 / expected).sum() - freedom) / np.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize("spread", [0.5, 3.0], ids=["flat", "peaked"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.7, "top_p": 0.8},
+        {"temperature": 1.5, "min_p": 0.2},
+        {"top_k": 30, "top_p": 0.9},
+    ],
+    ids=str,
+)
+def test_sampled_tokens_follow_the_targets_distribution(spread, settings):
+    (row,) = random_rows(1, 10_000, spread)
+    tokens = draw_all(sampler(vocabulary=LARGE, **settings), [row] * DRAWS)
+    chances = reference(row, **settings)
+    assert chances[tokens].min() > 0
+    assert misfit(tokens, chances) < 4
+
+
+def test_the_statistic_notices_a_slightly_wrong_temperature():
+    (row,) = random_rows(1, 10_000, 3.0)
+    tokens = draw_all(sampler(vocabulary=LARGE, temperature=1.15), [row] * DRAWS)
+    assert misfit(tokens, reference(row)) > 4
+
+
+def test_first_tokens_follow_the_distribution_across_seeds():
+    (row,) = random_rows(1)
+    tokens = [sampler(seed=seed).draw(row).token for seed in range(DRAWS)]
+    assert misfit(tokens, reference(row)) < 4
+
+
+def test_a_watermark_leaves_the_distribution_unchanged_across_keys():
+    (row,) = random_rows(1, 10_000, 2.0)
+    tokens = []
+    for key in range(1500):
+        watermark = {"keys": [key, -key, 7], "ngram_len": 2}
+        marked = sampler(vocabulary=LARGE, seed=key, top_p=0.9, watermark=watermark)
+        tokens.append(draw_all(marked, [row, row])[1])
+    chances = reference(row, top_p=0.9)
+    assert chances[tokens].min() > 0
+    assert misfit(tokens, chances) < 4
+
+
+@pytest.mark.parametrize("spread", [0.1, 1.0, 4.0])
+def test_the_lazy_winner_is_the_argmax_under_noise_for_every_token(spread):
+    for position, row in enumerate(random_rows(40, 10_000, spread)):
+        noise = Noise(3, 0, position, len(row))
+        full = noise._late_noise(np.arange(len(row)))
+        np.maximum.at(full, noise._early_tokens, noise._early_noise)
+        assert noise.winner(row, int(row.argmax()), 0.8, -1e30) == (row / 0.8 + full).argmax()
+
+
+def test_a_draft_that_shares_the_noise_agrees_far_more_often_than_chance():
+    targets = random_rows(300, 10_000, 2.0)
+    drafts = targets + random_rows(300, 10_000, 0.3, seed=1)
+    drawing = sampler(vocabulary=LARGE, top_p=0.95)
+    agreed = sum(
+        drawing.guess(draft, [])[0] == drawing.draw(target).token
+        for target, draft in zip(targets, drafts, strict=True)
+    )
+    by_chance = sum(
+        (reference(t) * reference(d)).sum() for t, d in zip(targets, drafts, strict=True)
+    )
+    assert by_chance < 10
+    assert agreed > 210
