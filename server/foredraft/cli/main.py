@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli import models
+from foredraft.cli import bench, models, serve, watermark
 from foredraft.contracts.errors import (
     ForedraftError,
     InvalidRequestError,
@@ -15,9 +15,12 @@ from foredraft.contracts.errors import (
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve.serve)
 app.command()(models.pull)
 app.command("list")(models.list_recipes)
 app.command()(models.check)
+app.command()(bench.bench)
+app.command("score-watermark")(watermark.score_watermark)
 
 
 def _print_version(wanted: bool) -> None:
