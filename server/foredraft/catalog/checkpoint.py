@@ -46,6 +46,10 @@ class HubCheckpoint:
             if is_gguf(name) and parts(name)[0] == name and present.issuperset(parts(name))
         )
         matches = self._by_file(whole) if self.file else self._by_quant(whole)
+        # Some publishers offer the same weights both in one file and split.
+        matches = [
+            name for name in matches if _SPLIT.sub(r"\1\4", name) not in set(matches) - {name}
+        ]
         if len(matches) > 1:
             raise DownloadError(
                 f"{self} matches several files: {', '.join(matches)}. "

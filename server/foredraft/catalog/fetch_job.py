@@ -85,7 +85,7 @@ def _stop_with_parent(scratch: Path) -> None:
     os._exit(1)
 
 
-def _describe(error: OSError, checkpoint: HubCheckpoint, store: Store) -> str:
+def describe(error: OSError, checkpoint: HubCheckpoint, store: Store) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return (
             f"Cannot fetch {checkpoint}: the disk is full. Free space under {store.hub_cache} "
@@ -107,7 +107,7 @@ def main() -> None:
     except ForedraftError as error:
         channel.send({"error": str(error)})
     except OSError as error:
-        channel.send({"error": _describe(error, checkpoint, store)})
+        channel.send({"error": describe(error, checkpoint, store)})
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.catalog.faults import KeyFault, nearest, shown
+from foredraft.catalog.recipe_file import check_values
 from foredraft.catalog.speculation_spelling import read_speculation
 
 WHERE = "recipe_options.llamacpp_args"
@@ -143,4 +144,5 @@ def _value(flag: str, name: str, values: list[str]) -> Any:
         raise KeyFault(
             WHERE, f"{flag} takes a JSON object in single quotes, not {shown(values[0])}."
         ) from None
+    check_values(value, f"{WHERE} {flag}")
     return None if value == -1 and name in ("seed", "parallel", "cache_ram_mb") else value

@@ -75,8 +75,9 @@ def check_values(value: object, key: str = "", depth: int = 0) -> None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for key, value in pairs:
-        if document.setdefault(key, value) != value:
+        if key in document and document[key] != value:
             raise KeyFault(key, "appears twice, with different values. Keep one.")
+        document[key] = value
     return document
 
 

@@ -28,13 +28,16 @@ from foredraft.contracts.recipe import (
 
 Origin = Literal["bundled", "folder", "user", "argument"]
 
-TOP_KEYS = (*Recipe.model_fields, "$schema", "id", "checkpoint", "description", "recipe", "size")
+_LEMONADE_KEYS = ("id", "checkpoint", "recipe", "size", "mmproj", "source", "suggested")
+TOP_KEYS = (*Recipe.model_fields, "$schema", "description", *_LEMONADE_KEYS)
 CHECKPOINT_KEYS = ("main", "draft", "mmproj")
 OPTION_KEYS = (
     *RecipeOptions.model_fields,
     "speculative_config",
     "llamacpp_args",
     "llamacpp_backend",
+    "llamacpp_device",
+    "merge_args",
 )
 _SECTIONS: dict[str, type[RecipeOptions | SamplingConfig | SpeculativeConfig]] = {
     "recipe_options": RecipeOptions,
@@ -126,6 +129,8 @@ def _read(document: dict[str, Any], folder: Path, default_name: str) -> Entry:
     checkpoints = section_of(top.get("checkpoints"), "checkpoints", CHECKPOINT_KEYS)
     merge_agreeing(checkpoints, {"main": top.get("checkpoint")}, "checkpoint")
     options = section_of(top.get("recipe_options"), "recipe_options", OPTION_KEYS)
+    if device := options.get("llamacpp_device"):
+        merge_agreeing(options, {"device": device}, "recipe_options.llamacpp_device")
     args = llamacpp_args.map_llamacpp_args(options.get("llamacpp_args"))
     labels = _labels(top.get("labels"))
     structured = {
@@ -134,7 +139,7 @@ def _read(document: dict[str, Any], folder: Path, default_name: str) -> Entry:
         "speculative_config": gather_speculation(top),
     }
     sections = {name: args.sections[name] | given for name, given in structured.items()}
-    warnings = [*_ignored(checkpoints, options), *args.warnings]
+    warnings = [*_ignored(top, checkpoints, options), *args.warnings]
     try:
         _settle_options(sections["recipe_options"], folder)
         warnings += _settle_speculation(sections["speculative_config"], labels, folder)
@@ -153,15 +158,21 @@ def _read(document: dict[str, Any], folder: Path, default_name: str) -> Entry:
     return Entry(recipe, warnings=tuple(warnings), description=description, size_gb=_size(top))
 
 
-def _ignored(checkpoints: dict[str, Any], options: dict[str, Any]) -> list[str]:
-    warnings = []
-    if checkpoints.get("mmproj"):
-        warnings.append("checkpoints.mmproj: ignored, since only text is served.")
-    if options.get("llamacpp_backend"):
-        warnings.append(
-            "recipe_options.llamacpp_backend: ignored; the back end is chosen at install time."
-        )
-    return warnings
+def _ignored(
+    top: dict[str, Any], checkpoints: dict[str, Any], options: dict[str, Any]
+) -> list[str]:
+    reasons = (
+        (top, "mmproj", "only text is served"),
+        (top, "source", "downloads come from Hugging Face"),
+        (checkpoints, "checkpoints.mmproj", "only text is served"),
+        (options, "recipe_options.llamacpp_backend", "the back end is chosen at install time"),
+        (options, "recipe_options.merge_args", "there are no global flags to merge"),
+    )
+    return [
+        f"{key}: ignored, since {reason}."
+        for section, key, reason in reasons
+        if section.get(key.rpartition(".")[2])
+    ]
 
 
 def _settle_options(options: dict[str, Any], folder: Path) -> None:

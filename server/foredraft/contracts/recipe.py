@@ -1,8 +1,8 @@
 """The resolved recipe: what is left once every accepted spelling has been read."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 SpecType = Literal[
     "auto",
@@ -26,22 +26,22 @@ CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_
 _INT32 = 2**31 - 1
 
 
-def _refuse_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
-Number = Annotated[float, BeforeValidator(_refuse_boolean)]
-
-
 class Section(BaseModel):
     """The text under a field is its description in the JSON Schema."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_boolean(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would read true as the number 1."""
+        if isinstance(value, bool):
+            field = cls.model_fields[info.field_name or ""]
+            if bool not in get_args(field.annotation):
+                raise ValueError("cannot be true or false")
+        return value
 
 
 class SpeculativeConfig(Section):
@@ -53,19 +53,19 @@ class SpeculativeConfig(Section):
     """The checkpoint or path of a draft model or head."""
     draft_device: str | None = None
     """Where the draft model runs, independently of the main model."""
-    draft_gpu_layers: Integer | None = Field(None, ge=-1, le=_INT32)
+    draft_gpu_layers: int | None = Field(None, ge=-1, le=_INT32)
     """Layers of the draft model on the GPU. Absent or -1: fitted to free memory."""
-    ngram_size_n: Integer | None = Field(None, ge=1, le=1024)
+    ngram_size_n: int | None = Field(None, ge=1, le=1024)
     """Tokens that an n-gram drafter looks up. Absent: the drafter's own default."""
-    ngram_size_m: Integer | None = Field(None, ge=1, le=1024)
+    ngram_size_m: int | None = Field(None, ge=1, le=1024)
     """Tokens that an n-gram drafter continues with. Absent: the drafter's own default."""
-    ngram_min_hits: Integer | None = Field(None, ge=1, le=_INT32)
+    ngram_min_hits: int | None = Field(None, ge=1, le=_INT32)
     """Occurrences that an n-gram drafter needs. Absent: the drafter's own default."""
-    draft_min: Integer = Field(0, ge=0, le=1024)
+    draft_min: int = Field(0, ge=0, le=1024)
     """A shorter draft is dropped."""
-    draft_max: Integer = Field(32, ge=0, le=1024)
+    draft_max: int = Field(32, ge=0, le=1024)
     """No draft is longer."""
-    draft_p_min: Number = Field(0.0, ge=0, le=1)
+    draft_p_min: float = Field(0.0, ge=0, le=1)
     """A model drafter stops below this confidence."""
     schedule: Schedule = "measured"
     """How long a draft to verify: what pays, +2 after a full match and else -1, or all of it."""
@@ -91,27 +91,27 @@ class SpeculativeConfig(Section):
 class RecipeOptions(Section):
     """How the model is loaded. What is absent is fitted to free memory, or measured."""
 
-    ctx_size: Integer | None = Field(None, ge=1, le=_INT32)
+    ctx_size: int | None = Field(None, ge=1, le=_INT32)
     """The most tokens that one request may use. Absent, 0 or -1: as trained, if that fits."""
-    parallel: Integer = Field(4, ge=1, le=64)
+    parallel: int = Field(4, ge=1, le=64)
     """Sequences that run at once."""
     device: str | None = None
     """Where the model runs."""
-    gpu_layers: Integer | None = Field(None, ge=-1, le=_INT32)
+    gpu_layers: int | None = Field(None, ge=-1, le=_INT32)
     """Layers on the GPU. Absent or -1: fitted to free memory."""
     flash_attn: bool | None = None
     """Whether to use flash attention."""
-    threads: Integer | None = Field(None, ge=1, le=512)
+    threads: int | None = Field(None, ge=1, le=512)
     """CPU threads."""
-    batch_size: Integer | None = Field(None, ge=1, le=_INT32)
+    batch_size: int | None = Field(None, ge=1, le=_INT32)
     """The most tokens in one step."""
-    ubatch_size: Integer | None = Field(None, ge=1, le=_INT32)
+    ubatch_size: int | None = Field(None, ge=1, le=_INT32)
     """The most tokens in one pass through the model."""
     cache_type_k: CacheType = "f16"
     """How the KV cache stores keys."""
     cache_type_v: CacheType = "f16"
     """How the KV cache stores values."""
-    cache_ram_mb: Integer | None = Field(None, ge=0, le=_INT32)
+    cache_ram_mb: int | None = Field(None, ge=0, le=_INT32)
     """Memory for idle conversations, in megabytes."""
     chat_template: str | None = None
     """A Jinja template, or the path of a .jinja file, to use in place of the GGUF's."""
@@ -128,9 +128,9 @@ class RecipeOptions(Section):
 class WatermarkConfig(Section):
     """A SynthID-Text watermark."""
 
-    keys: tuple[Integer, ...] = Field(min_length=1, max_length=64)
+    keys: tuple[int, ...] = Field(min_length=1, max_length=64)
     """The secret: one whole number for each round of the tournament."""
-    ngram_len: Integer = Field(5, ge=2, le=64)
+    ngram_len: int = Field(5, ge=2, le=64)
     """Tokens that are hashed together."""
 
 
@@ -146,39 +146,39 @@ class ProcessorConfig(Section):
 class SamplingConfig(Section):
     """A recipe's defaults. A request's own fields are laid over them."""
 
-    temperature: Number = Field(1.0, ge=0)
+    temperature: float = Field(1.0, ge=0)
     """0 always takes the likeliest token."""
-    top_p: Number = Field(1.0, ge=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     """Keeps the likeliest tokens up to this total probability."""
-    top_k: Integer = Field(0, ge=-1, le=_INT32)
+    top_k: int = Field(0, ge=-1, le=_INT32)
     """Keeps this many tokens. 0 or -1: all."""
-    min_p: Number = Field(0.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
     """Drops tokens below this share of the likeliest one's probability."""
-    presence_penalty: Number = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
     """Lowers tokens that have appeared."""
-    frequency_penalty: Number = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
     """Lowers tokens by how often they have appeared."""
-    repeat_penalty: Number = Field(1.0, gt=0)
+    repeat_penalty: float = Field(1.0, gt=0)
     """Scales down recent tokens. 1: off."""
-    repeat_last_n: Integer = Field(64, ge=-1, le=_INT32)
+    repeat_last_n: int = Field(64, ge=-1, le=_INT32)
     """How many tokens count as recent. -1: all."""
-    seed: Integer | None = None
+    seed: int | None = None
     """Makes sampling repeatable."""
-    dry_multiplier: Number = Field(0.0, ge=0)
+    dry_multiplier: float = Field(0.0, ge=0)
     """The strength of DRY, which penalises repeated sequences. 0: off."""
-    dry_base: Number = Field(1.75, ge=1)
+    dry_base: float = Field(1.75, ge=1)
     """How fast DRY's penalty grows with the repeat's length."""
-    dry_allowed_length: Integer = Field(2, ge=1, le=_INT32)
+    dry_allowed_length: int = Field(2, ge=1, le=_INT32)
     """Repeats shorter than this are free."""
-    dry_penalty_last_n: Integer = Field(-1, ge=-1, le=_INT32)
+    dry_penalty_last_n: int = Field(-1, ge=-1, le=_INT32)
     """How far back DRY looks. -1: everywhere."""
     dry_sequence_breakers: tuple[str, ...] = Field(("\n", ":", '"', "*"), max_length=64)
     """Texts that end a repeat."""
     mirostat: Literal[0, 1, 2] = 0
     """Mirostat's version. 0: off."""
-    mirostat_tau: Number = Field(5.0, gt=0)
+    mirostat_tau: float = Field(5.0, gt=0)
     """The surprise that mirostat aims for."""
-    mirostat_eta: Number = Field(0.1, ge=0)
+    mirostat_eta: float = Field(0.1, ge=0)
     """Mirostat's learning rate."""
     watermark: WatermarkConfig | None = None
     """Marks the output."""

@@ -1,0 +1,24 @@
+# BACKEND picks llama.cpp's build: auto, cpu, cuda, rocm, vulkan, metal, openvino or cann.
+# ARGS goes to `foredraft serve` or to pytest.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL = $(PYTHON) scripts/install.py --backend "$(BACKEND)"
+
+.PHONY: run test install lint
+
+run:
+	@$(INSTALL)
+	exec $(BIN)/foredraft serve $(ARGS)
+
+install:
+	@$(INSTALL) --test-tools
+
+test: install
+	@sh scripts/install_test_programs.sh
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,59 @@
+import json
+import threading
+
+import gguf
+import numpy as np
+import pytest
+
+from foredraft.catalog.catalog import Catalog
+from foredraft.catalog.recipe_folders import load_recipe
+from tests.catalog.mock_hub import MockHub
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    server = MockHub()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    yield server
+    server.resume.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def catalog(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("FOREDRAFT_HOME", str(tmp_path / "home"))
+    return Catalog()
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Loads a recipe file with these keys and a checkpoint."""
+
+    def load_keys(**keys):
+        checkpoint = {} if "checkpoints" in keys else {"checkpoint": "org/repo:Q4_0"}
+        path = tmp_path / "mine.json"
+        path.write_text(json.dumps(checkpoint | keys))
+        return load_recipe(path)
+
+    return load_keys
+
+
+@pytest.fixture(scope="session")
+def gguf_bytes(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "tiny.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(3)
+    writer.add_token_list([f"é{index}" for index in range(1100)])
+    writer.add_tensor("first", np.zeros((2, 32), np.float32))
+    writer.add_tensor("second", np.ones((4, 64), np.float16))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.read_bytes()

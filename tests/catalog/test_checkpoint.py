@@ -1,0 +1,67 @@
+from pathlib import Path
+
+import pytest
+
+from foredraft.catalog.checkpoint import HubCheckpoint, parse_checkpoint
+from foredraft.contracts.errors import DownloadError
+
+FILES = [
+    "README.md",
+    "m-BF16.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q4_K_M-00001-of-00002.gguf",
+    "m-Q4_K_M-00002-of-00002.gguf",
+    "m-UD-Q4_K_M.gguf",
+    "m.q4_0.gguf",
+    "m-Q4_0_4_4.gguf",
+    "mmproj-F16.gguf",
+    "mtp-m-Q8_0.gguf",
+    "Q8_0/m-Q8_0-00001-of-00002.gguf",
+    "Q8_0/m-Q8_0-00002-of-00002.gguf",
+    "m-Q6_K-00001-of-00002.gguf",
+]
+SPLIT = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("org/m", ["m-Q4_K_M.gguf"]),
+        ("org/m:q4_k_m", ["m-Q4_K_M.gguf"]),
+        ("org/m:UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        ("org/m:Q4_0", ["m.q4_0.gguf"]),
+        ("org/m:Q8_0", SPLIT),
+        ("org/m:m-Q8_0-00002-of-00002.gguf", SPLIT),
+        ("org/m:mtp-m-Q8_0.gguf", ["mtp-m-Q8_0.gguf"]),
+        ("org/m:Q4_K", []),
+        ("org/m:F16", []),
+        ("org/m:Q6_K", []),
+    ],
+)
+def test_a_checkpoint_picks_its_own_files_and_no_look_alikes(name, expected):
+    assert parse_checkpoint(name).select(FILES) == expected
+
+
+def test_an_ambiguous_quantization_lists_the_candidates():
+    with pytest.raises(DownloadError, match=r"a-Q4_0\.gguf, b-Q4_0\.gguf"):
+        HubCheckpoint("org/m", quant="Q4_0").select(["a-Q4_0.gguf", "b-Q4_0.gguf"])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("models/m.gguf", "/base/models/m.gguf"),
+        ("..\\m.GGUF", "/m.GGUF"),
+        ("/m-00002-of-00002.gguf", "/m-00001-of-00002.gguf"),
+    ],
+)
+def test_a_path_is_made_absolute(text, expected):
+    assert parse_checkpoint(text, Path("/base")) == Path(expected)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "word", "org/m:", "org/m:../x.gguf", "org/m:/x.gguf", "a/b/c", "m\0.gguf"]
+)
+def test_other_text_is_refused_with_the_known_forms(text):
+    with pytest.raises(ValueError, match="org/repo:QUANT"):
+        parse_checkpoint(text)

@@ -1,0 +1,64 @@
+from contextlib import suppress
+
+import gguf
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from foredraft.catalog.gguf_header import BLOCKS, read_header
+from foredraft.contracts.errors import ModelLoadError
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("header") / "model.gguf"
+
+
+def test_the_header_agrees_with_the_gguf_package(path, gguf_bytes):
+    path.write_bytes(gguf_bytes)
+    header = read_header(path, arrays=True)
+    assert header.metadata["llama.block_count"] == 3
+    assert header.tokens[1099] == "é1099"
+    assert {name: (t.shape, t.offset, t.size) for name, t in header.tensors.items()} == {
+        t.name: (tuple(t.shape), t.data_offset, t.n_bytes) for t in gguf.GGUFReader(path).tensors
+    }
+
+
+def test_the_token_list_is_left_out_unless_asked_for(path, gguf_bytes):
+    path.write_bytes(gguf_bytes)
+    assert read_header(path).tokens == []
+
+
+def test_block_sizes_agree_with_the_gguf_package():
+    assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in BLOCKS} == BLOCKS
+
+
+@given(share=st.floats(0.001, 0.9999))
+def test_a_file_cut_anywhere_is_called_truncated(path, gguf_bytes, share):
+    path.write_bytes(gguf_bytes[: int(len(gguf_bytes) * share)])
+    with pytest.raises(ModelLoadError, match="is truncated"):
+        read_header(path)
+
+
+@given(at=st.integers(0, 160) | st.integers(-760, -9), noise=st.binary(min_size=8, max_size=8))
+def test_damage_gives_a_load_error_or_a_header_within_the_file(path, gguf_bytes, at, noise):
+    path.write_bytes(gguf_bytes[:at] + noise + gguf_bytes[at + 8 :])
+    with suppress(ModelLoadError):
+        tensors = read_header(path, arrays=True).tensors.values()
+        assert all(tensor.offset + tensor.size <= len(gguf_bytes) for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "it is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html><html>", "web page"),
+        (b'\x40\0\0\0\0\0\0\0{"a":1}', "safetensors"),
+        (b"GGUF\x01\0\0\0", "version 1"),
+    ],
+)
+def test_a_file_of_another_kind_is_recognised(path, content, cause):
+    path.write_bytes(content)
+    with pytest.raises(ModelLoadError, match=cause):
+        read_header(path)
