@@ -1,1 +1,1 @@
-"""The live benchmark, and replay of recorded traces."""
+"""The live benchmark, and its replay on recorded traces."""

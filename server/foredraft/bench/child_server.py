@@ -1,0 +1,59 @@
+"""Runs `foredraft serve` for the length of a benchmark."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from foredraft.bench.client import Server
+from foredraft.bench.errors import BenchError
+
+_SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")
+_LOAD_SECONDS = 1800
+_STOP_SECONDS = 10
+
+
+@contextmanager
+def child_server(model: str, recipe_folders: Sequence[Path] = ()) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*_SERVE, "--host=127.0.0.1", f"--port={port}"]
+    command += [*(f"--recipes={folder}" for folder in recipe_folders), "--", model]
+    # With a key of its own, nobody else's request can land in a measurement.
+    key = secrets.token_hex(16)
+    environment = os.environ | {"FOREDRAFT_API_KEY": key}
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        try:
+            if not _became_ready(process, Server(f"http://127.0.0.1:{port}")):
+                log.seek(0)
+                ending = b"".join(log.readlines()[-12:]).decode(errors="replace")
+                raise BenchError(f"The server for {model} did not start:\n{ending.rstrip()}")
+            yield Server(f"http://127.0.0.1:{port}/v1", key)
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+def _became_ready(process: subprocess.Popen[bytes], root: Server) -> bool:
+    deadline = time.monotonic() + _LOAD_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        try:
+            root.get("/health")
+        except BenchError:
+            time.sleep(0.25)
+        else:
+            return True
+    return False
