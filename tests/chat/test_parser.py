@@ -38,6 +38,7 @@ def test_text_that_only_begins_like_a_call_is_kept_whole():
     [
         (False, "<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
         (True, "Hm.\n\nSo.\n</think>\n\nYes.\n", "Hm.\n\nSo.", "Yes.\n"),
+        (True, "<think>Opened twice.</think>Yes.", "Opened twice.", "Yes."),
         (True, "Cut short </thi", "Cut short </thi", ""),
         (True, "I could <tool_call> here</think>No.", "I could <tool_call> here", "No."),
         (False, "Write <think> and </think>.", "", "Write <think> and </think>."),

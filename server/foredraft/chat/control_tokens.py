@@ -42,6 +42,7 @@ class ControlTokens:
         self._whole = re.compile("|".join(a + b for a, b in branches) or _NOTHING)
         self._first = re.compile("|".join(f"{a}(?={b})" for a, b in branches) or _NOTHING)
         self._strips: dict[int, bool] = {}
+        self._line_break = vocabulary.encode("\n")
 
     def guard(self, value: Any) -> Any:
         """A copy of JSON data in which no string spells a control token."""
@@ -79,6 +80,14 @@ class ControlTokens:
                 piece = piece.lstrip(" \t\n\r\v\f")
             tokens += self._vocabulary.encode(piece)
         return tokens
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The tokens in mid-reply, without the space that SentencePiece puts before a text."""
+        if len(self._line_break) > 1:
+            tokens = self.encode("\n" + text)
+            if tokens[: len(self._line_break)] == self._line_break:
+                return tokens[len(self._line_break) :]
+        return self.encode(text)
 
     def spelling(self, token: int | None) -> str:
         return "" if token is None else self._vocabulary.pieces[token].decode(errors="replace")

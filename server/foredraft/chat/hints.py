@@ -26,7 +26,7 @@ def call_hints(
             call = head + form.write_arguments(control.guard(values)) + form.tail
             text = (before + form.join([call]) + ending).replace(str(_OTHER), _TEXT)
             pieces.update(dict.fromkeys(filter(None, text.split(_TEXT))))
-    return tuple(tuple(control.encode(piece)) for piece in pieces)
+    return tuple(tuple(control.encode_continuation(piece)) for piece in pieces)
 
 
 def _examples(schema: Schema) -> Iterator[dict[str, Any]]:

@@ -67,7 +67,7 @@ class ReplyParser:
         cursor, shape = self._cursor, self._shape
         triggers = (self._format.trigger,) if shape.tools and self._format.trigger else ()
         tags = None if shape.in_answer else shape.reasoning
-        if tags and (shape.in_reasoning or (yield from cursor.accept(tags.open))):
+        if tags and ((yield from cursor.accept(tags.open)) or shape.in_reasoning):
             stops = (tags.close, *(triggers if self._format.interrupts_reasoning else ()))
             while (
                 not self.calls and (yield from cursor.until(stops, self._out.reasoning)) in triggers

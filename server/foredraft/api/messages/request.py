@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.fields import Body, GenerationFields
+from foredraft.api.fields import Body, GenerationFields, Items
 from foredraft.chat import conversation as chat
 from foredraft.chat.schema import dump_json
 from foredraft.contracts.errors import InvalidRequestError
@@ -29,7 +29,7 @@ class ContentBlock(Body):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: "str | list[ContentBlock] | dict[str, Any] | None" = None
+    content: "str | Items[ContentBlock] | dict[str, Any] | None" = None
     is_error: bool | None = None
     source: Any = None
 
@@ -41,7 +41,7 @@ class ContentBlock(Body):
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
+    content: str | Items[ContentBlock]
 
 
 class MessagesTool(Body):
@@ -72,11 +72,11 @@ class OutputConfig(Body):
 
 
 class MessagesRequest(GenerationFields):
-    messages: list[InputMessage] = Field(min_length=1)
-    system: str | list[ContentBlock] | None = None
+    messages: Items[InputMessage] = Field(min_length=1)
+    system: str | Items[ContentBlock] | None = None
     max_tokens: int | None = Field(None, ge=1, lt=2**63)
-    stop_sequences: list[str] | None = None
-    tools: list[MessagesTool] | None = None
+    stop_sequences: Items[str] | None = None
+    tools: Items[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.fields import Body, GenerationFields
+from foredraft.api.fields import Body, GenerationFields, Items
 from foredraft.api.responses.tools import (
     OfferedTool,
     ResponsesTool,
@@ -38,15 +38,15 @@ class InputItem(Body):
 
     type: str = "message"
     role: Literal["user", "assistant", "system", "developer"] | None = None
-    content: str | list[ItemPart] | None = None
-    summary: list[ItemPart] | None = None
+    content: str | Items[ItemPart] | None = None
+    summary: Items[ItemPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[ItemPart] | dict[str, Any] | None = None
-    tools: list[ResponsesTool] | None = None
+    output: str | Items[ItemPart] | dict[str, Any] | None = None
+    tools: Items[ResponsesTool] | None = None
 
     @property
     def is_assistants(self) -> bool:
@@ -58,7 +58,7 @@ class ResponsesToolChoice(Body):
     name: str = ""
     namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ResponsesTool] = Field(default_factory=list)
+    tools: Items[ResponsesTool] = Field(default_factory=list)
 
 
 class TextFormat(Body):
@@ -75,10 +75,10 @@ class ReasoningOptions(Body):
 
 
 class ResponsesRequest(GenerationFields):
-    input: str | list[InputItem]
+    input: str | Items[InputItem]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1, lt=2**63)
-    tools: list[ResponsesTool] | None = None
+    tools: Items[ResponsesTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ResponsesToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None

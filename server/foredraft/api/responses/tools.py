@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.api.fields import Body
+from foredraft.api.fields import Body, Items
 from foredraft.chat.conversation import Tool
 from foredraft.chat.schema import dump_json, load_arguments
 from foredraft.contracts.errors import InvalidRequestError
@@ -28,7 +28,7 @@ class ResponsesTool(Body):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    tools: "list[ResponsesTool] | None" = None
+    tools: "Items[ResponsesTool] | None" = None
 
 
 @dataclass(frozen=True)

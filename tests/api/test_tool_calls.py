@@ -1,0 +1,123 @@
+"""Tools through `/v1/chat/completions`."""
+
+import json
+
+import openai
+import pytest
+
+from tests.support.server import serve_model
+from tests.support.tool_server import CITY, TWO_CALLS, says, tool_call, tool_server
+
+WEATHER = {
+    "name": "weather",
+    "description": "Get the current weather in a city.",
+    "parameters": CITY,
+}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+@pytest.fixture(scope="module")
+def chat(tmp_path_factory, small_model):
+    with tool_server(tmp_path_factory.mktemp("home"), small_model) as server:
+        yield server.openai().chat.completions
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_official_client_runs_a_tool_loop(chat, stream):
+    def turn():
+        if not stream:
+            return chat.create(model="default", messages=messages, tools=TOOLS).choices[0]
+        tools = [{"type": "function", "function": {**WEATHER, "strict": True}}]
+        with chat.stream(model="default", messages=messages, tools=tools) as events:
+            return events.get_final_completion().choices[0]
+
+    messages = user(TWO_CALLS)
+    first = turn()
+    assert first.finish_reason == "tool_calls"
+    assert (first.message.reasoning_content, first.message.content) == (
+        "Two cities.",
+        "I will look.",
+    )
+    messages.append(first.message.model_dump())
+    for call in first.message.tool_calls:
+        city = json.loads(call.function.arguments)["city"]
+        messages.append(
+            {"role": "tool", "tool_call_id": call.id, "content": says(f"Rain in {city}.")}
+        )
+    second = turn()
+    assert len(messages) == 4
+    assert (second.finish_reason, second.message.content) == ("stop", "Rain in Lima.")
+
+
+def test_streamed_calls_count_from_zero_and_long_arguments_come_in_pieces(chat):
+    script = says(tool_call("weather", city="far " * 100), tool_call("weather", city="Oslo"))
+    chunks = chat.create(model="default", messages=user(script), tools=TOOLS, stream=True)
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    assert [call.index for call in calls if call.id] == [0, 1]
+    pieces = [call.function.arguments for call in calls if call.index == 0]
+    assert len(pieces) > 10
+    assert json.loads("".join(pieces)) == {"city": "far " * 100}
+
+
+def test_a_malformed_call_comes_back_as_text(chat):
+    broken = '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>'
+    choice = chat.create(model="default", messages=user(says(broken)), tools=TOOLS).choices[0]
+    assert (choice.finish_reason, choice.message.content) == ("stop", broken)
+    assert choice.message.tool_calls is None
+
+
+def test_history_with_broken_arguments_is_answered(chat):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"ci'}}
+    history = [
+        *user("Weather?"),
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": says("Sorry.")},
+    ]
+    reply = chat.create(model="default", messages=history, tools=TOOLS)
+    assert reply.choices[0].message.content == "Sorry."
+
+
+def test_a_strict_schema_that_cannot_be_compiled_is_a_400_naming_the_field(chat):
+    schema = {"type": "object", "properties": {"city": {"$ref": "#/nowhere"}}}
+    tools = [{"type": "function", "function": {**WEATHER, "parameters": schema, "strict": True}}]
+    with pytest.raises(openai.BadRequestError) as caught:
+        chat.create(model="default", messages=user("Weather?"), tools=tools)
+    assert caught.value.param == "tools[0].function.parameters"
+
+
+def test_a_small_real_model_is_forced_into_a_valid_call(tmp_path, small_model):
+    schema = {**CITY, "properties": {"city": {"enum": ["Oslo", "Lima"]}}}
+    tools = [{"type": "function", "function": {**WEATHER, "parameters": schema}}]
+    with serve_model(tmp_path, small_model) as server:
+        reply = server.openai().chat.completions.create(
+            model="default",
+            messages=user("Tell me a joke."),
+            tools=tools,
+            tool_choice={"type": "function", "function": {"name": "weather"}},
+            max_tokens=60,
+        )
+    [call] = reply.choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
+
+
+def test_smollm2_makes_a_real_call_and_even_the_first_is_drafted(tmp_path, large_model):
+    sections = {"speculative_config": {"schedule": "fixed", "draft_max": 8}}
+    with serve_model(tmp_path, large_model, options={"threads": 2}, sections=sections) as server:
+        reply = server.openai().chat.completions.create(
+            model="default",
+            messages=user("What is the weather in Oslo?"),
+            tools=TOOLS,
+            temperature=0,
+            max_tokens=60,
+        )
+    assert reply.choices[0].finish_reason == "tool_calls"
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    assert reply.speculation["accepted_tokens"] > 0
