@@ -1,8 +1,9 @@
 """A stand-in for the engine that misbehaves on cue, to test what surrounds it.
 
-A prompt's `<<text>>` is the reply, written one token a step. The cues `[slow]`, `[endless]`,
-`[hang]`, `[abort]`, `[raise]` and `[refuse]` may stand anywhere in it. A recipe's labels are cues
-for the load: `refuse`, `abort`, `degraded`, and `gate`, which waits for a file `gate` in the home.
+A prompt's `<<text>>` is the reply, written one token a step; with `[describe]` the reply is the
+engine's request as JSON. The cues `[slow]`, `[endless]`, `[hang]`, `[abort]`, `[raise]`, `[refuse]`
+and `[poison]` may stand anywhere in it. A recipe's labels are cues for the load: `refuse`, `abort`,
+`degraded`, and `gate`, which waits for a file `gate` in the home.
 """
 
 import codecs
@@ -13,6 +14,8 @@ import resource
 import sys
 import time
 from pathlib import Path
+
+from pydantic_core import to_json
 
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
 from foredraft.contracts.events import Delta, Finished, Logprobs, Token
@@ -66,6 +69,8 @@ class PuppetEngine:
         prompt = b"".join(pieces[token] for token in request.prompt).decode(errors="replace")
         if "[refuse]" in prompt:
             raise InvalidRequestError("The puppet refuses.", "prompt")
+        if "[poison]" in prompt:
+            _abort()
         for choice in range(request.choices):
             self._choices[request.id, choice] = self._write(request, choice, prompt)
 
@@ -85,6 +90,8 @@ class PuppetEngine:
 
     def _write(self, request, choice, prompt):
         replies = re.findall(r"<<(.*?)>>(?!>)", prompt, re.DOTALL) or ["Hello there."]
+        if "[describe]" in prompt:
+            replies = [to_json({**vars(request), "prompt_text": prompt}).decode()]
         tokens = self._vocabulary.encode(replies[-1])
         decoder = codecs.getincrementaldecoder("utf-8")()
         written, reason = 0, "stop"

@@ -17,7 +17,7 @@ from foredraft.contracts.errors import (
     RequestCancelledError,
 )
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
@@ -93,7 +93,12 @@ def clean_json(body: bytes) -> bytes:
         body = body.decode(json.detect_encoding(body)).encode()
     except UnicodeDecodeError as error:
         raise InvalidRequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
-    if (depth := json_depth(body)) > limits.JSON_DEPTH:
+    depth, values = json_extent(body)
+    if values > limits.JSON_VALUES:
+        raise InvalidRequestError(
+            f"The body's JSON holds {values} values; the limit is {limits.JSON_VALUES}."
+        )
+    if depth > limits.JSON_DEPTH:
         raise InvalidRequestError(
             f"The body's JSON is nested to a depth of {depth}; the limit is {limits.JSON_DEPTH}."
         )
@@ -103,9 +108,11 @@ def clean_json(body: bytes) -> bytes:
     return body
 
 
-def json_depth(text: bytes) -> int:
-    """Needs no parser, so that no depth can exhaust the stack."""
+def json_extent(text: bytes) -> tuple[int, int]:
+    """The depth, and the count of commas and containers. No depth can exhaust the stack here."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quoted = np.logical_xor.accumulate(marks == ord('"'))
-    return int(np.cumsum(_DEPTH_CHANGE[marks[~quoted]], dtype=np.int32).max(initial=0))
+    quotes = marks == ord('"')
+    changes = _DEPTH_CHANGE[marks[~(np.logical_xor.accumulate(quotes) | quotes)]]
+    depth = np.cumsum(changes, dtype=np.int32).max(initial=0)
+    return int(depth), int(np.count_nonzero(changes >= 0))

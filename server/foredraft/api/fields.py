@@ -1,12 +1,15 @@
 """The request fields that every dialect takes: the model, sampling, and Foredraft's extensions."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from foredraft.api import limits
 from foredraft.contracts.recipe import SamplingConfig, WatermarkConfig
 
+T = TypeVar("T")
+# Without `fail_fast`, a long list of bad items would build an error for each.
+Items = Annotated[list[T], Field(fail_fast=True)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Count = Annotated[int, Field(ge=-1, lt=2**31)]
 
@@ -37,7 +40,7 @@ class GenerationFields(Body):
     dry_base: float | None = None
     dry_allowed_length: Count | None = None
     dry_penalty_last_n: Count | None = None
-    dry_sequence_breakers: list[Annotated[str, Field(max_length=64)]] | None = Field(
+    dry_sequence_breakers: Items[Annotated[str, Field(max_length=64)]] | None = Field(
         None, max_length=limits.DRY_BREAKERS
     )
     mirostat: int | None = None

@@ -3,6 +3,8 @@
 from foredraft.contracts.errors import InvalidRequestError
 
 JSON_DEPTH = 64
+# Each parsed value costs some hundred bytes, however few it took in the body.
+JSON_VALUES = 500_000
 MESSAGES = 10_000
 TOOLS = 512
 STOP_STRINGS = 256

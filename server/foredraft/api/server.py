@@ -21,7 +21,8 @@ from foredraft.api.settings import ServerSettings
 from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.contracts.errors import RequestCancelledError, SettingsError
+from foredraft.contracts.errors import ForedraftError, RequestCancelledError, SettingsError
+from foredraft.workers.opening import OpenModel
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
 
@@ -135,11 +136,20 @@ class _Run:
             # One at a time, since each load measures this machine and fits what memory is left.
             for name in pool.served:
                 await pool.load(name)
+                await self._read_template(await pool.open(name))
         except Exception:
             self._stopping.set()
             raise
         self._services.phase = "serving"
         _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
+
+    async def _read_template(self, model: OpenModel) -> None:
+        """Spares the first chat request the wait, and shows a broken template at once."""
+        tokenizing = self._services.tokenizing
+        try:
+            await tokenizing.run(lambda: tokenizing.prompter(model))
+        except ForedraftError as error:
+            _log.warning("%s can serve /v1/completions only: %s", model.name, error)
 
     def _download(self) -> None:
         with self._progress() as show:

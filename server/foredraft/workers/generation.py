@@ -54,12 +54,19 @@ class Generation:
         self.error: ForedraftError | None = None
         # Whoever holds the request now says how to withdraw it.
         self.withdraw: Callable[[Generation], None] | None = None
+        # How many processes it has been sent to.
+        self.attempts = 0
         self._inbox = inbox
         self._on_end = on_end
         self._finished: list[Finished] = []
         self._arrivals: list[float] = []
         self._created = time.monotonic()
         self._held_seconds = 0.0
+
+    @property
+    def may_retry(self) -> bool:
+        """No engine took it up. One retry is all, in case the request itself kills them."""
+        return not self.answered.is_set() and self.withdraw is not None and self.attempts < 2
 
     def cancel(self) -> None:
         withdraw, self.withdraw = self.withdraw, None

@@ -86,7 +86,8 @@ class ModelPool:
         """
         opened = await self._open(recipe)
         supervisor = self._supervisor(opened.name)
-        await supervisor.replace(opened)
+        # Left half done, a change would strand the requests that wait for it.
+        await asyncio.shield(supervisor.replace(opened))
         return supervisor.status()
 
     async def unload(self, name: str) -> bool:
@@ -96,7 +97,7 @@ class ModelPool:
             return False
         if self._last_opened is not None and self._last_opened.name == supervisor.name:
             self._last_opened = None
-        await supervisor.unload()
+        await asyncio.shield(supervisor.unload())
         return True
 
     def check_queue(self, name: str, arriving: int) -> None:

@@ -46,14 +46,17 @@ def child_environment() -> dict[str, str]:
 
 
 class ModelProcess(asyncio.Protocol):
-    """`on_exit` is told the cause when a process that had loaded ends without being stopped."""
+    """`on_exit` is called when a process that had loaded ends without being stopped.
+
+    It is given the cause, and takes over the requests that the process had not yet read.
+    """
 
     def __init__(
         self,
         spec: ModelSpec,
         settings: PoolSettings,
         totals: ModelTotals,
-        on_exit: Callable[[str], None],
+        on_exit: Callable[[str, list[Generation]], None],
     ) -> None:
         self.info: EngineInfo | None = None
         self.load = EngineLoad()
@@ -102,6 +105,7 @@ class ModelProcess(asyncio.Protocol):
             self._idle.clear()
         self.generations[generation.request.id] = generation
         generation.withdraw = self._withdraw
+        generation.attempts += 1
         self._send(Submit(generation.request, generation.streamed))
 
     async def drain(self) -> None:
@@ -215,10 +219,12 @@ class ModelProcess(asyncio.Protocol):
         self._cause = self._cause or ModelFailedError(
             f"The process of model '{self._name}' {ending}"
         )
-        generations, self.generations = self.generations, {}
+        lost, self.generations = list(self.generations.values()), {}
         if self.info is not None and not self._stopped:
-            self._on_exit(str(self._cause))
-        for generation in generations.values():
+            unread = [generation for generation in lost if generation.may_retry]
+            lost = [generation for generation in lost if not generation.may_retry]
+            self._on_exit(str(self._cause), unread)
+        for generation in lost:
             generation.fail(self._cause)
         self._idle.set()
         self._loaded_or_gone.set()

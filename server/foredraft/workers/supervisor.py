@@ -5,7 +5,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 
-from foredraft.contracts.errors import ForedraftError, ModelLoadError, OverloadedError
+from foredraft.contracts.errors import (
+    ForedraftError,
+    ModelFailedError,
+    ModelLoadError,
+    OverloadedError,
+)
 from foredraft.contracts.model import EngineLoad
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
@@ -74,8 +79,7 @@ class Supervisor:
         if self.state == "ready":
             self._hand_over(model, generation)
             return
-        self._held[generation] = model
-        generation.withdraw = self._withdraw
+        self._hold(model, generation)
         self._load_soon(model)
 
     async def load(self, model: OpenModel) -> None:
@@ -171,10 +175,14 @@ class Supervisor:
         self.state, self.reason, self.model, self.has_room = "failed", str(error), None, False
         self._release(error)
 
-    def _restart_soon(self, cause: str) -> None:
+    def _restart_soon(self, cause: str, unread: list[Generation]) -> None:
         _log.error("%s", cause)
-        if self.state != "ready":
+        if self.state != "ready" or self.model is None:
+            for generation in unread:
+                generation.fail(ModelFailedError(cause))
             return
+        for generation in unread:
+            self._hold(self.model, generation)
         if time.monotonic() - self._ready_at > self._settings.longest_backoff_seconds:
             self._backoff = self._settings.first_backoff_seconds
         self._process, self.state, self.reason = None, "restarting", cause
@@ -223,6 +231,10 @@ class Supervisor:
         else:
             message = f"The file of model '{self.name}' changed meanwhile. Send the request again."
             generation.fail(OverloadedError(message))
+
+    def _hold(self, model: OpenModel, generation: Generation) -> None:
+        self._held[generation] = model
+        generation.withdraw = self._withdraw
 
     def _withdraw(self, generation: Generation) -> None:
         del self._held[generation]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from foredraft.api import limits
-from foredraft.api.fields import Body
+from foredraft.api.fields import Body, Items
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import Content, MaxTokens, OpenAIFields, text_of
 from foredraft.chat.conversation import (
@@ -41,7 +41,7 @@ class ChatMessage(Body):
     content: Content = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[ChatToolCall] | None = None
+    tool_calls: Items[ChatToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -77,7 +77,7 @@ class ChatTool(Body):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[ChatTool]
+    tools: Items[ChatTool]
 
 
 class AllowedToolsChoice(Body):
@@ -86,12 +86,12 @@ class AllowedToolsChoice(Body):
 
 
 class ChatCompletionRequest(OpenAIFields):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
-    tools: list[ChatTool] | None = Field(None, max_length=limits.TOOLS)
+    tools: Items[ChatTool] | None = Field(None, max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from foredraft.api import generating, limits
+from foredraft.api.fields import Items
 from foredraft.api.openai import envelope
 from foredraft.api.openai.envelope import Json
 from foredraft.api.openai.options import MaxTokens, OpenAIFields
@@ -25,7 +26,7 @@ RawPrompt = str | list[int]
 
 
 class CompletionRequest(OpenAIFields):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     max_tokens: MaxTokens | None = Field(16, description="Null runs until the context is full.")
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from foredraft.api import limits
-from foredraft.api.fields import Body, GenerationFields
+from foredraft.api.fields import Body, GenerationFields, Items
 from foredraft.api.generating import ReplyOptions
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
@@ -23,7 +23,7 @@ class ContentPart(Body):
     refusal: str | None = None
 
 
-Content = str | list[ContentPart] | None
+Content = str | Items[ContentPart] | None
 
 
 def text_of(content: Content, param: str) -> str:
@@ -66,7 +66,7 @@ class ResponseFormat(Body):
 
 class OpenAIFields(GenerationFields):
     n: int | None = Field(None, ge=1, le=limits.CHOICES)
-    stop: str | list[str] | None = None
+    stop: str | Items[str] | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
         None, max_length=limits.LOGIT_BIASES
     )
