@@ -8,8 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelLoadError
 
@@ -63,3 +66,24 @@ def load_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.ll
     if model is None:
         raise ModelLoadError(f"Cannot load {path}: {take_errors()}")
     return model
+
+
+def ggml(name: str, result: Any, *arguments: Any) -> Any:
+    """A ggml function that the bindings leave out.
+
+    It is found through libllama: the bindings' own handle on libggml is a second copy.
+    """
+    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+
+
+def ggml_type(name: str) -> int:
+    return {
+        "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20,
+        "bf16": 30,
+    }[name]  # fmt: skip
+
+
+def floats(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
+    """A view of llama.cpp's own buffer."""
+    buffer = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
+    return np.frombuffer(buffer, np.float32).reshape(rows, width)

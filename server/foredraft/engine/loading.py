@@ -1,0 +1,138 @@
+"""From a recipe whose files are on disk to a running engine."""
+
+from dataclasses import replace
+
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.model import EngineInfo, ModelSpec
+from foredraft.contracts.recipe import RecipeOptions
+from foredraft.contracts.runner import Runner
+from foredraft.engine.draft_loading import DraftSide
+from foredraft.engine.engine import Engine
+from foredraft.engine.placement import Placement, Wishes, place
+from foredraft.engine.pricing import measure_curve
+from foredraft.engine.static_runner import StaticRunner
+from foredraft.engine.tuning import tune
+from foredraft.llama import kernels
+from foredraft.llama.devices import (
+    choose_devices,
+    free_host_bytes,
+    list_devices,
+    unused_gpu_warning,
+)
+from foredraft.llama.kernels import KernelStatus
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.runner import LlamaRunner
+from foredraft.sampling.plugins import check_processors
+from foredraft.speculation.drafters.registry import retrieval_drafters
+from foredraft.speculation.kv_memory import KvMemory
+from foredraft.speculation.planner import Planner
+from foredraft.speculation.speculator import Speculator
+
+# Unless the recipe says otherwise, saved conversations take this share of the memory left free.
+_CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 8 << 30
+_UNQUANTIZED = ("f32", "f16", "bf16")
+
+
+def load_engine(spec: ModelSpec) -> Engine:
+    options, config = spec.recipe.recipe_options, spec.recipe.speculative_config
+    check_processors(spec.recipe.sampling)
+    present = list_devices()
+    devices = choose_devices(options.device, present, "recipe_options.device")
+    static = options.static_shapes
+    if static is None:
+        static = any(device.kind == "npu" for device in devices)
+
+    draft = DraftSide(spec, present)
+    wishes = Wishes(options, devices, options.gpu_layers, config.draft_max, static)
+    placement = place(spec.main_path, draft.leave_room(wishes))
+    kernel_status = _choose_kernels(options, placement)
+    model = placement.load(load_mtp=draft.needs_mtp_layers)
+    target = _open_context(spec, model, placement, kernel_status)
+    runner = _with_static_shapes(target) if static else target
+
+    cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * free_host_bytes()))
+    if options.cache_ram_mb is not None:
+        cache_bytes = options.cache_ram_mb << 20
+    # Saved states at message boundaries may take as much again, over all slots.
+    memory = KvMemory(runner, cache_bytes // runner.limits.slots)
+    drafters = [*retrieval_drafters(model.vocabulary), *draft.load(target, memory, placement)]
+    planner = Planner(measure_curve(runner, model, placement), runner.limits)
+    speculator = Speculator(drafters, config, planner, branches=runner.limits.spare_branches > 0)
+    invariant = not placement.offloaded and kernels.is_batch_invariant()
+    degraded = [unused_gpu_warning(present), *_shortfalls(options, placement, invariant)]
+    info = EngineInfo(
+        context_size=min(placement.fit.context_size, runner.limits.cells),
+        parallel=1 if static else options.parallel,
+        threads=target.settings.threads,
+        flash_attn=target.settings.flash_attn,
+        device=placement.device_name,
+        gpu_layers=placement.fit.gpu_layers,
+        kernels=kernel_status.name,
+        kernels_reason=kernel_status.reason,
+        batch_invariant=invariant,
+        static_shapes=static,
+        rollback=runner.limits.rollback,
+        drafters=tuple(d.name for d in speculator.select(config) if d.name != "grammar"),
+        prefix_cache_bytes=cache_bytes,
+        degraded=(*filter(None, degraded), *draft.degraded),
+    )
+    return Engine(info, memory, model.vocabulary, speculator)
+
+
+def _choose_kernels(options: RecipeOptions, placement: Placement) -> KernelStatus:
+    if placement.offloaded:
+        return KernelStatus(False, "stock", f"{placement.device_name} holds the model")
+    if options.kernels == "stock" and not options.batch_invariant:
+        return KernelStatus(False, "stock", "the recipe asks for them")
+    return kernels.activate(invariant=bool(options.batch_invariant))
+
+
+def _open_context(
+    spec: ModelSpec, model: LlamaModel, placement: Placement, kernel_status: KernelStatus
+) -> LlamaRunner:
+    options = spec.recipe.recipe_options
+    flash_attn = options.flash_attn
+    if options.batch_invariant or (flash_attn is None and options.cache_type_v not in _UNQUANTIZED):
+        flash_attn = True
+    setup = f"{placement.device_name} {placement.fit.gpu_layers} {kernel_status.name}"
+    tuning = tune(model, placement.settings, options.threads, flash_attn, spec.tuning_folder, setup)
+    if kernel_status.active:
+        # Forgets the passes that tuning ran with other settings.
+        kernels.activate()
+    settings = replace(
+        placement.settings,
+        threads=tuning.threads,
+        batch_threads=tuning.batch_threads,
+        flash_attn=tuning.flash_attn,
+        # With flash attention a pass reads only its own sequences' cells.
+        idle_cells_are_free=tuning.flash_attn and not placement.offloaded,
+    )
+    return LlamaRunner(model, settings)
+
+
+def _with_static_shapes(runner: LlamaRunner) -> Runner:
+    if runner.limits.recurrent:
+        raise ModelLoadError(
+            f"static_shapes cannot be used with {runner.model.path.name}: padding cannot be "
+            "trimmed from a recurrent state. Turn it off, or use an attention model."
+        )
+    return StaticRunner(runner, runner.limits.output_rows)
+
+
+def _shortfalls(options: RecipeOptions, placement: Placement, invariant: bool) -> list[str]:
+    fit, notes = placement.fit, []
+    if fit.context_size < placement.full_context:
+        notes.append(
+            f"The context was reduced from {placement.full_context} to {fit.context_size} tokens "
+            "to fit free memory."
+        )
+    if placement.devices and options.gpu_layers is None and fit.gpu_layers < placement.all_layers:
+        notes.append(f"Only {fit.gpu_layers} of {placement.all_layers} layers fit on the GPU.")
+    if options.batch_invariant and not invariant:
+        notes.append(
+            "batch_invariant does not hold: it needs Foredraft's CPU kernels and an f16 KV cache, "
+            "with the whole model on the CPU."
+        )
+    if options.batch_invariant and (options.kernels == "stock" or options.flash_attn is False):
+        notes.append("batch_invariant overrides kernels: stock and flash_attn: false.")
+    return notes

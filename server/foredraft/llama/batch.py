@@ -1,0 +1,56 @@
+"""A llama_batch whose arrays are numpy's, so that filling it takes no loop over rows."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp
+import numpy as np
+
+from foredraft.contracts.runner import Span
+
+
+def _pointer(array: np.ndarray[Any, Any], element: Any) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(element))
+
+
+class Batch:
+    def __init__(self, rows: int, slots_per_row: int) -> None:
+        self._tokens = np.zeros(rows, np.int32)
+        self._positions = np.zeros(rows, np.int32)
+        self._counting = np.arange(rows, dtype=np.int32)
+        self._slot_counts = np.ones(rows, np.int32)
+        self._slots = np.zeros((rows, slots_per_row), np.int32)
+        self._slot_rows = self._slots.ctypes.data + np.arange(rows) * self._slots.strides[0]
+        self._outputs = np.zeros(rows, np.int8)
+        self.native = llama_cpp.llama_batch(
+            n_tokens=0,
+            token=_pointer(self._tokens, ctypes.c_int32),
+            pos=_pointer(self._positions, ctypes.c_int32),
+            n_seq_id=_pointer(self._slot_counts, ctypes.c_int32),
+            seq_id=_pointer(self._slot_rows, ctypes.POINTER(ctypes.c_int32)),
+            logits=_pointer(self._outputs, ctypes.c_int8),
+        )
+
+    def clear(self) -> None:
+        self.native.n_tokens = 0
+
+    def add(self, span: Span) -> int:
+        """Appends the span as a chain, and returns its first row."""
+        first: int = self.native.n_tokens
+        end = first + span.rows
+        self._tokens[first:end] = [*span.tokens, *span.guesses, *[span.tokens[-1]] * span.padding]
+        self._positions[first:end] = self._counting[: span.rows] + span.start
+        self._slot_counts[first:end] = 1
+        self._slots[first:end, 0] = span.slot
+        self._outputs[first:end] = 0
+        last_certain = first + len(span.tokens) - 1
+        self._outputs[last_certain : last_certain + span.output_rows] = 1
+        self.native.n_tokens = end
+        return first
+
+    def place(self, row: int, position: int, slots: Sequence[int]) -> None:
+        """Moves a row to its place in a tree."""
+        self._positions[row] = position
+        self._slot_counts[row] = len(slots)
+        self._slots[row, : len(slots)] = slots

@@ -1,0 +1,89 @@
+"""What a pass costs, by rows and by occupied KV cells."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The cost is not a line: kernels work in tiles, and the first few rows hide behind the weights.
+KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
+
+# Standard deviations, relative to the value: of a knot as measured at load, of an attention term
+# as guessed from sizes, and of each step's drift in the machine's speed and in one term alone.
+_KNOT_DOUBT, _ATTENTION_DOUBT, _COMMON_DRIFT, _OWN_DRIFT = 0.04, 0.6, 0.02, 0.001
+_LEAST_NOISE = 0.02
+
+
+class CostCurve:
+    """seconds = knots(rows) + cells * read + row_cells * attend, tracked by a Kalman filter.
+
+    `cells` is the sum of the spans' context lengths, and `row_cells` the sum of rows times
+    context length. The filter lets all terms drift together, so that a busy machine rescales the
+    curve instead of bending it at whichever row count happened to run.
+    """
+
+    def __init__(
+        self,
+        points: Sequence[tuple[int, float]],
+        read_seconds: float = 0.0,
+        attend_seconds: float = 0.0,
+    ) -> None:
+        rows, seconds = np.array(sorted(points), np.float64).T
+        knots = _extrapolate(np.array(KNOTS, np.float64), rows, seconds)
+        self._terms = np.array([*knots, read_seconds, attend_seconds])
+        doubt = self._terms * ([_KNOT_DOUBT] * len(KNOTS) + [_ATTENTION_DOUBT] * 2)
+        self._covariance = np.diag(doubt**2) + np.outer(self._terms, self._terms) * 0.25
+        self._drift = np.full_like(self._covariance, _COMMON_DRIFT**2)
+        self._drift += np.eye(len(self._terms)) * _OWN_DRIFT**2
+        self._noise = 0.05**2
+        # Row r holds the weights of the knots for r rows.
+        self._weights = _knot_weights(KNOTS[-1])
+        self._refresh()
+
+    def _refresh(self) -> None:
+        self._by_rows: list[float] = (self._weights @ self._terms[:-2]).tolist()
+        self._read, self._attend = float(self._terms[-2]), float(self._terms[-1])
+        half = KNOTS[-1] // 2
+        self._slope = max(0.0, self._by_rows[-1] - self._by_rows[half]) / (KNOTS[-1] - half)
+
+    def seconds(self, rows: int, cells: int = 0, row_cells: float = 0) -> float:
+        beyond = rows - KNOTS[-1]
+        base = self._by_rows[rows] if beyond <= 0 else self._by_rows[-1] + beyond * self._slope
+        return base + cells * self._read + row_cells * self._attend
+
+    def row_seconds(self, context: float = 0) -> float:
+        """One more row in a pass that is already wide."""
+        return self._slope + context * self._attend
+
+    def observe(self, rows: int, cells: int, row_cells: int, seconds: float) -> None:
+        if rows > KNOTS[-1]:
+            return
+        features = np.append(self._weights[rows], (cells, row_cells))
+        expected = float(features @ self._terms)
+        # A stall says nothing of the curve: clip it, and trust the next steps less.
+        error = min(max(seconds / expected - 1, -0.5), 1.0)
+        self._noise = max(_LEAST_NOISE**2, self._noise + 0.1 * (error**2 - self._noise))
+        self._covariance += np.outer(self._terms, self._terms) * self._drift
+        spread = self._covariance @ features
+        gain = spread / (features @ spread + self._noise * expected**2)
+        self._terms = np.maximum(self._terms + gain * (error * expected), self._terms / 2)
+        self._covariance -= np.outer(gain, spread)
+        self._refresh()
+
+    def points(self, context: int = 0) -> tuple[tuple[int, float], ...]:
+        return tuple((rows, self.seconds(rows, context, rows * context)) for rows in KNOTS)
+
+
+def _extrapolate(
+    at: NDArray[np.float64], rows: NDArray[np.float64], seconds: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    middle = rows[-1] / 2
+    slope = max(0.0, seconds[-1] - np.interp(middle, rows, seconds)) / middle
+    return np.asarray(np.interp(at, rows, seconds) + np.maximum(at - rows[-1], 0) * slope)
+
+
+def _knot_weights(most_rows: int) -> NDArray[np.float64]:
+    rows = np.arange(most_rows + 1)
+    weights = np.stack([np.interp(rows, KNOTS, unit) for unit in np.eye(len(KNOTS))], axis=1)
+    weights[0] = 0
+    return weights

@@ -1,0 +1,176 @@
+"""Where a sequence's latest tokens have occurred before."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from foredraft.speculation.drafters.corpus import SEPARATOR, Corpus, gram_hashes
+
+# The n-gram sizes that are indexed. A match found through any of them is extended to its length.
+SIZES = (1, 2, 4, 8)
+_LOOKUPS_PER_SIZE = 8
+_ENOUGH_MATCHES = 6
+_LONGEST_COMPARED = 4096
+# A match this long is a copy, and the place where it breaks off is worth coming back to.
+_COPY_LENGTH = 6
+# How far an edit may skip ahead in the source, and how long a break is remembered.
+_RESUME_WINDOW, _RESUME_PATIENCE = 96, 96
+
+
+class Origin(IntEnum):
+    PROMPT = 0
+    OUTPUT = 1
+    HISTORY = 2
+    HINT = 3
+    PREDICTION = 4
+    # Just past the place where a copy broke off.
+    RESUMED = 5
+
+
+@dataclass(slots=True)
+class Match:
+    corpus: Corpus
+    # Of the token that would come next.
+    position: int
+    length: int
+    origin: Origin
+
+
+@dataclass(slots=True)
+class _Break:
+    corpus: Corpus
+    position: int
+    # The length of the sequence just before the token that broke the copy.
+    at: int
+
+
+class Matcher:
+    def __init__(self, tokens: list[int], history: Corpus | None) -> None:
+        self._tokens = tokens
+        self._history = history
+        self._corpus = Corpus(SIZES)
+        self._starts: list[int] = []
+        self._origins: list[Origin] = []
+        self._seen = len(tokens)
+        # The copy cursors: last step's matches, which are followed for as long as they hold.
+        self._cursors: list[Match] = []
+        self._breaks: list[_Break] = []
+
+    def add_text(self, tokens: Sequence[int], origin: Origin) -> None:
+        self._corpus.extend([SEPARATOR])
+        self._open(origin)
+        if origin == Origin.PREDICTION and tokens:
+            # The answer may start with the prediction, or come to it after a preamble.
+            self._breaks.append(_Break(self._corpus, len(self._corpus), len(self._tokens)))
+        self._corpus.extend(tokens)
+
+    def open_output(self, context: int) -> None:
+        """From here the corpus grows with the output, after `context` tokens of the sequence."""
+        self.add_text(self._tokens[max(0, self._seen - context) : self._seen], Origin.PROMPT)
+        self._open(Origin.OUTPUT)
+        self._corpus.update_index()
+
+    def _open(self, origin: Origin) -> None:
+        self._starts.append(len(self._corpus))
+        self._origins.append(origin)
+
+    def unseen(self) -> list[int]:
+        return self._tokens[self._seen :]
+
+    def matches(self) -> list[Match]:
+        """The longest earlier matches, and the places where a broken copy may resume."""
+        self._advance()
+        found = {(id(match.corpus), match.position): match for match in self._cursors}
+        if all(match.length < 2 * SIZES[-1] for match in self._cursors) or self._seen % 4 == 0:
+            suffix = array("i", self._tokens[-SIZES[-1] * 4 :])
+            self._resume(found, suffix)
+            self._look_up(found, suffix)
+        self._cursors = [
+            match
+            for match in found.values()
+            if match.position < len(match.corpus)
+            and match.corpus.tokens[match.position] != SEPARATOR
+        ]
+        self._cursors.sort(key=lambda match: -match.length - 8 * (match.origin == Origin.RESUMED))
+        del self._cursors[2 * _ENOUGH_MATCHES :]
+        return self._cursors
+
+    def _advance(self) -> None:
+        new = array("i", self.unseen())
+        self._corpus.extend(new)
+        holding, furthest = [], None
+        for match in self._cursors:
+            following = match.corpus.tokens[match.position : match.position + len(new)]
+            held = len(new)
+            if following != new:
+                pairs = zip(following, new, strict=False)
+                held = next((i for i, (a, b) in enumerate(pairs) if a != b), len(following))
+            match.position += held
+            match.length += held
+            if held == len(new):
+                holding.append(match)
+            elif _is_copy(match) and (furthest is None or self._seen + held > furthest.at):
+                furthest = _Break(match.corpus, match.position, self._seen + held)
+        self._seen += len(new)
+        if furthest and not any(m.length > self._seen - furthest.at + 2 for m in holding):
+            others = [old for old in self._breaks if not _near(old, furthest)]
+            self._breaks = [furthest, *others[:1]]
+        self._cursors = holding
+
+    def _resume(self, found: dict[tuple[int, int], Match], suffix: "array[int]") -> None:
+        self._breaks = [old for old in self._breaks if self._seen - old.at <= _RESUME_PATIENCE]
+        for old in self._breaks:
+            corpus, since = old.corpus, self._seen - old.at
+            if any(_is_copy(match) and _near(old, match) for match in found.values()):
+                continue
+            # Either as many tokens were replaced as were written, or these were an insertion.
+            positions = [old.position + since] if since <= 2 else []
+            positions.append(old.position)
+            start, end = max(0, old.position - 1), old.position + _RESUME_WINDOW
+            window = corpus.tokens[start:end]
+            offset = -1
+            for _ in range(min(2, window.count(suffix[-1]))):
+                offset = window.index(suffix[-1], offset + 1)
+                positions.append(start + offset + 1)
+            for position in positions:
+                if position < len(corpus):
+                    length = corpus.match_length(position, suffix)
+                    if length or since <= 2:
+                        found[id(corpus), position] = Match(
+                            corpus, position, length, Origin.RESUMED
+                        )
+
+    def _look_up(self, found: dict[tuple[int, int], Match], suffix: "array[int]") -> None:
+        self._corpus.update_index()
+        hashes = gram_hashes(suffix, len(suffix), SIZES)
+        corpora = [self._corpus, self._history] if self._history else [self._corpus]
+        for level in reversed(range(len(hashes))):
+            for corpus in corpora:
+                for position in corpus.occurrences(level, hashes[level], _LOOKUPS_PER_SIZE):
+                    if (id(corpus), position) in found:
+                        continue
+                    length = corpus.match_length(position, suffix)
+                    if length == len(suffix):
+                        longer = array("i", self._tokens[-_LONGEST_COMPARED:])
+                        length = corpus.match_length(position, longer)
+                    if length >= SIZES[level]:
+                        origin = self._origin(corpus, position)
+                        found[id(corpus), position] = Match(corpus, position, length, origin)
+            long_enough = sum(match.length >= SIZES[level] for match in found.values())
+            if long_enough >= (1 if level >= 2 else _ENOUGH_MATCHES):
+                return
+
+    def _origin(self, corpus: Corpus, position: int) -> Origin:
+        if corpus is not self._corpus:
+            return Origin.HISTORY
+        return self._origins[bisect_right(self._starts, position) - 1]
+
+
+def _is_copy(match: Match) -> bool:
+    return match.length >= (2 if match.origin == Origin.RESUMED else _COPY_LENGTH)
+
+
+def _near(old: _Break, place: _Break | Match) -> bool:
+    return place.corpus is old.corpus and -2 <= place.position - old.position <= 2 * _RESUME_WINDOW

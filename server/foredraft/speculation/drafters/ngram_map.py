@@ -1,0 +1,68 @@
+"""`ngram-map-k` and `ngram-map-k4v`: a map from n-gram keys to the m-grams that followed them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from foredraft.speculation.drafters.ngram import NgramDrafter
+from foredraft.speculation.saved_state import common_prefix
+from foredraft.speculation.session import Session
+
+_Key = tuple[int, ...]
+
+
+@dataclass
+class _Record:
+    # By key whose draft went wrong: how many of its tokens held. Its next draft is no longer.
+    held: dict[_Key, int] = field(default_factory=dict)
+    # The latest draft: its key, the length of the sequence then, and its tokens.
+    latest: tuple[_Key, int, list[int]] | None = None
+
+
+class NgramMapDrafter(NgramDrafter):
+    """Drafts the m-gram that followed the key, once the key has occurred often enough."""
+
+    name = "ngram-map-k"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._records: dict[Session, _Record] = {}
+
+    def end(self, session: Session) -> None:
+        super().end(session)
+        self._records.pop(session, None)
+
+    def continuation(self, session: Session, size_m: int) -> Sequence[int]:
+        tokens, record = session.tokens, self._records.setdefault(session, _Record())
+        if record.latest:
+            key, start, guessed = record.latest
+            came = tokens[start : start + len(guessed)]
+            if (held := common_prefix(guessed, came)) < len(came):
+                record.held[key] = held
+            record.latest = None
+        # Only an occurrence with a whole m-gram after it counts.
+        values = [
+            tokens[p : p + size_m] for p in self.occurrences(session) if p + size_m <= len(tokens)
+        ]
+        if len(values) < (session.config.ngram_min_hits or 1):
+            return ()
+        key = tuple(tokens[-self.size_n(session) :])
+        guessed = self.choose(values)[: record.held.get(key)]
+        record.latest = key, len(tokens), guessed
+        return guessed
+
+    def choose(self, values: list[list[int]]) -> list[int]:
+        """Picks among the m-grams that followed the key, given latest first."""
+        return values[0]
+
+
+class NgramMapValuesDrafter(NgramMapDrafter):
+    """Counts four m-grams for each key, and drafts one that is twice as common as the rest."""
+
+    name = "ngram-map-k4v"
+
+    def choose(self, values: list[list[int]]) -> list[int]:
+        tracked = list(Counter(tuple(value) for value in reversed(values)).items())[:4]
+        value, count = max(tracked, key=lambda entry: entry[1])
+        others = sum(count for _, count in tracked) - count
+        return list(value) if count >= 2 * others else []

@@ -1,0 +1,134 @@
+"""`suffix`: guesses that the text goes on as it did where its latest tokens last occurred."""
+
+from collections.abc import Sequence
+
+from foredraft.contracts.runner import ROOT
+from foredraft.contracts.vocabulary import Vocabulary
+from foredraft.speculation.drafters.corpus import SEPARATOR
+from foredraft.speculation.drafters.history import History
+from foredraft.speculation.drafters.matches import SIZES, Match, Matcher, Origin
+from foredraft.speculation.drafters.rewrites import Rewrites
+from foredraft.speculation.session import Prices, Session
+
+# Match lengths fall into classes, each with an acceptance rate of its own.
+_CLASS_STARTS = (0, 1, 2, 3, 4, 6, 8, 12, 20, 40)
+_CLASS_OF = [sum(length >= start for start in _CLASS_STARTS) - 1 for length in range(41)]
+# By class: the first estimate for a match that nothing contradicts, and a match's vote.
+_PRIORS = (0.25, 0.2, 0.36, 0.5, 0.6, 0.7, 0.8, 0.88, 0.93, 0.97)
+_VOTES = (0.5, 1.0, 3.0, 6.0, 10.0, 16.0, 26.0, 45.0, 80.0, 150.0)
+# A match of this origin counts as this many tokens longer.
+_HEAD_STARTS = {Origin.RESUMED: 2, Origin.PREDICTION: 3, Origin.HINT: 1}
+# By how far the matches agree: a small minority, a minority, a majority, one match, several.
+_SUPPORT = (0.12, 0.35, 0.7, 1.0, 1.25)
+_ALONE, _UNANIMOUS = 3, 4
+_ALTERNATIVES = 3
+
+
+class SuffixDrafter:
+    name = "suffix"
+
+    def __init__(self, vocabulary: Vocabulary | None) -> None:
+        self._rewrites = Rewrites(vocabulary)
+        self._history = History(SIZES)
+        self._matchers: dict[Session, Matcher] = {}
+        self._unescaped: set[Session] = set()
+
+    def begin(self, session: Session) -> None:
+        request = session.request
+        history = self._history.of(request.scope) if request.use_history else None
+        matcher = self._matchers[session] = Matcher(session.tokens, history)
+        for hint in request.hints:
+            matcher.add_text(hint, Origin.HINT)
+        for text in self._rewrites.plain(request):
+            matcher.add_text(text, Origin.PROMPT)
+        matcher.add_text(request.prediction, Origin.PREDICTION)
+        matcher.open_output(len(session.tokens))
+        self._unescaped.add(session)
+
+    def end(self, session: Session) -> None:
+        del self._matchers[session]
+        self._unescaped.discard(session)
+        if session.request.use_history and session.generated > 1:
+            output = session.tokens[-session.generated - SIZES[-1] :]
+            self._history.add(session.request.scope, output)
+
+    def propose(self, sessions: Sequence[Session], prices: Prices) -> None:
+        for session in sessions:
+            matcher = self._matchers[session]
+            if session in self._unescaped and self._rewrites.backslashes.intersection(
+                matcher.unseen()
+            ):
+                # Until the model writes its first escape, the plain text matches just as well.
+                self._unescaped.discard(session)
+                for text in self._rewrites.escaped(session.request):
+                    matcher.add_text(text, Origin.PROMPT)
+                matcher.open_output(4 * SIZES[-1])
+            config = session.config
+            matches = [m for m in matcher.matches() if m.length >= (config.ngram_size_n or 0)]
+            if len(matches) >= (config.ngram_min_hits or 1):
+                # The planner would turn down a guess that is less likely than this.
+                floor = 0.5 * prices.row_seconds / prices.token_seconds if session.measured else 0
+                depth = min(session.limit, config.ngram_size_m or session.limit)
+                _Growth(session, max(floor, 0.01 * session.measured), depth).vote(ROOT, matches, 0)
+
+
+class _Growth:
+    """Grows one step's guesses from the matches, branching where they disagree."""
+
+    def __init__(self, session: Session, floor: float, depth: int) -> None:
+        self._session = session
+        self._floor = floor
+        self._depth = depth
+
+    def vote(self, parent: int, matches: list[Match], depth: int) -> None:
+        voters: dict[int, list[Match]] = {}
+        votes: dict[int, float] = {}
+        for match in matches:
+            position = match.position + depth
+            token = match.corpus.tokens[position] if position < len(match.corpus) else SEPARATOR
+            if token != SEPARATOR:
+                voters.setdefault(token, []).append(match)
+                votes[token] = votes.get(token, 0.0) + _VOTES[_length_class(match, depth)]
+        total = sum(votes.values())
+        ranked = sorted(votes, key=votes.__getitem__, reverse=True)
+        for token in ranked[: _ALTERNATIVES if self._session.branches else 1]:
+            group, share = voters[token], votes[token] / total
+            if share > 0.9:
+                support = _UNANIMOUS if len(group) > 1 else _ALONE
+            else:
+                support = (share > 0.2) + (share > 0.5)
+            node = self._guess(parent, token, group[0], depth, support)
+            if self._session.draft.reach[node] > self._floor and depth + 1 < self._depth:
+                if len(group) > 1 and depth < 3:
+                    self.vote(node, group, depth + 1)
+                else:
+                    self._follow(node, group[0], depth + 1)
+            if not self._session.measured:
+                return
+
+    def _guess(self, parent: int, token: int, match: Match, depth: int, support: int) -> int:
+        length = _length_class(match, depth)
+        odds = _PRIORS[length] / (1 - _PRIORS[length]) * _SUPPORT[support]
+        prior = min(odds / (1 + odds), _SUPPORT[support])
+        key = (SuffixDrafter.name, match.origin if length < 7 else None, length, support)
+        return self._session.guess(parent, token, SuffixDrafter.name, key, prior)
+
+    def _follow(self, node: int, match: Match, depth: int) -> None:
+        draft, known = self._session.draft, None
+        for token in match.corpus.tokens[match.position + depth : match.position + self._depth]:
+            if token == SEPARATOR or draft.reach[node] <= self._floor:
+                return
+            if known:
+                node = draft.add(node, token, SuffixDrafter.name, *known)
+                continue
+            node = self._guess(node, token, match, depth, _ALONE)
+            if match.length + depth >= _CLASS_STARTS[-1]:
+                # The class no longer changes, so neither does the chance.
+                key = draft.keys[node][-1]
+                known = key, self._session.rates.chance(key, _PRIORS[-1])
+            depth += 1
+
+
+def _length_class(match: Match, depth: int) -> int:
+    length = match.length + depth + _HEAD_STARTS.get(match.origin, 0)
+    return _CLASS_OF[length] if length < len(_CLASS_OF) else _CLASS_OF[-1]

@@ -1,0 +1,75 @@
+"""Keeps one sequence's account of what speculation gained and cost."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from foredraft.contracts.speculation_stats import DraftStats, SpeculationStats
+from foredraft.speculation.draft import Draft
+
+
+@dataclass
+class _Account:
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_per_position: list[int] = field(default_factory=list)
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    rollback_seconds: float = 0.0
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._accounts: dict[str, _Account] = defaultdict(_Account)
+        self._decode_seconds = 0.0
+        self._plain_seconds = 0.0
+
+    def count(self, sent: Draft, path: Sequence[int], emitted: int) -> None:
+        if not sent:
+            return
+        self._accounts[sent.sources[path[0] if path else 0]].drafts += 1
+        # When the sequence ends on an accepted guess, those after it were never judged.
+        judged = sent.sources if emitted > len(path) else [sent.sources[node] for node in path]
+        for source, count in Counter(judged).items():
+            self._accounts[source].draft_tokens += count
+        for position, node in enumerate(path):
+            counts = self._accounts[sent.sources[node]].accepted_per_position
+            counts += [0] * (position + 1 - len(counts))
+            counts[position] += 1
+
+    def charge(
+        self,
+        drafting: Mapping[str, float],
+        sent: Draft,
+        path: Sequence[int],
+        verify_seconds: float,
+        rollback_seconds: float,
+    ) -> None:
+        """Shares the waste among the drafters, by their rejected guesses."""
+        for name, seconds in drafting.items():
+            self._accounts[name].draft_seconds += seconds
+        rejected = Counter(sent.sources)
+        rejected.subtract(sent.sources[node] for node in path)
+        # Padding and saved states cost time even where no guess was rejected.
+        blamed = +rejected or Counter(sent.sources or list(drafting))
+        for name, count in blamed.items():
+            self._accounts[name].verify_seconds += verify_seconds * count / blamed.total()
+            self._accounts[name].rollback_seconds += rollback_seconds * count / blamed.total()
+
+    def add_time(self, decode_seconds: float, plain_seconds: float) -> None:
+        self._decode_seconds += decode_seconds
+        self._plain_seconds += plain_seconds
+
+    def stats(self) -> SpeculationStats:
+        by_drafter = {
+            name: DraftStats(
+                account.drafts,
+                account.draft_tokens,
+                tuple(account.accepted_per_position),
+                account.draft_seconds,
+                account.verify_seconds,
+                account.rollback_seconds,
+            )
+            for name, account in self._accounts.items()
+        }
+        return SpeculationStats(by_drafter, self._decode_seconds, self._plain_seconds)
