@@ -130,6 +130,14 @@ def test_saving_never_overwrites_another_recipes_file(catalog):
     assert catalog.find("other").path == other
 
 
+def test_saving_an_argument_never_replaces_another_model_of_the_same_name(catalog, tmp_path):
+    saved = catalog.save("tiny", MAIN)
+    catalog.resolve(str(write(tmp_path / "tiny.gguf", b"")))
+    with pytest.raises(RecipeError, match="another model"):
+        catalog.save("tiny", OFF)
+    assert Catalog().find("tiny") == saved
+
+
 def test_a_remote_caller_stays_inside_the_configured_folders(catalog, tmp_path):
     inside = write(catalog.home / "models/in.gguf", b"")
     outside = write(tmp_path / "out.gguf", b"")

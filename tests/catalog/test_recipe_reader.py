@@ -153,6 +153,7 @@ def test_a_fault_names_the_file_the_key_and_the_fix(load, keys, key, fix):
     [
         ("", "is empty"),
         ("[]", "one object"),
+        ("```json\n{}\n```", "Markdown fence"),
         ('{\n"a": 1,\n}', "Remove the comma"),
         ("{\n// why\n}", "line 2, column 1.*no comments"),
         ("{“a”: 1}", "straight double quotes"),

@@ -184,6 +184,8 @@ class Catalog:
         model_id = current.id if current else model_id
         saved = self._scan()[0].get(model_id)
         path = saved.path if saved and saved.origin == "user" else None
+        if path and saved and current and saved.recipe.checkpoints != current.recipe.checkpoints:
+            raise RecipeError(f"{path} has this name for another model. Rename one of the two.")
         with faults_of(shown(model_id)):
             check_values({"model_name": model_id, "changes": dict(changes)})
             path = path or unused_path(self._user_folder, model_id)

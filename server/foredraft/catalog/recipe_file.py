@@ -12,6 +12,7 @@ _DEEPEST = 32
 _HINTS = (
     (("/", "#"), 'JSON has no comments; put remarks in "description".'),
     (("'", "“", "”", "‘", "’"), "JSON needs straight double quotes."),
+    (("```",), "Remove the Markdown fence around it."),
     (("True", "False", "None"), "Write true, false or null."),
     (("\\",), "Write a backslash twice, or use / in paths."),
 )

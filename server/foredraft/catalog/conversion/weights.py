@@ -15,7 +15,11 @@ from foredraft.catalog.conversion.tokenizer import Tokenizer
 from foredraft.catalog.progress import OnProgress, Progress
 
 # numpy has no bfloat16, which also rules out the safetensors package's reader.
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 _PER_LAYER = (
     "attn_norm", "attn_q", "attn_k", "attn_v", "attn_output",
     "ffn_norm", "ffn_gate", "ffn_up", "ffn_down",
