@@ -69,7 +69,7 @@ def report_cost(subjects: Sequence[Subject], options: argparse.Namespace) -> Non
     tokens = np.random.default_rng(0).integers(100, 10000, CONTEXT_SIZE).tolist()
     prompt, sequences = tokens[: options.context], options.sequences
     chunk = PREFILL_CHUNK // sequences
-    prefill = {subject: 0.0 for subject in subjects}
+    prefill = dict.fromkeys(subjects, 0.0)
     for subject in subjects:
         subject.decode(tokens[:8], 0, 1)
     for start in range(0, len(prompt), chunk):

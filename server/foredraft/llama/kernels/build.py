@@ -41,9 +41,7 @@ def build(target: Path = LIBRARY, extra_flags: Sequence[str] = ()) -> None:
     if reason := unsupported_platform():
         raise BuildError(reason)
     units: list[tuple[Path, Sequence[str]]] = [
-        (source, flags)
-        for source in sorted(SOURCES.glob("simd/*.c"))
-        for flags in (_AVX512, _AVX2)
+        (source, flags) for source in sorted(SOURCES.glob("simd/*.c")) for flags in (_AVX512, _AVX2)
     ]
     units += [(source, ()) for source in sorted(SOURCES.glob("*.c"))]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:

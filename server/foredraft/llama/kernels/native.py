@@ -21,6 +21,7 @@ class Library:
     """The kernels, loaded beside a llama.cpp that they match."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         if not path.exists():
             raise UnavailableError("not built: reinstall Foredraft with a C compiler on the PATH")
         if llama_cpp.__version__ != BINDINGS_VERSION:

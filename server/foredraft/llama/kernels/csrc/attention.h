@@ -35,10 +35,10 @@ static inline size_t query_bytes(const struct ggml_tensor *node, int64_t blocks)
            (round_up(node->src[2]->ne[0], HEAD_UNIT) + CELL_BLOCK) * sizeof(double);
 }
 
-// Working memory for one block of keys or values as floats.
+// Working memory for one block of keys or values as floats, and one more row to convert in.
 static inline size_t stage_bytes(const struct ggml_tensor *node) {
     int64_t widest = larger(node->src[1]->ne[0], node->src[2]->ne[0]);
-    return CELL_BLOCK * round_up(widest, HEAD_UNIT) * sizeof(float);
+    return (CELL_BLOCK + 1) * round_up(widest, HEAD_UNIT) * sizeof(float);
 }
 
 bool attention_is_supported(const struct ggml_tensor *node);

@@ -197,6 +197,7 @@ size_t ggml_nbytes(const struct ggml_tensor *);
 size_t ggml_row_size(int type, int64_t elements);
 const struct ggml_type_traits *ggml_get_type_traits(int type);
 const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type);
+void ggml_cpu_fp16_to_fp32(const uint16_t *, float *, int64_t);
 struct ggml_backend_reg *ggml_backend_cpu_reg(void);
 struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *, size_t);
 void ggml_backend_cpu_set_n_threads(struct ggml_backend *, int);

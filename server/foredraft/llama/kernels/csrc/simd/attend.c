@@ -6,16 +6,18 @@
 // halfway between two grid points would round by the sum's parity; setting the lowest bit of each
 // weight puts the term's own lowest bit far below the grid, so there is none. A masked cell gets
 // the weight e^-80, which rounds to nothing.
-#include "../attention.h"
-#include "vector.h"
+#include "cells.h"
 
 // Weights are at most 1, so this holds the total of 2^22 cells, on a grid of 2^-28.
 #define TOTAL_BASE 0x1.8p24
 // Values are below 2^16. Times the total's power of two, this gives the mean a grid of 2^-32.
-#define SUM_BASE 0x1.8p19
+#define SUM_BASE 0x1.8p20
 
 // The register tile of the weighted sum: vectors of one head, by queries.
 enum { SUM_VECTORS = LANES == 16 ? 4 : 2, SUM_WIDTH = SUM_VECTORS * DOUBLE_LANES, SUM_QUERIES = 6 };
+
+// Up to this many queries, converting halves again for each beats staging them.
+enum { MOST_UNSTAGED_SCORES = 2, MOST_UNSTAGED_SUMS = 6 };
 
 // One tile for some consecutive query heads. Query i is head i / rows of row i % rows.
 struct task {
@@ -23,7 +25,7 @@ struct task {
     const struct attention_tile *tile;
     int first_head, heads, queries;
     int key_width, value_width;
-    float *stage;   // [cell of a block][width]
+    float *stage;   // see cells.h
     float *q;       // [query][key_width]
     float *maxima;  // [query][CELL_BLOCK]
     float *scores;  // [block][query][CELL_BLOCK], later the weights
@@ -31,69 +33,57 @@ struct task {
     double *sums;   // [query][value_width]
 };
 
-// The queries of a task that read one head of the cache.
-struct group {
-    int first, count;
+// One block of one head of the cache, and the queries of the task that read it.
+struct visit {
+    int block, first_query, queries;
+    const struct ggml_tensor *cache;
+    struct cells cells;
 };
-
-static const char *cache_row(const struct task *task, const struct ggml_tensor *cache, int head) {
-    return row_at(cache, 0, head, task->tile->slice * cache->ne[3] / task->node->src[0]->ne[3]);
-}
-
-static void stage_block(const struct task *task, const struct ggml_tensor *cache, const char *head,
-                        const int32_t *cells, int width) {
-    const int64_t size = cache->ne[0];
-    const size_t stride = cache->nb[1];
-    float *out = task->stage;
-    if (cache->type == GGML_TYPE_F16 && size == width) {
-        for (int cell = 0; cell < CELL_BLOCK; cell++, out += width) {
-            const uint16_t *in = (const uint16_t *)(head + cells[cell] * stride);
-            for (int i = 0; i < width; i += HEAD_UNIT)
-                UNROLLED for (int j = 0; j < HEAD_UNIT; j += LANES)
-                    store(out + i + j, load_halves(in + i + j));
-        }
-        return;
-    }
-    for (int cell = 0; cell < CELL_BLOCK; cell++, out += width) {
-        const char *in = head + cells[cell] * stride;
-        if (cache->type == GGML_TYPE_F16 && size % LANES == 0)
-            for (int i = 0; i < size; i += LANES) store(out + i, load_halves(in + 2 * i));
-        else if (cache->type == GGML_TYPE_F32)
-            memcpy(out, in, size * sizeof *out);
-        else
-            ggml_get_type_traits(cache->type)->to_float(in, out, size);
-        memset(out + size, 0, (width - size) * sizeof *out);
-    }
-}
 
 INLINE floats hyperbolic_tangent(floats x) {
     return splat(1) - splat(2) / (exponential(x + x) + splat(1));
 }
 
-static void score_block(const struct task *task, int block, struct group group) {
+// LANES cells' dot products with a query. They are the same to the bit, staged or not.
+INLINE floats dot_products(bool staged, const struct cells *cells, int first, const float *q,
+                           int width) {
+    floats dots[LANES];
+    UNROLLED for (int c = 0; c < LANES; c++) dots[c] = splat(0);
+    for (int i = 0; i < width; i += LANES) {
+        floats part = load(q + i);
+        UNROLLED for (int c = 0; c < LANES; c++)
+            dots[c] = multiply_add(part, read_floats(staged, cells, first + c, i), dots[c]);
+    }
+    return sum_each(dots);
+}
+
+INLINE void score_queries(bool staged, const struct task *task, const struct visit *visit) {
     const int width = task->key_width, rows = task->tile->rows;
-    const float cap = float_param(task->node, 2);
-    const uint16_t *masks = task->tile->mask + (size_t)block * rows * CELL_BLOCK;
-    float *scores = task->scores + (size_t)block * task->queries * CELL_BLOCK;
-    for (int query = group.first, row = 0; query < group.first + group.count; query++) {
-        const float *q = task->q + query * width;
+    const int end = visit->first_query + visit->queries;
+    const float cap = float_param(task->node, 2), *q = task->q;
+    const uint16_t *masks = task->tile->mask + (size_t)visit->block * rows * CELL_BLOCK;
+    float *scores = task->scores + (size_t)visit->block * task->queries * CELL_BLOCK;
+    float *maxima = task->maxima;
+    const struct cells cells = visit->cells;
+    for (int query = visit->first_query, row = 0; query < end; query++) {
         for (int cell = 0; cell < CELL_BLOCK; cell += LANES) {
-            floats dots[LANES];
-            UNROLLED for (int c = 0; c < LANES; c++) dots[c] = splat(0);
-            for (int i = 0; i < width; i += LANES) {
-                const float *key = task->stage + cell * width + i;
-                floats part = load(q + i);
-                UNROLLED for (int c = 0; c < LANES; c++)
-                    dots[c] = multiply_add(part, load(key + c * width), dots[c]);
-            }
-            floats score = sum_each(dots);
+            floats score = dot_products(staged, &cells, cell, q + query * width, width);
             if (cap != 0) score = splat(cap) * hyperbolic_tangent(score);
             score = apply_mask(score, load_halves(masks + row * CELL_BLOCK + cell));
             int at = query * CELL_BLOCK + cell;
             store(scores + at, score);
-            store(task->maxima + at, V(max_ps)(load(task->maxima + at), score));
+            store(maxima + at, V(max_ps)(load(maxima + at), score));
         }
         if (++row == rows) row = 0;
+    }
+}
+
+static void score_block(const struct task *task, const struct visit *visit) {
+    if (visit->queries <= MOST_UNSTAGED_SCORES && is_readable_in_place(visit->cache)) {
+        score_queries(false, task, visit);
+    } else {
+        stage(visit->cache, &visit->cells);
+        score_queries(true, task, visit);
     }
 }
 
@@ -102,8 +92,12 @@ INLINE doubles load_weights(const float *p) {
     return (doubles)((ints)load_widened(p) | lowest_bit);
 }
 
-INLINE void add_values(int height, const struct task *task, const float *weights, double *sums) {
+INLINE void add_values(bool staged, int height, const struct task *task, const struct visit *visit,
+                       int query) {
     const int width = task->value_width;
+    const float *weights = task->scores + ((size_t)visit->block * task->queries + query) * CELL_BLOCK;
+    double *sums = task->sums + query * width;
+    const struct cells cells = visit->cells;
     _Alignas(CACHE_LINE) double wide[SUM_QUERIES * CELL_BLOCK];
     for (int i = 0; i < height * CELL_BLOCK; i += DOUBLE_LANES)
         V(store_pd)(wide + i, load_weights(weights + i));
@@ -115,7 +109,7 @@ INLINE void add_values(int height, const struct task *task, const float *weights
         _Pragma("GCC unroll 2") for (int cell = 0; cell < CELL_BLOCK; cell++) {
             doubles value[SUM_VECTORS];
             UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
-                value[v] = load_widened(task->stage + cell * width + i + v * DOUBLE_LANES);
+                value[v] = read_doubles(staged, &cells, cell, i, v);
             UNROLLED for (int r = 0; r < height; r++) {
                 doubles weight = V(set1_pd)(wide[r * CELL_BLOCK + cell]);
                 UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
@@ -128,46 +122,58 @@ INLINE void add_values(int height, const struct task *task, const float *weights
     }
 }
 
-static void sum_block(const struct task *task, int block, struct group group) {
-    for (int query = group.first, left = group.count; left;) {
-        const float *weights = task->scores + ((size_t)block * task->queries + query) * CELL_BLOCK;
-        double *sums = task->sums + query * task->value_width;
+INLINE void sum_queries(bool staged, const struct task *task, const struct visit *visit) {
+    for (int query = visit->first_query, left = visit->queries; left;) {
         int height = left <= SUM_QUERIES ? left : left < 2 * SUM_QUERIES ? left / 2 : SUM_QUERIES;
         switch (height) {
-        case 1: add_values(1, task, weights, sums); break;
-        case 2: add_values(2, task, weights, sums); break;
-        case 3: add_values(3, task, weights, sums); break;
-        case 4: add_values(4, task, weights, sums); break;
-        case 5: add_values(5, task, weights, sums); break;
-        default: add_values(6, task, weights, sums);
+        case 1: add_values(staged, 1, task, visit, query); break;
+        case 2: add_values(staged, 2, task, visit, query); break;
+        case 3: add_values(staged, 3, task, visit, query); break;
+        case 4: add_values(staged, 4, task, visit, query); break;
+        case 5: add_values(staged, 5, task, visit, query); break;
+        default: add_values(staged, 6, task, visit, query);
         }
         query += height;
         left -= height;
     }
 }
 
-// Visits the keys or the values a block at a time. Meanwhile it fetches the next block cell by
-// cell, because a cell's heads lie side by side and memory is fastest when read in order.
-static void sweep(const struct task *task, const struct ggml_tensor *cache, int width,
-                  void (*visit)(const struct task *, int, struct group)) {
-    const struct attention_tile *tile = task->tile;
-    const int sharing = task->node->src[0]->ne[2] / cache->ne[2];
-    const int first = task->first_head / sharing, kv_heads = divide_up(task->heads, sharing);
-    const int count = task->queries / kv_heads;
-    const char *start = cache_row(task, cache, first);
-    size_t span = ggml_row_size(cache->type, cache->ne[0]);
-    if (cache->nb[2] == span) span *= kv_heads;
+static void sum_block(const struct task *task, const struct visit *visit) {
+    if (visit->queries <= MOST_UNSTAGED_SUMS && is_readable_in_place(visit->cache)) {
+        sum_queries(false, task, visit);
+    } else {
+        stage(visit->cache, &visit->cells);
+        sum_queries(true, task, visit);
+    }
+}
 
-    for (int block = 0; block < tile->blocks; block++) {
-        const int32_t *cells = tile->cells + block * CELL_BLOCK;
-        int fetched = block + 1 < tile->blocks ? 0 : CELL_BLOCK;
-        for (int head = 0; head < kv_heads; head++) {
-            for (; fetched * kv_heads < (head + 1) * CELL_BLOCK; fetched++) {
-                const char *next = start + cells[CELL_BLOCK + fetched] * cache->nb[1];
-                for (size_t i = 0; i < span; i += CACHE_LINE) _mm_prefetch(next + i, _MM_HINT_T1);
+// Visits the keys or the values a block at a time, and within a block a head at a time.
+static void sweep(const struct task *task, const struct ggml_tensor *cache,
+                  void (*work)(const struct task *, const struct visit *)) {
+    const struct ggml_tensor *q = task->node->src[0];
+    const struct attention_tile *tile = task->tile;
+    const int sharing = q->ne[2] / cache->ne[2], kv_heads = divide_up(task->heads, sharing);
+    const size_t cell_stride = cache->nb[1], head_stride = cache->nb[2];
+    const char *start =
+        row_at(cache, 0, task->first_head / sharing, tile->slice * cache->ne[3] / q->ne[3]);
+    size_t offsets[CELL_BLOCK];
+    const char *ahead[CELL_BLOCK];
+    struct visit visit = {.queries = task->queries / kv_heads,
+                          .cache = cache,
+                          .cells = {.offsets = offsets, .ahead = ahead, .stage = task->stage}};
+    for (; visit.block < tile->blocks; visit.block++) {
+        const int32_t *cells = tile->cells + visit.block * CELL_BLOCK;
+        for (int cell = 0; cell < CELL_BLOCK; cell++) offsets[cell] = cells[cell] * cell_stride;
+        // The next block is fetched cell by cell instead, which is the order it has in memory.
+        const int32_t *next_cell = visit.block + 1 < tile->blocks ? cells + CELL_BLOCK : cells;
+        for (int head = 0, next_head = 0; head < kv_heads; head++) {
+            for (int i = 0; i < CELL_BLOCK; i++) {
+                ahead[i] = start + *next_cell * cell_stride + next_head * head_stride;
+                if (++next_head == kv_heads) next_head = 0, next_cell++;
             }
-            stage_block(task, cache, start + head * cache->nb[2], cells, width);
-            visit(task, block, (struct group){head * count, count});
+            visit.cells.head = start + head * head_stride;
+            visit.first_query = head * visit.queries;
+            work(task, &visit);
         }
     }
 }
@@ -212,15 +218,18 @@ static void turn_scores_into_weights(const struct task *task) {
     }
 }
 
+INLINE double power_of_two_below(double x) {
+    return _mm_cvtsd_f64(_mm_and_pd(_mm_set_sd(x), _mm_set_sd(INFINITY)));
+}
+
 static void start_sums(const struct task *task) {
     for (int query = 0; query < task->queries; query++) {
         double *totals = task->totals + query * CELL_BLOCK, total = 0;
         for (int i = 0; i < CELL_BLOCK; i++) total += totals[i] - TOTAL_BASE;
         if (task->node->src[4])
             total += expf(sink_of(task, query) - task->maxima[query * CELL_BLOCK]);
-        int exponent;
-        frexp(total, &exponent);
-        double base = ldexp(SUM_BASE, exponent), *sums = task->sums + query * task->value_width;
+        double base = SUM_BASE * power_of_two_below(total);
+        double *sums = task->sums + query * task->value_width;
         for (int i = 0; i < task->value_width; i++) sums[i] = base;
         totals[0] = total;
         totals[1] = base;
@@ -251,10 +260,10 @@ static void run_task(struct task task, char *scratch) {
     task.scores = task.maxima + task.queries * CELL_BLOCK;
 
     load_queries(&task);
-    sweep(&task, task.node->src[1], task.key_width, score_block);
+    sweep(&task, task.node->src[1], score_block);
     turn_scores_into_weights(&task);
     start_sums(&task);
-    sweep(&task, task.node->src[2], task.value_width, sum_block);
+    sweep(&task, task.node->src[2], sum_block);
     write_means(&task);
 }
 

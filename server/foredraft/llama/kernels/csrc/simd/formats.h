@@ -12,10 +12,6 @@ struct block {
     const uint8_t *halves, *words;
 };
 
-struct weight_pair {
-    ints first, second;
-};
-
 INLINE struct block block_at(int type, const uint8_t *start, int column) {
     const uint8_t *words = start + block_format(type).halves * 2 * PANEL_COLUMNS;
     return (struct block){start + column * 2, words + column * 4};
@@ -36,9 +32,14 @@ INLINE ints high_bits(ints x, int from, int mask) {
 #endif
 }
 
-// Weights 4i to 4i + 3 of a group, for any type but Q4_0.
+// A group takes eight steps of four weights. This is the first of the activations that they meet.
+INLINE int first_of_step(int type, int i) {
+    return type == GGML_TYPE_Q4_0 ? i / 2 * 4 + i % 2 * 16 : i * 4;
+}
+
 INLINE ints four_weights(int type, struct block b, int64_t group, int i) {
     switch (type) {
+    case GGML_TYPE_Q4_0: return each_byte(V(srli_epi32)(word(b, i / 2), i % 2 * 4), 15);
     case GGML_TYPE_Q8_0: return word(b, i) ^ V(set1_epi8)(-128);
     case GGML_TYPE_Q4_K:
         return each_byte(shift_down(word(b, 3 + (group >> 1) * 8 + i), (group & 1) * 4), 15);
@@ -51,20 +52,6 @@ INLINE ints four_weights(int type, struct block b, int64_t group, int i) {
                high_bits(word(b, 32 + (group >> 2) * 8 + i), (group & 3) * 2, 3);
     }
     }
-}
-
-// A group is multiplied in four pairs. These say which activations each side of a pair meets.
-INLINE int first_of_pair(int type, int pair) { return type == GGML_TYPE_Q4_0 ? pair : 2 * pair; }
-INLINE int second_of_pair(int type, int pair) {
-    return type == GGML_TYPE_Q4_0 ? pair + 4 : 2 * pair + 1;
-}
-
-INLINE struct weight_pair weight_pair(int type, struct block b, int64_t group, int pair) {
-    if (type != GGML_TYPE_Q4_0)
-        return (struct weight_pair){four_weights(type, b, group, 2 * pair),
-                                    four_weights(type, b, group, 2 * pair + 1)};
-    ints both = word(b, pair);
-    return (struct weight_pair){each_byte(both, 15), each_byte(V(srli_epi32)(both, 4), 15)};
 }
 
 INLINE bool has_minimum(int type) { return type == GGML_TYPE_Q4_K || type == GGML_TYPE_Q5_K; }

@@ -8,50 +8,43 @@
 // A tile is this many vectors of columns by at most TILE_ROWS rows, and lives in registers.
 enum { TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
 
+// Products gather in a partial sum for a stretch of steps, and are then added to the group's sum.
 #ifdef __AVX512VNNI__
 
 #define TILE_ROWS 6
 
-INLINE ints start_sum(int type, int32_t bias) { return V(set1_epi32)(bias); }
-INLINE ints finish_sum(int type, ints sum, int32_t bias) { return sum; }
+INLINE int steps_per_stretch(int type) { return 8 / parts_per_group(type); }
+INLINE ints start_stretch(int32_t bias) { return V(set1_epi32)(bias); }
+INLINE ints end_stretch(int type, ints sum, ints partial) { return partial; }
 
-INLINE ints add_products(int type, ints sum, struct weight_pair w, ints first, ints second) {
-    return V(dpbusd_epi32)(V(dpbusd_epi32)(sum, w.first, first), w.second, second);
+INLINE ints add_products(int type, ints partial, ints weights, ints activations) {
+    return V(dpbusd_epi32)(partial, weights, activations);
 }
 
 #else
 
 #define TILE_ROWS 4
 
-// With 4-bit weights a whole group fits in 16 bits: 16 * 15 * 127 < 32768.
-INLINE bool sums_in_16_bits(int type) { return type == GGML_TYPE_Q4_0 || type == GGML_TYPE_Q4_K; }
-INLINE ints widen(ints x) { return V(madd_epi16)(x, V(set1_epi16)(1)); }
-INLINE ints start_sum(int type, int32_t bias) { return V(setzero_si256)(); }
-
-INLINE ints finish_sum(int type, ints sum, int32_t bias) {
-    if (sums_in_16_bits(type)) sum = widen(sum);
-    return type == GGML_TYPE_Q8_0 ? sum : V(add_epi32)(sum, V(set1_epi32)(bias));
+// As many as fit in 16 bits: a step adds up to twice 127 times the largest weight.
+INLINE int steps_per_stretch(int type) {
+    return type == GGML_TYPE_Q8_0 ? 1 : type == GGML_TYPE_Q6_K ? 2 : type == GGML_TYPE_Q5_K ? 4 : 8;
 }
 
-// Two unsigned 8-bit weights would saturate, so their signs move to the activations instead.
-INLINE ints signed_products(ints biased, ints activations) {
-    ints w = biased ^ V(set1_epi8)(-128);
-    return widen(V(maddubs_epi16)(V(abs_epi8)(w), V(sign_epi8)(activations, w)));
+INLINE ints start_stretch(int32_t bias) { return V(setzero_si256)(); }
+
+INLINE ints end_stretch(int type, ints sum, ints partial) {
+    return V(add_epi32)(sum, V(madd_epi16)(partial, V(set1_epi16)(1)));
 }
 
-INLINE ints add_products(int type, ints sum, struct weight_pair w, ints first, ints second) {
-    if (type == GGML_TYPE_Q8_0)
-        return V(add_epi32)(sum, V(add_epi32)(signed_products(w.first, first),
-                                              signed_products(w.second, second)));
-    ints both = V(add_epi16)(V(maddubs_epi16)(w.first, first), V(maddubs_epi16)(w.second, second));
-    return sums_in_16_bits(type) ? V(add_epi16)(sum, both) : V(add_epi32)(sum, widen(both));
+INLINE ints add_products(int type, ints partial, ints weights, ints activations) {
+    if (type != GGML_TYPE_Q8_0) return V(add_epi16)(partial, V(maddubs_epi16)(weights, activations));
+    // Even one step of unsigned bytes would saturate, so their signs move to the activations.
+    weights ^= V(set1_epi8)(-128);
+    return V(maddubs_epi16)(V(abs_epi8)(weights), V(sign_epi8)(activations, weights));
 }
 
 #endif
 
-#ifndef HINT
-#define HINT _MM_HINT_T1
-#endif
 enum { SINGLE_TILE_LEAD = 4096 };
 
 // The tiles of a panel fetch the next one between them, so that memory and arithmetic overlap.
@@ -69,31 +62,41 @@ struct tile {
     int64_t first, count;
 };
 
-INLINE ints four_activations(const struct activation_block *a, int i) {
+INLINE ints four_activations(const struct activation_block *a, int first) {
     int32_t four;
-    memcpy(&four, a->quants + 4 * i, sizeof four);
+    memcpy(&four, a->quants + first, sizeof four);
     return V(set1_epi32)(four);
 }
 
+INLINE int32_t bias_of(int type, const struct activation_block *a, int part) {
+    bool is_signed = type == GGML_TYPE_Q8_0 && LANES == 8;
+    return has_minimum(type) || is_signed ? 0 : a->bias[part];
+}
+
+// Stops the compiler from regrouping the sums, which spills registers.
+#define KEEP_IN_ORDER(x) __asm__ volatile("" : "+v"(x))
+#define FOR_TILE(r, v)                                                                             \
+    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+
 INLINE void add_part(int type, int height, const struct block b[], int64_t group, int part,
                      const struct activation_block *a[], floats totals[][TILE_VECTORS]) {
-    const int pairs = 4 / parts_per_group(type);
-    ints sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int r = 0; r < height; r++)
+    const int steps = 8 / parts_per_group(type), stretch = steps_per_stretch(type);
+    ints partials[TILE_ROWS][TILE_VECTORS], sums[TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int i = 0; i < steps; i++) {
+        int step = part * steps + i;
+        ints weights[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            sums[r][v] = start_sum(type, has_minimum(type) ? 0 : a[r]->bias[part]);
-
-    UNROLLED for (int i = 0; i < pairs; i++) {
-        int pair = part * pairs + i;
-        struct weight_pair w[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) w[v] = weight_pair(type, b[v], group, pair);
-        UNROLLED for (int r = 0; r < height; r++) {
-            ints first = four_activations(a[r], first_of_pair(type, pair));
-            ints second = four_activations(a[r], second_of_pair(type, pair));
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                sums[r][v] = add_products(type, sums[r][v], w[v], first, second);
-                // Stops the compiler from regrouping the sums, which spills registers.
-                __asm__ volatile("" : "+v"(sums[r][v]));
+            weights[v] = four_weights(type, b[v], group, step);
+        FOR_TILE(r, v) {
+            int32_t bias = bias_of(type, a[r], part);
+            ints partial = add_products(type, i % stretch ? partials[r][v] : start_stretch(bias),
+                                        weights[v], four_activations(a[r], first_of_step(type, step)));
+            if (i % stretch == stretch - 1) {
+                sums[r][v] = end_stretch(type, i < stretch ? V(set1_epi32)(bias) : sums[r][v], partial);
+                KEEP_IN_ORDER(sums[r][v]);
+            } else {
+                KEEP_IN_ORDER(partial);
+                partials[r][v] = partial;
             }
         }
     }
@@ -101,12 +104,10 @@ INLINE void add_part(int type, int height, const struct block b[], int64_t group
     floats scales[TILE_VECTORS];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
         scales[v] = weight_scale(type, b[v], group, part);
-    UNROLLED for (int r = 0; r < height; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-            ints sum = finish_sum(type, sums[r][v], has_minimum(type) ? 0 : a[r]->bias[part]);
-            totals[r][v] =
-                multiply_add(V(cvtepi32_ps)(sum), scales[v] * splat(a[r]->scale), totals[r][v]);
-        }
+    FOR_TILE(r, v) {
+        floats scale = scales[v] * splat(a[r]->scale);
+        totals[r][v] = multiply_add(V(cvtepi32_ps)(sums[r][v]), scale, totals[r][v]);
+    }
 }
 
 INLINE void add_group(int type, int height, const struct block b[], int64_t group,
@@ -142,7 +143,7 @@ INLINE void multiply_tile(int type, int height, const struct tile *tile) {
             b[v] = block_at(type, start, tile->column + v * LANES);
         _Pragma("GCC unroll 1") for (int64_t group = 0; group < format.weights / 32; group++) {
             _Pragma("GCC unroll 32") for (int i = 0; i < lines_per_group(type); i++) {
-                _mm_prefetch((const char *)ahead.address, HINT);
+                _mm_prefetch((const char *)ahead.address, _MM_HINT_T0);
                 ahead.address += ahead.step;
                 __asm__("" : "+r"(ahead.address)); // or each multiple of the step takes a register
             }

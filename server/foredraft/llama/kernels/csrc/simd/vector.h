@@ -23,6 +23,10 @@ INLINE ints load_ints(const void *p) { return _mm512_loadu_si512(p); }
 INLINE floats load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE doubles load_widened(const float *p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 
+INLINE doubles load_widened_halves(const void *p) {
+    return _mm512_cvtps_pd(_mm256_cvtph_ps(_mm_loadu_si128(p)));
+}
+
 INLINE void store_halves(void *p, floats x) {
     _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -50,6 +54,10 @@ typedef __m256i ints;
 INLINE ints load_ints(const void *p) { return _mm256_loadu_si256(p); }
 INLINE floats load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
 INLINE doubles load_widened(const float *p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
+
+INLINE doubles load_widened_halves(const void *p) {
+    return _mm256_cvtps_pd(_mm_cvtph_ps(_mm_loadl_epi64(p)));
+}
 
 INLINE void store_halves(void *p, floats x) {
     _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

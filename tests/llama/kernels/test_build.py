@@ -1,0 +1,80 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+
+from foredraft.llama.kernels import build
+from foredraft.llama.kernels.native import Library
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+PACKAGE = "foredraft/llama/kernels"
+
+
+def build_wheel(folder):
+    """Build a copy of the project that holds the kernels alone, and return the wheel."""
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "server" / PACKAGE, folder / "server" / PACKAGE, ignore=ignored)
+    for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    for name in ("recipes", "webui"):
+        (folder / name).mkdir()
+    (wheel,) = WheelBuilder(str(folder)).build(directory=str(folder), versions=["standard"])
+    return Path(wheel)
+
+
+def test_the_wheel_ships_a_library_that_loads(library, tmp_path, monkeypatch):
+    # The last -O wins, so the wrapper can make this build a quick one.
+    monkeypatch.setenv("CC", """sh -c 'exec cc "$@" -O0' cc""")
+    wheel = build_wheel(tmp_path)
+    assert wheel.name.endswith("_x86_64.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        shipped = archive.extract(f"{PACKAGE}/{build.LIBRARY.name}", tmp_path / "installed")
+    assert Library(Path(shipped)).variants() == library.variants()
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_the_wheel_builds_without_a_working_compiler(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    wheel = build_wheel(tmp_path)
+    assert wheel.name.endswith("-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert not [name for name in archive.namelist() if name.endswith(".so")]
+
+
+def test_a_failed_build_keeps_the_old_library(library_path, tmp_path):
+    target = tmp_path / "library.so"
+    target.write_text("old")
+    with pytest.raises(build.BuildError, match="no-such-flag"):
+        build.build(target, ["--no-such-flag"])
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def runtime_library(name):
+    found = subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
+    if not Path(found).is_absolute():
+        pytest.skip(f"the C compiler has no {name}")
+    return found
+
+
+def test_the_kernels_pass_their_tests_under_sanitizers(library_path, tmp_path):
+    # ASan must find the C++ runtime at start-up to intercept llama.cpp's exceptions.
+    preloaded = [runtime_library("libasan.so"), runtime_library("libstdc++.so")]
+    target = tmp_path / "sanitized.so"
+    build.build(target, ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
+    environment = {
+        **os.environ,
+        "FOREDRAFT_TEST_KERNELS": str(target),
+        "LD_PRELOAD": " ".join(preloaded),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "OMP_WAIT_POLICY": "passive",
+    }
+    files = [HERE / f"test_{name}.py" for name in ("products", "attention", "rowwise")]
+    command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *files]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
