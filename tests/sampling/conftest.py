@@ -1,6 +1,43 @@
+import zlib
+
+import numpy as np
 import pytest
 
-from foredraft.sampling import plugins
+from foredraft.sampling import plugins, sampler
+from foredraft.sampling.bias import LogitBias
+from foredraft.sampling.constraint import Constraint
+from foredraft.sampling.dry import Dry
+from foredraft.sampling.mirostat import Mirostat
+from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
+from foredraft.sampling.watermark import Watermark
+from tests.sampling.example_processors import RotatingBan
+
+_PROCESSORS = (LogitBias, RepeatPenalty, OccurrencePenalty, Dry, RotatingBan, Constraint)
+_CALLS = [
+    (sampler, "guide"),
+    (sampler.Sampler, "draw"),
+    (Mirostat, "floor"),
+    *((kind, "process") for kind in _PROCESSORS),
+    *((kind, "commit") for kind in (*_PROCESSORS, Mirostat, Watermark)),
+]
+
+
+@pytest.fixture
+def processor_calls(monkeypatch):
+    """Every call that a processor gets, with its token or a checksum of its rows' bits."""
+    calls = []
+
+    def recording(function):
+        def recorded(*arguments):
+            seen = [zlib.crc32(a) if isinstance(a, np.ndarray) else a for a in arguments]
+            calls.append((function.__qualname__, *(a for a in seen if isinstance(a, int))))
+            return function(*arguments)
+
+        return recorded
+
+    for owner, name in _CALLS:
+        monkeypatch.setattr(owner, name, recording(getattr(owner, name)))
+    return calls
 
 
 @pytest.fixture

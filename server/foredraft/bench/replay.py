@@ -16,7 +16,7 @@ from foredraft.catalog.overrides import override_speculation
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.speculation.replay import replay
+from foredraft.speculation.replay import Replay
 
 DEFAULT_CONFIGS = ("none", "suffix", "ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v")
 
@@ -91,7 +91,8 @@ def _run(
     config = override_speculation(SpeculativeConfig(), given)
     if any(name.startswith("draft-") for name in config.spec_types):
         raise BenchError(f"--config {label} needs a draft model, and a replay runs none.")
-    return [replay(trace.prompt, trace.output, config, curve, vocabulary) for trace in traces]
+    replay = Replay(config, curve, vocabulary)
+    return [replay.run(trace.prompt, trace.output) for trace in traces]
 
 
 def _result(

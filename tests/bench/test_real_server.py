@@ -1,0 +1,56 @@
+"""The command as a user runs it, on SmolLM2-135M."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+
+from foredraft.bench.traces import read_traces
+from foredraft.llama.vocabulary import LlamaVocabulary
+from tests.support.server import write_recipe
+
+
+def bench(home, *arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "foredraft.cli.main", "bench", *map(str, arguments)],
+        env=os.environ | {"FOREDRAFT_HOME": str(home), "HF_HUB_OFFLINE": "1"},
+        cwd=home,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_a_model_is_served_compared_recorded_and_replayed(tmp_path, small_model):
+    recipe = write_recipe(tmp_path, "small", small_model, speculative_config={"schedule": "fixed"})
+    options = ["--workload=edits", "--limit=1", "--max-tokens=24", "--record=traces.jsonl"]
+    live = bench(tmp_path, recipe, *options, "--chart=chart.svg", "--json=-")
+    assert live.returncode == 0, live.stderr
+    report = json.loads(live.stdout)
+    none, auto = report["results"]
+    assert (none["label"], auto["label"], report["warnings"]) == ("none", "auto", [])
+    assert none["drafting"]["acceptance_rate"] is None
+    assert auto["drafting"]["acceptance_rate"] > 0
+    assert auto["decode_ratio"]["value"] > 0
+    assert "auto" in (tmp_path / "chart.svg").read_text()
+    commands = (process.info["cmdline"] or [] for process in psutil.process_iter(["cmdline"]))
+    assert not any(str(recipe) in command for command in commands)
+
+    (trace,) = read_traces(tmp_path / "traces.jsonl")
+    pieces = LlamaVocabulary.open(small_model).pieces
+    assert (
+        b"".join(pieces[token] for token in trace.output).decode() == report["requests"][1]["text"]
+    )
+    replayed = bench(tmp_path, recipe, "--replay=traces.jsonl", "--config=suffix")
+    assert replayed.returncode == 0, replayed.stderr
+    assert "Simulated: 1 traces replayed against the cost curve recorded" in replayed.stdout
+
+
+def test_a_model_that_cannot_be_served_says_why(tmp_path, small_model):
+    recipe = write_recipe(
+        tmp_path, "bad", small_model, sampling={"processors": [{"name": "ghost"}]}
+    )
+    result = bench(tmp_path, recipe)
+    assert result.returncode == 1
+    assert "No logits processor is named 'ghost'" in result.stderr
