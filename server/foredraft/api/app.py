@@ -6,11 +6,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from foredraft.api import messages, operations, responses
+from foredraft.api import messages, operations, responses, webui
 from foredraft.api.body import BodyMiddleware
 from foredraft.api.call import Call, CallMiddleware
 from foredraft.api.faults import ERROR_RESPONSES, fault_of, fault_response
 from foredraft.api.guard import GuardMiddleware, allowed_origins
+from foredraft.api.management import loading, pulling, recipes, stats
 from foredraft.api.metrics import Metrics
 from foredraft.api.openai import chat, completions, models
 from foredraft.api.services import Services
@@ -22,7 +23,12 @@ _ROUTERS: tuple[APIRouter, ...] = (
     models.router,
     responses.router,
     messages.router,
+    loading.router,
+    pulling.router,
+    recipes.router,
+    stats.router,
     operations.router,
+    webui.router,
 )
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from foredraft.api import limits
 from foredraft.api.fields import Body, Items
 from foredraft.api.generating import ReplyOptions
-from foredraft.api.openai.options import Content, MaxTokens, OpenAIFields, text_of
+from foredraft.api.openai.options import Content, OpenAIFields, text_of
 from foredraft.chat.conversation import (
     Conversation,
     Message,
@@ -87,8 +87,8 @@ class AllowedToolsChoice(Body):
 
 class ChatCompletionRequest(OpenAIFields):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
-    max_tokens: MaxTokens | None = None
-    max_completion_tokens: MaxTokens | None = None
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     tools: Items[ChatTool] | None = Field(None, max_length=limits.TOOLS)

@@ -10,7 +10,7 @@ from foredraft.api import generating, limits
 from foredraft.api.fields import Items
 from foredraft.api.openai import envelope
 from foredraft.api.openai.envelope import Json
-from foredraft.api.openai.options import MaxTokens, OpenAIFields
+from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.prompts import PlainPrompt, Prompts
 from foredraft.api.reply import Reply, ReplyStep
@@ -27,7 +27,7 @@ RawPrompt = str | list[int]
 
 class CompletionRequest(OpenAIFields):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
-    max_tokens: MaxTokens | None = Field(16, description="Null runs until the context is full.")
+    max_tokens: int | None = Field(16, ge=0, description="Null runs until the context is full.")
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool | None = None
     suffix: str | None = Field(None, description="Refused: put the model's markers in `prompt`.")

@@ -12,8 +12,6 @@ from foredraft.api.generating import ReplyOptions
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 
-MaxTokens = Annotated[int, Field(ge=1)]
-
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
