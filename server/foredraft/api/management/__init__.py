@@ -1,0 +1,1 @@
+"""The routes that download, load, configure and watch models."""

@@ -1,0 +1,91 @@
+"""POST /v1/pull."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field
+
+from foredraft.api.faults import Fault
+from foredraft.api.fields import Body, Items
+from foredraft.api.management.download import Fetch, download, progress_of
+from foredraft.api.management.naming import Json, ModelName, find_wanted, success
+from foredraft.api.services import Services
+from foredraft.api.sse import EventStream, event
+from foredraft.catalog.progress import OnProgress, Progress
+from foredraft.contracts.errors import InvalidRequestError
+
+router = APIRouter(tags=["Management"])
+
+
+class PullRequest(Body):
+    model_name: ModelName | None = Field(
+        None, description="A recipe, a checkpoint, or the name to give `checkpoint`."
+    )
+    checkpoint: ModelName | None = Field(
+        None, description="Without `model_name`, its file is downloaded and no recipe is made."
+    )
+    checkpoints: Json | None = None
+    labels: Items[str] | None = None
+    recipe_options: Json | None = None
+    sampling: Json | None = None
+    speculative_config: Json | None = None
+    stream: bool = False
+
+
+@router.post("/v1/pull")
+async def pull(request: Request, body: PullRequest) -> Response:
+    """Downloads a model. A new one is saved as a recipe once its files are whole."""
+    name, fetch = await asyncio.to_thread(_plan, Services.of(request), body)
+    if body.stream:
+        return EventStream(_events(request, name, fetch), on_error=_error_event)
+    await download(request, fetch)
+    return JSONResponse(success(f"Installed model: {name}", model_name=name))
+
+
+def _plan(services: Services, body: PullRequest) -> tuple[str, Fetch]:
+    catalog = services.catalog
+    if body.model_name is None:
+        if body.checkpoint is None:
+            raise InvalidRequestError("'model_name' is required.", "model_name")
+        catalog.check_remote_checkpoint(body.checkpoint)
+        return body.checkpoint, partial(catalog.fetch_checkpoint, body.checkpoint)
+    changes = body.model_dump(exclude={"model_name", "stream"}, exclude_none=True)
+    wanted = find_wanted(catalog, services.pool.canonical(body.model_name), changes)
+
+    def fetch(on_progress: OnProgress) -> None:
+        catalog.fetch(wanted.recipe, on_progress)
+        if wanted.is_new:
+            catalog.save(wanted.name, wanted.changes)
+
+    return wanted.name, fetch
+
+
+async def _events(request: Request, name: str, fetch: Fetch) -> AsyncGenerator[bytes, None]:
+    # A repository's listing stays in the fetching process, so files are counted as they appear.
+    files: dict[str, int] = {}
+    async with contextlib.aclosing(progress_of(request, fetch)) as reports:
+        async for progress in reports:
+            index = files.setdefault(progress.name, len(files) + 1)
+            counts = {"file_index": index, "total_files": len(files)}
+            yield event(_described(progress) | counts, "progress")
+    counts = {"file_index": len(files), "total_files": len(files)}
+    yield event({"model_name": name, **counts, "percent": 100}, "complete")
+
+
+def _described(progress: Progress) -> Json:
+    in_bytes = progress.stage != "quantize"
+    return {
+        "stage": progress.stage,
+        "file": progress.name,
+        "bytes_downloaded": progress.done if in_bytes else 0,
+        "bytes_total": progress.total if in_bytes else 0,
+        "percent": 100 * progress.done // progress.total if progress.total else 0,
+    }
+
+
+def _error_event(fault: Fault) -> bytes:
+    return event({"error": fault.message, "code": fault.code}, "error")

@@ -1,0 +1,82 @@
+"""GET /v1/stats."""
+
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from foredraft.api.figures import figures, speculation
+from foredraft.api.management.naming import Json
+from foredraft.api.services import Services
+from foredraft.api.sse import compact_json
+from foredraft.workers.activity import ModelTotals, RequestSummary
+from foredraft.workers.pool import ModelPool
+
+router = APIRouter(tags=["Management"])
+
+
+@router.get("/v1/stats")
+async def stats(
+    request: Request,
+    recent: Annotated[int, Query(ge=0, description="How many ended requests to list.")] = 20,
+) -> Response:
+    """Lemonade's figures of the last request, then each model's state and recent requests."""
+    services = Services.of(request)
+    pool = services.pool
+    ended = list(pool.activity.recent)
+    last = ended[-1] if ended else RequestSummary("", "", "stop", 0.0)
+    body = {
+        "time_to_first_token": last.first_token_seconds,
+        "tokens_per_second": last.tokens_per_second,
+        "input_tokens": last.prompt_tokens - last.cached_tokens,
+        "output_tokens": last.completion_tokens,
+        "prompt_tokens": last.prompt_tokens,
+        "speculation": speculation(last.speculation),
+        "time": time.time(),
+        "phase": services.phase,
+        "default_model": pool.default_name,
+        "max_loaded_models": pool.max_loaded_models,
+        "models": [model_stats(pool, status.name) for status in pool.statuses()],
+        "recent": [_request(summary) for summary in ended[max(0, len(ended) - recent) :]],
+    }
+    # FastAPI's own encoder would hold the event loop for tens of milliseconds at every poll.
+    return Response(compact_json(body), media_type="application/json")
+
+
+def model_stats(pool: ModelPool, name: str) -> Json:
+    status = pool.status(name)
+    config = status.recipe.speculative_config if status.recipe else None
+    return {
+        "model_name": status.name,
+        "state": status.state,
+        "reason": status.reason,
+        "pid": status.pid,
+        "last_use": status.last_used,
+        "restarts": status.restarts,
+        "speculative_config": config.model_dump(mode="json") if config else None,
+        "info": asdict(status.info) if status.info else None,
+        "load": asdict(status.load) | {"running": status.running, "waiting": status.waiting},
+        "totals": _totals(pool.activity.totals.get(status.name, ModelTotals())),
+    }
+
+
+def _totals(totals: ModelTotals) -> Json:
+    seconds = totals.decode_seconds
+    return {
+        "requests": totals.requests.total(),
+        "prompt_tokens": totals.prompt_tokens,
+        "cached_tokens": totals.cached_tokens,
+        "completion_tokens": totals.completion_tokens,
+        "tokens_per_second": totals.decoded_tokens / seconds if seconds else 0.0,
+        "speculation": speculation(totals.speculation),
+    }
+
+
+def _request(summary: RequestSummary) -> Json:
+    return {
+        "model_name": summary.model,
+        "outcome": summary.outcome,
+        "ended_at": summary.ended_at,
+        **figures(summary),
+    }

@@ -1,0 +1,226 @@
+import json
+import threading
+
+import httpx
+import psutil
+import pytest
+
+from tests.catalog.mock_hub import MockHub
+from tests.support.server import PUPPET_ENGINE, serve_model, wait_until, write_recipe
+from tests.webui.ggufs import with_other_token, write_gguf
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    tiny = write_gguf(tmp_path_factory.mktemp("hub") / "tiny.gguf", "llama").read_bytes()
+    with MockHub() as hub:
+        hub.repos = {f"org/{name}-GGUF": {"m-Q4_0.gguf": tiny} for name in "abc"}
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.resume.set()
+        hub.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, small_model, hub):
+    home = tmp_path_factory.mktemp("management")
+    (home / "models").mkdir()
+    (home / "models" / "twin.gguf").symlink_to(small_model)
+    for name in ("second", "third"):
+        write_recipe(home / "recipes", name, small_model)
+    secret = {"sampling": {"top_k": 7, "watermark": {"keys": [987654321]}}, "description": "Mine"}
+    online = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}
+    with serve_model(
+        home, small_model, sections=secret, engine=PUPPET_ENGINE, api_key="k", env=online
+    ) as server:
+        yield server
+
+
+def post(server, route, status=200, **body):
+    response = server.http.post(f"/v1/{route}", json=body)
+    assert response.status_code == status, response.text
+    return response.json() if status == 200 else response.json()["error"]["message"]
+
+
+def models(server):
+    return {each["model_name"]: each for each in server.http.get("/v1/stats").json()["models"]}
+
+
+def recipes(server):
+    return {each["model_name"]: each for each in server.http.get("/v1/recipes").json()["data"]}
+
+
+def saved(server, name="small"):
+    return json.loads((server.home / "recipes" / f"{name}.json").read_text())
+
+
+def say(server, model="small"):
+    reply = post(server, "completions", model=model, prompt="<<Hello there>>")
+    return reply["choices"][0]["text"]
+
+
+def named_events(response):
+    lines = [line.partition(": ")[2] for line in response.iter_lines() if line[:1] in ("e", "d")]
+    return list(zip(lines[::2], map(json.loads, lines[1::2]), strict=True))
+
+
+@pytest.mark.parametrize(
+    "route",
+    ["GET stats", "GET recipes", "GET checkpoints", "POST load", "POST pull", "POST unload"],
+)
+def test_management_needs_the_key(server, route):
+    method, path = route.split()
+    assert httpx.request(method, f"{server.url}/v1/{path}", trust_env=False).status_code == 401
+
+
+def test_stats_carry_the_last_request_and_each_models_engine(server):
+    say(server)
+    stats = server.http.get("/v1/stats", params={"recent": 1}).json()
+    assert (stats["output_tokens"], stats["default_model"]) == (2, "small")
+    assert [each["timings"]["predicted_n"] for each in stats["recent"]] == [2]
+    small = models(server)["small"]
+    assert (small["state"], small["info"]["kernels"]) == ("ready", "stock")
+    assert {"cost_curve", "steps", "outside_seconds"} <= small["load"].keys()
+    assert server.http.get("/v1/stats", params={"recent": 0}).json()["recent"] == []
+
+
+def test_a_load_past_the_limit_unloads_the_least_recently_used(server):
+    assert post(server, "load", model_name="second")["message"] == "Loaded model: second"
+    say(server)
+    post(server, "load", model_name="third")
+    states = {name: each["state"] for name, each in models(server).items()}
+    assert states == {"small": "ready", "second": "unloaded", "third": "ready"}
+    assert post(server, "unload", model_name="third")["unloaded"] == ["third"]
+    assert post(server, "unload", model_name="third")["unloaded"] == []
+    assert "does not exist" in post(server, "unload", 404, model_name="nobody")
+
+
+def test_load_options_are_saved_only_when_asked(server):
+    loaded = post(server, "load", model_name="second", ctx_size=512)
+    assert loaded["model"]["info"]["context_size"] == 512
+    assert saved(server, "second")["recipe_options"]["ctx_size"] == 1024
+    post(server, "load", model_name="second", ctx_size=512, save_options=True)
+    assert saved(server, "second")["recipe_options"] == {"ctx_size": 512, "threads": 1}
+    assert models(server)["second"]["pid"] == loaded["model"]["pid"]
+
+
+def test_a_gguf_in_the_folders_loads_by_path_and_keeps_its_id(server):
+    post(server, "load", model_name=str(server.home / "models" / "twin.gguf"), ctx_size=256)
+    assert "twin" in server.http.post("/v1/unload").json()["unloaded"]
+    assert server.model_processes() == []
+    assert say(server, "twin") == "Hello there"
+
+
+def test_saving_reloads_and_keeps_what_was_not_named(server):
+    say(server)
+    before = saved(server)
+    post(server, "recipes", model_name="default", speculative_config={"spec_type": "none"})
+    assert saved(server) == before | {"speculative_config": {"spec_type": "none"}}
+    assert models(server)["small"]["speculative_config"]["spec_type"] == "none"
+
+
+def test_settings_that_fail_to_load_leave_the_old_ones_serving(server):
+    say(server)
+    before = saved(server)
+    assert "refuses" in post(server, "recipes", 422, model_name="small", labels=["refuse"])
+    assert saved(server) == before
+    assert say(server) == "Hello there"
+
+
+def test_saving_a_bundled_recipe_writes_the_users_own(server):
+    assert recipes(server)["smollm2-1.7b"]["origin"] == "bundled"
+    card = post(server, "recipes", model_name="smollm2-1.7b", speculative_config={"draft_max": 4})
+    assert (card["recipe"]["origin"], card["recipe"]["downloaded"]) == ("user", False)
+    (server.home / "recipes" / "smollm2-1.7b.json").unlink()
+    assert recipes(server)["smollm2-1.7b"]["speculative_config"]["draft_max"] == 32
+
+
+def test_a_bad_setting_is_named(server):
+    changes = {"speculative_config": {"draft_maxx": 3}}
+    assert "draft_max" in post(server, "recipes", 400, model_name="small", **changes)
+
+
+def test_the_listing_shows_broken_files_and_no_watermark_key(server):
+    (server.home / "recipes" / "broken.json").write_text("{")
+    listing = server.http.get("/v1/recipes")
+    assert [each["path"] for each in listing.json()["broken"]] == [
+        str(server.home / "recipes" / "broken.json")
+    ]
+    assert "987654321" not in listing.text + server.http.get("/v1/recipes/small").text
+
+
+def test_drafts_are_checked_by_the_engines_rule(server, small_model):
+    folder = server.home / "models"
+    with_other_token(small_model, folder / "stranger.gguf")
+    write_gguf(folder / "head.gguf", "eagle3")
+    (folder / "text.gguf").write_text("not a model")
+
+    def check(draft):
+        return post(server, "checkpoints/check_draft", model_name="small", draft_model=str(draft))
+
+    names = ("twin", "head", "stranger", "text")
+    verdicts = [check(folder / f"{name}.gguf")["verdict"] for name in names]
+    assert verdicts == ["compatible", "head", "incompatible", "incompatible"]
+    assert check("org/absent:Q4_0")["verdict"] == "not_downloaded"
+    on_disk = {each["file"] for each in server.http.get("/v1/checkpoints").json()["data"]}
+    assert {f"{name}.gguf" for name in names} <= on_disk
+
+    before = saved(server, "third")
+    unfit = {"draft_model": str(folder / "stranger.gguf")}
+    refusal = post(server, "recipes", 400, model_name="third", speculative_config=unfit)
+    assert "' function' in the target" in refusal
+    assert saved(server, "third") == before
+
+
+def test_paths_outside_the_model_folders_are_refused(server, tmp_path):
+    outside = write_gguf(tmp_path / "outside.gguf", "llama")
+    for path in (str(outside), f"{server.home}/models/../../{tmp_path.name}/outside.gguf"):
+        attempts = [
+            ("load", {"model_name": path}),
+            ("load", {"model_name": "small", "llamacpp_args": f"--model-draft {path}"}),
+            ("pull", {"checkpoint": path}),
+            ("pull", {"model_name": "new", "checkpoint": path}),
+            ("recipes", {"model_name": "small", "speculative_config": {"draft_model": path}}),
+            ("checkpoints/check_draft", {"model_name": "small", "draft_model": path}),
+        ]
+        for route, body in attempts:
+            assert "model folders" in post(server, route, 400, **body)
+
+
+def test_a_streamed_pull_reports_progress_and_saves_a_recipe(server):
+    body = {"model_name": "user.a", "checkpoint": "org/a-GGUF:Q4_0", "recipe": "llamacpp"}
+    with server.http.stream("POST", "/v1/pull", json=body | {"stream": True}) as response:
+        *progress, last = named_events(response)
+    assert {name for name, _ in progress} == {"progress"}
+    assert progress[-1][1]["bytes_downloaded"] == progress[-1][1]["bytes_total"] > 0
+    assert (last[0], last[1]["percent"]) == ("complete", 100)
+    assert recipes(server)["user.a"]["downloaded"]
+    assert post(server, "pull", **body)["status"] == "success"
+    assert "already means" in post(server, "pull", 400, **body | {"checkpoint": "org/b-GGUF"})
+
+
+def test_a_failed_pull_says_why_and_saves_nothing(server):
+    body = {"model_name": "org/absent:Q4_0", "stream": True}
+    with server.http.stream("POST", "/v1/pull", json=body) as response:
+        [(name, data)] = named_events(response)
+    assert name == "error"
+    assert "org/absent" in data["error"]
+    assert "org/absent:Q4_0" not in recipes(server)
+
+
+def test_a_pull_stops_when_its_client_leaves(server, hub):
+    def fetching():
+        children = psutil.Process(server.process.pid).children()
+        lines = [child.as_dict(["cmdline"])["cmdline"] or () for child in children]
+        return any("foredraft.catalog.fetch_job" in line for line in lines)
+
+    hub.fault = "stall"
+    body = {"model_name": "org/c-GGUF:Q4_0", "stream": True}
+    answered = server.log.count("path=/v1/pull")
+    with server.http.stream("POST", "/v1/pull", json=body):
+        wait_until(hub.stalled.is_set)
+        assert fetching()
+    wait_until(lambda: server.log.count("path=/v1/pull") > answered)
+    hub.resume.set()
+    wait_until(lambda: not fetching())
+    assert "org/c-GGUF:Q4_0" not in recipes(server)
