@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli import bench, models, serve, watermark
+from foredraft.cli import bench, launch, models, serve, watermark
 from foredraft.contracts.errors import (
     ForedraftError,
     InvalidRequestError,
@@ -21,6 +21,7 @@ app.command("list")(models.list_recipes)
 app.command()(models.check)
 app.command()(bench.bench)
 app.command("score-watermark")(watermark.score_watermark)
+app.command()(launch.launch)
 
 
 def _print_version(wanted: bool) -> None:
