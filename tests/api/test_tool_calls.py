@@ -46,7 +46,11 @@ def test_the_official_client_runs_a_tool_loop(chat, stream):
     for call in first.message.tool_calls:
         city = json.loads(call.function.arguments)["city"]
         messages.append(
-            {"role": "tool", "tool_call_id": call.id, "content": says(f"Rain in {city}.")}
+            {
+                "role": "tool",
+                "tool_call_id": call.id,
+                "content": says(f"<think>So.</think>Rain in {city}."),
+            }
         )
     second = turn()
     assert len(messages) == 4
@@ -104,20 +108,20 @@ def test_a_small_real_model_is_forced_into_a_valid_call(tmp_path, small_model):
     assert json.loads(call.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
 
 
-def test_smollm2_makes_a_real_call_and_even_the_first_is_drafted(tmp_path, large_model):
+def test_smollm2_makes_a_real_call_which_is_drafted_and_then_cached(tmp_path, large_model):
+    messages = user("What is the weather in Oslo?")
+    request = {"model": "default", "tools": TOOLS, "temperature": 0, "max_tokens": 60}
     sections = {"speculative_config": {"schedule": "fixed", "draft_max": 8}}
     with serve_model(tmp_path, large_model, options={"threads": 2}, sections=sections) as server:
-        reply = server.openai().chat.completions.create(
-            model="default",
-            messages=user("What is the weather in Oslo?"),
-            tools=TOOLS,
-            temperature=0,
-            max_tokens=60,
-        )
-    assert reply.choices[0].finish_reason == "tool_calls"
-    [call] = reply.choices[0].message.tool_calls
-    assert (call.function.name, json.loads(call.function.arguments)) == (
-        "weather",
-        {"city": "Oslo"},
-    )
-    assert reply.speculation["accepted_tokens"] > 0
+        chat = server.openai().chat.completions
+        first = chat.create(messages=messages, **request)
+        [call] = first.choices[0].message.tool_calls
+        result = {"role": "tool", "tool_call_id": call.id, "content": '{"temp_c": 7}'}
+        second = chat.create(messages=[*messages, first.choices[0].message, result], **request)
+    assert first.choices[0].finish_reason == "tool_calls"
+    assert call.function.name == "weather"
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
+    assert first.speculation["accepted_tokens"] > 0
+    assert second.timings["cache_n"] >= first.usage.total_tokens - 1
+    assert second.choices[0].finish_reason == "stop"
+    assert "7" in second.choices[0].message.content

@@ -124,7 +124,8 @@ def test_a_template_without_tools_is_taught_a_format_and_keeps_its_prefix(commen
     reply = written(prompter.traits.format, ("edit", {"path": "a"}), ("now", {}))
     answer = Message("assistant", tool_calls=(call("edit", {"path": "a"}), call("now", {})))
     second = text_of(prompter, ask(answer, Message("tool", "Saved."), tools=TOOLS))
-    assert second.startswith(f"{first}{reply}<|im_end|>\n<|im_start|>user\n<tool_response>\nSaved.")
+    assert second.startswith(f"{first}{reply}<|im_end|>\n<|im_start|>user\n")
+    assert "Saved." in second
 
 
 def test_tool_choice_none_neither_shows_nor_reads_tools(chatml):

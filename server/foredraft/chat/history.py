@@ -86,8 +86,8 @@ def _merged(group: list[Message]) -> Message:
 def _calls_as_text(messages: list[Message], form: ToolFormat, guard: Guard) -> Iterator[Message]:
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
-            yield Message("user", "\n".join(results))
+            results = (Template(form.result).substitute(result=each.content) for each in group)
+            yield Message("user", "\n".join(results) + form.after_results)
             continue
         for message in group:
             if calls := [

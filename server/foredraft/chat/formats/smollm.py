@@ -9,6 +9,11 @@ SMOLLM2 = ToolFormat(
     separator=", ",
     calls_close="]</tool_call>",
     signature="named SmolLM, trained by Hugging Face<|im_end|>",
+    # It was trained on no results, and repeats its call unless given a task that it knows.
+    result="Result: $result",
+    after_results=(
+        "\n\nRewrite this result as one plain English sentence that answers the question."
+    ),
     # The training prompt, from the model card of HuggingFaceTB/SmolLM2-1.7B-Instruct (Apache-2.0).
     instructions=(
         "You are an expert in composing functions. You are given a question and a set of possible "

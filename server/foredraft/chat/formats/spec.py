@@ -86,6 +86,9 @@ class ToolFormat:
         "To call one, write exactly this form, and then wait for the result:\n$example\n"
         "If no tool is needed, answer in plain text."
     )
+    # Where the template writes no results: the form of each, and what follows the last.
+    result: str = "<tool_response>\n$result\n</tool_response>"
+    after_results: str = ""
     # Marks the template, where it does not write a call the way the model does.
     signature: str = ""
 
