@@ -1,17 +1,25 @@
-"""Loads the drafters that have weights of their own."""
+"""Finds out which drafters with weights a recipe has at hand, and loads them."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
-from foredraft.engine.placement import Placement, Wishes, place
-from foredraft.engine.pricing import measure_curve
+from foredraft.engine.draft_model_loading import load_draft_model
+from foredraft.engine.draft_site import DraftSite
+from foredraft.engine.placement import Placement, Wishes
+from foredraft.llama.contents import read_contents
 from foredraft.llama.devices import Device, choose_devices, list_devices
 from foredraft.llama.runner import LlamaRunner
-from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from foredraft.speculation.kv_memory import KvMemory
 from foredraft.speculation.session import Drafter
-from foredraft.speculation.vocabulary_check import check_same_vocabulary
+
+_LOADERS: dict[str, Callable[[DraftSite], Drafter]] = {
+    "draft-simple": load_draft_model,
+}
+# The kind of drafter that a GGUF is, by its architecture. Any other is a draft model.
+_KINDS: dict[str, str] = {}
 
 # Set aside for the draft's context while the target's is fitted, as a share of the draft's file.
 _CONTEXT_ALLOWANCE = 1.0
@@ -26,8 +34,7 @@ class DraftSide:
         # A sentence for each thing that runs worse than the recipe asked.
         self.degraded: list[str] = []
         self.needs_mtp_layers = False
-        if "draft-simple" in config.spec_types and spec.draft_path is None:
-            raise ModelLoadError("spec_type draft-simple needs a draft_model.")
+        self._files = _files_by_kind(spec)
 
     def leave_room(self, wishes: Wishes) -> Wishes:
         """The target's wishes, less the memory that the draft will need."""
@@ -40,33 +47,29 @@ class DraftSide:
         return replace(wishes, reserved_gpu_bytes=size if shared else 0)
 
     def load(self, target: LlamaRunner, memory: KvMemory, placed: Placement) -> list[Drafter]:
-        path, options = self._spec.draft_path, self._spec.recipe.recipe_options
-        if path is None:
-            return []
-        options = options.model_copy(
-            update={"ctx_size": None, "flash_attn": target.settings.flash_attn}
-        )
         names = ",".join(device.name for device in self._devices) or "none"
-        # Read again, now that the target has taken its memory.
-        devices = choose_devices(names, list_devices(), "speculative_config.draft_device")
-        wishes = Wishes(
-            options, devices, self._config.draft_gpu_layers, 0, most_context=placed.fit.context_size
+        drafters = []
+        for kind, path in self._files.items():
+            # Read again, now that the target has taken its memory.
+            devices = choose_devices(names, list_devices(), "speculative_config.draft_device")
+            site = DraftSite(self._spec, path, devices, target, memory, placed, self.degraded)
+            drafters.append(_LOADERS[kind](site))
+        return drafters
+
+
+def _files_by_kind(spec: ModelSpec) -> dict[str, Path]:
+    named = [n for n in spec.recipe.speculative_config.spec_types if n.startswith("draft-")]
+    files = {}
+    if spec.draft_path:
+        kind = _KINDS.get(read_contents(spec.draft_path).architecture, "draft-simple")
+        files[kind] = spec.draft_path
+    for name in named:
+        if name in files:
+            continue
+        if not spec.draft_path:
+            raise ModelLoadError(f"spec_type {name} needs a draft_model.")
+        raise ModelLoadError(
+            f"spec_type names {name}, but {spec.draft_path.name} is for {next(iter(files))}. "
+            "Name that, or auto, or choose another draft_model."
         )
-        placement = place(path, wishes)
-        model = placement.load()
-        check_same_vocabulary(target.model.vocabulary, model.vocabulary, path.name)
-        settings = replace(
-            placement.settings,
-            slots=options.parallel,
-            spare_branches=0,
-            threads=target.settings.threads,
-            batch_threads=target.settings.batch_threads,
-        )
-        runner = LlamaRunner(model, settings)
-        if placement.fit.context_size < placed.fit.context_size:
-            self.degraded.append(
-                f"The draft model holds only {placement.fit.context_size} tokens of context; "
-                "longer requests go on without it."
-            )
-        curve = measure_curve(runner, model, placement)
-        return [DraftModelDrafter(runner, curve, model.vocabulary.size)]
+    return files

@@ -13,7 +13,7 @@ from foredraft.llama.vocabulary import LlamaVocabulary
 
 # Their caches hold compressed state that cannot be cut anywhere, though llama.cpp calls them
 # neither recurrent nor hybrid.
-_STATEFUL_ARCHITECTURES = ("deepseek4",)
+_STATEFUL_ARCHITECTURES = ("deepseek4", "deepseek41")
 
 
 class LlamaModel:

@@ -1,0 +1,38 @@
+"""Loads a whole small model as a drafter."""
+
+from dataclasses import replace
+
+from foredraft.engine.draft_site import DraftSite
+from foredraft.engine.placement import Wishes, place
+from foredraft.engine.pricing import measure_curve
+from foredraft.llama.runner import LlamaRunner
+from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
+from foredraft.speculation.session import Drafter
+from foredraft.speculation.vocabulary_check import check_same_vocabulary
+
+
+def load_draft_model(site: DraftSite) -> Drafter:
+    recipe, target, context_size = site.spec.recipe, site.target, site.placed.fit.context_size
+    options = recipe.recipe_options.model_copy(
+        update={"ctx_size": None, "flash_attn": target.settings.flash_attn}
+    )
+    gpu_layers = recipe.speculative_config.draft_gpu_layers
+    wishes = Wishes(options, site.devices, gpu_layers, 0, most_context=context_size)
+    placement = place(site.path, wishes)
+    model = placement.load()
+    check_same_vocabulary(target.model.vocabulary, model.vocabulary, site.path.name)
+    settings = replace(
+        placement.settings,
+        slots=options.parallel,
+        spare_branches=0,
+        threads=target.settings.threads,
+        batch_threads=target.settings.batch_threads,
+    )
+    runner = LlamaRunner(model, settings)
+    if placement.fit.context_size < context_size:
+        site.degraded.append(
+            f"The draft model holds only {placement.fit.context_size} tokens of context; "
+            "longer requests go on without it."
+        )
+    curve = measure_curve(runner, model, placement)
+    return DraftModelDrafter(runner, curve, model.vocabulary.size)
