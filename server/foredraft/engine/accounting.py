@@ -12,7 +12,7 @@ from foredraft.speculation.speculator import DraftingTimes
 
 @dataclass
 class StepTimes:
-    """Seconds, by phase."""
+    """Seconds, by phase. `schedule` runs from the last step's commit, so nothing goes uncounted."""
 
     schedule: float = 0.0
     draft: float = 0.0
@@ -73,7 +73,7 @@ class Accountant:
                 costs.observe("save", times.save / saved)
             if len({span.rows for span in spans}) > 1:
                 return
-        costs.observe("fixed", times.schedule + times.follow)
+        costs.observe("fixed", times.schedule)
         self._curve.observe(*_shape(spans), times.decode)
 
     def _report(
@@ -107,7 +107,8 @@ class Accountant:
         emitted = sum(len(turn.committed) for turn in turns)
         around = times.schedule + times.verify / emitted * len(turns)
         this_step = without(guessed + replayed) + around + (0.0 if guessed else times.commit)
-        further_step = scale * self._curve.seconds(len(lanes), contexts, contexts) + around
+        further_step = scale * self._curve.seconds(len(lanes), contexts, contexts)
+        further_step += self._costs.fixed + self._costs.token * len(turns)
         for turn in turns:
             sequence = turn.sequence
             if not sequence.session.drafters:

@@ -39,11 +39,11 @@ class Engine:
         self._scheduler = Scheduler(memory, self.cache, info.parallel)
         self._accountant = Accountant(self._planner, memory.limits)
         self._events: list[Event] = []
+        self._times = StepTimes()
 
     def step(self) -> list[Event]:
-        times = StepTimes()
-        row_seconds = max(self._planner.curve.row_seconds(), 1e-6)
-        work = self._scheduler.schedule(max(64, int(_SHARED_CHUNK_SECONDS / row_seconds)))
+        times = self._times
+        work = self._scheduler.schedule(self._shared_chunk_rows())
         turns = [Turn(sequence, spans, sequence.generated > 0) for sequence, spans in work.drawing]
         times.schedule = times.lap()
 
@@ -56,11 +56,16 @@ class Engine:
             times.verify = times.lap()
 
             self._commit(turns, work, spans, times)
+            self._times = StepTimes()
             self._accountant.settle(turns, spans, drafting, times)
             self._hand_over(turns)
 
         events, self._events = self._events, []
         return events
+
+    def _shared_chunk_rows(self) -> int:
+        row_seconds = max(self._planner.curve.row_seconds(), 1e-6)
+        return max(64, int(_SHARED_CHUNK_SECONDS / row_seconds))
 
     def _draft_and_plan(self, turns: list[Turn], work: Work) -> DraftingTimes:
         decoding = [turn for turn in turns if turn.decoding]

@@ -10,7 +10,7 @@ KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 
 # Standard deviations, relative to the value: of a knot as measured at load, of an attention term
 # as guessed from sizes, and of each step's drift in the machine's speed and in one term alone.
-_KNOT_DOUBT, _ATTENTION_DOUBT, _COMMON_DRIFT, _OWN_DRIFT = 0.04, 0.6, 0.02, 0.001
+_KNOT_DOUBT, _ATTENTION_DOUBT, _COMMON_DRIFT, _OWN_DRIFT = 0.04, 0.6, 0.02, 0.003
 _LEAST_NOISE = 0.02
 
 
@@ -27,11 +27,14 @@ class CostCurve:
         points: Sequence[tuple[int, float]],
         read_seconds: float = 0.0,
         attend_seconds: float = 0.0,
+        spread: float = 0.0,
     ) -> None:
+        """`spread` is how far repeated timings of the points differed, relative to their value."""
         rows, seconds = np.array(sorted(points), np.float64).T
         knots = _extrapolate(np.array(KNOTS, np.float64), rows, seconds)
         self._terms = np.array([*knots, read_seconds, attend_seconds])
-        doubt = self._terms * ([_KNOT_DOUBT] * len(KNOTS) + [_ATTENTION_DOUBT] * 2)
+        knot_doubt = min(max(_KNOT_DOUBT, spread), _ATTENTION_DOUBT)
+        doubt = self._terms * ([knot_doubt] * len(KNOTS) + [_ATTENTION_DOUBT] * 2)
         self._covariance = np.diag(doubt**2) + np.outer(self._terms, self._terms) * 0.25
         self._drift = np.full_like(self._covariance, _COMMON_DRIFT**2)
         self._drift += np.eye(len(self._terms)) * _OWN_DRIFT**2

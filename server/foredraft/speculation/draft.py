@@ -1,6 +1,8 @@
 """The guesses for one sequence in one step."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import accumulate, islice
+from operator import mul
 
 from foredraft.contracts.runner import ROOT
 
@@ -44,6 +46,22 @@ class Draft:
             self.reach[node] = max(self.reach[node], reach)
         return node
 
+    def add_chain(
+        self, parent: int, tokens: Sequence[int], source: str, key: Hashable, chance: float
+    ) -> None:
+        """`add` for each token in turn, below a guess that has no children yet."""
+        first = len(self.tokens)
+        parents = [parent, *range(first, first + len(tokens))][:-1]
+        self.tokens += tokens
+        self.parents += parents
+        self.reach += islice(
+            accumulate([chance] * len(tokens), mul, initial=self.reach[parent]), 1, None
+        )
+        self.sources += [source] * len(tokens)
+        self.keys += [(key,)] * len(tokens)
+        for node, (above, token) in enumerate(zip(parents, tokens, strict=True), first):
+            self.children[above] = {token: node}
+
     def child(self, parent: int, token: int) -> int | None:
         siblings = self.children.get(parent)
         return siblings.get(token) if siblings else None
@@ -76,8 +94,11 @@ class Draft:
 
     def subtree(self, nodes: Iterable[int]) -> "Draft":
         """These nodes alone, which must include their ancestors."""
+        nodes = sorted(nodes)
+        if len(nodes) == len(self.tokens):
+            return self
         part, renumbered = Draft(), {ROOT: ROOT}
-        for node in sorted(nodes):
+        for node in nodes:
             parent = renumbered[self.parents[node]]
             renumbered[node] = len(part.tokens)
             part.children.setdefault(parent, {})[self.tokens[node]] = len(part.tokens)

@@ -1,30 +1,29 @@
 """Tokens, indexed so that earlier occurrences of a suffix are found in constant time."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 # Stands between two texts. No match runs across it.
 SEPARATOR = -1
 
-_MULTIPLIER = 0x9E3779B97F4A7C15
-_MASK = (1 << 64) - 1
+# Hashes have 30 bits, which Python holds in one digit.
+_HASH_BITS, _MULTIPLIER = 30, 0x278DDE6D
+_MASK = (1 << _HASH_BITS) - 1
 # Past this many tokens at once, numpy is quicker than the loop.
-_BULK = 96
+_BULK = 48
+_SHORT_MATCH = 16
 
 
 def gram_hashes(tokens: Sequence[int], end: int, sizes: Sequence[int]) -> list[int]:
     """The hash of the n-gram before `end`, for each of the ascending sizes that fits."""
-    hashes, value, start = [], 0, end
-    for size in sizes:
-        if size > end:
-            break
-        # Tuples hash at C speed, but numpy could not do the same; a polynomial serves both.
-        for token in reversed(tokens[end - size : start]):
-            value = ((value + token + 2) * _MULTIPLIER) & _MASK
-        start = end - size
-        hashes.append(value)
+    hashes, value = [], 0
+    # Tuples hash at C speed, but numpy could not do the same; a polynomial serves both.
+    for size, token in enumerate(tokens[max(0, end - sizes[-1]) : end][::-1], 1):
+        value = ((value + token + 2) * _MULTIPLIER) & _MASK
+        if size in sizes:
+            hashes.append(value)
     return hashes
 
 
@@ -32,7 +31,7 @@ class Corpus:
     """Hash chains, one for each n-gram size, as in deflate.
 
     A position is the end of an n-gram, and so the index of the token that followed it. Each token
-    takes 4 bytes, and at most 20 more for each size.
+    takes 4 bytes, and at most 24 more for each size.
     """
 
     def __init__(self, sizes: Sequence[int]) -> None:
@@ -43,7 +42,7 @@ class Corpus:
         self._allocate(10)
 
     def _allocate(self, bits: int) -> None:
-        self._shift = 64 - bits
+        self._shift = _HASH_BITS - bits
         self._capacity = 1 << (bits - 1)
         self._indexed = 0
         # Position 0 ends no n-gram, so it marks the end of a chain.
@@ -55,6 +54,10 @@ class Corpus:
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens.extend(tokens)
+
+    def skip_index(self, count: int) -> None:
+        """Appended tokens may be left out of the chains if they only repeat what is in them."""
+        self._indexed += count
 
     def update_index(self) -> None:
         end = len(self.tokens)
@@ -81,7 +84,7 @@ class Corpus:
             values *= np.uint64(_MULTIPLIER)
             if size in self.sizes and size < end:
                 first = max(start, size)
-                self._link(self.sizes.index(size), first, values[first - start :])
+                self._link(self.sizes.index(size), first, values[first - start :] & _MASK)
 
     def _link(self, level: int, first: int, values: np.ndarray) -> None:
         latest, earlier = np.asarray(self._latest[level]), np.asarray(self._earlier[level])
@@ -94,22 +97,30 @@ class Corpus:
         last = np.append(~follows[1:], True)
         latest[buckets[last]] = positions[last]
 
-    def occurrences(self, level: int, value: int, most: int) -> Iterator[int]:
+    def occurrences(self, level: int, value: int, most: int) -> list[int]:
         """The latest positions whose n-gram may have this hash. The caller checks them."""
         position, earlier = self._latest[level][value >> self._shift], self._earlier[level]
-        while position and most:
-            yield position
-            position, most = earlier[position], most - 1
+        positions: list[int] = []
+        while position and len(positions) < most:
+            positions.append(position)
+            position = earlier[position]
+        return positions
 
-    def match_length(self, position: int, suffix: "array[int]") -> int:
-        """How many tokens before `position` equal the end of `suffix`."""
-        tokens, end = self.tokens, len(suffix)
-        length, most, stride = 0, min(position, end), 1
+    def match_length(self, position: int, sequence: list[int]) -> int:
+        """How many tokens before `position` equal the end of `sequence`."""
+        tokens, end = self.tokens, len(sequence)
+        length, most = 0, position if position < end else end
+        # Most matches are short. Long ones gallop over slices, which compare at C speed.
+        while length < most and tokens[position - length - 1] == sequence[~length]:
+            length += 1
+            if length == _SHORT_MATCH:
+                break
+        stride = length if length == _SHORT_MATCH else 0
         while length < most and stride:
-            stride = min(stride, most - length)
-            reach = length + stride
-            if tokens[position - reach : position - length] == suffix[end - reach : end - length]:
+            reach = min(length + stride, most)
+            before = tokens[position - reach : position - length].tolist()
+            if before == sequence[end - reach : end - length]:
                 length, stride = reach, stride * 2
             else:
-                most, stride = reach - 1, stride // 2
+                most, stride = reach - 1, (reach - length) // 2
         return length

@@ -10,9 +10,11 @@ from foredraft.speculation.drafters.corpus import SEPARATOR, Corpus, gram_hashes
 
 # The n-gram sizes that are indexed. A match found through any of them is extended to its length.
 SIZES = (1, 2, 4, 8)
-_LOOKUPS_PER_SIZE = 8
-_ENOUGH_MATCHES = 6
-_LONGEST_COMPARED = 4096
+# By size: how many of the latest occurrences are tried, and how many make shorter ones needless.
+_LOOKUPS, _ENOUGH = (6, 6, 8, 32), (1, 3, 1, 1)
+_MOST_CURSORS = 8
+# While a cursor has held for this long, no other match is looked for.
+_SETTLED_LENGTH = 24
 # A match this long is a copy, and the place where it breaks off is worth coming back to.
 _COPY_LENGTH = 6
 # How far an edit may skip ahead in the source, and how long a break is remembered.
@@ -76,17 +78,17 @@ class Matcher:
         self._starts.append(len(self._corpus))
         self._origins.append(origin)
 
-    def unseen(self) -> list[int]:
-        return self._tokens[self._seen :]
+    @property
+    def unseen(self) -> int:
+        return len(self._tokens) - self._seen
 
     def matches(self) -> list[Match]:
         """The longest earlier matches, and the places where a broken copy may resume."""
         self._advance()
         found = {(id(match.corpus), match.position): match for match in self._cursors}
-        if all(match.length < 2 * SIZES[-1] for match in self._cursors) or self._seen % 4 == 0:
-            suffix = array("i", self._tokens[-SIZES[-1] * 4 :])
-            self._resume(found, suffix)
-            self._look_up(found, suffix)
+        if all(match.length < _SETTLED_LENGTH for match in self._cursors):
+            self._resume(found)
+            self._look_up(found)
         self._cursors = [
             match
             for match in found.values()
@@ -94,32 +96,37 @@ class Matcher:
             and match.corpus.tokens[match.position] != SEPARATOR
         ]
         self._cursors.sort(key=lambda match: -match.length - 8 * (match.origin == Origin.RESUMED))
-        del self._cursors[2 * _ENOUGH_MATCHES :]
+        del self._cursors[_MOST_CURSORS:]
         return self._cursors
 
     def _advance(self) -> None:
-        new = array("i", self.unseen())
+        new = array("i", self._tokens[self._seen :])
+        self._corpus.update_index()
         self._corpus.extend(new)
-        holding, furthest = [], None
+        holding, furthest, copied = [], None, 0
         for match in self._cursors:
             following = match.corpus.tokens[match.position : match.position + len(new)]
             held = len(new)
             if following != new:
                 pairs = zip(following, new, strict=False)
                 held = next((i for i, (a, b) in enumerate(pairs) if a != b), len(following))
+            if match.length >= _SETTLED_LENGTH:
+                copied = max(copied, held)
             match.position += held
             match.length += held
             if held == len(new):
                 holding.append(match)
             elif _is_copy(match) and (furthest is None or self._seen + held > furthest.at):
                 furthest = _Break(match.corpus, match.position, self._seen + held)
+        self._corpus.skip_index(copied)
         self._seen += len(new)
         if furthest and not any(m.length > self._seen - furthest.at + 2 for m in holding):
             others = [old for old in self._breaks if not _near(old, furthest)]
             self._breaks = [furthest, *others[:1]]
         self._cursors = holding
 
-    def _resume(self, found: dict[tuple[int, int], Match], suffix: "array[int]") -> None:
+    def _resume(self, found: dict[tuple[int, int], Match]) -> None:
+        last = self._tokens[-1]
         self._breaks = [old for old in self._breaks if self._seen - old.at <= _RESUME_PATIENCE]
         for old in self._breaks:
             corpus, since = old.corpus, self._seen - old.at
@@ -131,35 +138,33 @@ class Matcher:
             start, end = max(0, old.position - 1), old.position + _RESUME_WINDOW
             window = corpus.tokens[start:end]
             offset = -1
-            for _ in range(min(2, window.count(suffix[-1]))):
-                offset = window.index(suffix[-1], offset + 1)
+            for _ in range(min(2, window.count(last))):
+                offset = window.index(last, offset + 1)
                 positions.append(start + offset + 1)
             for position in positions:
                 if position < len(corpus):
-                    length = corpus.match_length(position, suffix)
+                    length = corpus.match_length(position, self._tokens)
                     if length or since <= 2:
                         found[id(corpus), position] = Match(
                             corpus, position, length, Origin.RESUMED
                         )
 
-    def _look_up(self, found: dict[tuple[int, int], Match], suffix: "array[int]") -> None:
+    def _look_up(self, found: dict[tuple[int, int], Match]) -> None:
         self._corpus.update_index()
-        hashes = gram_hashes(suffix, len(suffix), SIZES)
+        hashes = gram_hashes(self._tokens, len(self._tokens), SIZES)
         corpora = [self._corpus, self._history] if self._history else [self._corpus]
         for level in reversed(range(len(hashes))):
+            size, long_enough = SIZES[level], 0
             for corpus in corpora:
-                for position in corpus.occurrences(level, hashes[level], _LOOKUPS_PER_SIZE):
-                    if (id(corpus), position) in found:
-                        continue
-                    length = corpus.match_length(position, suffix)
-                    if length == len(suffix):
-                        longer = array("i", self._tokens[-_LONGEST_COMPARED:])
-                        length = corpus.match_length(position, longer)
-                    if length >= SIZES[level]:
-                        origin = self._origin(corpus, position)
-                        found[id(corpus), position] = Match(corpus, position, length, origin)
-            long_enough = sum(match.length >= SIZES[level] for match in found.values())
-            if long_enough >= (1 if level >= 2 else _ENOUGH_MATCHES):
+                for position in corpus.occurrences(level, hashes[level], _LOOKUPS[level]):
+                    key = id(corpus), position
+                    if key not in found:
+                        length = corpus.match_length(position, self._tokens)
+                        if length < size:
+                            continue
+                        found[key] = Match(corpus, position, length, self._origin(corpus, position))
+                    long_enough += 1
+            if long_enough >= _ENOUGH[level]:
                 return
 
     def _origin(self, corpus: Corpus, position: int) -> Origin:
@@ -169,7 +174,7 @@ class Matcher:
 
 
 def _is_copy(match: Match) -> bool:
-    return match.length >= (2 if match.origin == Origin.RESUMED else _COPY_LENGTH)
+    return match.length >= (3 if match.origin == Origin.RESUMED else _COPY_LENGTH)
 
 
 def _near(old: _Break, place: _Break | Match) -> bool:

@@ -13,6 +13,8 @@ from foredraft.contracts.vocabulary import Vocabulary
 # As agents number files: "  12<tab>", "12→", "00012| ", "12 | ", "L12: " and "12: ".
 _LINE_NUMBER = re.compile(r"^ *L?\d+(?:\t|→| ?[|│:] ?)", re.MULTILINE)
 _ESCAPE = re.compile(r'\\(["\\nt/])')
+_OPEN_STRING = re.compile(rb'"\s*[:,]\s*"[^"\n]*\\[^\n]*\Z')
+_LONGEST_LINE = 256
 _UNESCAPED = {"n": "\n", "t": "\t"}
 # Fewer numbered lines or escapes than this are an accident.
 _ENOUGH = 3
@@ -27,7 +29,7 @@ class Rewrites:
         # A conversation sends its messages again at every turn.
         self._encode = lru_cache(maxsize=128)(self._tokenize)
         pieces = vocabulary.pieces if vocabulary else ()
-        self.backslashes = frozenset(token for token, piece in enumerate(pieces) if b"\\" in piece)
+        self._backslashes = frozenset(token for token, piece in enumerate(pieces) if b"\\" in piece)
 
     def _tokenize(self, text: str) -> "array[int]":
         return array("i", self._vocabulary.encode(text) if self._vocabulary else ())
@@ -37,6 +39,13 @@ class Rewrites:
         for text in self._messages(request):
             if (plain := _plain(text)) != text:
                 yield self._encode(plain)
+
+    def opens_escapes(self, tokens: list[int], new: int) -> bool:
+        """Whether the last `new` tokens put a backslash into what looks like a JSON string."""
+        if self._vocabulary is None or self._backslashes.isdisjoint(tokens[len(tokens) - new :]):
+            return False
+        recent = b"".join([self._vocabulary.pieces[token] for token in tokens[-_LONGEST_LINE:]])
+        return _OPEN_STRING.search(recent) is not None
 
     def escaped(self, request: GenerationRequest) -> Iterator["array[int]"]:
         """Text as it stands inside a JSON string, such as a tool call's argument."""

@@ -1,6 +1,8 @@
 """`suffix`: guesses that the text goes on as it did where its latest tokens last occurred."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from functools import cache
 
 from foredraft.contracts.runner import ROOT
 from foredraft.contracts.vocabulary import Vocabulary
@@ -12,12 +14,17 @@ from foredraft.speculation.session import Prices, Session
 
 # Match lengths fall into classes, each with an acceptance rate of its own.
 _CLASS_STARTS = (0, 1, 2, 3, 4, 6, 8, 12, 20, 40)
-_CLASS_OF = [sum(length >= start for start in _CLASS_STARTS) - 1 for length in range(41)]
-# By class: the first estimate for a match that nothing contradicts, and a match's vote.
+_LONGEST = _CLASS_STARTS[-1]
+# By class: the first estimate for a match that nothing contradicts.
 _PRIORS = (0.25, 0.2, 0.36, 0.5, 0.6, 0.7, 0.8, 0.88, 0.93, 0.97)
-_VOTES = (0.5, 1.0, 3.0, 6.0, 10.0, 16.0, 26.0, 45.0, 80.0, 150.0)
+# By length: how many more tokens stay in its class, and a match's vote.
+_CLASS_ROOM = [
+    next((start - length for start in _CLASS_STARTS if start > length), 1 << 30)
+    for length in range(_LONGEST + 1)
+]
+_VOTES = [max(0.5, length**1.5) for length in range(_LONGEST + 1)]
 # A match of this origin counts as this many tokens longer.
-_HEAD_STARTS = {Origin.RESUMED: 2, Origin.PREDICTION: 3, Origin.HINT: 1}
+_HEAD_STARTS = dict.fromkeys(Origin, 0) | {Origin.RESUMED: 2, Origin.PREDICTION: 3, Origin.HINT: 1}
 # By how far the matches agree: a small minority, a minority, a majority, one match, several.
 _SUPPORT = (0.12, 0.35, 0.7, 1.0, 1.25)
 _ALONE, _UNANIMOUS = 3, 4
@@ -55,8 +62,8 @@ class SuffixDrafter:
     def propose(self, sessions: Sequence[Session], prices: Prices) -> None:
         for session in sessions:
             matcher = self._matchers[session]
-            if session in self._unescaped and self._rewrites.backslashes.intersection(
-                matcher.unseen()
+            if session in self._unescaped and self._rewrites.opens_escapes(
+                session.tokens, matcher.unseen
             ):
                 # Until the model writes its first escape, the plain text matches just as well.
                 self._unescaped.discard(session)
@@ -69,7 +76,7 @@ class SuffixDrafter:
                 # The planner would turn down a guess that is less likely than this.
                 floor = 0.5 * prices.row_seconds / prices.token_seconds if session.measured else 0
                 depth = min(session.limit, config.ngram_size_m or session.limit)
-                _Growth(session, max(floor, 0.01 * session.measured), depth).vote(ROOT, matches, 0)
+                _Growth(session, max(floor, 0.02 * session.measured), depth).vote(ROOT, matches, 0)
 
 
 class _Growth:
@@ -88,7 +95,7 @@ class _Growth:
             token = match.corpus.tokens[position] if position < len(match.corpus) else SEPARATOR
             if token != SEPARATOR:
                 voters.setdefault(token, []).append(match)
-                votes[token] = votes.get(token, 0.0) + _VOTES[_length_class(match, depth)]
+                votes[token] = votes.get(token, 0.0) + _VOTES[_length(match, depth)]
         total = sum(votes.values())
         ranked = sorted(votes, key=votes.__getitem__, reverse=True)
         for token in ranked[: _ALTERNATIVES if self._session.branches else 1]:
@@ -97,7 +104,8 @@ class _Growth:
                 support = _UNANIMOUS if len(group) > 1 else _ALONE
             else:
                 support = (share > 0.2) + (share > 0.5)
-            node = self._guess(parent, token, group[0], depth, support)
+            key, prior = _class_of(group[0].origin, _length(group[0], depth), support)
+            node = self._session.guess(parent, token, SuffixDrafter.name, key, prior)
             if self._session.draft.reach[node] > self._floor and depth + 1 < self._depth:
                 if len(group) > 1 and depth < 3:
                     self.vote(node, group, depth + 1)
@@ -106,29 +114,34 @@ class _Growth:
             if not self._session.measured:
                 return
 
-    def _guess(self, parent: int, token: int, match: Match, depth: int, support: int) -> int:
-        length = _length_class(match, depth)
-        odds = _PRIORS[length] / (1 - _PRIORS[length]) * _SUPPORT[support]
-        prior = min(odds / (1 + odds), _SUPPORT[support])
-        key = (SuffixDrafter.name, match.origin if length < 7 else None, length, support)
-        return self._session.guess(parent, token, SuffixDrafter.name, key, prior)
-
     def _follow(self, node: int, match: Match, depth: int) -> None:
-        draft, known = self._session.draft, None
-        for token in match.corpus.tokens[match.position + depth : match.position + self._depth]:
-            if token == SEPARATOR or draft.reach[node] <= self._floor:
-                return
-            if known:
-                node = draft.add(node, token, SuffixDrafter.name, *known)
-                continue
-            node = self._guess(node, token, match, depth, _ALONE)
-            if match.length + depth >= _CLASS_STARTS[-1]:
-                # The class no longer changes, so neither does the chance.
-                key = draft.keys[node][-1]
-                known = key, self._session.rates.chance(key, _PRIORS[-1])
-            depth += 1
+        """Goes on along one match, in runs of guesses that fall into the same class."""
+        session, draft = self._session, self._session.draft
+        tokens = match.corpus.tokens[match.position + depth : match.position + self._depth].tolist()
+        if SEPARATOR in tokens:
+            del tokens[tokens.index(SEPARATOR) :]
+        while tokens and draft.reach[node] > self._floor:
+            length = _length(match, depth)
+            key, prior = _class_of(match.origin, length, _ALONE)
+            chance, count = session.rates.chance(key, prior), _CLASS_ROOM[length]
+            if count == 1 or node in draft.children:
+                node, count = draft.add(node, tokens[0], SuffixDrafter.name, key, chance), 1
+            else:
+                draft.add_chain(node, tokens[:count], SuffixDrafter.name, key, chance)
+                node = len(draft) - 1
+            del tokens[:count]
+            depth += count
 
 
-def _length_class(match: Match, depth: int) -> int:
-    length = match.length + depth + _HEAD_STARTS.get(match.origin, 0)
-    return _CLASS_OF[length] if length < len(_CLASS_OF) else _CLASS_OF[-1]
+def _length(match: Match, depth: int) -> int:
+    return min(match.length + depth + _HEAD_STARTS[match.origin], _LONGEST)
+
+
+@cache
+def _class_of(origin: Origin, length: int, support: int) -> tuple[Hashable, float]:
+    """The key of a guess's class, and the first estimate of its acceptance rate."""
+    level = bisect_right(_CLASS_STARTS, length) - 1
+    odds = _PRIORS[level] / (1 - _PRIORS[level]) * _SUPPORT[support]
+    # Where a long match came from no longer matters.
+    key = f"suffix {origin.name if level < 7 else 'any'} {level} {support}"
+    return key, min(odds / (1 + odds), _SUPPORT[support])

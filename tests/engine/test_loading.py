@@ -1,0 +1,89 @@
+"""Loading and decoding on the real SmolLM2-135M."""
+
+import json
+
+import pytest
+
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.engine import placement, tuning
+from foredraft.engine.loading import load_engine
+from foredraft.llama.footprint import Footprint
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.runner import ContextSettings
+from foredraft.llama.vocabulary import LlamaVocabulary
+from tests.support.scripted_model import generate
+
+# Keys and values of 3 heads of 64, in 30 layers, at 2 bytes each.
+CELL_BYTES = 2 * 3 * 64 * 30 * 2
+
+
+def load(model, draft=None, config=None, **options):
+    recipe = Recipe(
+        model_name="small",
+        checkpoints={"main": str(model)},
+        recipe_options={"threads": 1, "flash_attn": True} | options,
+        speculative_config=config or {},
+    )
+    return load_engine(ModelSpec(recipe, model, draft))
+
+
+def test_a_dry_run_finds_the_size_of_the_kv_cache(small_model):
+    footprint = Footprint(small_model)
+    settings = ContextSettings(cells=4096, slots=4)
+    assert footprint.cell_bytes(settings) == pytest.approx(CELL_BYTES, rel=0.1)
+    assert footprint.context_bytes(settings) > 4096 * CELL_BYTES
+    footprint.close()
+
+
+def test_a_context_reduced_to_fit_free_memory_is_reported(small_model, monkeypatch):
+    monkeypatch.setattr(placement, "free_host_bytes", lambda: 850 << 20)
+    info = load(small_model).info
+    assert 256 <= info.context_size < 8192
+    assert f"reduced from 8192 to {info.context_size} tokens" in " ".join(info.degraded)
+
+
+def test_an_unknown_device_names_those_there_are(small_model):
+    with pytest.raises(ModelLoadError, match=r"recipe_options\.device names 'npu7'.*CPU"):
+        load(small_model, device="npu7")
+
+
+def test_a_real_draft_model_and_suffix_work_together_and_change_nothing(small_model):
+    engine = load(small_model, small_model, {"schedule": "fixed", "draft_max": 6}, ctx_size=512)
+    assert engine.info.drafters == ("suffix", "draft-simple")
+    prompt = tuple(LlamaVocabulary.open(small_model).encode("one, two, three; one, two, three; a"))
+    outcomes = [
+        generate(engine, GenerationRequest("a", prompt, SamplingConfig(seed=5), config, 40))
+        for config in (None, SpeculativeConfig(spec_type="none"))
+    ]
+    by_drafter = outcomes[0].finished.speculation.by_drafter
+    assert by_drafter["draft-simple"].accepted_tokens > 10
+    assert by_drafter["suffix"].draft_tokens > 0
+    if engine.info.batch_invariant:
+        assert outcomes[0].ids == outcomes[1].ids
+
+
+def test_tuning_is_remembered_and_a_damaged_record_is_measured_again(
+    small_model, tmp_path, monkeypatch
+):
+    runs = []
+
+    def run(trial, counts, modes):
+        runs.append(measure(trial, counts, modes))
+        trial.steady = True
+        return runs[-1]
+
+    measure = tuning._Trial.run
+    monkeypatch.setattr(tuning._Trial, "run", run)
+    monkeypatch.setattr(tuning, "_CONTEXT", 64)
+    model, settings = LlamaModel(small_model), ContextSettings(cells=256, slots=1)
+    first, second = (tuning.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
+    assert runs == [first] == [second]
+    (record,) = tmp_path.iterdir()
+    assert json.loads(record.read_text())["flash_attn"] == first.flash_attn
+    record.write_text("{")
+    tuning.tune(model, settings, 1, None, tmp_path, "CPU")
+    assert len(runs) == 2
+    model.close()

@@ -1,0 +1,46 @@
+import random
+
+import pytest
+
+from foredraft.speculation.cost_curve import KNOTS, CostCurve
+
+
+def true_seconds(rows, context=0):
+    return 0.030 + 0.003 * max(0, rows - 4) + context * (5e-6 + rows * 4e-7)
+
+
+POINTS = [(rows, true_seconds(rows)) for rows in KNOTS]
+
+
+def test_it_interpolates_between_points_and_goes_on_in_a_line_past_them():
+    curve = CostCurve([(1, 0.010), (4, 0.016), (8, 0.036)])
+    assert curve.seconds(2) == pytest.approx(0.012)
+    assert curve.seconds(200) == pytest.approx(0.036 + 192 * 0.005)
+
+
+def test_a_busy_machine_rescales_the_curve_without_bending_it():
+    curve = CostCurve(POINTS)
+    for _ in range(100):
+        curve.observe(1, 0, 0, 1.6 * true_seconds(1))
+    for rows in (1, 16):
+        assert curve.seconds(rows) == pytest.approx(1.6 * true_seconds(rows), rel=0.06)
+
+
+def test_one_stall_hardly_moves_it():
+    curve = CostCurve(POINTS)
+    for step in range(30):
+        curve.observe(4, 0, 0, 3.0 if step == 29 else true_seconds(4))
+    assert curve.seconds(4) / curve.seconds(1) == pytest.approx(1, rel=0.03)
+
+
+def test_live_steps_mend_a_bad_measurement_and_the_guess_at_attention():
+    wrong = [(rows, seconds * (1.4 if rows == 8 else 1)) for rows, seconds in POINTS]
+    curve, pick = CostCurve(wrong, 2e-6, 1e-6, spread=0.2), random.Random(0)
+    for _ in range(1000):
+        rows, context = pick.choice([1, 2, 4, 8, 16]), pick.randrange(4000)
+        curve.observe(
+            rows, context, rows * context, true_seconds(rows, context) * pick.gauss(1, 0.05)
+        )
+    for rows, context in ((1, 0), (8, 0), (1, 4000), (16, 4000)):
+        expected = true_seconds(rows, context)
+        assert curve.seconds(rows, context, rows * context) == pytest.approx(expected, rel=0.1)
