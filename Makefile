@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL = $(PYTHON) scripts/install.py --backend "$(BACKEND)"
 
-.PHONY: run test install lint
+.PHONY: run test test-agents install lint
 
 run:
 	@$(INSTALL)
@@ -16,6 +16,10 @@ install:
 test: install
 	@sh scripts/install_test_programs.sh
 	$(BIN)/pytest $(ARGS)
+
+test-agents: install
+	agents=$$(PYTHON="$(PYTHON)" sh scripts/install_agents.sh) && \
+		PATH="$$agents:$$PATH" $(BIN)/pytest -rs tests/agents $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

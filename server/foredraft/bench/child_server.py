@@ -1,14 +1,17 @@
-"""Runs `foredraft serve` for the length of a benchmark."""
+"""Runs `foredraft serve` for the length of a benchmark, or of an agent's run."""
 
+import ctypes
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from foredraft.bench.client import Server
@@ -17,10 +20,14 @@ from foredraft.bench.errors import BenchError
 _SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")
 _LOAD_SECONDS = 1800
 _STOP_SECONDS = 10
+_PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def child_server(model: str, recipe_folders: Sequence[Path] = ()) -> Iterator[Server]:
+def child_server(
+    model: str, recipe_folders: Sequence[Path] = (), *, detached: bool = False
+) -> Iterator[Server]:
+    """A `detached` server does not get the terminal's Ctrl-C."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*_SERVE, "--host=127.0.0.1", f"--port={port}"]
@@ -30,7 +37,13 @@ def child_server(model: str, recipe_folders: Sequence[Path] = ()) -> Iterator[Se
     environment = os.environ | {"FOREDRAFT_API_KEY": key}
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=detached,
+            preexec_fn=_ending_with_parent() if detached else None,
         )
         try:
             if not _became_ready(process, Server(f"http://127.0.0.1:{port}")):
@@ -45,6 +58,13 @@ def child_server(model: str, recipe_folders: Sequence[Path] = ()) -> Iterator[Se
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+
+
+def _ending_with_parent() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    # Looked up before the fork, since another thread may hold the loader's lock then.
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _became_ready(process: subprocess.Popen[bytes], root: Server) -> bool:

@@ -1,0 +1,102 @@
+"""Finds or starts the server for an agent, and learns its model's id and context size."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+from urllib.request import ProxyHandler, build_opener
+
+import typer
+
+from foredraft.api.settings import ServerSettings
+from foredraft.bench.child_server import child_server
+from foredraft.bench.client import Server
+from foredraft.bench.reply import read_reply
+from foredraft.catalog.catalog import Catalog
+from foredraft.catalog.gguf_header import read_header
+from foredraft.cli.agents.settings import Endpoint
+from foredraft.cli.progress import progress_bars
+from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.recipe import Recipe
+
+# Agents refuse to start without a key, even for a server that wants none.
+_NO_KEY = "foredraft"
+_GUESSED_CONTEXT = 32_768
+
+
+def named_server(url: str | None, api_key: str | None) -> Server:
+    """The one at `url`, or else where `foredraft serve` would listen."""
+    settings = ServerSettings.read(api_key=api_key)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    usual = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
+    return Server.at(url or usual, next(iter(settings.api_key), _NO_KEY))
+
+
+def is_running(server: Server) -> bool:
+    """Asked without the key, since another program may hold the port."""
+    try:
+        with build_opener(ProxyHandler({})).open(f"{_root(server)}/live", timeout=10) as reply:
+            return bool(json.loads(reply.read(1024)) == {"status": "ok"})
+    except (OSError, HTTPException, ValueError):
+        return False
+
+
+def endpoint_of(server: Server, model: str | None, *, load: bool) -> Endpoint:
+    """Only a loaded model knows its context size, which is fitted to free memory."""
+    card = _card(server, model or "default")
+    if load and card.get("state") != "ready":
+        typer.echo(f"Loading {card['id']}...", err=True)
+        greeting = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        streamed = {"stream": True, "stream_options": {"include_usage": True}}
+        read_reply(server.stream_chat({"model": card["id"], **greeting, **streamed}))
+        card = _card(server, card["id"])
+    return _endpoint(server, card["id"], card.get("max_model_len"))
+
+
+def planned_endpoint(server: Server, model: str | None, folders: Sequence[Path]) -> Endpoint:
+    """What `foredraft serve MODEL` would offer. It loads and downloads nothing."""
+    catalog = Catalog(recipe_folders=folders)
+    recipe = _recipe(catalog, model)
+    size = recipe.recipe_options.ctx_size
+    if not size and (spec := catalog.locate(recipe)):
+        header = read_header(spec.main_path)
+        size = header.metadata.get(f"{header.architecture}.context_length")
+    return _endpoint(server, recipe.model_name, size)
+
+
+@contextmanager
+def own_server(model: str | None, folders: Sequence[Path]) -> Iterator[Server]:
+    """It has a port and a key of its own, so no other client comes to depend on it."""
+    catalog = Catalog(recipe_folders=folders)
+    recipe = _recipe(catalog, model)
+    with progress_bars() as on_progress:
+        catalog.fetch(recipe, on_progress)
+    typer.echo(f"Starting a server for {recipe.model_name}...", err=True)
+    with child_server(model or recipe.model_name, folders, detached=True) as server:
+        yield server
+
+
+def _recipe(catalog: Catalog, model: str | None) -> Recipe:
+    return (catalog.resolve(model) if model else catalog.starter()).recipe
+
+
+def _card(server: Server, model: str) -> dict[str, Any]:
+    card = server.get(f"/models/{quote(model, safe='')}")
+    if not isinstance(card, dict) or not isinstance(card.get("id"), str):
+        raise ForedraftError(f"{server.url} does not describe its models as Foredraft does.")
+    return card
+
+
+def _endpoint(server: Server, model: str, context_size: int | None) -> Endpoint:
+    if not context_size:
+        guess = f"is not known until it is loaded; assuming {_GUESSED_CONTEXT} tokens"
+        typer.echo(f"warning: the context size of {model} {guess}.", err=True)
+    key = server.api_key or _NO_KEY
+    return Endpoint(_root(server), key, model, context_size or _GUESSED_CONTEXT)
+
+
+def _root(server: Server) -> str:
+    return server.url.removesuffix("/v1")

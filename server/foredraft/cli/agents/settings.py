@@ -1,0 +1,51 @@
+"""What an agent must be told about a server, and the ways to tell it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+# A large prompt on a CPU can take far longer than the few minutes that agents allow.
+TIMEOUT_SECONDS = 3600
+_MOST_OUTPUT_TOKENS = 32_000
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    # Without `/v1`.
+    root: str
+    api_key: str = field(repr=False)
+    model: str
+    context_size: int
+
+    @property
+    def api(self) -> str:
+        return f"{self.root}/v1"
+
+    @property
+    def output_tokens(self) -> int:
+        """Agents set this much aside for an answer, so it has to leave most to the history."""
+        return min(_MOST_OUTPUT_TOKENS, self.context_size // 4)
+
+
+@dataclass(frozen=True)
+class SettingsFile:
+    """An argument that stands for the path of a temporary file."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """They last for one run. The key stays out of `arguments`, which every user can read."""
+
+    environment: Mapping[str, str]
+    arguments: tuple[str | SettingsFile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Agent:
+    program: str
+    install: str
+    settings: Callable[[Endpoint], Settings]
+    # Its first prompt, with room to work.
+    least_context: int = 32_768

@@ -1,0 +1,72 @@
+"""`foredraft launch`."""
+
+import shlex
+import shutil
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+
+from foredraft.cli.agents import AGENTS
+from foredraft.cli.agents.settings import Agent, Endpoint
+from foredraft.cli.models import RecipeFolders
+from foredraft.contracts.errors import ForedraftError, InvalidRequestError
+
+
+def launch(
+    name: Annotated[str, typer.Argument(metavar="AGENT", help=f"One of {', '.join(AGENTS)}.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- ARGUMENTS]", help="They go to the agent.", show_default=False),
+    ] = None,
+    model: Annotated[str | None, typer.Option(
+        envvar="FOREDRAFT_MODEL", metavar="MODEL", show_default="the server's, or the starter",
+        help="A recipe's name. If no server runs, also a file or a Hugging Face checkpoint.",
+    )] = None,
+    url: Annotated[str | None, typer.Option(
+        "--url", envvar="FOREDRAFT_URL", metavar="URL", show_default="where `serve` listens",
+        help="A running server to use. With this, none is started.",
+    )] = None,
+    api_key: Annotated[str | None, typer.Option(
+        metavar="KEY", show_default="FOREDRAFT_API_KEY", help="The running server's key.",
+    )] = None,
+    recipes: RecipeFolders = None,
+    print_only: Annotated[bool, typer.Option(
+        "--print", help="Print the settings as a shell script, and start nothing.",
+    )] = False,
+) -> None:  # fmt: skip
+    """Start a coding agent pointed at Foredraft, and the server too if none is running."""
+    from foredraft.cli.agents import running, serving
+
+    if (agent := AGENTS.get(name.lower())) is None:
+        raise InvalidRequestError(f"There is no agent {name!r}. Choose from {', '.join(AGENTS)}.")
+    if not print_only and shutil.which(agent.program) is None:
+        raise ForedraftError(f"{agent.program} is not on PATH. Install it with: {agent.install}")
+    extra, folders = arguments or (), recipes or ()
+    server = serving.named_server(url, api_key)
+    found = bool(url) or serving.is_running(server)
+    if print_only:
+        if found:
+            endpoint = serving.endpoint_of(server, model, load=False)
+        else:
+            endpoint = serving.planned_endpoint(server, model, folders)
+            serve = shlex.join(["foredraft", "serve", model or endpoint.model])
+            typer.echo(f"No server is running yet. Start it with: {serve}", err=True)
+        _warn_of_small_context(agent, endpoint)
+        typer.echo(running.as_script(agent.program, agent.settings(endpoint), extra))
+        return
+    with nullcontext(server) if found else serving.own_server(model, folders) as server:
+        endpoint = serving.endpoint_of(server, model if found else None, load=True)
+        _warn_of_small_context(agent, endpoint)
+        status = running.run(agent.program, agent.settings(endpoint), extra, endpoint.root)
+    raise typer.Exit(status)
+
+
+def _warn_of_small_context(agent: Agent, endpoint: Endpoint) -> None:
+    if endpoint.context_size < agent.least_context:
+        typer.echo(
+            f"warning: {endpoint.model} has a context of {endpoint.context_size} tokens, and "
+            f"{agent.program} needs about {agent.least_context}. Raise ctx_size in the recipe, or "
+            "pick another --model from `foredraft list`.",
+            err=True,
+        )

@@ -1,0 +1,45 @@
+"""What runs inside the namespace: `foredraft launch ARGUMENTS`.
+
+With SCRIPTED_REPLIES set, it first serves the recipe `small` with the scripted model, and leaves
+that server's record of requests in the home folder.
+"""
+
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from tests.support.server import SCRIPTED_ENGINE, Server
+
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+
+def raise_loopback():
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    assert not routes, "The namespace has a way out"
+
+
+def launch(**variables):
+    command = [sys.executable, "-m", "foredraft.cli.main", "launch", *sys.argv[1:]]
+    environment = {name: text for name, text in os.environ.items() if name != "PYTHONPATH"}
+    return subprocess.run(command, env=environment | variables).returncode
+
+
+def main():
+    raise_loopback()
+    if "SCRIPTED_REPLIES" not in os.environ:
+        return launch()
+    with Server(os.environ["FOREDRAFT_HOME"], "small", engine=SCRIPTED_ENGINE, api_key="k") as run:
+        status = launch(FOREDRAFT_PORT=str(urlsplit(run.url).port), FOREDRAFT_API_KEY="k")
+        (Path.home() / "stats.json").write_text(run.http.get("/v1/stats").text)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,84 @@
+import json
+import runpy
+from dataclasses import dataclass
+
+import pytest
+
+from tests.chat.samples import CHATML
+from tests.support.server import write_recipe
+from tests.support.tool_server import tool_call
+
+TASK = "Shout the note into loud.txt."
+COMMAND = "tr a-z A-Z < note.txt | tee loud.txt"
+ANSWER = "The note is loud now."
+# Each user's own settings name another server, at a port where nothing listens.
+ELSEWHERE = "http://127.0.0.1:9"
+
+
+@dataclass(frozen=True)
+class Case:
+    arguments: list
+    call: str
+    config_file: str
+    config: str
+
+
+CASES = {
+    "claude": Case(
+        ["--print", TASK, "--allowedTools", "Bash"],
+        tool_call("Bash", command=COMMAND),
+        ".claude/settings.json",
+        json.dumps({"env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_AUTH_TOKEN": "other"}}),
+    ),
+    "codex": Case(
+        ["exec", "--skip-git-repo-check", "-c", 'sandbox_mode="workspace-write"', TASK],
+        tool_call("exec_command", cmd=COMMAND),
+        ".codex/config.toml",
+        f'model = "other"\nmodel_provider = "mine"\n'
+        f'[model_providers.mine]\nname = "Mine"\nbase_url = "{ELSEWHERE}"\n',
+    ),
+    "opencode": Case(
+        ["run", TASK],
+        tool_call("bash", command=COMMAND, description="Shout the note"),
+        ".config/opencode/opencode.json",
+        json.dumps({"$schema": "https://opencode.ai/config.json", "model": "mine/other"}),
+    ),
+}
+
+
+@pytest.mark.parametrize("agent", CASES)
+def test_an_agent_finishes_a_task_with_a_tool(agent, isolated, small_model):
+    case = CASES[agent]
+    options = {"ctx_size": 65536, "chat_template": CHATML}
+    write_recipe(isolated.state / "recipes", "small", small_model, options=options)
+    # The answer is given only once the tool's output has come back in a prompt.
+    rules = [{"when": TASK, "say": case.call}, {"when": "PLUMS ARE RIPE", "say": ANSWER}]
+    script = isolated.write("script.json", json.dumps(rules))
+    config = isolated.write(case.config_file, case.config)
+    (isolated.project / "note.txt").write_text("plums are ripe\n")
+
+    output = isolated.launch(agent, "--", *case.arguments, SCRIPTED_REPLIES=script)
+
+    assert (isolated.project / "loud.txt").read_text() == "PLUMS ARE RIPE\n"
+    assert ANSWER in output
+    assert config.read_text() == case.config
+    requests = json.loads((isolated.home / "stats.json").read_text())["recent"]
+    prompts = [(each["timings"]["cache_n"], each["timings"]["prompt_n"]) for each in requests]
+    print("Cached and computed prompt tokens:", prompts)
+    *_, first, (cached, _) = sorted(prompts, key=sum)
+    assert cached >= 0.95 * sum(first)
+
+
+@pytest.mark.parametrize("agent", ["aider"])
+def test_aider_edits_a_file_through_the_real_model(agent, isolated, large_model):
+    options = {"ctx_size": 8192, "threads": None}
+    write_recipe(isolated.state / "recipes", "large", large_model, options=options)
+    (isolated.project / ".env").write_text(f"OPENAI_API_BASE={ELSEWHERE}\nOPENAI_API_KEY=other\n")
+    file = isolated.project / "greeting.py"
+    file.write_text('def greet(name):\n    return f"Hello, {name}!"\n')
+    task = "In greeting.py, change the word Hello to Goodbye."
+    flags = ["--yes-always", "--no-git", "--no-check-update", "--analytics-disable"]
+
+    isolated.launch(agent, "--model", "large", "--", *flags, "--message", task, file.name)
+
+    assert runpy.run_path(str(file))["greet"]("Ada") == "Goodbye, Ada!"
