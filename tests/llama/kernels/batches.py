@@ -64,9 +64,7 @@ def among_others(context, tokens):
     return rows + context.decode(a=tokens[35:], c=tokens[:9])
 
 
-def main(path, invariant):
-    library.initialize()
-    status = kernels.activate(invariant=invariant)
+def ways_that_differ(path):
     params = llama_cpp.llama_model_default_params()
     kernels.prepare_model_params(params)
     model = library.load_model(path, params)
@@ -77,11 +75,18 @@ def main(path, invariant):
         results[way.__name__] = np.array(way(context, tokens))
         llama_cpp.llama_free(context.handle)
     expected = results.pop("at_once")
-    assert np.isfinite(expected).all() and expected.std(axis=0).min() > 0
-    changed = [way for way, rows in results.items() if rows.tobytes() != expected.tobytes()]
+    assert np.isfinite(expected).all()
+    assert not np.array_equal(expected[0], expected[1])
+    return [way for way, rows in results.items() if rows.tobytes() != expected.tobytes()]
+
+
+def main(mode, *paths):
+    library.initialize()
+    status = kernels.activate(invariant=mode == "invariant")
+    changed = {path.name: ways for path in map(Path, paths) if (ways := ways_that_differ(path))}
     promised = kernels.is_batch_invariant()
     print(json.dumps({"kernels": status.name, "changed": changed, "promised": promised}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), invariant="--invariant" in sys.argv)
+    main(*sys.argv[1:])

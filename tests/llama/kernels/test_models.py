@@ -4,11 +4,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from foredraft.llama.kernels import VARIANT_VARIABLE
+from tests.support.tiny_models import ARCHITECTURES, tiny_model
 
 
-def run_batches(model, variant, *flags):
-    command = [sys.executable, Path(__file__).with_name("batches.py"), model, *flags]
+@pytest.fixture(scope="module")
+def tiny_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    return [
+        tiny_model(architecture).write(folder / f"{architecture}-{kind}.gguf", kind == "Q8_0")
+        for architecture in ARCHITECTURES
+        for kind in ("Q8_0", "F32")
+    ]
+
+
+def run_batches(variant, mode, *models):
+    command = [sys.executable, Path(__file__).with_name("batches.py"), mode, *models]
     # Waiting threads sleep, in case the machine has no core to spare.
     environment = {**os.environ, VARIANT_VARIABLE: variant, "OMP_WAIT_POLICY": "passive"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -17,12 +30,17 @@ def run_batches(model, variant, *flags):
 
 
 def test_a_real_models_logits_do_not_depend_on_the_batch(small_model, variant):
-    outcome = run_batches(small_model, variant)
-    assert outcome == {"kernels": variant, "changed": [], "promised": True}
+    outcome = run_batches(variant, "default", small_model)
+    assert outcome == {"kernels": variant, "changed": {}, "promised": True}
 
 
-def test_the_stock_kernels_fail_the_same_comparison(small_model):
-    outcome = run_batches(small_model, "no such variant")
+def test_no_architectures_logits_depend_on_the_batch(tiny_models, variant):
+    outcome = run_batches(variant, "invariant", *tiny_models)
+    assert outcome == {"kernels": variant, "changed": {}, "promised": True}
+
+
+def test_the_stock_kernels_fail_the_same_comparison(tiny_models):
+    outcome = run_batches("no such variant", "default", tiny_models[0])
     assert outcome["kernels"] == "stock"
     assert outcome["changed"]
     assert not outcome["promised"]

@@ -123,13 +123,13 @@ def test_products_of_different_types_can_share_an_input(device):
 def test_packed_weights_can_be_looked_up_and_read_back(device, kind):
     encoded, weights = quantized(kind, 37, 512)
     wanted = np.int32([36, 0, 31, 32, 0])
-    read_back = np.empty_like(encoded)
+    read_back = np.empty_like(encoded[3:])
     with Graph(device) as graph:
         table = graph.weights(encoded, kind)
         found = graph.evaluate(graph.apply("get_rows", table, graph.input(wanted)))
-        call("backend_tensor_get", table, read_back, 0, read_back.nbytes)
+        call("backend_tensor_get", table, read_back, encoded[:3].nbytes, read_back.nbytes)
     assert_close(found.reshape(5, 512), weights[wanted], tolerance=1e-6)
-    np.testing.assert_array_equal(read_back, encoded)
+    np.testing.assert_array_equal(read_back, encoded[3:])
 
 
 def test_a_slice_of_packed_weights_falls_back_to_stock(library, device):

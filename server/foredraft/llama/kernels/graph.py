@@ -45,7 +45,7 @@ def ggml() -> ctypes.CDLL:
 
 
 def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
-    """Call `ggml_<name>`. A bare integer is passed as 64 bits, which suits any integer or pointer."""
+    """Call `ggml_<name>`. Bare integers go as 64 bits, which suits any integer or pointer."""
     function = ggml()[f"ggml_{name}"]
     function.restype = returns
     return function(*map(_to_c, arguments))

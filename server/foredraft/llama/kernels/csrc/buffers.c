@@ -24,21 +24,18 @@ static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_typ
     return buffer;
 }
 
-static void require_whole(const struct ggml_tensor *t, size_t offset, size_t size) {
-    if (t->view_src || offset || size != ggml_nbytes(t))
-        ggml_abort(__FILE__, __LINE__, "packed tensor %s can only be copied whole", t->name);
-}
-
 static void set_packed(struct ggml_backend_buffer *buffer, struct ggml_tensor *t, const void *data,
                        size_t offset, size_t size) {
-    require_whole(t, offset, size);
+    if (t->view_src || offset || size != ggml_nbytes(t))
+        ggml_abort(__FILE__, __LINE__, "packed tensor %s can only be written whole", t->name);
     pack_tensor(t, data);
 }
 
 static void get_packed(struct ggml_backend_buffer *buffer, const struct ggml_tensor *t, void *data,
                        size_t offset, size_t size) {
-    require_whole(t, offset, size);
-    unpack_tensor(t, data);
+    if (t->view_src || offset % t->nb[1] || size % t->nb[1])
+        ggml_abort(__FILE__, __LINE__, "packed tensor %s can only be read by rows", t->name);
+    unpack_rows(t, offset / t->nb[1], size / t->nb[1], data);
 }
 
 static struct ggml_backend_buffer *allocate_packed(struct ggml_backend_buffer_type *type,

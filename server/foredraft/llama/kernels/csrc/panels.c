@@ -16,14 +16,13 @@ static inline void move_block(struct block_format format, uint8_t *block, int co
         move(words + (i * PANEL_COLUMNS + column) * 4, plain + format.words_at + i * 4, 4, pack);
 }
 
-static inline void move_tensor(const struct ggml_tensor *weights, uint8_t *plain, bool pack) {
+static inline void move_rows(const struct ggml_tensor *weights, int64_t first, int64_t count,
+                             uint8_t *plain, bool pack) {
     struct block_format format = block_format(weights->type);
     size_t row_bytes = weights->nb[1];
-    for (int64_t row = 0; row < row_count(weights); row++, plain += row_bytes) {
+    for (int64_t row = first; row < first + count; row++, plain += row_bytes) {
         int64_t column = row % weights->ne[1];
         uint8_t *panel = panel_at(weights, row / weights->ne[1], column / PANEL_COLUMNS);
-        // The last panel's spare columns are multiplied too, so they must hold numbers.
-        if (pack && column % PANEL_COLUMNS == 0) memset(panel, 0, panel_bytes(weights));
         for (size_t at = 0; at < row_bytes; at += block_bytes(format))
             move_block(format, panel + at * PANEL_COLUMNS, column % PANEL_COLUMNS, plain + at,
                        pack);
@@ -35,11 +34,14 @@ size_t packed_bytes(const struct ggml_tensor *weights) {
 }
 
 void pack_tensor(struct ggml_tensor *weights, const void *plain) {
-    move_tensor(weights, (uint8_t *)plain, true);
+    // The spare columns of a matrix's last panel are multiplied too, so they must hold numbers.
+    for (int64_t matrix = 0; matrix < weights->ne[2] * weights->ne[3]; matrix++)
+        memset(panel_at(weights, matrix, panels_per_matrix(weights) - 1), 0, panel_bytes(weights));
+    move_rows(weights, 0, row_count(weights), (uint8_t *)plain, true);
 }
 
-void unpack_tensor(const struct ggml_tensor *weights, void *plain) {
-    move_tensor(weights, plain, false);
+void unpack_rows(const struct ggml_tensor *weights, int64_t first, int64_t count, void *plain) {
+    move_rows(weights, first, count, plain, false);
 }
 
 void dequantize_packed_row(const struct ggml_tensor *weights, int64_t matrix, int64_t row,

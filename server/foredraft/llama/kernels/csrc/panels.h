@@ -48,6 +48,6 @@ static inline uint8_t *panel_at(const struct ggml_tensor *weights, int64_t matri
 
 size_t packed_bytes(const struct ggml_tensor *weights);
 void pack_tensor(struct ggml_tensor *weights, const void *plain);
-void unpack_tensor(const struct ggml_tensor *weights, void *plain);
+void unpack_rows(const struct ggml_tensor *weights, int64_t first, int64_t count, void *plain);
 void dequantize_packed_row(const struct ggml_tensor *weights, int64_t matrix, int64_t row,
                            float *out);

@@ -191,7 +191,7 @@ static struct ggml_tensor *with_plain_sources(struct pass *pass, struct ggml_ten
         if (!source || !is_packed(source)) continue;
         struct plain_copy *copy = copy_of(pass, source, ggml_nbytes(storage_of(source)));
         if (!copy) return NULL;
-        unpack_tensor(storage_of(source), copy->data);
+        unpack_rows(storage_of(source), 0, row_count(storage_of(source)), copy->data);
         copy->tensor.data = copy->data + source->view_offs;
         stand_in->tensor.src[i] = &copy->tensor;
     }

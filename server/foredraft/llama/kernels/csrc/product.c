@@ -43,7 +43,8 @@ size_t product_prepared_bytes(const struct ggml_tensor *node) {
 }
 
 size_t product_scratch_bytes(const struct ggml_tensor *node) {
-    return row_count(node) * (sizeof(struct product_row) + sizeof(struct segment)) +
+    return node->src[0]->ne[0] / 32 * sizeof(struct decoded_group) +
+           row_count(node) * (sizeof(struct product_row) + sizeof(struct segment)) +
            (matrix_count(node->src[0]) + 1) * sizeof(int64_t);
 }
 
@@ -145,7 +146,8 @@ static void aim_at_upcoming(const struct ggml_tensor *weights, const struct work
 
 void multiply(const struct step *step, const struct worker *worker) {
     const struct ggml_tensor *weights = step->node->src[0];
-    struct segment *segments = (struct segment *)worker->self->scratch;
+    struct decoded_group *decoded = (struct decoded_group *)worker->self->scratch;
+    struct segment *segments = (struct segment *)(decoded + weights->ne[0] / 32);
     int64_t panels = panels_per_matrix(weights);
     struct queue queue = open_queue(worker, find_segments(step, worker, segments) * panels);
     for (int64_t item; claim(&queue, &item);) {
@@ -153,7 +155,7 @@ void multiply(const struct step *step, const struct worker *worker) {
         int64_t panel = item % panels;
         if (is_packed(weights))
             variant->multiply_panel(weights, panel_at(weights, segment->matrix, panel),
-                                    panel * PANEL_COLUMNS, segment->rows, segment->count);
+                                    panel * PANEL_COLUMNS, segment->rows, segment->count, decoded);
         else
             multiply_plain(weights, segment, panel * PANEL_COLUMNS);
     }

@@ -26,15 +26,27 @@ struct queue open_queue(const struct worker *worker, int64_t items) {
     return queue;
 }
 
+// Takes a quarter of what is left of a share: few atomic operations, and still an even finish.
+static bool take_more(struct queue *queue) {
+    int64_t size = queue->share.end - queue->share.begin;
+    int64_t left = size - atomic_load_explicit(queue->claimed, memory_order_relaxed);
+    if (left <= 0) return false;
+    int64_t wanted = divide_up(left, 4);
+    int64_t first = atomic_fetch_add_explicit(queue->claimed, wanted, memory_order_relaxed);
+    if (first >= size) return false;
+    queue->held = (struct range){queue->share.begin + first,
+                                 queue->share.begin + smaller(first + wanted, size)};
+    return true;
+}
+
 bool claim(struct queue *queue, int64_t *item) {
     const struct worker *worker = queue->worker;
-    for (;;) {
-        *item = queue->share.begin +
-                atomic_fetch_add_explicit(queue->claimed, 1, memory_order_relaxed);
-        if (*item < queue->share.end) return true;
+    while (queue->held.begin == queue->held.end && !take_more(queue)) {
         if (++queue->helped > smaller(NEIGHBOURS_HELPED, worker->threads - 1)) return false;
         turn_to(queue, (worker->thread + queue->helped) % worker->threads);
     }
+    *item = queue->held.begin++;
+    return true;
 }
 
 static bool fetch_ahead(struct member *self) {

@@ -44,7 +44,7 @@ struct queue {
     const struct worker *worker;
     int64_t items;
     int helped;
-    struct range share;
+    struct range share, held;
     atomic_llong *claimed;
 };
 

@@ -1,6 +1,7 @@
 // The functions that are compiled once for each instruction set, from the sources in simd/.
 #pragma once
 
+#include "panels.h"
 #include "step.h"
 
 // 32 activations as signed bytes, with what the weight type needs to cancel its own bias.
@@ -19,10 +20,16 @@ struct product_row {
     float *out;
 };
 
+// 32 weights of each column of a panel, a byte each.
+struct decoded_group {
+    _Alignas(CACHE_LINE) uint32_t steps[8][PANEL_COLUMNS];
+    float factors[2][PANEL_COLUMNS];
+};
+
 struct variant {
     void (*quantize)(int type, const float *in, struct activation_block *out, int64_t blocks);
     void (*multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel, int64_t column,
-                           const struct product_row *rows, int count);
+                           const struct product_row *rows, int count, struct decoded_group *scratch);
     step_function *attend;
     // The step for an element-wise node, or NULL to leave it to ggml.
     step_function *(*rowwise_step)(const struct ggml_tensor *node);

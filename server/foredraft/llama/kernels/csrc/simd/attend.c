@@ -17,7 +17,7 @@
 enum { SUM_VECTORS = LANES == 16 ? 4 : 2, SUM_WIDTH = SUM_VECTORS * DOUBLE_LANES, SUM_QUERIES = 6 };
 
 // Up to this many queries, converting halves again for each beats staging them.
-enum { MOST_UNSTAGED_SCORES = 2, MOST_UNSTAGED_SUMS = 6 };
+enum { MOST_UNSTAGED_SCORES = 2, MOST_UNSTAGED_SUMS = LANES == 16 ? 16 : SUM_QUERIES };
 
 // One tile for some consecutive query heads. Query i is head i / rows of row i % rows.
 struct task {
@@ -65,7 +65,9 @@ INLINE void score_queries(bool staged, const struct task *task, const struct vis
     float *scores = task->scores + (size_t)visit->block * task->queries * CELL_BLOCK;
     float *maxima = task->maxima;
     const struct cells cells = visit->cells;
-    for (int query = visit->first_query, row = 0; query < end; query++) {
+    for (int query = visit->first_query, row = 0, fetched = 0; query < end; query++) {
+        if (staged)
+            fetch_share(&cells, width, &fetched, query - visit->first_query + 1, visit->queries);
         for (int cell = 0; cell < CELL_BLOCK; cell += LANES) {
             floats score = dot_products(staged, &cells, cell, q + query * width, width);
             if (cap != 0) score = splat(cap) * hyperbolic_tangent(score);
@@ -123,8 +125,11 @@ INLINE void add_values(bool staged, int height, const struct task *task, const s
 }
 
 INLINE void sum_queries(bool staged, const struct task *task, const struct visit *visit) {
-    for (int query = visit->first_query, left = visit->queries; left;) {
+    for (int query = visit->first_query, left = visit->queries, fetched = 0; left;) {
         int height = left <= SUM_QUERIES ? left : left < 2 * SUM_QUERIES ? left / 2 : SUM_QUERIES;
+        if (staged)
+            fetch_share(&visit->cells, task->value_width, &fetched, visit->queries - left + height,
+                        visit->queries);
         switch (height) {
         case 1: add_values(staged, 1, task, visit, query); break;
         case 2: add_values(staged, 2, task, visit, query); break;

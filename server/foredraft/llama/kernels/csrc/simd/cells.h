@@ -40,17 +40,23 @@ INLINE doubles read_doubles(bool staged, const struct cells *cells, int cell, in
     return load_widened_halves(halves_of(cells, cell) + i + v * DOUBLE_LANES);
 }
 
+// Staged reads fetch nothing, so their loops do it: all that is due once `done` of `all` is done.
+INLINE void fetch_share(const struct cells *cells, int width, int *fetched, int done, int all) {
+    for (; *fetched * all < done * CELL_BLOCK; ++*fetched)
+        for (int i = 0; i < width; i += HEAD_UNIT)
+            _mm_prefetch(cells->ahead[*fetched] + i * sizeof(uint16_t), _MM_HINT_T1);
+}
+
 static void stage(const struct ggml_tensor *cache, const struct cells *block) {
     const struct cells cells = *block;
     const int64_t size = cache->ne[0], width = round_up(size, HEAD_UNIT);
     if (is_readable_in_place(cache)) {
-        for (int cell = 0; cell < CELL_BLOCK; cell++)
-            for (int64_t unit = 0; unit < width; unit += HEAD_UNIT) {
-                const uint16_t *in = halves_of(&cells, cell) + unit;
-                _mm_prefetch(cells.ahead[cell] + unit * sizeof *in, _MM_HINT_T1);
-                UNROLLED for (int i = 0; i < HEAD_UNIT; i += LANES)
-                    store(staged_at(&cells, cell, unit + i), load_halves(in + i));
-            }
+        for (int cell = 0; cell < CELL_BLOCK; cell++) {
+            const uint16_t *in = halves_of(&cells, cell);
+            for (int64_t unit = 0; unit < width; unit += HEAD_UNIT)
+                UNROLLED for (int64_t i = 0; i < HEAD_UNIT; i += LANES)
+                    store(staged_at(&cells, cell, unit + i), load_halves(in + unit + i));
+        }
         return;
     }
     float *row = cells.stage + CELL_BLOCK * width;

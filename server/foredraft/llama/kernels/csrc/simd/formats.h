@@ -70,9 +70,45 @@ INLINE floats six_bit_field(struct block b, int64_t group, int field) {
 INLINE int parts_per_group(int type) { return type == GGML_TYPE_Q6_K ? 2 : 1; }
 
 INLINE floats weight_scale(int type, struct block b, int64_t group, int part) {
-    if (has_minimum(type)) return six_bit_field(b, group, 0);
     if (type != GGML_TYPE_Q6_K) return half(b, 0);
     int byte = (group & 1) * 2 + part;
     ints top = V(sllv_epi32)(word(b, 48 + (group >> 1)), V(set1_epi32)(24 - 8 * byte));
     return half(b, 0) * V(cvtepi32_ps)(V(srai_epi32)(top, 24));
+}
+
+// Where a tile gets a group of weights: from the panel, or decoded beforehand for all its tiles.
+struct source {
+    bool is_decoded;
+    const struct decoded_group *decoded;
+    const uint8_t *block;
+    int64_t group;
+    int column;
+};
+
+INLINE ints read_weights(int type, struct source s, int vector, int step) {
+    int column = s.column + vector * LANES;
+    if (s.is_decoded) return load_ints(&s.decoded->steps[step][column]);
+    return four_weights(type, block_at(type, s.block, column), s.group, step);
+}
+
+// Factor 0 is the scale. Factor 1 is the second part's scale, or else the minimum.
+INLINE floats read_factor(int type, struct source s, int vector, int factor) {
+    int column = s.column + vector * LANES;
+    if (s.is_decoded) return load(&s.decoded->factors[factor][column]);
+    struct block b = block_at(type, s.block, column);
+    return has_minimum(type) ? six_bit_field(b, s.group, factor)
+                             : weight_scale(type, b, s.group, factor);
+}
+
+INLINE void decode_panel(int type, const uint8_t *panel, int64_t blocks, struct decoded_group *out) {
+    const struct block_format format = block_format(type);
+    for (; blocks; blocks--, panel += block_bytes(format) * PANEL_COLUMNS)
+        for (int group = 0; group < format.weights / 32; group++, out++)
+            for (int column = 0; column < PANEL_COLUMNS; column += LANES) {
+                struct source s = {.block = panel, .group = group, .column = column};
+                UNROLLED for (int step = 0; step < 8; step++)
+                    *(ints *)&out->steps[step][column] = read_weights(type, s, 0, step);
+                UNROLLED for (int factor = 0; factor < 2; factor++)
+                    store(&out->factors[factor][column], read_factor(type, s, 0, factor));
+            }
 }

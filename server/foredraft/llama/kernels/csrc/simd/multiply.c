@@ -45,7 +45,12 @@ INLINE ints add_products(int type, ints partial, ints weights, ints activations)
 
 #endif
 
-enum { SINGLE_TILE_LEAD = 4096 };
+enum {
+    // How far ahead, in bytes, a panel's only tile fetches.
+    SINGLE_TILE_LEAD = 4096,
+    // VNNI leaves ports idle on which a tile decodes almost for free; AVX2 does not.
+    MOST_UNDECODED_ROWS = LANES == 16 ? 18 : TILE_ROWS,
+};
 
 // The tiles of a panel fetch the next one between them, so that memory and arithmetic overlap.
 struct lookahead {
@@ -54,7 +59,8 @@ struct lookahead {
 
 struct tile {
     const uint8_t *panel;
-    int64_t blocks;
+    const struct decoded_group *decoded;
+    int64_t groups;
     int column;
     const struct product_row *rows;
     struct lookahead *lookahead;
@@ -78,7 +84,7 @@ INLINE int32_t bias_of(int type, const struct activation_block *a, int part) {
 #define FOR_TILE(r, v)                                                                             \
     UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 
-INLINE void add_part(int type, int height, const struct block b[], int64_t group, int part,
+INLINE void add_part(int type, int height, struct source source, int part,
                      const struct activation_block *a[], floats totals[][TILE_VECTORS]) {
     const int steps = 8 / parts_per_group(type), stretch = steps_per_stretch(type);
     ints partials[TILE_ROWS][TILE_VECTORS], sums[TILE_ROWS][TILE_VECTORS];
@@ -86,7 +92,7 @@ INLINE void add_part(int type, int height, const struct block b[], int64_t group
         int step = part * steps + i;
         ints weights[TILE_VECTORS];
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            weights[v] = four_weights(type, b[v], group, step);
+            weights[v] = read_weights(type, source, v, step);
         FOR_TILE(r, v) {
             int32_t bias = bias_of(type, a[r], part);
             ints partial = add_products(type, i % stretch ? partials[r][v] : start_stretch(bias),
@@ -103,20 +109,20 @@ INLINE void add_part(int type, int height, const struct block b[], int64_t group
 
     floats scales[TILE_VECTORS];
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        scales[v] = weight_scale(type, b[v], group, part);
+        scales[v] = read_factor(type, source, v, part);
     FOR_TILE(r, v) {
         floats scale = scales[v] * splat(a[r]->scale);
         totals[r][v] = multiply_add(V(cvtepi32_ps)(sums[r][v]), scale, totals[r][v]);
     }
 }
 
-INLINE void add_group(int type, int height, const struct block b[], int64_t group,
+INLINE void add_group(int type, int height, struct source source,
                       const struct activation_block *a[], floats totals[][TILE_VECTORS]) {
     UNROLLED for (int part = 0; part < parts_per_group(type); part++)
-        add_part(type, height, b, group, part, a, totals);
+        add_part(type, height, source, part, a, totals);
     if (!has_minimum(type)) return;
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        floats minimum = six_bit_field(b[v], group, 1);
+        floats minimum = read_factor(type, source, v, 1);
         UNROLLED for (int r = 0; r < height; r++)
             totals[r][v] = V(fnmadd_ps)(minimum, splat(a[r]->sum), totals[r][v]);
     }
@@ -127,7 +133,7 @@ INLINE int lines_per_group(int type) {
     return divide_up(block_bytes(format) * PANEL_COLUMNS / (format.weights / 32), CACHE_LINE);
 }
 
-INLINE void multiply_tile(int type, int height, const struct tile *tile) {
+INLINE void multiply_tile(int type, bool is_decoded, int height, const struct tile *tile) {
     const struct block_format format = block_format(type);
     floats totals[TILE_ROWS][TILE_VECTORS];
     const struct activation_block *a[TILE_ROWS];
@@ -136,19 +142,20 @@ INLINE void multiply_tile(int type, int height, const struct tile *tile) {
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) totals[r][v] = splat(0);
     }
     struct lookahead ahead = *tile->lookahead;
-    const uint8_t *start = tile->panel;
-    for (int64_t left = tile->blocks; left; left--, start += block_bytes(format) * PANEL_COLUMNS) {
-        struct block b[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            b[v] = block_at(type, start, tile->column + v * LANES);
-        _Pragma("GCC unroll 1") for (int64_t group = 0; group < format.weights / 32; group++) {
-            _Pragma("GCC unroll 32") for (int i = 0; i < lines_per_group(type); i++) {
-                _mm_prefetch((const char *)ahead.address, _MM_HINT_T0);
-                ahead.address += ahead.step;
-                __asm__("" : "+r"(ahead.address)); // or each multiple of the step takes a register
-            }
-            add_group(type, height, b, group, a, totals);
-            UNROLLED for (int r = 0; r < height; r++) a[r]++;
+    struct source source = {is_decoded, tile->decoded, tile->panel, 0, tile->column};
+    _Pragma("GCC unroll 1") for (int64_t left = tile->groups; left; left--) {
+        UNROLLED for (int i = 0; i < lines_per_group(type); i++) {
+            _mm_prefetch((const char *)ahead.address, _MM_HINT_T0);
+            ahead.address += ahead.step;
+            __asm__("" : "+r"(ahead.address)); // or each multiple of the step takes a register
+        }
+        add_group(type, height, source, a, totals);
+        UNROLLED for (int r = 0; r < height; r++) a[r]++;
+        if (is_decoded) {
+            source.decoded++;
+        } else if (++source.group == format.weights / 32) {
+            source.group = 0;
+            source.block += block_bytes(format) * PANEL_COLUMNS;
         }
     }
     tile->lookahead->address = ahead.address;
@@ -165,29 +172,48 @@ INLINE void multiply_tile(int type, int height, const struct tile *tile) {
 
 typedef void tile_function(const struct tile *);
 
+#define UP_TO_FOUR(DO, ...)                                                                        \
+    DO(__VA_ARGS__, 1) DO(__VA_ARGS__, 2) DO(__VA_ARGS__, 3) DO(__VA_ARGS__, 4)
 #if TILE_ROWS == 6
-#define EACH_HEIGHT(DO, T) DO(T, 1) DO(T, 2) DO(T, 3) DO(T, 4) DO(T, 5) DO(T, 6)
+#define EACH_HEIGHT(DO, ...) UP_TO_FOUR(DO, __VA_ARGS__) DO(__VA_ARGS__, 5) DO(__VA_ARGS__, 6)
 #else
-#define EACH_HEIGHT(DO, T) DO(T, 1) DO(T, 2) DO(T, 3) DO(T, 4)
+#define EACH_HEIGHT UP_TO_FOUR
 #endif
 #define EACH_TILE(DO)                                                                              \
-    EACH_HEIGHT(DO, Q4_0) EACH_HEIGHT(DO, Q8_0) EACH_HEIGHT(DO, Q4_K) EACH_HEIGHT(DO, Q5_K)        \
-    EACH_HEIGHT(DO, Q6_K)
-#define DEFINE_TILE(T, H)                                                                          \
-    static void tile_##T##_##H(const struct tile *tile) { multiply_tile(GGML_TYPE_##T, H, tile); }
-#define LIST_TILE(T, H) [GGML_TYPE_##T][H] = tile_##T##_##H,
+    EACH_HEIGHT(DO, Q4_0, 0) EACH_HEIGHT(DO, Q8_0, 0)                                             \
+    EACH_HEIGHT(DO, Q4_K, 0) EACH_HEIGHT(DO, Q5_K, 0) EACH_HEIGHT(DO, Q6_K, 0)                     \
+    EACH_HEIGHT(DO, Q4_K, 1) EACH_HEIGHT(DO, Q5_K, 1) EACH_HEIGHT(DO, Q6_K, 1)
+#define DEFINE_TILE(T, DECODED, HEIGHT)                                                            \
+    static void tile_##T##_##DECODED##_##HEIGHT(const struct tile *tile) {                         \
+        multiply_tile(GGML_TYPE_##T, DECODED, HEIGHT, tile);                                       \
+    }
+#define LIST_TILE(T, DECODED, HEIGHT)                                                              \
+    [GGML_TYPE_##T][DECODED][HEIGHT] = tile_##T##_##DECODED##_##HEIGHT,
 
 EACH_TILE(DEFINE_TILE)
-static tile_function *const tile_functions[][TILE_ROWS + 1] = {EACH_TILE(LIST_TILE)};
+static tile_function *const tile_functions[][2][TILE_ROWS + 1] = {EACH_TILE(LIST_TILE)};
+
+// Returns whether it did: for the simple types, reading twice the bytes costs more than decoding.
+static bool decode(int type, const uint8_t *panel, int64_t width, struct decoded_group *out) {
+    switch (type) {
+    case GGML_TYPE_Q4_K: decode_panel(GGML_TYPE_Q4_K, panel, width / 256, out); return true;
+    case GGML_TYPE_Q5_K: decode_panel(GGML_TYPE_Q5_K, panel, width / 256, out); return true;
+    case GGML_TYPE_Q6_K: decode_panel(GGML_TYPE_Q6_K, panel, width / 256, out); return true;
+    default: return false;
+    }
+}
 
 void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel,
-                             int64_t column, const struct product_row *rows, int count) {
+                             int64_t column, const struct product_row *rows, int count,
+                             struct decoded_group *scratch) {
     int bands = divide_up(count, TILE_ROWS);
     int tiles = bands * (PANEL_COLUMNS / TILE_COLUMNS);
+    bool is_decoded = count > MOST_UNDECODED_ROWS && decode(weights->type, panel, weights->ne[0], scratch);
     size_t lead = tiles == 1 ? SINGLE_TILE_LEAD : panel_bytes(weights);
     struct lookahead ahead = {(uintptr_t)panel + lead, divide_up(CACHE_LINE, tiles)};
     struct tile tile = {.panel = panel,
-                        .blocks = weights->ne[0] / block_format(weights->type).weights,
+                        .decoded = scratch,
+                        .groups = weights->ne[0] / 32,
                         .rows = rows,
                         .lookahead = &ahead};
     for (; bands; bands--) {
@@ -195,7 +221,7 @@ void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *p
         for (tile.column = 0; tile.column < PANEL_COLUMNS; tile.column += TILE_COLUMNS) {
             tile.first = column + tile.column;
             tile.count = weights->ne[1] - tile.first;
-            if (tile.count > 0) tile_functions[weights->type][height](&tile);
+            if (tile.count > 0) tile_functions[weights->type][is_decoded][height](&tile);
         }
         tile.rows += height;
         count -= height;

@@ -8,7 +8,7 @@
 #include "../variant.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 
 #ifdef __AVX512VNNI__
 
@@ -107,6 +107,7 @@ INLINE floats exponential(floats x) {
 
 void VARIANT(quantize)(int type, const float *in, struct activation_block *out, int64_t blocks);
 void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel,
-                             int64_t column, const struct product_row *rows, int count);
+                             int64_t column, const struct product_row *rows, int count,
+                             struct decoded_group *scratch);
 step_function VARIANT(attend);
 step_function *VARIANT(rowwise_step)(const struct ggml_tensor *node);
