@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from foredraft.api import messages, operations, responses, webui
+from foredraft.api import messages, operations, rendering, responses, webui
 from foredraft.api.body import BodyMiddleware
 from foredraft.api.call import Call, CallMiddleware
 from foredraft.api.faults import ERROR_RESPONSES, fault_of, fault_response
@@ -23,6 +23,7 @@ _ROUTERS: tuple[APIRouter, ...] = (
     models.router,
     responses.router,
     messages.router,
+    rendering.router,
     loading.router,
     pulling.router,
     recipes.router,

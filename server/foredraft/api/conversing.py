@@ -33,16 +33,18 @@ async def start_reply(
     return await generating.start(request, fields, options, tokenize)
 
 
-async def count_tokens(request: Request, model_name: str, conversation: Conversation) -> int:
+async def prompt_tokens(
+    request: Request, model_name: str, conversation: Conversation
+) -> tuple[int, ...]:
     """Needs only the vocabulary, so it answers at once and loads no weights."""
     tokenizing = Services.of(request).tokenizing
     model = await generating.open_model(request, model_name)
 
-    def count() -> int:
+    def tokenize() -> tuple[int, ...]:
         _check_limits(conversation)
-        return len(tokenizing.prompter(model).prompt(conversation).tokens)
+        return tokenizing.prompter(model).prompt(conversation).tokens
 
-    return await tokenizing.run(count)
+    return await tokenizing.run(tokenize)
 
 
 def _negative_conversation(conversation: Conversation, text: str) -> Conversation:

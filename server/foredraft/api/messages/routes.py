@@ -39,4 +39,5 @@ async def create_message(body: MessagesRequest, request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_message_tokens(body: MessagesRequest, request: Request) -> dict[str, int]:
-    return {"input_tokens": await conversing.count_tokens(request, body.model, body.conversation())}
+    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
+    return {"input_tokens": len(tokens)}

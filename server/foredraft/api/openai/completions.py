@@ -55,11 +55,11 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
     raw, grammar = body.prompts(), body.constraint()
 
     def tokenize(model: OpenModel) -> Prompts:
-        prompts = [PlainPrompt(_tokens(each, model), grammar) for each in raw]
+        prompts = [PlainPrompt(prompt_tokens(each, model), grammar) for each in raw]
         if not generating.wants_guidance(body):
             return Prompts(prompts)
         if body.negative_prompt:
-            return Prompts(prompts, [_tokens(body.negative_prompt, model)] * len(prompts))
+            return Prompts(prompts, [prompt_tokens(body.negative_prompt, model)] * len(prompts))
         # With nothing to steer away from, the second sequence has as little context as it can.
         return Prompts(prompts, [prompt.tokens[-1:] for prompt in prompts])
 
@@ -78,7 +78,7 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
     )
 
 
-def _tokens(prompt: RawPrompt, model: OpenModel) -> tuple[int, ...]:
+def prompt_tokens(prompt: RawPrompt, model: OpenModel) -> tuple[int, ...]:
     if not isinstance(prompt, str):
         generating.check_tokens(prompt, model, "prompt")
         return tuple(prompt)
@@ -117,9 +117,9 @@ class _Choices:
             self._unintroduced.remove(index)
             choice["prompt_token_ids"] = self._reply.prompts[index].tokens
         if index in self._unechoed:
-            prompt_text, prompt_tokens = self._echo(index)
+            prompt_text, echoed = self._echo(index)
             choice["text"] = prompt_text + text
-            tokens = [*prompt_tokens, *tokens]
+            tokens = [*echoed, *tokens]
         if self._logprobs:
             choice["logprobs"] = details.legacy_logprobs(tokens)
         return choice

@@ -1,0 +1,43 @@
+"""vLLM's `/render` routes: a request's prompt as token ids, with no model run.
+
+vllm-router's cache-aware policy matches prefixes on these. Without them it only balances load.
+"""
+
+from fastapi import APIRouter, Request, Response
+
+from foredraft.api import conversing, generating
+from foredraft.api.openai.chat_request import ChatCompletionRequest
+from foredraft.api.openai.completions import CompletionRequest, prompt_tokens
+from foredraft.api.responses.request import ResponsesRequest
+from foredraft.api.services import Services
+from foredraft.api.sse import compact_json
+
+router = APIRouter(tags=["Routers"])
+
+
+@router.post("/v1/chat/completions/render")
+async def render_chat(request: Request, body: ChatCompletionRequest) -> Response:
+    """`{"token_ids": [...]}`."""
+    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
+    return _json({"token_ids": tokens})
+
+
+@router.post("/v1/responses/render")
+async def render_response(request: Request, body: ResponsesRequest) -> Response:
+    """`{"token_ids": [...]}`."""
+    conversation = body.to_conversation(body.offered_tools())
+    return _json({"token_ids": await conversing.prompt_tokens(request, body.model, conversation)})
+
+
+@router.post("/v1/completions/render")
+async def render_completion(request: Request, body: CompletionRequest) -> Response:
+    """A list with one `{"token_ids": [...]}` for each prompt."""
+    raw, model = body.prompts(), await generating.open_model(request, body.model)
+    tokenizing = Services.of(request).tokenizing
+    return _json(
+        await tokenizing.run(lambda: [{"token_ids": prompt_tokens(p, model)} for p in raw])
+    )
+
+
+def _json(body: object) -> Response:
+    return Response(compact_json(body), media_type="application/json")

@@ -1,0 +1,35 @@
+import re
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.api.asking import CHAT, saying
+
+REFERENCE = Path(__file__).parents[2] / "docs" / "metrics.md"
+
+
+def families(server):
+    scraped = text_string_to_metric_families(server.http.get("/metrics").text)
+    return [family for family in scraped if family.name.startswith("foredraft_")]
+
+
+def test_the_reference_lists_exactly_what_is_served(puppet_server):
+    served = {
+        family.name.removeprefix("foredraft_") + ("_total" if family.type == "counter" else "")
+        for family in families(puppet_server)
+    }
+    first_cells = re.findall(r"^\| (`.*?) \|", REFERENCE.read_text(), re.MULTILINE)
+    assert served == set(re.findall(r"`(\w+)`", "".join(first_cells)))
+
+
+def test_a_name_that_a_client_makes_up_becomes_no_label(puppet_server):
+    puppet_server.http.post(CHAT, json=saying("hi", model="made-up"))
+    samples = [sample for family in families(puppet_server) for sample in family.samples]
+    assert {sample.labels["model_name"] for sample in samples} - {"thinker"} == {"small"}
+
+
+def test_a_stream_adds_the_gaps_between_its_steps(puppet_server):
+    name = "foredraft_inter_token_latency_seconds_count"
+    before = puppet_server.metric(name)
+    puppet_server.http.post(CHAT, json=saying("<<one two three>>", stream=True))
+    assert puppet_server.metric(name) == before + 2
