@@ -1,0 +1,38 @@
+// Starts the page, and shows the view that the address names.
+
+import { mountKeyButton } from "./page/key-dialog.js";
+import { mountBanner, mountModelBar } from "./page/model-bar.js";
+import { mountThemeButton } from "./page/theme.js";
+import { startPolling } from "./server/state.js";
+import { chartsView } from "./views/charts.js";
+import { chatView } from "./views/chat.js";
+import { compareView } from "./views/compare.js";
+import { modelsView } from "./views/models.js";
+
+// Views are hidden, never dropped, so a reply or a download goes on while another is looked at.
+const views = new Map([
+  ["#chat", chatView()],
+  ["#compare", compareView()],
+  ["#charts", chartsView()],
+  ["#models", modelsView()],
+]);
+
+function showView() {
+  const current = views.has(location.hash) ? location.hash : "#chat";
+  for (const [address, view] of views) view.hidden = address !== current;
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.hash === current ? "page" : null;
+    if (link.ariaCurrent) document.title = `${link.textContent} · Foredraft`;
+  }
+  window.scrollTo(0, 0);
+  views.get(current).dispatchEvent(new Event("shown"));
+}
+
+document.querySelector("main").append(...views.values());
+mountModelBar(document.querySelector("#model-bar"));
+mountBanner(document.querySelector("#banner"));
+mountKeyButton(document.querySelector("#page-tools"));
+mountThemeButton(document.querySelector("#page-tools"));
+window.addEventListener("hashchange", showView);
+showView();
+startPolling();

@@ -1,0 +1,39 @@
+// The three modes of the settings form, and how they map to a recipe's speculative_config.
+
+const LOOKUPS = ["suffix", "ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v"];
+const HEADS = ["draft-mtp", "draft-eagle3", "draft-dflash", "draft-dspark", "draft-medusa"];
+
+export const MODES = {
+  auto: {
+    label: "Auto (N-gram)",
+    about: "Copies guesses from the prompt and earlier text. Best for edits, tool calls and quoting.",
+    // An MTP head may lie in the model's own file.
+    types: ["auto", ...LOOKUPS, "draft-mtp"],
+  },
+  draft: {
+    label: "Custom Draft Model",
+    about: "A small model or a trained head guesses too. It can help with new text, and takes memory.",
+    types: ["auto", "draft-simple", ...HEADS],
+  },
+  off: { label: "Disabled", about: "Plain decoding: one token a pass.", types: ["none"] },
+};
+
+export function modeOf({ spec_type, draft_model }) {
+  const types = [spec_type].flat();
+  if (types.includes("none")) return "off";
+  const runsDraft = types.some((type) => type === "auto" || type.startsWith("draft-"));
+  return draft_model && runsDraft ? "draft" : "auto";
+}
+
+/** The merge patch that takes `config` to the form's values. What did not change is left out. */
+export function changesFor(config, mode, values) {
+  const wanted = mode === "off" ? { spec_type: "none" } : { ...values };
+  if (mode === "auto") {
+    // With a draft still attached, these types would go on running it.
+    const attached = modeOf({ ...wanted, draft_model: config.draft_model }) === "draft";
+    wanted.draft_model = attached ? null : config.draft_model;
+  }
+  const differs = ([key, value]) => JSON.stringify(value) !== JSON.stringify(config[key]);
+  // The type is always written, or a label such as "mtp" would choose it.
+  return { ...Object.fromEntries(Object.entries(wanted).filter(differs)), spec_type: wanted.spec_type };
+}

@@ -1,0 +1,83 @@
+// Live charts of the chosen model, over every client's requests.
+
+import { CHARTS } from "../charts/speculation-charts.js";
+import { html, showChanged } from "../page/dom.js";
+import { count, duration, percent, plural } from "../page/format.js";
+import { legend, tiles, verdict } from "../reply/figures.js";
+import { onChange, state, statusOf } from "../server/state.js";
+
+export function chartsView() {
+  const activity = html("p.muted");
+  const totals = html("div.totals");
+  const drafters = html("div");
+  const canvases = CHARTS.map(() => html("div.canvas"));
+  const view = html(
+    "section.stack",
+    html("header.intro", html("div", html("h1", "Charts"), activity)),
+    totals,
+    html("div.chart-grid", CHARTS.map((chart, index) => chartCard(chart, canvases[index]))),
+    drafters,
+  );
+
+  function draw() {
+    if (view.hidden || !state.stats) return;
+    const status = statusOf(state.model);
+    const requests = state.stats.recent.filter(
+      (each) => each.model_name === state.model && each.timings.predicted_per_second > 0,
+    );
+    const sentence = activityText(status);
+    showChanged(activity, sentence, () => sentence);
+    showChanged(totals, [status?.totals, status?.info], () => totalsCard(status));
+    showChanged(drafters, status?.totals ?? null, () => drafterTable(status));
+    CHARTS.forEach((chart, index) => {
+      const data = { width: canvases[index].clientWidth, status, requests };
+      showChanged(canvases[index], data, () => chart.draw(data) ?? html("p.empty", chart.empty));
+    });
+  }
+
+  onChange(draw);
+  view.addEventListener("shown", draw);
+  window.addEventListener("resize", draw);
+  return view;
+}
+
+function chartCard(chart, canvas) {
+  const caption = html("figcaption", html("h2", chart.title), html("p.muted", chart.about));
+  return html("figure.card.chart", caption, canvas, legend(chart.legend));
+}
+
+function activityText(status) {
+  if (!status) return "This model has not run since the server started.";
+  const { totals, load } = status;
+  const done = `${plural(totals.requests, "request")} and ${plural(totals.completion_tokens, "token")}`;
+  return `${done} since the server started. Now ${load.running} running, ${load.waiting} waiting.`;
+}
+
+function totalsCard(status) {
+  if (!status?.totals.tokens_per_second) return null;
+  const { tokens_per_second, speculation } = status.totals;
+  const speculating = status.info?.drafters.length !== 0;
+  return html("div.card", tiles(tokens_per_second, speculation), verdict(speculation, speculating));
+}
+
+function drafterTable(status) {
+  const records = Object.entries(status?.totals.speculation.by_drafter ?? {});
+  if (!records.length) return null;
+  const heads = ["Drafter", "Drafts", "Guessed", "Accepted", "Acceptance", "Overhead"];
+  const row = ([name, record]) =>
+    html(
+      "tr",
+      html("th", { scope: "row", "data-source": name }, html("span.swatch"), name),
+      [record.drafts, record.draft_tokens, record.accepted_tokens].map((n) => html("td", count(n))),
+      html("td", percent(record.acceptance_rate)),
+      html("td", duration(record.overhead_ms)),
+    );
+  return html(
+    "div.card.scrolls",
+    html(
+      "table.drafters",
+      html("thead", html("tr", heads.map((text) => html("th", { scope: "col" }, text)))),
+      html("tbody", records.map(row)),
+    ),
+  );
+}
