@@ -1,5 +1,6 @@
-"""Times one draw at a vocabulary of 248,000, on generated rows. Exits 1 if a plain one takes 1 ms.
+"""The CPU time of one draw at a vocabulary of 248,000, on generated rows.
 
+Exits 1 if draws without processors average 1 ms.
 Usage: python benchmarks/sampling.py
 """
 
@@ -53,9 +54,9 @@ def milliseconds(settings, rows, vocabulary, prompt):
     sampler = Sampler(request, 0, vocabulary)
     times = []
     for index in range(DRAWS):
-        start = time.perf_counter()
+        start = time.process_time()
         sampler.draw(rows[index % len(rows)])
-        times.append(1000 * (time.perf_counter() - start))
+        times.append(1000 * (time.process_time() - start))
     return np.mean(times), np.percentile(times, 99)
 
 

@@ -72,6 +72,8 @@ def test_the_ratio_pairs_each_prompt_with_its_baseline():
     assert vars(on.decode_speed) == pytest.approx({"value": 10, "low": 5, "high": 20})
     assert (on.pooled_decode_speed, on.prefill_speed, on.throughput) == (8, 100, 22 / 3.5)
     assert (on.time_to_first_token.median_ms, on.same_text) == (500, 1)
+    assert on.throughput_ratio is None
+    assert summarise(turns, ["off", "on"], "off")[1].throughput_ratio == pytest.approx(6 / 3.5)
 
 
 def test_the_interval_is_students():

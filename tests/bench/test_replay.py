@@ -40,7 +40,17 @@ def test_a_model_drafter_cannot_be_replayed():
 
 
 @pytest.mark.parametrize(
-    "document", [[[4, 0.2], [1, 0.1]], {"models": [{"cost_curve": [[1, 0.1], [4, 0.2]]}]}]
+    "document",
+    [
+        [[4, 0.2], [1, 0.1]],
+        {
+            "default_model": "b",
+            "models": [
+                {"model_name": "a", "load": {"cost_curve": [[1, 9], [4, 9]]}},
+                {"model_name": "b", "load": {"cost_curve": [[1, 0.1], [4, 0.2]]}},
+            ],
+        },
+    ],
 )
 def test_a_curve_loads_from_pairs_or_from_saved_statistics(tmp_path, document):
     (tmp_path / "curve.json").write_text(json.dumps(document), encoding="utf-16")

@@ -23,20 +23,13 @@ def score(data, *options):
 
 
 def test_a_marked_reply_is_told_from_an_unmarked_one(tmp_path, small_model):
+    body = {"model": "small", "prompt": "Once upon a time", "max_tokens": 60, "seed": 1}
     with serve_model(tmp_path, small_model) as server:
-        marked, unmarked = (
-            server.openai()
-            .completions.create(
-                model="small",
-                prompt="Once upon a time",
-                max_tokens=60,
-                seed=1,
-                extra_body={"ignore_eos": True, **fields},
-            )
-            .choices[0]
-            .text
+        replies = [
+            server.http.post("/v1/completions", json={**body, "ignore_eos": True, **fields})
             for fields in ({"watermark": WATERMARK}, {})
-        )
+        ]
+    marked, unmarked = (reply.json()["choices"][0]["text"] for reply in replies)
     recipe = write_recipe(tmp_path, "marked", small_model, sampling={"watermark": WATERMARK})
     result = score(marked.encode(), f"--model={recipe}")
     assert result["watermarked"]

@@ -1,7 +1,7 @@
 """Turns the command line's models, URLs and configurations into targets."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -77,8 +77,6 @@ class Lineup:
 
 def _served_model(server: Server) -> str:
     """Foredraft lists every recipe that it knows, but `default` is the one that it serves."""
-    try:
-        server.get("/models/default")
-    except BenchError:
-        return server.first_model()
-    return "default"
+    with suppress(BenchError, LookupError, TypeError):
+        return str(server.get("/models/default")["id"])
+    return server.first_model()

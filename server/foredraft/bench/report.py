@@ -103,10 +103,14 @@ def _number(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
 
 
+def _times(ratio: float | None) -> str:
+    return f" ({ratio:.2f}x)" if ratio else ""
+
+
 def _estimate(estimate: Estimate | None, style: str) -> str:
     if estimate is None:
         return ""
-    if estimate.low is None or estimate.low == estimate.high:
+    if estimate.low is None or f"{estimate.low:{style}}" == f"{estimate.high:{style}}":
         return format(estimate.value, style)
     return f"{estimate.value:{style}} ({estimate.low:{style}}-{estimate.high:{style}})"
 
@@ -125,8 +129,8 @@ def _positions(result: Result) -> str:
 
 
 _LATENCY: _Columns = {
-    "prefill tok/s": lambda r: _number(r.prefill_speed, ".0f"),
-    "total tok/s": lambda r: _number(r.throughput, ".1f"),
+    "prefill tok/s": lambda r: _number(r.prefill_speed, ".0f") + _times(r.prefill_ratio),
+    "total tok/s": lambda r: _number(r.throughput, ".1f") + _times(r.throughput_ratio),
     "TTFT ms p50/p99": lambda r: _latency(r.time_to_first_token, ".0f"),
     "gap ms p50/p99": lambda r: _latency(r.time_between_tokens, ".1f"),
 }

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from statistics import geometric_mean
 
@@ -41,7 +41,9 @@ class Result:
     pooled_decode_speed: float | None = None
     same_text: float | None = None
     prefill_speed: float | None = None
+    prefill_ratio: float | None = None
     throughput: float | None = None
+    throughput_ratio: float | None = None
     time_to_first_token: Latency | None = None
     time_between_tokens: Latency | None = None
 
@@ -52,10 +54,26 @@ def summarise(turns: Sequence[Turn], labels: Sequence[str], baseline: str) -> li
     for workload in [*workloads, ALL_WORKLOADS] if len(workloads) > 1 else workloads:
         chosen = [turn for turn in turns if workload in (turn.workload, ALL_WORKLOADS)]
         reference = _replies([turn for turn in chosen if turn.label == baseline])
-        for label in labels:
-            if own := [turn for turn in chosen if turn.label == label]:
-                results.append(_result(workload, own, {} if label == baseline else reference))
+        by_label = {
+            label: _result(workload, own, {} if label == baseline else reference)
+            for label in labels
+            if (own := [turn for turn in chosen if turn.label == label])
+        }
+        results += [_compared(result, by_label.get(baseline)) for result in by_label.values()]
     return results
+
+
+def _compared(result: Result, baseline: Result | None) -> Result:
+    """Totals compare only when both sides answered the same requests."""
+    if baseline is None or baseline is result or baseline.requests != result.requests:
+        return result
+    if baseline.failures or result.failures:
+        return result
+    return replace(
+        result,
+        prefill_ratio=share(result.prefill_speed or 0, baseline.prefill_speed or 0),
+        throughput_ratio=share(result.throughput or 0, baseline.throughput or 0),
+    )
 
 
 def drafting_of(parts: Sequence[tuple[Speculation, float]]) -> Drafting | None:

@@ -67,31 +67,22 @@ def served_curve(server: Server, model: str | None = None) -> Curve:
 
 def saved_curve(path: Path) -> Curve:
     """From a list of pairs, or from a saved answer of `/v1/stats`."""
-    document = read_json(path)
-    return _curve_in(
-        {"cost_curve": document} if isinstance(document, list) else document, str(path)
-    )
+    return _curve_in(read_json(path), str(path), None)
 
 
-def _curve_in(document: Any, origin: str, model: str | None = None) -> Curve:
+def _curve_in(document: Any, origin: str, model: str | None) -> Curve:
     try:
-        curve: Curve = TypeAdapter(Curve).validate_python(_find_curve(document, model))
-    except ValidationError as error:
+        if isinstance(document, dict):
+            name = document["default_model"] if model in (None, "default") else model
+            loads = {entry["model_name"]: entry["load"] for entry in document["models"]}
+            document = loads[name]["cost_curve"]
+        curve: Curve = TypeAdapter(Curve).validate_python(document)
+    except (ValidationError, LookupError, TypeError) as error:
         raise BenchError(
-            f"{origin} holds no cost_curve of two or more [rows, seconds] pairs above zero."
+            f"{origin} holds no cost curve: two or more [rows, seconds] pairs above zero, alone or "
+            "in the statistics of a Foredraft server with its model loaded."
         ) from error
     points = dict(curve)
     if 1 not in points or len(points) < len(curve):
         raise BenchError(f"The cost curve of {origin} needs the cost of 1 row, and each row once.")
     return tuple(sorted(curve))
-
-
-def _find_curve(value: Any, model: str | None) -> Any:
-    """The first in the document, unless the named model has its own."""
-    if isinstance(value, dict) and value.get("cost_curve"):
-        return value["cost_curve"]
-    children = list(value.values()) if isinstance(value, dict) else value
-    if not isinstance(children, list):
-        return None
-    children = sorted(children, key=lambda c: not (isinstance(c, dict) and model in c.values()))
-    return next(filter(None, (_find_curve(child, model) for child in children)), None)
