@@ -19,6 +19,7 @@ from foredraft.engine.scheduler import Scheduler, Work
 from foredraft.engine.sequence import Sequence
 from foredraft.engine.turn import Turn
 from foredraft.speculation.kv_memory import KvMemory
+from foredraft.speculation.session import RowReader
 from foredraft.speculation.speculator import DraftingTimes, Speculator
 
 # The longest that a prompt's chunk should keep other requests waiting for their next token.
@@ -137,7 +138,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting or self._events)
 
-    def submit(self, request: GenerationRequest) -> None:
+    def submit(self, request: GenerationRequest, *row_readers: RowReader) -> None:
         max_tokens = self._room_for_answer(request)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
@@ -148,6 +149,7 @@ class Engine:
             for choice in range(request.choices)
         ]
         for sequence in sequences:
+            sequence.session.row_readers += row_readers
             if max_tokens > 0:
                 self._scheduler.waiting.append(sequence)
             else:

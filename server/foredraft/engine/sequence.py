@@ -74,6 +74,8 @@ class Sequence:
         while node is not None and not self.reason:
             negative = None if negative_rows is None else negative_rows[node + 1]
             draw = self._sampler.draw(rows[node + 1], negative)
+            for read in self.session.row_readers:
+                read(rows[node + 1])
             node = draft.child(node, draw.token)
             if node is not None:
                 path.append(node)

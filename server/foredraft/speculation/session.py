@@ -1,6 +1,6 @@
 """One sequence as the drafters see it, and what a drafter is."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -11,6 +11,9 @@ from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.draft import Draft
 
 _HEURISTIC_START = 5
+
+# Is shown the target's row for each token that is drawn. The row is valid only during the call.
+RowReader = Callable[[Logits], None]
 
 
 class Foresight(Protocol):
@@ -55,6 +58,7 @@ class Session:
     sampler: Foresight
     rates: AcceptanceRates
     drafters: Sequence[Drafter]
+    row_readers: list[RowReader] = field(default_factory=list)
 
     # Set before each step: the target's slot, the tokens that the request may still emit, the
     # tokens that the target has yet to compute, and the most guesses that may be sent.
