@@ -27,8 +27,10 @@ class Origin(IntEnum):
     HISTORY = 2
     HINT = 3
     PREDICTION = 4
-    # Just past the place where a copy broke off.
+    # Near the place where a copy broke off: anywhere just past it, or as many tokens past it as
+    # have been written since.
     RESUMED = 5
+    REPLACED = 6
 
 
 @dataclass(slots=True)
@@ -95,7 +97,7 @@ class Matcher:
             if match.position < len(match.corpus)
             and match.corpus.tokens[match.position] != SEPARATOR
         ]
-        self._cursors.sort(key=lambda match: -match.length - 8 * (match.origin == Origin.RESUMED))
+        self._cursors.sort(key=lambda match: -match.length - 8 * (match.origin >= Origin.RESUMED))
         del self._cursors[_MOST_CURSORS:]
         return self._cursors
 
@@ -145,9 +147,9 @@ class Matcher:
                 if position < len(corpus):
                     length = corpus.match_length(position, self._tokens)
                     if length or since <= 2:
-                        found[id(corpus), position] = Match(
-                            corpus, position, length, Origin.RESUMED
-                        )
+                        replaced = position == old.position + since
+                        origin = Origin.REPLACED if replaced else Origin.RESUMED
+                        found[id(corpus), position] = Match(corpus, position, length, origin)
 
     def _look_up(self, found: dict[tuple[int, int], Match]) -> None:
         self._corpus.update_index()
@@ -174,7 +176,7 @@ class Matcher:
 
 
 def _is_copy(match: Match) -> bool:
-    return match.length >= (3 if match.origin == Origin.RESUMED else _COPY_LENGTH)
+    return match.length >= (3 if match.origin >= Origin.RESUMED else _COPY_LENGTH)
 
 
 def _near(old: _Break, place: _Break | Match) -> bool:

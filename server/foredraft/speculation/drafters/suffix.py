@@ -16,7 +16,7 @@ from foredraft.speculation.session import Prices, Session
 _CLASS_STARTS = (0, 1, 2, 3, 4, 6, 8, 12, 20, 40)
 _LONGEST = _CLASS_STARTS[-1]
 # By class: the first estimate for a match that nothing contradicts.
-_PRIORS = (0.25, 0.2, 0.36, 0.5, 0.6, 0.7, 0.8, 0.88, 0.93, 0.97)
+_PRIORS = (0.1, 0.24, 0.48, 0.57, 0.67, 0.77, 0.84, 0.91, 0.965, 0.985)
 # By length: how many more tokens stay in its class, and a match's vote.
 _CLASS_ROOM = [
     next((start - length for start in _CLASS_STARTS if start > length), 1 << 30)
@@ -24,9 +24,15 @@ _CLASS_ROOM = [
 ]
 _VOTES = [max(0.5, length**1.5) for length in range(_LONGEST + 1)]
 # A match of this origin counts as this many tokens longer.
-_HEAD_STARTS = dict.fromkeys(Origin, 0) | {Origin.RESUMED: 2, Origin.PREDICTION: 3, Origin.HINT: 1}
-# By how far the matches agree: a small minority, a minority, a majority, one match, several.
-_SUPPORT = (0.12, 0.35, 0.7, 1.0, 1.25)
+_HEAD_STARTS = dict.fromkeys(Origin, 0) | {
+    Origin.HINT: 1,
+    Origin.PREDICTION: 3,
+    Origin.RESUMED: 1,
+    Origin.REPLACED: 2,
+}
+# By how far the matches agree (a small minority, a minority, a majority, one match, several):
+# the factor on those odds, and the highest first estimate.
+_SUPPORT = ((0.15, 0.1), (0.25, 0.3), (0.5, 0.7), (1.0, 1.0), (1.5, 1.0))
 _ALONE, _UNANIMOUS = 3, 4
 _ALTERNATIVES = 3
 
@@ -141,7 +147,8 @@ def _length(match: Match, depth: int) -> int:
 def _class_of(origin: Origin, length: int, support: int) -> tuple[Hashable, float]:
     """The key of a guess's class, and the first estimate of its acceptance rate."""
     level = bisect_right(_CLASS_STARTS, length) - 1
-    odds = _PRIORS[level] / (1 - _PRIORS[level]) * _SUPPORT[support]
+    factor, highest = _SUPPORT[support]
+    odds = _PRIORS[level] / (1 - _PRIORS[level]) * factor
     # Where a long match came from no longer matters.
     key = f"suffix {origin.name if level < 7 else 'any'} {level} {support}"
-    return key, min(odds / (1 + odds), _SUPPORT[support])
+    return key, min(odds / (1 + odds), highest)

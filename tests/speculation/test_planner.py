@@ -1,0 +1,111 @@
+"""The planner on stated cost curves: one like a GPU's, and one like stock CPU kernels'."""
+
+import random
+
+import pytest
+
+from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.speculation.cost_curve import CostCurve
+from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
+from tests.support.reciter import Reciter
+from tests.support.scripted_model import (
+    FLAT_CURVE,
+    STEEP_CURVE,
+    ScriptedRunner,
+    StatedCurve,
+    babbler,
+    drain,
+    generate,
+    scripted_engine,
+)
+
+FILE = list(range(257, 557))
+CURVES = {"flat": FLAT_CURVE, "steep": STEEP_CURVE}
+
+
+def stated_seconds(runner, curve, skip=0):
+    cost = CostCurve(curve)
+    return sum(cost.seconds(sum(span.rows for span in spans)) for spans in runner.passes[skip:])
+
+
+def speedup(prompt, answer, curve, **config):
+    server = Reciter(curve=curve)
+    server.answer(prompt, answer, speculation=SpeculativeConfig(**config))
+    return len(answer) * curve[0][1] / stated_seconds(server.runner, curve, skip=1)
+
+
+def misleading_text(length):
+    pick = random.Random(0).randrange
+    return [257 + pick(12) for _ in range(length)]
+
+
+@pytest.mark.parametrize("shape", CURVES)
+def test_measured_is_within_three_percent_of_plain_where_drafts_mislead(shape):
+    text = misleading_text(700)
+    assert speedup(text[:300], text[300:], CURVES[shape]) > 0.97
+
+
+def test_a_fixed_length_loses_there_when_rows_are_dear():
+    text = misleading_text(700)
+    assert speedup(text[:300], text[300:], STEEP_CURVE, schedule="fixed", draft_max=4) < 0.6
+
+
+@pytest.mark.parametrize("shape", CURVES)
+def test_measured_comes_close_to_the_best_fixed_length_on_an_edit(shape):
+    answer = [600 if index % 25 == 24 else token for index, token in enumerate(FILE)]
+    fixed = [
+        speedup([*FILE, 10], answer, CURVES[shape], schedule="fixed", draft_max=length)
+        for length in (2, 4, 8, 16, 32)
+    ]
+    assert speedup([*FILE, 10], answer, CURVES[shape]) > 0.9 * max(fixed) > 1.5
+
+
+def test_a_tree_is_sent_only_where_rows_are_cheap():
+    text, trees = misleading_text(500), {}
+    for shape, curve in CURVES.items():
+        server = Reciter(curve=curve)
+        server.answer(text[:300], text[300:])
+        trees[shape] = sum(spans[0].parents is not None for spans in server.runner.passes)
+    assert trees["flat"] > 50
+    assert trees["steep"] == 0
+
+
+def test_heuristic_starts_at_five_and_moves_by_plus_two_or_minus_one():
+    server = Reciter()
+    config = SpeculativeConfig(spec_type="ngram-simple", ngram_size_n=1, schedule="heuristic")
+    answer = [*FILE[:17], *FILE[100:103], *FILE[200:240]]
+    server.answer([*FILE, 10], answer, speculation=config)
+    assert [len(spans[0].guesses) for spans in server.runner.passes[1:7]] == [5, 7, 9, 8, 7, 9]
+
+
+def test_all_running_requests_speculate_in_one_pass():
+    server = Reciter(config=SpeculativeConfig(draft_max=8))
+    for _ in range(4):
+        server.engine.submit(server.request([*FILE, 10], FILE[:100], cache_prompt=False))
+    outcomes = drain(server.engine)
+    assert all(outcome.drafted.accepted_tokens > 60 for outcome in outcomes.values())
+    assert any(sum(bool(span.guesses) for span in spans) == 4 for spans in server.runner.passes)
+
+
+def test_recurrent_spans_are_padded_to_one_length_so_that_the_pass_does_not_split():
+    server = Reciter({"rollback": "snapshot", "snapshot_rows": 9})
+    server.engine.submit(server.request([*FILE[:60], 10], FILE[:60]))
+    server.engine.submit(server.request([*FILE[100:160], 10], FILE[:60]))
+    drain(server.engine)
+    shared = [spans for spans in server.runner.passes if len(spans) == 2 and spans[0].guesses]
+    assert any(spans[1].padding and spans[0].rows == spans[1].rows for spans in shared)
+
+
+@pytest.mark.parametrize(("agrees", "least", "most"), [(True, 2.0, 9.0), (False, 0.97, 1.0)])
+def test_a_draft_model_runs_only_while_it_pays(agrees, least, most):
+    letters, draft_curve = bytes(range(32, 127)), ((1, 0.004), (64, 0.020))
+    target = ScriptedRunner(babbler(letters))
+    small = ScriptedRunner(babbler(letters, salt=0 if agrees else 1), slots=4)
+    drafter = DraftModelDrafter(small, StatedCurve(draft_curve), 257)
+    engine = scripted_engine(target, drafters=[drafter])
+    config, sampling = SpeculativeConfig(spec_type="draft-simple"), SamplingConfig(seed=1)
+    for name in "abc":
+        generate(engine, GenerationRequest(name, tuple(name.encode() * 50), sampling, config, 300))
+    seconds = stated_seconds(target, FLAT_CURVE) + stated_seconds(small, draft_curve)
+    assert least < 900 * FLAT_CURVE[0][1] / seconds < most
