@@ -1,13 +1,15 @@
 """The real engine on a generated model, loaded cheaply and with plans that repeat."""
 
 import itertools
+from dataclasses import replace
 from unittest.mock import patch
 
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import Span
 from foredraft.engine import loading
-from tests.support.scripted_model import StatedCurve
+from tests.support.scripted_model import StatedCurve, collect, drain
 
 OFF = SpeculativeConfig(spec_type="none")
 # A target so slow, and with rows so cheap, that drafting pays on any machine.
@@ -53,3 +55,37 @@ def tiny_request(prompt, speculation=None, temperature=0, **fields):
 def exact(outcome):
     assert outcome.error is None
     return [(token.id, token.logprobs) for token in outcome.tokens]
+
+
+def fixed(spec_type, draft_max=4):
+    return SpeculativeConfig(spec_type=spec_type, schedule="fixed", draft_max=draft_max)
+
+
+def without_speculation(request):
+    """The same request, computed from nothing and token by token."""
+    return replace(request, id=str(next(_ids)), speculation=OFF, cache_prompt=False)
+
+
+def run_together(engine, requests, steps_apart=2):
+    """Each request arrives a few steps after the last. Returns their first choices."""
+    outcomes = {}
+    for request in requests:
+        engine.submit(request)
+        for _ in range(steps_apart):
+            collect(engine.step(), outcomes)
+    drain(engine, outcomes)
+    return [outcomes[request.id, 0] for request in requests]
+
+
+def assert_no_cell_leaks(engine):
+    """Empties the pool, and has llama.cpp fill all of it again."""
+    memory, limits = engine.memory, engine.memory.limits
+    runner = memory.runner
+    assert [runner.held(slot) for slot in range(limits.slots)] == [len(t) for t in memory.tokens]
+    assert engine.cache.running_slots == []
+    assert engine.cache.parked_bytes <= engine.info.prefix_cache_bytes
+    assert engine.cache.make_room(limits.cells)
+    assert not any(runner.held(slot) for slot in range(limits.slots + limits.spare_branches))
+    for start in range(0, limits.cells, limits.batch_rows):
+        runner.decode([Span(0, start, [0] * min(limits.batch_rows, limits.cells - start))])
+    runner.truncate(0, 0)
