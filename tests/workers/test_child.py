@@ -46,12 +46,14 @@ class OneRequestChannel:
         self.reports.append(report)
 
 
-@pytest.mark.parametrize(("streamed", "reports"), [(True, 22), (False, 3)])
-def test_a_step_sends_one_report_and_none_if_nobody_waits_on_it(monkeypatch, streamed, reports):
+@pytest.mark.parametrize(
+    ("streamed", "sharing", "reports"), [(True, 0, 22), (True, 1e9, 3), (False, 0, 3)]
+)
+def test_a_step_sends_one_report_unless_it_can_wait(monkeypatch, streamed, sharing, reports):
     monkeypatch.setattr(child, "_STATUS_SECONDS", 1e9)
     channel = OneRequestChannel(Submit(GenerationRequest("a", (1,)), streamed))
     with pytest.raises(ConnectionResetError):
-        child.StepLoop(CountingEngine(), channel).run()
+        child.StepLoop(CountingEngine(), channel, sharing).run()
     texts = [item[2] for report in channel.reports for item in report if isinstance(item, tuple)]
     assert texts == [str(number) for number in range(20)]
     assert len(channel.reports) == reports

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from foredraft.api import messages, operations, rendering, responses, webui
 from foredraft.api.body import BodyMiddleware
 from foredraft.api.call import Call, CallMiddleware
-from foredraft.api.faults import ERROR_RESPONSES, fault_of, fault_response
+from foredraft.api.faults import ERROR_RESPONSES, fault_response
 from foredraft.api.guard import GuardMiddleware, allowed_origins
 from foredraft.api.management import loading, pulling, recipes, stats
 from foredraft.api.metrics import Metrics
@@ -71,5 +71,4 @@ def _middleware(settings: ServerSettings) -> list[Middleware]:
 
 
 async def _answer(request: Request, error: Exception) -> Response:
-    fault = Call.of(request.scope).fault = fault_of(error)
-    return fault_response(fault, request.scope["path"])
+    return fault_response(Call.of(request.scope).failed(error), request.scope["path"])

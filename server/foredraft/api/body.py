@@ -38,6 +38,7 @@ class BodyMiddleware:
             await self._app(scope, receive, send)
             return
         unread = [clean_json(await self._read(scope, receive))]
+        Call.of(scope).body_bytes = len(unread[0])
         # Every body here is JSON, whatever `curl -d` calls it. The Origin check keeps forms out.
         headers = [header for header in scope["headers"] if header[0] != b"content-type"]
         scope["headers"] = [*headers, (b"content-type", b"application/json")]

@@ -26,10 +26,14 @@ class Call:
     # Unique, unlike `log_id`, which is the client's own X-Request-Id where it sent one.
     id: str
     log_id: str
+    # Sends past the framework's wrappers, which care only about the start of a response.
+    send_body: Send
     # A digest of the caller's API key. Caches are shared only within it.
     cache_scope: str = ""
     status: int = 0
-    fault: Fault | None = None
+    # Only the code is kept: an exception would hold its frames, and they the whole request.
+    error_code: str | None = None
+    body_bytes: int = 0
     client_left: bool = False
     generations: list[Generation] = field(default_factory=list)
 
@@ -43,6 +47,11 @@ class Call:
         self.generations.append(generation)
         if self.client_left:
             generation.cancel()
+
+    def failed(self, error: Exception) -> Fault:
+        fault = fault_of(error)
+        self.error_code = fault.code
+        return fault
 
     def cancel(self) -> None:
         for generation in self.generations:
@@ -60,7 +69,7 @@ class CallMiddleware:
         began = time.monotonic()
         unique = secrets.token_hex(12)
         given = Headers(scope=scope).get("x-request-id", "")
-        call = scope[_KEY] = Call(unique, given if _CLIENT_ID.fullmatch(given) else unique)
+        call = scope[_KEY] = Call(unique, given if _CLIENT_ID.fullmatch(given) else unique, send)
 
         def send_with_id(message: Message) -> Any:
             if message["type"] == "http.response.start":
@@ -75,9 +84,9 @@ class CallMiddleware:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            call.fault = fault_of(error)
+            response = fault_response(call.failed(error), scope["path"])
             if not call.status:
-                await fault_response(call.fault, scope["path"])(scope, receive, send_with_id)
+                await response(scope, receive, send_with_id)
         finally:
             call.cancel()
         # A cancelled generation reports its counts a step later.
@@ -87,7 +96,7 @@ class CallMiddleware:
 
 def _log_call(call: Call, scope: Scope, seconds: float) -> None:
     # Probes, scrapes and the UI's polling would drown everything else.
-    routine = scope["method"] in ("GET", "HEAD") and call.fault is None
+    routine = scope["method"] in ("GET", "HEAD") and call.error_code is None
     level = logging.DEBUG if routine else logging.INFO
     if not _log.isEnabledFor(level):
         return
@@ -98,9 +107,9 @@ def _log_call(call: Call, scope: Scope, seconds: float) -> None:
         "status": call.status,
         "duration_ms": round(1000 * seconds),
     }
-    if call.fault is not None:
+    if call.error_code is not None:
         # The message may quote the request, so only its code is logged.
-        fields["error"] = call.fault.code
+        fields["error"] = call.error_code
     if summaries := [each.summary for each in call.generations if each.summary is not None]:
         fields |= _summary_fields(RequestSummary.combined(summaries))
     _log.log(level, "request", extra={"fields": fields})

@@ -44,7 +44,7 @@ async def prompt_tokens(
         _check_limits(conversation)
         return tokenizing.prompter(model).prompt(conversation).tokens
 
-    return await tokenizing.run(tokenize)
+    return await generating.in_thread(request, tokenize)
 
 
 def _negative_conversation(conversation: Conversation, text: str) -> Conversation:

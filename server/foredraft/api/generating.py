@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from starlette.requests import Request
 
@@ -25,6 +26,8 @@ from foredraft.contracts.requests import GenerationRequest, Guidance
 from foredraft.sampling.grammar import check_grammar
 from foredraft.workers.generation import Inbox
 from foredraft.workers.opening import OpenModel
+
+T = TypeVar("T")
 
 # The engine answers a new request between two steps. Waiting that long makes its refusal an HTTP
 # error; waiting longer would keep headers from a client during a load or another's prefill.
@@ -54,6 +57,10 @@ async def open_model(request: Request, name: str) -> OpenModel:
         if services.phase == "starting" and name in services.pool.served:
             raise OverloadedError(f"Model '{name}' is still being downloaded.") from None
         raise
+
+
+async def in_thread(request: Request, work: Callable[[], T]) -> T:
+    return await Services.of(request).tokenizing.run(work, Call.of(request.scope).body_bytes)
 
 
 def wants_guidance(fields: GenerationFields) -> bool:
@@ -86,7 +93,7 @@ async def start(
             prepared.append((prompt, each))
         return prepared
 
-    prepared = await services.tokenizing.run(prepare)
+    prepared = await in_thread(request, prepare)
     services.pool.check_queue(model.name, len(prepared))
     inbox = Inbox()
     for _, each in prepared:

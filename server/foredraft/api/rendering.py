@@ -9,7 +9,6 @@ from foredraft.api import conversing, generating
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.openai.completions import CompletionRequest, prompt_tokens
 from foredraft.api.responses.request import ResponsesRequest
-from foredraft.api.services import Services
 from foredraft.api.sse import compact_json
 
 router = APIRouter(tags=["Routers"])
@@ -33,10 +32,8 @@ async def render_response(request: Request, body: ResponsesRequest) -> Response:
 async def render_completion(request: Request, body: CompletionRequest) -> Response:
     """A list with one `{"token_ids": [...]}` for each prompt."""
     raw, model = body.prompts(), await generating.open_model(request, body.model)
-    tokenizing = Services.of(request).tokenizing
-    return _json(
-        await tokenizing.run(lambda: [{"token_ids": prompt_tokens(p, model)} for p in raw])
-    )
+    prompts = await generating.in_thread(request, lambda: [prompt_tokens(p, model) for p in raw])
+    return _json([{"token_ids": tokens} for tokens in prompts])
 
 
 def _json(body: object) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import gc
 import logging
 import signal
 import socket
@@ -140,6 +141,9 @@ class _Run:
         except Exception:
             self._stopping.set()
             raise
+        # What exists now lasts, and a full collection over it would stall every stream.
+        gc.collect()
+        gc.freeze()
         self._services.phase = "serving"
         _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from foredraft.api.call import Call
-from foredraft.api.faults import Fault, fault_of, openai_error
+from foredraft.api.faults import Fault, openai_error
 
 # Escaping all but ASCII keeps U+2028 and its kin from splitting a line in any client.
 compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -53,6 +53,7 @@ class EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call.of(scope)
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        send = call.send_body
         interval = scope["app"].state.services.settings.heartbeat_interval
         beating = asyncio.create_task(self._beat(send, interval))
         last = b""
@@ -64,8 +65,7 @@ class EventStream(Response):
                     self._quiet = False
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         except Exception as error:
-            call.fault = fault_of(error)
-            last = self._on_error(call.fault)
+            last = self._on_error(call.failed(error))
         finally:
             beating.cancel()
         await send({"type": "http.response.body", "body": last})

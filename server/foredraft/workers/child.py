@@ -17,7 +17,7 @@ import time
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
 from foredraft.contracts.events import Delta, Failed
-from foredraft.contracts.model import ModelEngine
+from foredraft.contracts.model import EngineInfo, ModelEngine
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
@@ -37,6 +37,9 @@ _log = logging.getLogger("foredraft.model")
 
 # How stale the gauges may get. These reports also show the server that the steps go on.
 _STATUS_SECONDS = 0.5
+# Waking the server costs far more than what it then does for a token. Where it has no core of its
+# own, steps this close together share a report.
+_SHARING_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
 
 
@@ -63,13 +66,16 @@ class Channel:
 class StepLoop:
     """Sends at most one report a step, and none for a step that nobody is waiting on."""
 
-    def __init__(self, engine: ModelEngine, channel: Channel) -> None:
+    def __init__(self, engine: ModelEngine, channel: Channel, sharing_seconds: float) -> None:
         self._engine = engine
         self._channel = channel
         self._outbox: list[ReportItem] = []
         # The unfinished choices of each unstreamed request.
         self._unstreamed: dict[str, int] = {}
         self._status_due = 0.0
+        self._sharing_seconds = sharing_seconds
+        self._reported_at = 0.0
+        self._awaited = False
 
     def run(self) -> None:
         while True:
@@ -98,18 +104,22 @@ class StepLoop:
                 self._unstreamed[request.id] = request.choices
 
     def _step(self) -> None:
-        awaited = ended = False
+        began, ended = time.monotonic(), False
         for event in self._engine.step():
             self._outbox.append(pack(event))
             if isinstance(event, Delta):
-                awaited = awaited or event.request_id not in self._unstreamed
+                self._awaited = self._awaited or event.request_id not in self._unstreamed
                 continue
             ended = True
             left = self._unstreamed.pop(event.request_id, 1) - 1
             if left and not isinstance(event, Failed):
                 self._unstreamed[event.request_id] = left
-        status = ended or time.monotonic() >= self._status_due
-        if status or awaited:
+        now = time.monotonic()
+        status = ended or now >= self._status_due
+        next_step_ends = now + (now - began)
+        if status or (
+            self._awaited and next_step_ends >= self._reported_at + self._sharing_seconds
+        ):
             self._report(status=status)
 
     def _report(self, *, status: bool) -> None:
@@ -117,7 +127,7 @@ class StepLoop:
             self._outbox.insert(0, self._engine.load())
             self._status_due = time.monotonic() + _STATUS_SECONDS
         self._channel.send(self._outbox)
-        self._outbox = []
+        self._outbox, self._awaited, self._reported_at = [], False, time.monotonic()
 
 
 def _follow_the_server() -> None:
@@ -134,6 +144,11 @@ def _follow_the_server() -> None:
         # When memory runs out, the kernel should take a model and leave the server to say so.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
             score.write("1000")
+
+
+def _fills_every_core(info: EngineInfo) -> bool:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return info.gpu_layers == 0 and info.threads >= cores
 
 
 def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
@@ -157,7 +172,7 @@ def _serve(channel: Channel) -> None:
         return
     channel.send(Ready(engine.info, engine.load()))
     try:
-        StepLoop(engine, channel).run()
+        StepLoop(engine, channel, _SHARING_SECONDS if _fills_every_core(engine.info) else 0).run()
     except ConnectionError:
         raise
     except Exception as error:

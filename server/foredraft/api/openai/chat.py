@@ -10,11 +10,13 @@ from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.openai.envelope import Json
 from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.reply import Reply, ReplyStep, WholeChoice
-from foredraft.api.sse import EventStream
+from foredraft.api.sse import EventStream, compact_json
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, ReplyPart
 from foredraft.contracts.events import Token
 
 router = APIRouter(tags=["OpenAI"])
+
+_CONTENT_CHOICE = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 
 
 @router.post("/v1/chat/completions")
@@ -44,10 +46,15 @@ class _Choices:
     def opening(self, index: int) -> Json:
         return self._choice(index, "delta", {"role": "assistant", "content": ""}, (), None)
 
-    def step(self, step: ReplyStep) -> Json | None:
-        if not (step.parts or step.finish or self._logprobs or self._sources or self._ids):
-            return None
-        return self._choice(step.choice, "delta", _delta(step.parts), step.tokens, step.finish)
+    def step(self, step: ReplyStep) -> str | None:
+        index, parts, tokens, finish, _ = step
+        if not (finish or self._logprobs or self._sources or self._ids):
+            if not parts:
+                return None
+            if len(parts) == 1 and isinstance(parts[0], ContentText):
+                # Nearly every step ends here, on caches that the model's pass has just emptied.
+                return _CONTENT_CHOICE % (index, compact_json(parts[0].text))
+        return compact_json(self._choice(index, "delta", _delta(parts), tokens, finish))
 
     def whole(self, index: int, choice: WholeChoice) -> Json:
         said = choice.message

@@ -14,7 +14,7 @@ from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.prompts import PlainPrompt, Prompts
 from foredraft.api.reply import Reply, ReplyStep
-from foredraft.api.sse import EventStream
+from foredraft.api.sse import EventStream, compact_json
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Token
@@ -100,11 +100,11 @@ class _Choices:
         each = body.n or 1
         self._unechoed = {i: raw[i // each] for i in range(reply.choices)} if body.echo else {}
 
-    def step(self, step: ReplyStep) -> Json | None:
+    def step(self, step: ReplyStep) -> str | None:
         text = "".join([part.text for part in step.parts if isinstance(part, ContentText)])
         if not (text or step.finish or self._logprobs or self._sources or self._ids):
             return None
-        return self.choice(step.choice, text, step.tokens, step.finish)
+        return compact_json(self.choice(step.choice, text, step.tokens, step.finish))
 
     def choice(self, index: int, text: str, tokens: Sequence[Token], finish: str | None) -> Json:
         details = self._details[index]

@@ -45,20 +45,19 @@ async def chunks(
     reply: Reply,
     head: Json,
     opening: Sequence[Json],
-    choice_of: Callable[[ReplyStep], Json | None],
+    choice_of: Callable[[ReplyStep], str | None],
     *,
     include_usage: bool,
 ) -> AsyncGenerator[bytes, None]:
-    """The figures ride on the last chunk: the usage chunk if there is one, else the last finish."""
+    """`choice_of` gives a step's choice as JSON, or None if there is nothing to tell.
+
+    The figures ride on the last chunk: the usage chunk if there is one, else the last finish.
+    """
     start = f'data: {compact_json(head)[:-1]},"choices":['
     end = '],"usage":null}\n\n' if include_usage else "]}\n\n"
 
-    def chunk(choice: Json) -> bytes:
-        return f"{start}{compact_json(choice)}{end}".encode()
-
-    def last_chunk(choice: Json | None, extra: Json) -> bytes:
-        choices = compact_json(choice) if choice else ""
-        return f"{start}{choices}],{compact_json(extra)[1:]}\n\n".encode()
+    def last_chunk(choice: str | None, extra: Json) -> bytes:
+        return f"{start}{choice or ''}],{compact_json(extra)[1:]}\n\n".encode()
 
     for first in opening:
         yield event(head | first | ({"usage": None} if include_usage else {}))
@@ -67,7 +66,7 @@ async def chunks(
         if not reply.unfinished and not include_usage:
             yield last_chunk(choice, figures(reply.summary))
         elif choice is not None:
-            yield chunk(choice)
+            yield f"{start}{choice}{end}".encode()
     if include_usage:
         summary = reply.summary
         yield last_chunk(None, {"usage": usage(summary), **figures(summary)})
