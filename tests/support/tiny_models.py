@@ -26,6 +26,8 @@ _NOISE = {
     "pangu-embedded": 2.9,
 }
 ARCHITECTURES = tuple(_NOISE)
+# Only a target for its own kind of head.
+_NOISE["gemma4"] = 2.0
 WIDTH, HEADS, HEAD_WIDTH, LAYERS, WINDOW = 64, 2, 64, 4, 24
 # The residual stream's parts.
 CONSTANT, WORD, CONTEXT = 0, slice(1, 1 + len(WORD_IDS)), slice(WIDTH // 2, WIDTH)
@@ -114,7 +116,7 @@ def tiny_model(architecture, seed=0, wandering=1.0):
     output = word_output(1)
     output[:, CONTEXT] = model.noise(SIZE, WIDTH // 2, scale=_NOISE[architecture] * wandering)
     # Gemma scales its embeddings up by this much.
-    embedding /= np.sqrt(WIDTH) if architecture == "gemma3" else 1
+    embedding /= np.sqrt(WIDTH) if architecture.startswith("gemma") else 1
     model.add(token_embd=embedding, output_norm=np.ones(WIDTH), output=output)
     for layer in range(LAYERS):
         _LAYERS[architecture](model, layer)
@@ -134,6 +136,16 @@ def transformer_metadata(layers):
         "attention.layer_norm_rms_epsilon": 1e-6,
         "rope.dimension_count": HEAD_WIDTH,
         "rope.freq_base": 10000.0,
+    }
+
+
+def gemma4_metadata(layers):
+    return {
+        "attention.sliding_window": WINDOW,
+        "attention.sliding_window_pattern": [True, False] * (layers // 2),
+        "attention.key_length_swa": HEAD_WIDTH,
+        "attention.value_length_swa": HEAD_WIDTH,
+        "embedding_length_per_layer_input": 0,
     }
 
 
@@ -233,6 +245,14 @@ def _gemma3(model, layer):
     model.add(f"blk.{layer}.", post_attention_norm=1.5 * small, post_ffw_norm=small)
 
 
+def _gemma4(model, layer):
+    _gemma3(model, layer)
+    model.metadata |= gemma4_metadata(LAYERS)
+    # Its attention scores are not scaled down.
+    model.add(f"blk.{layer}.", attn_q_norm=np.full(HEAD_WIDTH, 0.25))
+    model.add(rope_freqs=np.ones(HEAD_WIDTH // 2))
+
+
 def _qwen35(model, layer):
     model.metadata["rope.dimension_sections"] = [11, 11, 10, 0]
     _add_delta_net(model, layer)
@@ -280,6 +300,7 @@ _LAYERS = {
     "qwen3next": _qwen3next,
     "mamba": _mamba,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "qwen3moe": _qwen3moe,
     "pangu-embedded": _pangu,
 }

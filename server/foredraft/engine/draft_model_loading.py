@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from foredraft.contracts.runner import Runner
 from foredraft.engine.draft_site import DraftSite
 from foredraft.engine.placement import Wishes, place
 from foredraft.engine.pricing import measure_curve
+from foredraft.engine.static_runner import StaticRunner, needs_static_shapes
 from foredraft.llama.runner import LlamaRunner
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from foredraft.speculation.session import Drafter
@@ -17,18 +19,21 @@ def load_draft_model(site: DraftSite) -> Drafter:
         update={"ctx_size": None, "flash_attn": target.settings.flash_attn}
     )
     gpu_layers = recipe.speculative_config.draft_gpu_layers
-    wishes = Wishes(options, site.devices, gpu_layers, 0, most_context=context_size)
+    static = bool(site.devices) and gpu_layers != 0 and needs_static_shapes(options, site.devices)
+    wishes = Wishes(options, site.devices, gpu_layers, 0, static, most_context=context_size)
     placement = place(site.path, wishes)
     model = placement.load()
     check_same_vocabulary(target.model.vocabulary, model.vocabulary, site.path.name)
     settings = replace(
         placement.settings,
-        slots=options.parallel,
+        slots=1 if static else options.parallel,
         spare_branches=0,
         threads=target.settings.threads,
         batch_threads=target.settings.batch_threads,
     )
-    runner = LlamaRunner(model, settings)
+    runner: Runner = LlamaRunner(model, settings)
+    if static:
+        runner = StaticRunner(runner, site.path.name)
     if placement.fit.context_size < context_size:
         site.degraded.append(
             f"The draft model holds only {placement.fit.context_size} tokens of context; "

@@ -166,8 +166,7 @@ class PrefixCache:
     def _park(self, entry: _Entry) -> None:
         memory = self._memory
         if entry.worth_parking and len(memory.tokens[entry.slot]) >= _SHORTEST_PARKED:
-            size = memory.runner.state_size(entry.slot)
-            size += sum(point.state.size for point in memory.checkpoints[entry.slot])
+            size = memory.saved_bytes(entry.slot)
             if self._make_parking_room(size, entry.priority):
                 entry.parked = memory.save(entry.slot)
                 self._vacate(entry)

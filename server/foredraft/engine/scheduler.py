@@ -63,6 +63,8 @@ class Scheduler:
         for lane in sequence.lanes:
             self._cache.release(lane.slot, keep=keep, must_park=preempted)
             lane.slot = -1
+        if preempted:
+            sequence.session.slot = -1
 
     def _pending(self, lane: Lane) -> int:
         return len(lane.tokens) - len(self._memory.tokens[lane.slot])
@@ -127,6 +129,7 @@ class Scheduler:
                 lane.tokens, request.scope, reuse=reuse, siblings=siblings
             )
         self.running.append(sequence)
+        sequence.session.slot = sequence.lanes[0].slot
         if resumed:
             return
         main = sequence.lanes[0]

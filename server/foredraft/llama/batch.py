@@ -6,8 +6,14 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.runner import Span
+
+# [rows, width]: what a model's layers made of each token.
+Features = NDArray[np.float32]
+
+_ROPE_SECTIONS = 4
 
 
 def _pointer(array: np.ndarray[Any, Any], element: Any) -> Any:
@@ -17,7 +23,7 @@ def _pointer(array: np.ndarray[Any, Any], element: Any) -> Any:
 class Batch:
     def __init__(self, rows: int, slots_per_row: int) -> None:
         self._tokens = np.zeros(rows, np.int32)
-        self._positions = np.zeros(rows, np.int32)
+        self._positions = np.zeros(_ROPE_SECTIONS * rows, np.int32)
         self._counting = np.arange(rows, dtype=np.int32)
         self._slot_counts = np.ones(rows, np.int32)
         self._slots = np.zeros((rows, slots_per_row), np.int32)
@@ -48,6 +54,18 @@ class Batch:
         self._outputs[last_certain : last_certain + span.output_rows] = 1
         self.native.n_tokens = end
         return first
+
+    def with_features(self, features: Features, *, tokens: bool) -> llama_cpp.llama_batch:
+        """This batch with a row of `features` beside each token, or in its place."""
+        native = llama_cpp.llama_batch.from_buffer_copy(self.native)
+        native.embd = _pointer(features, ctypes.c_float)  # type: ignore[assignment]
+        if not tokens:
+            native.token = None  # type: ignore[assignment]
+            # Without tokens, M-RoPE reads a position for each section, one section after another.
+            rows = native.n_tokens
+            sections = self._positions[: _ROPE_SECTIONS * rows].reshape(_ROPE_SECTIONS, rows)
+            sections[1:-1], sections[-1] = sections[0], 0
+        return native
 
     def place(self, row: int, position: int, slots: Sequence[int]) -> None:
         """Moves a row to its place in a tree."""

@@ -30,6 +30,11 @@ class Contents:
         return any(name.startswith("blk.0.") for name in self.tensor_bytes)
 
     @property
+    def is_dspark(self) -> bool:
+        """DSpark shares DFlash's architecture, and adds a Markov head."""
+        return "markov_w1.weight" in self.tensor_bytes
+
+    @property
     def mtp_bytes(self) -> int:
         """The size of the MTP layers; 0 where there are none."""
         names = [name for name in self.tensor_bytes if name.endswith(".nextn.eh_proj.weight")]

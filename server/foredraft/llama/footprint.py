@@ -1,6 +1,7 @@
 """How much memory a model and its context will take, found without allocating any."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,12 +17,19 @@ _COMPUTE = re.compile(r"(\S+) compute buffer size =\s*([\d.]+) MiB")
 
 
 class Footprint:
-    def __init__(self, path: Path) -> None:
-        self.model = LlamaModel(path, dry_run=True)
+    def __init__(
+        self,
+        path: Path,
+        open_context: Callable[[LlamaModel, ContextSettings], LlamaRunner] = LlamaRunner,
+        *,
+        load_mtp: bool = False,
+    ) -> None:
+        self.model = LlamaModel(path, load_mtp=load_mtp, dry_run=True)
+        self._open_context = open_context
 
     def context_bytes(self, settings: ContextSettings) -> int:
         with library.transcript() as lines:
-            LlamaRunner(self.model, settings).close()
+            self._open_context(self.model, settings).close()
         caches = [_CACHE.search(line) for line in lines if "buffer size" not in line]
         compute = dict(found.groups() for line in lines if (found := _COMPUTE.search(line)))
         sizes = [*(found[1] for found in caches if found), *compute.values()]

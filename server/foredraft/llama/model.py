@@ -42,6 +42,10 @@ class LlamaModel:
         self.vocabulary = LlamaVocabulary(self.native)
         self.weight_bytes: int = llama_cpp.llama_model_size(self.native)
         self.layers: int = llama_cpp.llama_model_n_layer(self.native)
+        self.all_layers: int = self.layers + llama_cpp.llama_model_n_layer_nextn(self.native)
+        self.width: int = llama_cpp.llama_model_n_embd(self.native)
+        # Of the last hidden state, which hyper-connections make wider than a layer's input.
+        self.hidden_width: int = llama_cpp.llama_model_n_embd_out(self.native)
         self.trained_context: int = llama_cpp.llama_model_n_ctx_train(self.native)
         self.window: int = llama_cpp.llama_model_n_swa(self.native)
         self.recurrent = bool(

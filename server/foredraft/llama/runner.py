@@ -112,25 +112,34 @@ class LlamaRunner:
         llama_cpp.llama_set_n_threads(self.native, threads, batch_threads)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
+        self._open_batch(spans)
+        spare = self.limits.slots
+        for span in spans:
+            first = self._batch.add(span)
+            if span.parents is not None:
+                spare = self._branch(span, span.parents, first, spare)
+        try:
+            return self._run(self._batch.native, spans)
+        except ModelFailedError:
+            self._branches.clear()
+            for branch in range(self.limits.slots, spare):
+                self._remove(branch, 0)
+            raise
+
+    def _open_batch(self, spans: Sequence[Span]) -> None:
         outputs = sum(span.output_rows for span in spans)
         rows = sum(span.rows for span in spans)
         if rows > self.limits.batch_rows or outputs > self.limits.output_rows:
             # llama.cpp would abort.
             raise ModelFailedError(f"A pass of {rows} rows and {outputs} outputs is too large.")
         self._batch.clear()
-        spare = self.limits.slots
-        for span in spans:
-            first = self._batch.add(span)
-            if span.parents is not None:
-                spare = self._branch(span, span.parents, first, spare)
-        status = llama_cpp.llama_decode(self.native, self._batch.native)
-        if status != 0:
-            self._branches.clear()
-            for branch in range(self.limits.slots, spare):
-                self._remove(branch, 0)
+
+    def _run(self, batch: llama_cpp.llama_batch, spans: Sequence[Span]) -> Logits:
+        if status := llama_cpp.llama_decode(self.native, batch):
             raise ModelFailedError(
                 f"llama.cpp failed to decode ({status}): {library.take_errors()}"
             )
+        outputs = sum(span.output_rows for span in spans)
         if not outputs:
             llama_cpp.llama_synchronize(self.native)
             return np.empty((0, self.model.vocabulary.size), np.float32)

@@ -35,6 +35,8 @@ class Follower(Protocol):
 
     def share(self, source: int, target: int, length: int) -> None: ...
 
+    def saved_bytes(self, slot: int) -> int: ...
+
     def save(self, slot: int) -> Sequence[State]: ...
 
     def restore(self, slot: int, states: Sequence[State]) -> None: ...
@@ -156,6 +158,11 @@ class KvMemory:
         self._ledger.share(source, target, length)
         for follower in self.followers:
             follower.share(source, target, length)
+
+    def saved_bytes(self, slot: int) -> int:
+        """The size of what `save` would return."""
+        size = self.runner.state_size(slot) + sum(p.state.size for p in self.checkpoints[slot])
+        return size + sum(follower.saved_bytes(slot) for follower in self.followers)
 
     def save(self, slot: int) -> SavedSlot:
         return SavedSlot(

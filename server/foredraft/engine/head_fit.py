@@ -1,0 +1,78 @@
+"""Checks that a trained head fits its target. llama.cpp aborts, or reads out of bounds, if not."""
+
+from foredraft.llama.contents import Contents
+from foredraft.llama.head_runner import mask_token, tapped_layers
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.taps import HIDDEN, MTP_ARCHITECTURES, Tap, missing_tap
+
+ASSISTANT = "gemma4-assistant"
+_SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")
+
+
+def taps_for(kind: str, head: LlamaModel, target: LlamaModel) -> list[Tap]:
+    if kind == "draft-mtp":
+        return [HIDDEN]
+    layers = tapped_layers(head)
+    if kind == "draft-eagle3":
+        return [HIDDEN if layer == target.layers else layer for layer in layers]
+    return [*layers]
+
+
+def misfit(kind: str, contents: Contents, head: LlamaModel, target: LlamaModel) -> str | None:
+    """Why the head cannot run on this target, if it cannot."""
+    check = {"draft-mtp": _mtp_misfit, "draft-eagle3": _eagle3_misfit}.get(kind, _block_misfit)
+    if reason := check(contents, head, target) or missing_tap(target, taps_for(kind, head, target)):
+        return reason
+    if head.vocabulary.size != target.vocabulary.size:
+        return (
+            f"its vocabulary has {head.vocabulary.size} tokens, and the target's has "
+            f"{target.vocabulary.size}"
+        )
+    if "d2t" in contents.tensor_bytes and "output.weight" not in contents.tensor_bytes:
+        return "it has a reduced vocabulary, but no output layer for it"
+    return None
+
+
+def _other_width(expected: int, actual: int) -> str | None:
+    if expected == actual:
+        return None
+    return f"it was made for a hidden size of {expected}, and the target's is {actual}"
+
+
+def _mtp_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> str | None:
+    own, architecture = contents.architecture, target.vocabulary.architecture
+    if own == ASSISTANT and architecture == "gemma4":
+        for key in _SHARED_CELL_KEYS:
+            expected = head.vocabulary.metadata(f"{own}.{key}")
+            if expected != target.vocabulary.metadata(f"{architecture}.{key}"):
+                return f"it reads the target's KV cache, and their {key} differ"
+    elif own != architecture:
+        return f"it is a {own} head, and the target is a {architecture} model"
+    elif own not in MTP_ARCHITECTURES:
+        return f"llama.cpp cannot run the MTP layers of a {own} model"
+    return _other_width(head.hidden_width, target.hidden_width)
+
+
+def _eagle3_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> str | None:
+    if head.layers != 1:
+        return f"it has {head.layers} layers, and llama.cpp runs EAGLE-3 with one"
+    widths = [int(head.vocabulary.metadata("eagle3.target_hidden_size") or 0)]
+    if not {"token_embd.weight", "output.weight"} <= contents.tensor_bytes.keys():
+        widths.append(head.width)
+    if target.layers in tapped_layers(head) and target.hidden_width != target.width:
+        return _other_width(widths[0], target.hidden_width)
+    return next(filter(None, (_other_width(width, target.width) for width in widths)), None)
+
+
+def _block_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> str | None:
+    dspark = contents.is_dspark
+    if not dspark and any(n.startswith(("selector_", "lilicorr")) for n in contents.tensor_bytes):
+        return "it is a DFlash2 or LiliCorr head, and only DFlash and DSpark are supported"
+    if not tapped_layers(head):
+        return "it names no target_layers"
+    if mask_token(head) is None:
+        return "its vocabulary has no mask token"
+    block = head.vocabulary.metadata("dflash.block_size")
+    if (dspark and block is None) or int(block or 2) < 2:
+        return "its block_size is missing, or below 2"
+    return _other_width(head.width, target.width)

@@ -1,0 +1,75 @@
+"""Reads what a target's layers made of each row of its last pass."""
+
+from collections.abc import Sequence
+
+import llama_cpp
+import numpy as np
+
+from foredraft.llama import library
+from foredraft.llama.batch import Features
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.runner import LlamaRunner
+
+# llama.cpp cannot be asked which graphs offer what: it aborts, or leaves the buffer unwritten.
+# These lists follow src/models/ at the pinned commit (t_layer_inp, t_h_nextn and graph_mtp).
+_LAYER_INPUTS = frozenset({
+    "bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "flint", "gemma4", "gpt-oss", "granite",
+    "granite_swa", "granitehybrid", "granitemoe", "graniteswitch", "hunyuan-dense", "hunyuan_vl",
+    "k2-horizon", "lfm2", "lfm2moe", "lfm3", "llama", "maion-coder", "mimo2", "minicpm",
+    "minimax-01", "minimax-m2", "minimax-m3", "mistral-large4", "muse-glimmer", "muse-spark",
+    "nanbeige", "nemotron_h", "nemotron_h_moe", "qwen3", "qwen35", "qwen35moe", "qwen3moe",
+    "qwen3next", "qwen3vl", "qwen4exp", "ricursive", "sensenova_u1", "zaya1",
+})  # fmt: skip
+# These also offer the last layer's output, as the input of a layer after it.
+_LAST_LAYER_OUTPUT = frozenset(
+    {"deepseek4", "mimo2", "minimax-m3", "mistral-large4", "nemotron_h", "nemotron_h_moe"}
+)
+MTP_ARCHITECTURES = frozenset({
+    "bailingmoe3", "cohere2moe", "deepseek2", "deepseek32", "deepseek4", "glm-dsa", "glm4moe",
+    "glm5-next", "hy_v3", "mellum", "mimo2", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next",
+    "qwen4exp", "step35", "xing4_0",
+})  # fmt: skip
+_HIDDEN_STATE = MTP_ARCHITECTURES | {"gemma4", "gpt-oss", "nemotron_h"}
+
+# In a list of taps: the last hidden state, in place of a layer's input.
+HIDDEN = None
+Tap = int | None
+
+
+def missing_tap(model: LlamaModel, taps: Sequence[Tap]) -> str | None:
+    """Why the model cannot supply these features, if it cannot."""
+    architecture = model.vocabulary.architecture
+    for tap in taps:
+        if architecture not in (_HIDDEN_STATE if tap is HIDDEN else _LAYER_INPUTS):
+            what = "last hidden state" if tap is HIDDEN else "layers"
+            return f"llama.cpp cannot tap the {what} of a {architecture} model"
+        if tap is not None and not 0 <= tap < model.layers + (architecture in _LAST_LAYER_OUTPUT):
+            return f"it reads layer {tap}, and the target has layers 0 to {model.layers - 1}"
+    return None
+
+
+class Taps:
+    """They stay on: turning one on or off makes llama.cpp plan all its buffers again."""
+
+    def __init__(self, target: LlamaRunner, taps: Sequence[Tap]) -> None:
+        self._context, model = target.native, target.model
+        self._widths = [(tap, model.hidden_width if tap is HIDDEN else model.width) for tap in taps]
+        self.width = sum(width for _, width in self._widths)
+        for tap in taps:
+            if tap is None:
+                llama_cpp.llama_set_embeddings_nextn(self._context, True, False)
+            else:
+                llama_cpp.llama_set_embeddings_layer_inp(self._context, tap, True)
+
+    def read(self, rows: Sequence[int]) -> Features:
+        """A copy of these rows, which ascend, with the taps side by side."""
+        parts = []
+        for tap, width in self._widths:
+            if tap is None:
+                buffer = llama_cpp.llama_get_embeddings_nextn(self._context)
+            else:
+                buffer = llama_cpp.llama_get_embeddings_layer_inp(self._context, tap)
+            whole = library.floats(buffer, rows[-1] + 1, width)
+            adjacent = rows[-1] - rows[0] == len(rows) - 1
+            parts.append(whole[rows[0] :] if adjacent else whole[list(rows)])
+        return np.concatenate(parts, axis=1)

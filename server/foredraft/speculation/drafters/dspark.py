@@ -1,0 +1,40 @@
+"""`draft-dspark`: DFlash in which each guess sees the one before it, and states its confidence."""
+
+from collections.abc import Sequence
+
+from foredraft.contracts.runner import Logits
+from foredraft.llama.head_runner import HeadRunner
+from foredraft.llama.taps import Taps
+from foredraft.speculation.drafters.dflash import DflashDrafter
+from foredraft.speculation.drafters.trained_head import Chain
+from foredraft.speculation.kv_memory import KvMemory
+from foredraft.speculation.session import Prices
+
+
+class DsparkDrafter(DflashDrafter):
+    name = "draft-dspark"
+
+    def __init__(self, head: HeadRunner, taps: Taps, memory: KvMemory, *, confident: bool) -> None:
+        """Without a confidence head, a guess's own probability stands in."""
+        self._confident = confident
+        super().__init__(head, taps, memory)
+
+    @staticmethod
+    def _rows_before_guesses(head: HeadRunner) -> int:
+        """Unless the file says otherwise, the anchor's own row holds the first guess."""
+        return int(head.model.vocabulary.metadata("dflash.sample_from_anchor") == "false")
+
+    def _read_blocks(self, chains: Sequence[Chain], blocks: Logits, prices: Prices) -> None:
+        rows = blocks.shape[1]
+        # The graph hands its confidences over in place of a hidden state.
+        stated = self.head.hidden(len(chains) * rows)[:, 0].tolist() if self._confident else None
+        for number, (chain, block) in enumerate(zip(chains, blocks, strict=True)):
+            for index in range(self._first_row, rows):
+                confidence = stated[number * rows + index] if stated else None
+                if (
+                    not self._extend(chain, block[index], prices, confidence)
+                    or not self._is_promising(chain, prices)
+                    # The graph worked out the next row for this one's likeliest token.
+                    or chain.ahead[-1] != block[index].argmax()
+                ):
+                    break

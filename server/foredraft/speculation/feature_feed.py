@@ -1,0 +1,203 @@
+"""Keeps a trained head's cache in step with the target's, as late as possible."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from foredraft.contracts.errors import ModelFailedError
+from foredraft.contracts.runner import Runner, State
+from foredraft.llama.batch import Features
+from foredraft.llama.taps import Taps
+from foredraft.speculation.kv_memory import Kept
+from foredraft.speculation.saved_state import common_prefix
+from foredraft.speculation.session import Session
+
+# What all slots together, and each alone, may hold of features that the head has not seen.
+_BACKLOG_BYTES, _BACKLOG_ROWS = 512 << 20, 1024
+# With fewer rows than this to feed, looking for a slot that has them already is not worth it.
+_WORTH_SHARING = 32
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The features of a slot's tokens from `start` on. `tokens` is its whole text."""
+
+    slot: int
+    start: int
+    features: Features
+    tokens: Sequence[int]
+
+
+@dataclass
+class _Trail:
+    """The head has cells for a slot's rows from `first` to `fed`; the backlog runs on to `end`."""
+
+    first: int = 0
+    fed: int = 0
+    end: int = 0
+    backlog: deque[Features] = field(default_factory=deque)
+    # The same for slots that were forked from one another.
+    family: object = field(default_factory=object)
+
+    def take(self, count: int) -> list[Features]:
+        parts: list[Features] = []
+        self.fed += count
+        while count:
+            part = self.backlog.popleft()
+            if len(part) > count:
+                self.backlog.appendleft(part[count:])
+            parts.append(part[:count])
+            count -= len(parts[-1])
+        return parts
+
+    def cut(self, length: int) -> None:
+        while self.backlog and self.end > length:
+            part = self.backlog.pop()
+            self.end -= len(part)
+            if self.end < length:
+                self.backlog.append(part[: length - self.end])
+                self.end = length
+        self.first, self.fed, self.end = (min(n, length) for n in (self.first, self.fed, self.end))
+
+
+class FeatureFeed:
+    """A `Follower` that only copies features. The head sees them when it is about to draft, so
+    one that sits out costs no passes.
+
+    Where features were never kept, or had to be dropped, the head starts again after the gap. It
+    then knows less of the context, which can cost it acceptance and nothing else.
+    """
+
+    def __init__(
+        self,
+        head: Runner,
+        taps: Taps,
+        held: Sequence[list[int]],
+        write: Callable[[Sequence[Rows]], None],
+        offset: int,
+    ) -> None:
+        """`held` is the target's tokens by slot. `write` puts row n at position n + `offset`."""
+        self._head = head
+        self._taps = taps
+        self._held = held
+        self._write = write
+        self._offset = offset
+        self._chunk = head.limits.batch_rows - offset
+        self._trails = [_Trail() for _ in held]
+        self._most_rows = max(1, min(_BACKLOG_ROWS, _BACKLOG_BYTES // len(held) // taps.width // 4))
+        # The running requests that have this head turned on.
+        self.sessions: set[Session] = set()
+        # Whether a backlog that outgrows its bound is fed to the head, or dropped.
+        self.in_use = True
+
+    def behind(self, session: Session) -> int:
+        """The rows to feed before the head can draft. 0 if the latest ones are missing."""
+        trail = self._trails[session.slot]
+        return trail.end - trail.fed if trail.end == len(session.tokens) - 1 else 0
+
+    def catch_up(self, session: Session, leave: int) -> None:
+        """Feeds all but the last `leave` rows."""
+        trail = self._trails[session.slot]
+        if trail.end - trail.fed > leave + _WORTH_SHARING:
+            self._share_with_family(session, trail.end - leave)
+        while (count := min(trail.end - trail.fed - leave, self._chunk)) > 0:
+            self._write([self.take(session, count)])
+
+    def take(self, session: Session, count: int | None = None) -> Rows:
+        """The oldest rows of the backlog, or all of them, which the caller must write."""
+        trail = self._trails[session.slot]
+        start = trail.fed
+        features = np.concatenate(trail.take(count or trail.end - start))
+        return Rows(session.slot, start, features, session.tokens)
+
+    def drop_guesses(self, slot: int) -> None:
+        trail = self._trails[slot]
+        self._head.truncate(slot, trail.fed + self._offset if trail.fed > trail.first else 0)
+
+    def recover(self, failed: Sequence[Session]) -> None:
+        """After a failed pass, which usually means a full cache: frees what can be spared."""
+        spared = {session.slot for session in self.sessions.difference(failed)}
+        for slot in set(range(len(self._trails))) - spared:
+            self._forget_cells(slot)
+
+    def _forget_cells(self, slot: int) -> None:
+        self._trails[slot].first = self._trails[slot].fed
+        self._head.truncate(slot, 0)
+
+    def _share_with_family(self, session: Session, most: int) -> None:
+        """Slots that were forked before the head saw their prefix should not each feed it."""
+        trail = self._trails[session.slot]
+        for slot, other in enumerate(self._trails):
+            if other.family is not trail.family or other.first > trail.first:
+                continue
+            # A row may be paired with the token after it.
+            fed = min(other.fed, common_prefix(self._held[slot], session.tokens) - 1, most)
+            if fed > trail.fed:
+                self._head.truncate(session.slot, 0)
+                self._head.share(slot, session.slot, fed + self._offset)
+                trail.first = other.first
+                trail.take(fed - trail.fed)
+
+    def absorb(self, kept: Sequence[Kept]) -> None:
+        served = {session.slot: session for session in self.sessions}
+        for part in kept:
+            if part.slot not in served:
+                continue
+            trail = self._trails[part.slot]
+            if part.start > trail.end:
+                trail = self._trails[part.slot] = _Trail(part.start, part.start, part.start)
+                self._head.truncate(part.slot, 0)
+            if rows := part.rows[trail.end - part.start :]:
+                trail.backlog.append(self._taps.read(rows))
+                trail.end += len(rows)
+            if trail.end - trail.fed > self._most_rows:
+                self._shorten_backlog(served[part.slot])
+
+    def _shorten_backlog(self, session: Session) -> None:
+        trail = self._trails[session.slot]
+        if not self.in_use:
+            trail.take(trail.end - trail.fed - (self._most_rows + 1) // 2)
+            self._forget_cells(session.slot)
+            return
+        try:
+            self.catch_up(session, 1)
+        except ModelFailedError:
+            self.recover([session])
+
+    def rewind(self, slot: int, length: int) -> None:
+        """A head that pairs a row with the next token keeps one cell of the old continuation:
+        that row's features are gone, and one cell is not worth a pass of the target."""
+        trail = self._trails[slot]
+        trail.cut(length)
+        self.drop_guesses(slot)
+        if not length:
+            trail.family = object()
+
+    def share(self, source: int, target: int, length: int) -> None:
+        trail = self._trails[source]
+        copy = _Trail(trail.first, trail.fed, trail.end, trail.backlog.copy(), trail.family)
+        copy.cut(length)
+        self._trails[target] = copy
+        if copy.fed > copy.first:
+            self._head.share(source, target, copy.fed + self._offset)
+
+    def saved_bytes(self, slot: int) -> int:
+        return sum(state.size for state in self._saved_trail(slot)) + self._head.state_size(slot)
+
+    def save(self, slot: int) -> Sequence[State]:
+        return (self._head.save(slot, partial=False), *self._saved_trail(slot))
+
+    def _saved_trail(self, slot: int) -> list[State]:
+        trail = self._trails[slot]
+        parts = (np.array([trail.first, trail.fed, trail.end]), *trail.backlog)
+        return [part.reshape(-1).view(np.uint8) for part in parts]
+
+    def restore(self, slot: int, states: Sequence[State]) -> None:
+        cells, marks, *backlog = states
+        first, fed, end = marks.view(int).tolist()
+        parts = deque(part.view(np.float32).reshape(-1, self._taps.width) for part in backlog)
+        self._trails[slot] = _Trail(first, fed, end, parts)
+        if fed > first and not self._head.restore(slot, cells, partial=False):
+            self._forget_cells(slot)

@@ -1,0 +1,155 @@
+"""Heads for the generated models, with weights that are set to predict them.
+
+None of them looks at a token: each reads a word from the target's features, and names the word
+that lies the right number of steps further round the circle. So a head that is given the features
+of another position is wrong, and one that is given the right ones is right wherever its target
+keeps to the circle. Random layers add a little of the head's whole cache to its logits.
+"""
+
+import numpy as np
+
+from tests.support.tiny_models import (
+    CONSTANT,
+    CONTEXT,
+    HEAD_WIDTH,
+    HEADS,
+    LAYERS,
+    WIDTH,
+    WORD,
+    TinyFile,
+    add_attention,
+    add_feed_forward,
+    gemma4_metadata,
+    transformer_metadata,
+    word_output,
+)
+from tests.support.tiny_vocabulary import SIZE, WORD_IDS
+
+BLOCK = 4
+TAPPED = [1, 2, 3]
+_ONES = np.ones(WIDTH)
+_TRUNK = tuple(f"blk.{layer}." for layer in range(LAYERS))
+
+
+def _advance(steps):
+    """Keeps the constant, moves the word on, and drops the context."""
+    matrix = np.zeros((WIDTH, WIDTH))
+    matrix[CONSTANT, CONSTANT] = 1
+    matrix[WORD, WORD] = np.roll(np.eye(len(WORD_IDS)), steps, axis=0)
+    return matrix
+
+
+def _output(head, steps):
+    output = word_output(steps)
+    output[:, CONTEXT] = head.noise(SIZE, WIDTH // 2, scale=0.5)
+    return output
+
+
+def _fusion(head, steps, target_width=WIDTH):
+    """Reads the word from the last tap, and noise from all of them."""
+    matrix = head.writing(WIDTH, len(TAPPED) * target_width) / 2
+    matrix[:, -WIDTH:] += _advance(steps)
+    return matrix
+
+
+def add_mtp(model, *, alone=False):
+    """Gives a qwen35 or qwen3next an MTP layer; with `alone`, takes its other layers away."""
+    model.metadata |= {"block_count": LAYERS + 1, "nextn_predict_layers": 1}
+    last, block = _TRUNK[-1], f"blk.{LAYERS}."
+    model.tensors |= {
+        name.replace(last, block): tensor
+        for name, tensor in model.tensors.items()
+        if name.startswith(last)
+    }
+    model.add(
+        f"{block}nextn.",
+        eh_proj=np.hstack([model.writing(WIDTH, WIDTH), _advance(1)]),
+        enorm=_ONES,
+        hnorm=_ONES,
+        shared_head_head=_output(model, 1),
+    )
+    if alone:
+        model.tensors = {n: t for n, t in model.tensors.items() if not n.startswith(_TRUNK)}
+    return model
+
+
+def eagle3_head(target_width=WIDTH):
+    """Its vocabulary is reduced to the last 64 tokens, and it borrows the target's embeddings."""
+    head = TinyFile("eagle3", metadata=transformer_metadata(1))
+    head.metadata |= {"target_layers": TAPPED, "target_hidden_size": target_width}
+    head.metadata["norm_before_residual"] = True
+    add_attention(head, 0, inputs=2 * WIDTH)
+    add_feed_forward(head, 0)
+    # The feed-forward layer moves the word on. Its gate sees only the constant, and so passes
+    # the word through at a fixed gain, which outweighs the old word in the residual stream.
+    gate = np.zeros((WIDTH, WIDTH))
+    gate[:, CONSTANT] = 1
+    head.add("blk.0.", attn_norm_2=_ONES, ffn_gate=gate, ffn_up=np.eye(WIDTH), ffn_down=_advance(1))
+    head.add(fc=_fusion(head, 0, target_width), output_norm=_ONES, output=_output(head, 1)[-64:])
+    head.tensors["d2t"] = np.arange(SIZE - 64, SIZE, dtype=np.int64)
+    return head
+
+
+def block_head(*, dspark=False, from_anchor=True, confident=True):
+    """Each row of a block attends to the cell `BLOCK` positions before it, which holds features."""
+    head = TinyFile("dflash", metadata=transformer_metadata(1))
+    head.metadata |= {"target_layers": TAPPED, "block_size": BLOCK}
+    add_attention(head, 0, normed=True)
+    add_feed_forward(head, 0)
+    # RoPE turns dimensions i and i + 32 together. A query that is turned back by `BLOCK`
+    # positions beforehand lines up with the key from there.
+    angles = BLOCK * 10000.0 ** (-np.arange(HEAD_WIDTH // 2) / (HEAD_WIDTH // 2))
+    query, key = head.tensors["blk.0.attn_q.weight"], np.zeros((HEAD_WIDTH, WIDTH))
+    query[:HEAD_WIDTH] = 0
+    query[:HEAD_WIDTH, CONSTANT] = [*np.cos(angles), *-np.sin(angles)]
+    key[: HEAD_WIDTH // 2, CONSTANT] = 1
+    # The second attention head looks everywhere, and adds the noise.
+    query[HEAD_WIDTH:] = 0
+    mixing = head.writing(WIDTH, HEADS * HEAD_WIDTH)
+    mixing[:, :HEAD_WIDTH] = 16 * _advance(0)
+    sharp = np.full(HEAD_WIDTH, 6.0)
+    head.add("blk.0.", attn_k=key, attn_v=np.eye(WIDTH), attn_output=mixing)
+    head.add("blk.0.", attn_q_norm=sharp, attn_k_norm=sharp)
+    steps = BLOCK + (dspark and from_anchor)
+    head.add(fc=_fusion(head, 0), output_norm=_ONES, output=_output(head, steps))
+    head.add("enc.", output_norm=_ONES)
+    if dspark:
+        head.metadata["sample_from_anchor"] = from_anchor
+        head.add(markov_w1=head.noise(SIZE, 32, scale=4), markov_w2=head.noise(SIZE, 32, scale=0.2))
+    if dspark and confident:
+        head.add(conf_proj=head.noise(1, WIDTH + 32))
+        head.tensors["conf_proj.bias"] = np.ones(1)
+    return head
+
+
+def assistant_head():
+    """Gemma 4's MTP head: two layers without keys or values, wider than their target's stream."""
+    head, own = TinyFile("gemma4-assistant", metadata=transformer_metadata(2)), 2 * WIDTH
+    head.metadata |= {
+        "embedding_length": own,
+        "embedding_length_out": WIDTH,
+        "nextn_predict_layers": 2,
+        **gemma4_metadata(2),
+    }
+    widen, ones = np.eye(own, WIDTH), np.ones(own)
+    for layer in range(2):
+        head.add(
+            f"blk.{layer}.",
+            attn_norm=ones,
+            attn_q=head.noise(HEADS * HEAD_WIDTH, own),
+            attn_q_norm=np.full(HEAD_WIDTH, 0.2),
+            attn_output=head.writing(own, HEADS * HEAD_WIDTH),
+            post_attention_norm=0.1 * ones,
+            ffn_norm=ones,
+            ffn_gate=head.noise(WIDTH, own),
+            ffn_up=head.noise(WIDTH, own),
+            ffn_down=head.writing(own, WIDTH),
+            post_ffw_norm=0.1 * ones,
+            layer_output_scale=np.ones(1),
+        )
+    head.add(
+        token_embd=_output(head, 1) @ widen.T, output_norm=ones, rope_freqs=np.ones(HEAD_WIDTH // 2)
+    )
+    projection = np.hstack([np.zeros((own, WIDTH)), widen @ _advance(1)])
+    head.add("nextn.", pre_projection=projection, post_projection=widen.T)
+    return head
