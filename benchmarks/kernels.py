@@ -17,25 +17,24 @@ from foredraft.llama import library as llama
 from foredraft.llama.kernels import build
 from foredraft.llama.kernels.native import Library
 
-CONTEXT_SIZE = 4096
 PREFILL_CHUNK = 512
 PERPLEXITY_WINDOW = 512
-MOST_SEQUENCES = 4
 
 
 class Subject:
     """A model loaded for one set of kernels. Several share a process, so that they interleave."""
 
-    def __init__(self, name: str, library: Library, path: Path, threads: int) -> None:
+    def __init__(self, name: str, library: Library, options: argparse.Namespace) -> None:
         self.name = name
         self._library = library
         self._select()
         model_params = llama_cpp.llama_model_default_params()
         model_params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-        self.model = llama.load_model(path, model_params)
+        self.model = llama.load_model(options.model, model_params)
         params = llama_cpp.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.kv_unified = CONTEXT_SIZE, MOST_SEQUENCES, True
-        params.n_threads = params.n_threads_batch = threads
+        params.n_ctx = options.sequences * (options.context + max(options.rows))
+        params.n_seq_max, params.kv_unified = options.sequences, True
+        params.n_threads = params.n_threads_batch = options.threads
         if name == "stock-no-flash":
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self.context = llama_cpp.llama_init_from_model(self.model, params)
@@ -66,7 +65,7 @@ class Subject:
 
 
 def report_cost(subjects: Sequence[Subject], options: argparse.Namespace) -> None:
-    tokens = np.random.default_rng(0).integers(100, 10000, CONTEXT_SIZE).tolist()
+    tokens = np.random.default_rng(0).integers(100, 10000, options.context + PREFILL_CHUNK).tolist()
     prompt, sequences = tokens[: options.context], options.sequences
     chunk = PREFILL_CHUNK // sequences
     prefill = dict.fromkeys(subjects, 0.0)
@@ -133,14 +132,19 @@ def parse_options() -> argparse.Namespace:
     cost = commands.add_parser("cost", parents=[shared], help="milliseconds a pass, by rows")
     cost.add_argument("--rows", type=int, nargs="+", default=[1, 2, 3, 4, 8, 16, 32])
     cost.add_argument("--context", type=int, default=400, help="tokens in each sequence")
-    cost.add_argument("--sequences", type=int, default=1, choices=range(1, MOST_SEQUENCES + 1))
+    cost.add_argument("--sequences", type=int, default=1)
     cost.add_argument("--rounds", type=int, default=5)
     cost.set_defaults(report=report_cost)
     perplexity = commands.add_parser("perplexity", parents=[shared], help="against the first")
     perplexity.add_argument("text", type=Path)
     perplexity.add_argument("--tokens", type=int, default=2048)
-    perplexity.set_defaults(report=report_perplexity)
-    return parser.parse_args()
+    perplexity.set_defaults(
+        report=report_perplexity, sequences=1, context=PERPLEXITY_WINDOW, rows=[0]
+    )
+    options = parser.parse_args()
+    if options.sequences * max(options.rows) > PREFILL_CHUNK:
+        parser.error(f"a pass holds at most {PREFILL_CHUNK} rows over all sequences")
+    return options
 
 
 def main() -> None:
@@ -148,7 +152,7 @@ def main() -> None:
     llama.initialize()
     library = Library(options.library.resolve())
     names = options.kernels or ["stock", *reversed(library.variants())]
-    options.report([Subject(n, library, options.model, options.threads) for n in names], options)
+    options.report([Subject(name, library, options) for name in names], options)
 
 
 if __name__ == "__main__":

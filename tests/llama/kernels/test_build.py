@@ -30,7 +30,7 @@ def build_wheel(folder):
 
 def test_the_wheel_ships_a_library_that_loads(library, tmp_path, monkeypatch):
     # The last -O wins, so the wrapper can make this build a quick one.
-    monkeypatch.setenv("CC", """sh -c 'exec cc "$@" -O0' cc""")
+    monkeypatch.setenv("CC", """sh -c 'exec cc "$@" -Os' cc""")
     wheel = build_wheel(tmp_path)
     assert wheel.name.endswith("_x86_64.whl")
     with zipfile.ZipFile(wheel) as archive:
@@ -66,7 +66,7 @@ def test_the_kernels_pass_their_tests_under_sanitizers(library_path, tmp_path):
     # ASan must find the C++ runtime at start-up to intercept llama.cpp's exceptions.
     preloaded = [runtime_library("libasan.so"), runtime_library("libstdc++.so")]
     target = tmp_path / "sanitized.so"
-    build.build(target, ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
+    build.build(target, ["-Os", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"])
     environment = {
         **os.environ,
         "FOREDRAFT_TEST_KERNELS": str(target),

@@ -150,6 +150,7 @@ int heads_per_task(const struct ggml_tensor *node, const struct attention_tiles 
         return heads;
     }
     int64_t fitting = larger(1, TASK_BYTES / (sharing * tiles->head_bytes));
-    int64_t tasks = round_up(divide_up(kv_heads, fitting), tiles->count < 4 * threads ? threads : 1);
+    int64_t tasks = divide_up(kv_heads, fitting);
+    if (tiles->count < 4 * threads) tasks = round_up(tasks, threads);
     return sharing * divide_up(kv_heads, tasks);
 }

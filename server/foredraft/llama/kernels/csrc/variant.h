@@ -29,7 +29,8 @@ struct decoded_group {
 struct variant {
     void (*quantize)(int type, const float *in, struct activation_block *out, int64_t blocks);
     void (*multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel, int64_t column,
-                           const struct product_row *rows, int count, struct decoded_group *scratch);
+                           const struct product_row *rows, int count,
+                           struct decoded_group *scratch);
     step_function *attend;
     // The step for an element-wise node, or NULL to leave it to ggml.
     step_function *(*rowwise_step)(const struct ggml_tensor *node);

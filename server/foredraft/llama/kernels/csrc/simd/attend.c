@@ -97,7 +97,8 @@ INLINE doubles load_weights(const float *p) {
 INLINE void add_values(bool staged, int height, const struct task *task, const struct visit *visit,
                        int query) {
     const int width = task->value_width;
-    const float *weights = task->scores + ((size_t)visit->block * task->queries + query) * CELL_BLOCK;
+    const float *weights =
+        task->scores + ((size_t)visit->block * task->queries + query) * CELL_BLOCK;
     double *sums = task->sums + query * width;
     const struct cells cells = visit->cells;
     _Alignas(CACHE_LINE) double wide[SUM_QUERIES * CELL_BLOCK];

@@ -1,7 +1,7 @@
 // Reads the weights and scales of each type from a block of a panel.
 //
 // A block is cut into groups of 32 weights, to match the activations. All weights come out
-// unsigned, four to a lane; `type` is always a constant, so the switches compile to nothing.
+// unsigned, four to a lane. `type` is always a constant, so the switches compile to nothing.
 #pragma once
 
 #include "../panels.h"
@@ -100,7 +100,8 @@ INLINE floats read_factor(int type, struct source s, int vector, int factor) {
                              : weight_scale(type, b, s.group, factor);
 }
 
-INLINE void decode_panel(int type, const uint8_t *panel, int64_t blocks, struct decoded_group *out) {
+INLINE void decode_panel(int type, const uint8_t *panel, int64_t blocks,
+                         struct decoded_group *out) {
     const struct block_format format = block_format(type);
     for (; blocks; blocks--, panel += block_bytes(format) * PANEL_COLUMNS)
         for (int group = 0; group < format.weights / 32; group++, out++)

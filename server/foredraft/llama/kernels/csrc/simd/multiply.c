@@ -37,7 +37,8 @@ INLINE ints end_stretch(int type, ints sum, ints partial) {
 }
 
 INLINE ints add_products(int type, ints partial, ints weights, ints activations) {
-    if (type != GGML_TYPE_Q8_0) return V(add_epi16)(partial, V(maddubs_epi16)(weights, activations));
+    if (type != GGML_TYPE_Q8_0)
+        return V(add_epi16)(partial, V(maddubs_epi16)(weights, activations));
     // Even one step of unsigned bytes would saturate, so their signs move to the activations.
     weights ^= V(set1_epi8)(-128);
     return V(maddubs_epi16)(V(abs_epi8)(weights), V(sign_epi8)(activations, weights));
@@ -75,7 +76,7 @@ INLINE ints four_activations(const struct activation_block *a, int first) {
 }
 
 INLINE int32_t bias_of(int type, const struct activation_block *a, int part) {
-    bool is_signed = type == GGML_TYPE_Q8_0 && LANES == 8;
+    bool is_signed = type == GGML_TYPE_Q8_0 && LANES == 8; // see add_products
     return has_minimum(type) || is_signed ? 0 : a->bias[part];
 }
 
@@ -95,10 +96,12 @@ INLINE void add_part(int type, int height, struct source source, int part,
             weights[v] = read_weights(type, source, v, step);
         FOR_TILE(r, v) {
             int32_t bias = bias_of(type, a[r], part);
-            ints partial = add_products(type, i % stretch ? partials[r][v] : start_stretch(bias),
-                                        weights[v], four_activations(a[r], first_of_step(type, step)));
+            ints partial = i % stretch ? partials[r][v] : start_stretch(bias);
+            partial = add_products(type, partial, weights[v],
+                                   four_activations(a[r], first_of_step(type, step)));
             if (i % stretch == stretch - 1) {
-                sums[r][v] = end_stretch(type, i < stretch ? V(set1_epi32)(bias) : sums[r][v], partial);
+                ints sum = i < stretch ? V(set1_epi32)(bias) : sums[r][v];
+                sums[r][v] = end_stretch(type, sum, partial);
                 KEEP_IN_ORDER(sums[r][v]);
             } else {
                 KEEP_IN_ORDER(partial);
@@ -162,10 +165,8 @@ INLINE void multiply_tile(int type, bool is_decoded, int height, const struct ti
 
     float spare[TILE_ROWS][TILE_COLUMNS];
     bool is_whole = tile->count >= TILE_COLUMNS;
-    UNROLLED for (int r = 0; r < height; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            store((is_whole ? tile->rows[r].out + tile->first : spare[r]) + v * LANES,
-                  totals[r][v]);
+    FOR_TILE(r, v)
+        store((is_whole ? tile->rows[r].out + tile->first : spare[r]) + v * LANES, totals[r][v]);
     for (int r = 0; r < height && !is_whole; r++)
         memcpy(tile->rows[r].out + tile->first, spare[r], tile->count * sizeof(float));
 }
@@ -208,7 +209,8 @@ void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *p
                              struct decoded_group *scratch) {
     int bands = divide_up(count, TILE_ROWS);
     int tiles = bands * (PANEL_COLUMNS / TILE_COLUMNS);
-    bool is_decoded = count > MOST_UNDECODED_ROWS && decode(weights->type, panel, weights->ne[0], scratch);
+    bool is_decoded =
+        count > MOST_UNDECODED_ROWS && decode(weights->type, panel, weights->ne[0], scratch);
     size_t lead = tiles == 1 ? SINGLE_TILE_LEAD : panel_bytes(weights);
     struct lookahead ahead = {(uintptr_t)panel + lead, divide_up(CACHE_LINE, tiles)};
     struct tile tile = {.panel = panel,

@@ -115,8 +115,10 @@ static void rope(const struct step *step, const struct worker *worker) {
         for (int i = 0; i < half; i += LANES) {
             floats a = load(in + i), b = load(in + half + i);
             bool swap = pairs_neighbours(node);
-            store(out + i, rotate(&rotation, i, a, swap ? V(permute_ps)(a, 0xB1) : b));
-            store(out + half + i, rotate(&rotation, half + i, b, swap ? V(permute_ps)(b, 0xB1) : a));
+            floats a_partner = swap ? V(permute_ps)(a, 0xB1) : b;
+            floats b_partner = swap ? V(permute_ps)(b, 0xB1) : a;
+            store(out + i, rotate(&rotation, i, a, a_partner));
+            store(out + half + i, rotate(&rotation, half + i, b, b_partner));
         }
         for (int64_t i = rotated; i < node->ne[0]; i += LANES) store(out + i, load(in + i));
     }

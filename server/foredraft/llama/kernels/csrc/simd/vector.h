@@ -7,8 +7,15 @@
 
 #include "../variant.h"
 
+// Constant arguments specialise these functions, like templates. -Os gives that up, and compiles
+// several times faster.
+#ifdef __OPTIMIZE_SIZE__
+#define INLINE static inline
+#define UNROLLED
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 #ifdef __AVX512VNNI__
 
