@@ -6,6 +6,7 @@ that server's record of requests in the home folder.
 
 import fcntl
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -32,6 +33,8 @@ def launch(**variables):
 
 
 def main():
+    # As process 1 it would ignore the signal, and keep the whole namespace alive.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
     raise_loopback()
     if "SCRIPTED_REPLIES" not in os.environ:
         return launch()

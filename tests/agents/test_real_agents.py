@@ -77,7 +77,8 @@ def test_aider_edits_a_file_through_the_real_model(agent, isolated, large_model)
     file = isolated.project / "greeting.py"
     file.write_text('def greet(name):\n    return f"Hello, {name}!"\n')
     task = "In greeting.py, change the word Hello to Goodbye."
-    flags = ["--yes-always", "--no-git", "--no-check-update", "--analytics-disable"]
+    flags = ["--yes-always", "--no-git", "--no-check-update", "--no-show-release-notes"]
+    flags += ["--analytics-disable"]
 
     isolated.launch(agent, "--model", "large", "--", *flags, "--message", task, file.name)
 

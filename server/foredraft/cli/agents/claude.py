@@ -7,6 +7,7 @@ from foredraft.cli.agents.settings import TIMEOUT_SECONDS, Agent, Endpoint, Sett
 # Side requests and subagents each ask for a model of their own.
 _MODEL_VARIABLES = (
     "ANTHROPIC_MODEL",
+    "ANTHROPIC_DEFAULT_FABLE_MODEL",
     "ANTHROPIC_DEFAULT_OPUS_MODEL",
     "ANTHROPIC_DEFAULT_SONNET_MODEL",
     "ANTHROPIC_DEFAULT_HAIKU_MODEL",
