@@ -5,24 +5,7 @@ import sys
 import pytest
 
 from foredraft.catalog.progress import Progress
-from foredraft.cli.main import main
 from foredraft.cli.progress import progress_bars
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("FOREDRAFT_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.chdir(tmp_path)
-
-    def run_command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["foredraft", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run_command
 
 
 def test_check_prints_json_on_stdout_and_warnings_on_stderr(run, tmp_path):

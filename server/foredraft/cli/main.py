@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli import bench, launch, models, serve, watermark
+from foredraft.cli import bench, devices, launch, models, serve, train_heads, watermark
 from foredraft.contracts.errors import (
     ForedraftError,
     InvalidRequestError,
@@ -22,6 +22,8 @@ app.command()(models.check)
 app.command()(bench.bench)
 app.command("score-watermark")(watermark.score_watermark)
 app.command()(launch.launch)
+app.command()(devices.devices)
+app.command("train-heads")(train_heads.train_heads)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,6 +1,6 @@
 """The commands pull, list and check."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -51,10 +51,7 @@ def list_recipes(recipes: RecipeFolders = None) -> None:
         size = f"{entry.size_gb:.1f} GB" if entry.size_gb else "-"
         untested = ", untested" if "untested" in entry.recipe.labels else ""
         rows.append((entry.id, downloaded, mode, size, entry.origin + untested))
-    # Plain columns, unlike a table fitted to the terminal, never cut or wrap a name.
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_columns(rows)
     _warn(f"skipped {fault.message}" for fault in catalog.faults())
 
 
@@ -81,6 +78,13 @@ def check(
         and not catalog.locate_checkpoint(checkpoint)
     )
     typer.echo(entry.recipe.model_dump_json(indent=2))
+
+
+def print_columns(rows: Sequence[Sequence[str]]) -> None:
+    # Plain columns, unlike a table fitted to the terminal, never cut or wrap a name.
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _warn(warnings: Iterable[str]) -> None:

@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 
-from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import EngineInfo, ModelSpec
 from foredraft.contracts.recipe import RecipeOptions
-from foredraft.contracts.runner import Runner
 from foredraft.engine.draft_loading import DraftSide
 from foredraft.engine.engine import Engine
 from foredraft.engine.placement import Placement, Wishes, place
 from foredraft.engine.pricing import measure_curve
-from foredraft.engine.static_runner import StaticRunner
+from foredraft.engine.static_runner import StaticRunner, needs_static_shapes, static_width
 from foredraft.engine.tuning import tune
 from foredraft.llama import kernels
 from foredraft.llama.devices import (
     choose_devices,
+    declare_static_width,
     free_host_bytes,
     list_devices,
     unused_gpu_warning,
@@ -36,19 +35,22 @@ _UNQUANTIZED = ("f32", "f16", "bf16")
 def load_engine(spec: ModelSpec) -> Engine:
     options, config = spec.recipe.recipe_options, spec.recipe.speculative_config
     check_processors(spec.recipe.sampling)
+    declare_static_width(static_width(options))
     present = list_devices()
     devices = choose_devices(options.device, present, "recipe_options.device")
-    static = options.static_shapes
-    if static is None:
-        static = any(device.kind == "npu" for device in devices)
+    static = needs_static_shapes(options, devices)
 
     draft = DraftSide(spec, present)
     wishes = Wishes(options, devices, options.gpu_layers, config.draft_max, static)
     placement = place(spec.main_path, draft.leave_room(wishes))
     kernel_status = _choose_kernels(options, placement)
     model = placement.load(load_mtp=draft.needs_mtp_layers)
-    target = _open_context(spec, model, placement, kernel_status)
-    runner = _with_static_shapes(target) if static else target
+    if static:
+        # Tuning would run passes of other shapes.
+        target = LlamaRunner(model, placement.settings)
+    else:
+        target = _open_context(spec, model, placement, kernel_status)
+    runner = StaticRunner(target, spec.main_path.name) if static else target
 
     cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * free_host_bytes()))
     if options.cache_ram_mb is not None:
@@ -108,15 +110,6 @@ def _open_context(
         idle_cells_are_free=tuning.flash_attn and not placement.offloaded,
     )
     return LlamaRunner(model, settings)
-
-
-def _with_static_shapes(runner: LlamaRunner) -> Runner:
-    if runner.limits.recurrent:
-        raise ModelLoadError(
-            f"static_shapes cannot be used with {runner.model.path.name}: padding cannot be "
-            "trimmed from a recurrent state. Turn it off, or use an attention model."
-        )
-    return StaticRunner(runner, runner.limits.output_rows)
 
 
 def _shortfalls(options: RecipeOptions, placement: Placement, invariant: bool) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.engine.fitting import Fit, Needs, fit
+from foredraft.engine.static_runner import static_width
 from foredraft.engine.tuning import thread_counts
 from foredraft.llama.devices import Device, free_host_bytes
 from foredraft.llama.footprint import Footprint
@@ -16,8 +17,6 @@ from foredraft.llama.runner import ContextSettings
 _IDLE_SLOTS, _SPARE_BRANCHES = 8, 12
 # A recurrent model keeps a copy of its state for each token that it can take back.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 16, 1 << 30
-# The rows of a static verify pass are the draft and one more, up to this many.
-_MOST_STATIC_ROWS, _STATIC_CHUNK = 8, 256
 _ASSUMED_CONTEXT = 4096
 
 
@@ -105,19 +104,20 @@ def place(path: Path, wishes: Wishes) -> Placement:
 
 def _context_settings(model: LlamaModel, wishes: Wishes) -> ContextSettings:
     options = wishes.options
-    parallel = 1 if wishes.static else options.parallel
-    if wishes.static or model.recurrent or model.window:
+    parallel = options.parallel
+    if model.recurrent or model.window:
         # Here each slot costs a state or a window of its own. Guidance needs two.
         slots, branches = max(parallel, 2), 0
     else:
         slots, branches = 2 * parallel + _IDLE_SLOTS, _SPARE_BRANCHES
-    default_rows = _STATIC_CHUNK if wishes.static else 512
-    least_rows = max(4 * parallel, slots + branches, _MOST_STATIC_ROWS)
+    default_rows = 512
+    least_rows = max(4 * parallel, slots + branches, 8)
     batch_rows = max(options.batch_size or options.ubatch_size or default_rows, least_rows)
     ubatch_rows = min(batch_rows, max(options.ubatch_size or default_rows, least_rows))
     output_rows = max(128, 4 * parallel, 2 * (wishes.draft_max + 1))
     if wishes.static:
-        batch_rows, output_rows = ubatch_rows, max(2, min(wishes.draft_max + 1, _MOST_STATIC_ROWS))
+        slots, branches = 1, 0
+        batch_rows = ubatch_rows = output_rows = static_width(options)
     threads = options.threads or thread_counts()[0]
     return ContextSettings(
         cells=1024,
@@ -127,7 +127,7 @@ def _context_settings(model: LlamaModel, wishes: Wishes) -> ContextSettings:
         output_rows=output_rows,
         threads=threads,
         batch_threads=threads,
-        flash_attn=options.flash_attn is not False,
+        flash_attn=options.flash_attn is not False or bool(options.batch_invariant),
         cache_type_k=options.cache_type_k,
         cache_type_v=options.cache_type_v,
         spare_branches=branches,

@@ -5,49 +5,62 @@ from dataclasses import replace
 
 import numpy as np
 
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.recipe import RecipeOptions
 from foredraft.contracts.runner import Logits, Runner, RunnerLimits, Span, State
+from foredraft.llama.devices import Device
+
+_DEFAULT_WIDTH, _LEAST_WIDTH = 32, 4
+
+
+def needs_static_shapes(options: RecipeOptions, devices: Sequence[Device]) -> bool:
+    if options.static_shapes is None:
+        return any(device.kind == "npu" for device in devices)
+    return options.static_shapes
+
+
+def static_width(options: RecipeOptions) -> int:
+    return max(options.ubatch_size or _DEFAULT_WIDTH, _LEAST_WIDTH)
 
 
 class StaticRunner:
-    """A verify pass has `width` rows and as many outputs. A prompt's chunk has the inner runner's
-    `batch_rows` rows and one output. Each holds one sequence, and its padding is trimmed at once.
+    """A pass is one sequence's single token, or else is padded to `batch_rows` rows with as many
+    outputs, and the padding is trimmed from the KV cache at once.
+
+    Prompts and drafts share the wide shape, because OpenVINO keeps only one wide graph and
+    compiles it again whenever the number of outputs changes.
     """
 
-    def __init__(self, inner: Runner, width: int) -> None:
+    def __init__(self, inner: Runner, model_name: str) -> None:
+        if inner.limits.recurrent:
+            raise ModelLoadError(
+                f"{model_name} cannot run with static shapes: padding cannot be trimmed from a "
+                "recurrent state. Set static_shapes to false, or use an attention model."
+            )
         self._inner = inner
-        self._width = width
-        self._chunk = inner.limits.batch_rows
+        self._width = inner.limits.batch_rows
         self.limits: RunnerLimits = replace(
             inner.limits,
-            cells=inner.limits.cells - self._chunk,
-            output_rows=width,
+            cells=inner.limits.cells - self._width,
             spare_branches=0,
             idle_cells_are_free=False,
         )
+        # Compiles both graphs now. The wide one goes first, since a lone token would have
+        # OpenVINO compile a wide graph with one output beside its own.
+        for rows in (self._width, 1):
+            self.decode([Span(0, 0, [0] * rows)])
+            inner.truncate(0, 0)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
-        rows = [self._decode_alone(span) for span in spans]
-        return np.concatenate(rows)
+        return np.concatenate([self._decode_alone(span) for span in spans])
 
     def _decode_alone(self, span: Span) -> Logits:
-        slot, start, tokens = span.slot, span.start, span.tokens
-        end = start + span.rows
-        if span.rows > self._width and span.guesses:
-            self._decode_alone(Span(slot, start, tokens[:-1]))
-            return self._decode_alone(
-                Span(slot, start + len(tokens) - 1, tokens[-1:], True, span.guesses)
-            )
-        if span.rows <= self._width:
-            filler = [tokens[-1]] * (self._width - span.rows)
-            guesses = [*tokens[1:], *span.guesses, *filler]
-            logits = self._inner.decode([Span(slot, start, tokens[:1], True, guesses)])
-            logits = logits[len(tokens) - 1 :]
-        else:
-            logits = self._inner.decode(
-                [Span(slot, start, tokens, True, padding=self._chunk - span.rows)]
-            )
-        self._inner.truncate(slot, end)
-        return logits[: span.output_rows].copy()
+        first, *rest = *span.tokens, *span.guesses
+        if rest:
+            rest += [first] * (self._width - 1 - len(rest))
+        logits = self._inner.decode([Span(span.slot, span.start, [first], True, rest)])
+        self._inner.truncate(span.slot, span.start + span.rows)
+        return logits[len(span.tokens) - 1 :][: span.output_rows].copy()
 
     def keep_branch(self, span: Span, path: Sequence[int]) -> None:
         self._inner.keep_branch(span, path)

@@ -1,0 +1,138 @@
+"""The GGUF that holds Medusa heads. llama.cpp has no such architecture, so the layout is ours.
+
+    state  = inverse @ logits[probes] + state_bias      the last hidden state, whitened
+    input  = state, then embeddings[the token just drawn]
+    inner  = silu(gate @ input) * (up @ input)
+    logits = vocabulary @ (down @ inner)[head] + vocabulary_bias      over `tokens`
+
+Head 0 guesses the token after the one just drawn, head 1 the token after that, and so on.
+"""
+
+import hashlib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, ReaderTensor
+from numpy.typing import NDArray
+
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.runner import Logits
+from foredraft.llama.kernels.graph import encode
+from foredraft.llama.vocabulary import LlamaVocabulary
+
+Floats = NDArray[np.float32]
+
+ARCHITECTURE = "medusa"
+BLOCK = 32
+_TARGET_KEY = "medusa.target.{}"
+# Some models give unused tokens a logit of minus infinity.
+_LOWEST_LOGIT = -1000.0
+_INTEGERS, _FLOATS = GGMLQuantizationType.I32, GGMLQuantizationType.F32
+_HALVES, _BYTES = GGMLQuantizationType.F16, GGMLQuantizationType.Q8_0
+# Each tensor's type, and its sizes by name.
+_LAYOUT = {
+    "probes": (_INTEGERS, ("probes",)),
+    # Solving for the state magnifies errors, so this one matrix is not quantized.
+    "inverse": (_HALVES, ("state", "probes")),
+    "state_bias": (_FLOATS, ("state",)),
+    "embeddings": (_BYTES, ("target vocabulary", "rank")),
+    "gate": (_BYTES, ("inner", "input")),
+    "up": (_BYTES, ("inner", "input")),
+    "down": (_BYTES, ("outputs", "inner")),
+    "tokens": (_INTEGERS, ("tokens",)),
+    "vocabulary": (_BYTES, ("tokens", "rank")),
+    "vocabulary_bias": (_FLOATS, ("tokens",)),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a model must share with the one that the heads were trained on."""
+
+    architecture: str
+    width: str
+    layers: str
+    vocabulary: str
+
+    @classmethod
+    def of(cls, vocabulary: LlamaVocabulary) -> "Target":
+        architecture = vocabulary.architecture
+        digest = hashlib.sha256(b"\0".join(vocabulary.pieces)).hexdigest()[:8]
+        return cls(
+            architecture,
+            vocabulary.metadata(f"{architecture}.embedding_length") or "",
+            vocabulary.metadata(f"{architecture}.block_count") or "",
+            f"{vocabulary.size} tokens, digest {digest}",
+        )
+
+
+def read_probes(row: Logits, probes: NDArray[np.int32]) -> Floats:
+    """The few logits from which the hidden state is worked out."""
+    return np.fmax(row.take(probes), _LOWEST_LOGIT, dtype=np.float32)
+
+
+def write_heads(path: Path, target: Target, tensors: dict[str, NDArray[Any]]) -> None:
+    """Matrices come as [outputs, inputs], in floats."""
+    writer = GGUFWriter(path, ARCHITECTURE)
+    for field in fields(target):
+        writer.add_string(_TARGET_KEY.format(field.name), getattr(target, field.name))
+    for name, (kind, _) in _LAYOUT.items():
+        if kind == _BYTES:
+            writer.add_tensor(name, encode(tensors[name].astype(np.float32), kind), raw_dtype=kind)
+        else:
+            plain = {_INTEGERS: np.int32, _FLOATS: np.float32, _HALVES: np.float16}[kind]
+            writer.add_tensor(name, np.ascontiguousarray(tensors[name], plain))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def read_heads(path: Path, vocabulary: LlamaVocabulary) -> dict[str, ReaderTensor]:
+    """Checks all that ggml would abort on."""
+    try:
+        reader = GGUFReader(path)
+    except (OSError, ValueError, IndexError, KeyError) as error:
+        raise _damaged(path, f"it is cut short or garbled ({error})") from error
+    target = Target.of(vocabulary)
+    for field in fields(target):
+        stored = reader.get_field(_TARGET_KEY.format(field.name))
+        if stored is None:
+            raise _damaged(path, f"it does not name its target's {field.name}")
+        if stored.contents() != (found := getattr(target, field.name)):
+            raise ModelLoadError(
+                f"The heads in {path.name} were trained for another model: they expect "
+                f"{field.name} {stored.contents()}, and this one has {found}. "
+                "Run `foredraft train-heads` for this model."
+            )
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    if fault := _find_fault(tensors, vocabulary.size):
+        raise _damaged(path, fault)
+    return tensors
+
+
+def _find_fault(tensors: dict[str, ReaderTensor], vocabulary_size: int) -> str | None:
+    sizes = {"target vocabulary": vocabulary_size}
+    for name, (kind, axes) in _LAYOUT.items():
+        if name not in tensors:
+            return f"it lacks the tensor {name}"
+        shape = [int(size) for size in tensors[name].shape[::-1]]
+        expected = [sizes.setdefault(axis, size) for axis, size in zip(axes, shape, strict=False)]
+        if tensors[name].tensor_type != kind or len(shape) != len(axes) or shape != expected:
+            return f"the tensor {name} has the wrong type or shape"
+        if 0 in shape:
+            return f"the tensor {name} is empty"
+        ids = tensors[name].data
+        if kind == _INTEGERS and not 0 <= ids.min() <= ids.max() < vocabulary_size:
+            return f"the tensor {name} holds a token id outside the vocabulary"
+    if sizes["input"] != sizes["state"] + sizes["rank"] or sizes["outputs"] % sizes["rank"]:
+        return "its matrices do not fit together"
+    return None
+
+
+def _damaged(path: Path, fault: str) -> ModelLoadError:
+    return ModelLoadError(
+        f"Cannot use the heads in {path.name}: {fault}. Make them with `foredraft train-heads`."
+    )

@@ -1,0 +1,1 @@
+"""Distils draft heads from a model's own answers, with numpy alone."""
