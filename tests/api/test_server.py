@@ -106,6 +106,18 @@ def test_stalled_clients_are_dropped_and_a_hung_model_dies_with_the_server(tmp_p
             wait_until(lambda: gone(model), "the model's process to end")
 
 
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error(tmp_path, small_model):
+    with (
+        serve_model(
+            tmp_path, small_model, "--drain-timeout", "0.1", engine=PUPPET_ENGINE
+        ) as server,
+        server.http.stream("POST", CHAT, json=saying("[slow] [endless]", stream=True)) as response,
+    ):
+        server.process.send_signal(signal.SIGINT)
+        assert "shut down" in list(stream_events(response))[-1]["error"]["message"]
+        assert server.process.wait(PATIENCE) == 0
+
+
 def test_a_truncated_model_stops_the_start_with_its_cause(tmp_path, small_model):
     cut = tmp_path / "cut.gguf"
     with small_model.open("rb") as whole:

@@ -159,6 +159,22 @@ async def test_a_request_that_kills_its_model_is_retried_once_with_a_growing_wai
 
 
 @on_a_loop
+async def test_a_restart_that_cannot_load_says_why_and_tries_again(new_pool, tmp_path, small_model):
+    link = tmp_path / "link.gguf"
+    link.symlink_to(small_model)
+    write_recipe(tmp_path / "recipes", "linked", link)
+    pool = new_pool()
+    pid = (await pool.load("linked")).pid
+    link.unlink()
+    psutil.Process(pid).kill()
+    with pytest.raises(ModelLoadError, match=r"link\.gguf"):
+        await answer(await ask(pool, "linked", "hi"))
+    assert states(pool) == {"linked": "restarting"}
+    link.symlink_to(small_model)
+    await until(lambda: states(pool) == {"linked": "ready"})
+
+
+@on_a_loop
 async def test_settings_that_fail_to_load_leave_the_old_ones_serving(new_pool):
     pool = new_pool()
     old = (await pool.load("a")).recipe

@@ -23,7 +23,7 @@ def serve(
     models: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL]...",
+            metavar="MODEL",
             envvar="FOREDRAFT_MODELS",
             show_default="the starter recipe",
             help="A recipe's name, a recipe file, a GGUF path or a Hugging Face checkpoint.",
