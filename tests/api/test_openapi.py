@@ -25,6 +25,40 @@ def server(tmp_path_factory, small_model):
         yield server
 
 
+HUGE, TINY = 1.7e308, 5e-324
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": TINY, "top_p": 0, "min_p": 1},
+        {"temperature": HUGE, "top_p": TINY, "top_k": 2**31 - 1, "seed": 2**64 - 1},
+        {"temperature": HUGE, "seed": -(2**63), "max_tokens": 10**30, "stop": ["", "\0", "e"]},
+        {"repeat_penalty": TINY, "repeat_last_n": 2**31 - 1},
+        {"repeat_penalty": HUGE, "repeat_last_n": -1, "logprobs": 20},
+        {"dry_multiplier": HUGE, "dry_base": HUGE, "dry_sequence_breakers": [""]},
+        {"dry_multiplier": 1, "dry_allowed_length": 2**31 - 1, "dry_penalty_last_n": 2**31 - 1},
+        {"mirostat": 1, "mirostat_tau": HUGE, "mirostat_eta": HUGE},
+        {"mirostat": 2, "mirostat_tau": TINY, "mirostat_eta": HUGE},
+        {"watermark": {"keys": [10**40, -1], "ngram_len": 64}},
+        {"guidance_scale": -100, "n": 9},
+        {"speculative_config": {"spec_type": "ngram-map-k", "ngram_min_hits": 10**30}},
+        {"speculative_config": {"spec_type": ["ngram-mod", "suffix"], "ngram_size_n": 1024}},
+        {"speculative_config": {"draft_min": 10**30, "schedule": "fixed"}},
+        {"speculative_config": {"draft_max": 0, "schedule": "heuristic"}},
+        {"speculative_config": {"spec_type": []}},
+        {"grammar": 'root ::= ""', "ignore_eos": True},
+        {"max_tokens": 0, "echo": True, "logprobs": 0, "n": 2},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_a_value_at_the_edge_of_its_range_is_served_or_refused(server, fields):
+    request = {"prompt": "a b a b a b <<a b a b a>>", "max_tokens": 8, **fields}
+    response = server.http.post("/v1/completions", json=request)
+    assert response.status_code in (200, 400), response.text
+    assert "NaN" not in response.text
+
+
 @pytest.mark.timeout(600 + 10 * EXAMPLES)
 @pytest.mark.parametrize("mode", GenerationMode)
 def test_no_generated_request_meets_a_server_error_or_harms_the_model(server, mode):
