@@ -5,6 +5,8 @@ import httpx
 import psutil
 import pytest
 
+from foredraft.api.management.draft_check import check_draft
+from foredraft.engine.draft_loading import _KINDS
 from tests.catalog.mock_hub import MockHub
 from tests.support.server import PUPPET_ENGINE, serve_model, wait_until, write_recipe
 from tests.webui.ggufs import with_other_token, write_gguf
@@ -170,6 +172,12 @@ def test_drafts_are_checked_by_the_engines_rule(server, small_model):
     refusal = post(server, "recipes", 400, model_name="third", speculative_config=unfit)
     assert "' function' in the target" in refusal
     assert saved(server, "third") == before
+
+
+@pytest.mark.parametrize("architecture", _KINDS)
+def test_no_head_that_the_engine_loads_is_refused(small_model, tmp_path, architecture):
+    head = write_gguf(tmp_path / "head.gguf", architecture)
+    assert check_draft(small_model, head).verdict == "head"
 
 
 def test_paths_outside_the_model_folders_are_refused(server, tmp_path):

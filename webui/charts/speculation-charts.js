@@ -33,7 +33,7 @@ export const CHARTS = [
   },
   {
     title: "Cost curve",
-    about: "Milliseconds for one pass on this machine. The gap between the lines is the gain.",
+    about: "Milliseconds for a pass on this machine. The flatter, the cheaper a guess.",
     legend: [["useful", "All rows in one pass"], ["plain", "A pass for each row"]],
     empty: "Load the model to measure it.",
     draw: costChart,

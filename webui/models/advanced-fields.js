@@ -11,18 +11,14 @@ const NUMBERS = {
   draft_max: ["Longest draft", { min: 0, max: 1024 }],
   draft_p_min: ["Least confidence", { min: 0, max: 1, step: "any" }],
 };
-const SCHEDULES = {
-  measured: "measured: only what pays",
-  heuristic: "heuristic: grows after a match",
-  fixed: "fixed: the whole draft",
-};
+const SCHEDULES = ["measured", "heuristic", "fixed"];
+const HINT =
+  "Only the measured schedule holds back guesses that would not pay. The n-gram sizes are for " +
+  "the ngram types: suffix, which auto uses, finds matches of any length.";
 
 export function advancedFields(config) {
   const type = html("select");
-  const schedule = html(
-    "select",
-    Object.entries(SCHEDULES).map(([value, text]) => html("option", { value }, text)),
-  );
+  const schedule = html("select", SCHEDULES.map((name) => html("option", name)));
   schedule.value = config.schedule;
   const inputs = Object.entries(NUMBERS).map(([key, [, limits]]) => [
     key,
@@ -35,7 +31,7 @@ export function advancedFields(config) {
       "div.stack",
       html("div.columns", field("Type", type), field("Schedule", schedule)),
       html("div.columns.narrow", inputs.map(([key, input]) => field(NUMBERS[key][0], input))),
-      html("small", "N-gram sizes apply to the ngram types. suffix finds matches of any length."),
+      html("small", HINT),
     ),
   );
   element.addEventListener("invalid", () => (element.open = true), true);

@@ -6,6 +6,8 @@ import { count, duration, percent, plural } from "../page/format.js";
 import { legend, tiles, verdict } from "../reply/figures.js";
 import { onChange, state, statusOf } from "../server/state.js";
 
+const NARROWEST = 200;
+
 export function chartsView() {
   const activity = html("p.muted");
   const totals = html("div.totals");
@@ -30,7 +32,7 @@ export function chartsView() {
     showChanged(totals, [status?.totals, status?.info], () => totalsCard(status));
     showChanged(drafters, status?.totals ?? null, () => drafterTable(status));
     CHARTS.forEach((chart, index) => {
-      const data = { width: canvases[index].clientWidth, status, requests };
+      const data = { width: Math.max(NARROWEST, canvases[index].clientWidth), status, requests };
       showChanged(canvases[index], data, () => chart.draw(data) ?? html("p.empty", chart.empty));
     });
   }

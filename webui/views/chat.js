@@ -61,6 +61,14 @@ function chatOptions() {
     html("div.columns", field("Temperature", temperature), field("Most tokens", maxTokens)),
   );
   const element = html("details.popup", html("summary", "Options"), fields);
+  document.addEventListener("click", (event) => (element.open &&= element.contains(event.target)));
+  element.addEventListener("keydown", (event) => {
+    if (event.key !== "Escape") return;
+    event.stopPropagation();
+    element.open = false;
+    element.firstChild.focus();
+  });
+
   function request(messages) {
     element.open = false;
     const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];

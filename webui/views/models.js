@@ -30,7 +30,7 @@ export function modelsView() {
     );
     // Sorted once a visit, so that a card does not move away from under the pointer.
     showChanged(list, [visits, state.recipes.map((each) => each.model_name)], () =>
-      state.recipes.toSorted((a, b) => nearness(b) - nearness(a)).map((each) => cardOf(each).element),
+      state.recipes.toSorted(nearestFirst).map((each) => cardOf(each).element),
     );
     for (const card of cards.values()) card.update();
   }
@@ -49,6 +49,11 @@ export function modelsView() {
     refresh({ recipes: true });
   });
   return view;
+}
+
+function nearestFirst(a, b) {
+  const size = (recipe) => recipe.size ?? Number.MAX_VALUE;
+  return nearness(b) - nearness(a) || size(a) - size(b);
 }
 
 function nearness(recipe) {

@@ -13,7 +13,7 @@ from foredraft.workers.exit_causes import describe_exit
 from foredraft.workers.process import child_environment
 
 # A trained head borrows the target's vocabulary, and only a load can tell whether it fits.
-_HEAD_ARCHITECTURES = ("eagle3", "dflash", "dspark", "medusa")
+_HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", "gemma4-assistant")
 _SECONDS = 300
 # Two vocabularies would stay in the server's memory, and llama.cpp aborts on some tokenizers.
 _COMPARISON = """

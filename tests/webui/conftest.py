@@ -1,0 +1,86 @@
+import shutil
+import threading
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.catalog.mock_hub import MockHub
+from tests.support.server import PATIENCE, PUPPET_ENGINE, serve_model, write_recipe
+from tests.webui.ggufs import write_gguf
+from tests.webui.using import KEY, MARKUP, THINKING_TEMPLATE
+
+
+# Playwright keeps an event loop running in this thread, which other packages' tests must not meet.
+@pytest.fixture(scope="package")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("chromium is not on PATH")
+    expect.set_options(timeout=1000 * PATIENCE)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def page(browser):
+    """The test fails on a script error, a breach of the page's policy, or an `alert`."""
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.set_default_timeout(1000 * PATIENCE)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda line: faults.append(line.text) if _is_fault(line) else None)
+        yield page
+    assert faults == []
+
+
+def _is_fault(line):
+    # A refused request is logged too, and tests cause those on purpose.
+    return line.type == "error" and not line.text.startswith("Failed to load resource")
+
+
+@pytest.fixture(scope="package")
+def real_server(browser, tmp_path_factory, small_model):
+    """The real engine and model. It drafts and draws the same whatever this machine's timings."""
+    home = tmp_path_factory.mktemp("real")
+    (home / "models").mkdir()
+    (home / "models" / "twin.gguf").symlink_to(small_model)
+    sections = {
+        "sampling": {"temperature": 0},
+        "speculative_config": {"schedule": "fixed", "draft_max": 4},
+    }
+    with serve_model(home, small_model, sections=sections, options={"batch_invariant": True}) as s:
+        yield s
+
+
+@pytest.fixture(scope="package")
+def hub(tmp_path_factory, small_model):
+    tiny = write_gguf(tmp_path_factory.mktemp("hub") / "tiny.gguf", "llama").read_bytes()
+    with MockHub() as hub:
+        hub.repos["org/tiny-GGUF"] = {"tiny-Q4_0.gguf": tiny}
+        hub.repos["org/draft-GGUF"] = {"draft-Q4_0.gguf": small_model.read_bytes()}
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        yield hub
+        hub.resume.set()
+        hub.shutdown()
+
+
+@pytest.fixture(scope="package")
+def keyed_server(browser, tmp_path_factory, small_model, hub):
+    """The puppet engine, which says what it is told, behind an API key."""
+    home = tmp_path_factory.mktemp("keyed")
+    write_recipe(home / "recipes", MARKUP, small_model, labels=["degraded", MARKUP])
+    write_recipe(home / "recipes", "refusing", small_model, labels=["refuse"])
+    write_recipe(home / "recipes", "remote", "org/tiny-GGUF:Q4_0")
+    with serve_model(
+        home,
+        small_model,
+        options={"chat_template": THINKING_TEMPLATE},
+        engine=PUPPET_ENGINE,
+        api_key=KEY,
+        env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"},
+    ) as server:
+        yield server

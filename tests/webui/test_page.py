@@ -1,0 +1,88 @@
+import httpx
+from playwright.sync_api import expect
+
+from tests.webui.using import KEY, chat, go, open_settings, press, visit
+
+
+def tab_to(page, target):
+    for _ in range(40):
+        page.keyboard.press("Tab")
+        if target.evaluate("element => element === document.activeElement"):
+            return
+    raise AssertionError(f"Tab never reaches {target}")
+
+
+def test_the_files_need_no_key_and_only_the_uis_own_are_served(keyed_server):
+    with httpx.Client(base_url=keyed_server.url, trust_env=False) as stranger:
+        assert "default-src 'none'" in stranger.get("/").headers["content-security-policy"]
+        assert stranger.get("/ui/main.js").headers["content-type"].startswith("text/javascript")
+        assert stranger.get("/ui/%2e%2e/pyproject.toml").status_code == 404
+
+
+def test_a_wrong_key_is_refused_and_a_right_one_lasts_for_the_tab(page, keyed_server):
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(keyed_server.url)
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Key", exact=True).fill("clé à tort")
+    press(dialog, "Continue")
+    expect(dialog).to_contain_text("does not accept this key")
+    dialog.get_by_label("Key", exact=True).fill(KEY)
+    press(dialog, "Continue")
+    expect(dialog).to_have_count(0)
+    page.reload()
+    expect(page.get_by_label("Model", exact=True)).to_have_value("small")
+    assert KEY not in page.evaluate("JSON.stringify(localStorage)")
+    assert all(url.startswith(keyed_server.url) and "sesame" not in url for url in asked)
+
+
+def test_it_works_by_keyboard(page, keyed_server):
+    visit(page, keyed_server)
+    settings = page.locator(".model-bar button")
+    tab_to(page, settings)
+    page.keyboard.press("Enter")
+    expect(page.get_by_label("Speculative mode")).to_be_focused()
+    page.keyboard.press("End")
+    expect(page.get_by_role("dialog")).to_contain_text("Plain decoding")
+    page.keyboard.press("Escape")
+    expect(settings).to_be_focused()
+
+    tab_to(page, page.get_by_label("Message"))
+    page.keyboard.type("[slow] [endless] <<la >>\n")
+    expect(page.locator(".answer")).to_contain_text("la la")
+    page.keyboard.press("Escape")
+    expect(page.locator(".reply")).to_contain_text("Stopped.")
+
+    tab_to(page, page.get_by_role("link", name="Models"))
+    page.keyboard.press("Enter")
+    button = page.get_by_role("button", name="Settings", exact=True).first
+    tab_to(page, button)
+    for _ in range(2):
+        page.wait_for_event("response")
+    expect(button).to_be_focused()
+
+
+def test_no_view_is_wider_than_a_phone(page, keyed_server):
+    def width():
+        return page.evaluate("document.documentElement.scrollWidth")
+
+    page.set_viewport_size({"width": 340, "height": 700})
+    visit(page, keyed_server)
+    assert width() == 340
+    chat(page, f"<<{'w' * 60}\n```\n{'long ' * 20}\n```\n{'|cell' * 12}\n{'|-' * 12}>>")
+    for view in ("Chat", "Compare", "Charts", "Models"):
+        go(page, view)
+        expect(page.get_by_role("heading", name=view, level=1)).to_be_visible()
+        assert width() == 340, view
+    assert open_settings(page).evaluate("dialog => dialog.scrollWidth <= dialog.clientWidth")
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(page, keyed_server):
+    light, dark = "rgb(245, 246, 244)", "rgb(16, 20, 19)"
+    visit(page, keyed_server)
+    expect(page.locator("html")).to_have_css("background-color", light)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("html")).to_have_css("background-color", dark)
+    press(page, "Switch between light and dark")
+    page.reload()
+    expect(page.locator("html")).to_have_css("background-color", light)

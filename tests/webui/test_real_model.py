@@ -1,0 +1,156 @@
+"""Chromium, the real server and SmolLM2-135M."""
+
+import json
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.webui.ggufs import write_gguf
+from tests.webui.using import (
+    MARKUP,
+    REPEAT,
+    chat,
+    figure,
+    go,
+    open_settings,
+    press,
+    save,
+    saved_recipe,
+    visit,
+)
+
+
+def last_request(server):
+    return server.http.get("/v1/stats").json()["recent"][-1]
+
+
+def sources(reply):
+    return set(reply.locator(".sources b").all_inner_texts())
+
+
+def test_a_reply_shows_the_servers_figures_and_each_tokens_source(page, real_server):
+    visit(page, real_server)
+    reply = chat(page, REPEAT, 24)
+    request = last_request(real_server)
+    speculation = request["speculation"]
+    assert speculation["accepted_tokens"] > 0
+    for name, value, rounding in [
+        ("speed", request["timings"]["predicted_per_second"], 0.5),
+        ("overhead", 100 * speculation["overhead_ratio"], 0.5),
+        ("acceptance", 100 * speculation["acceptance_rate"], 0.5),
+        ("speedup", speculation["estimated_speedup"], 0.005),
+    ]:
+        assert figure(reply, name) == pytest.approx(value, abs=rounding * 1.01)
+    # An accepted end token is counted by the server, but is no part of the text.
+    drafted = int(reply.locator(".sources [data-source=suffix] .amount").inner_text())
+    assert speculation["accepted_tokens"] - drafted in (0, 1)
+
+    guess = reply.locator(".token[data-source=suffix]").first
+    expect(guess).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    guess.hover()
+    expect(reply.locator(".passes .lit")).to_contain_text("copied from earlier text")
+    page.locator(".chat").get_by_label("Colour by source").uncheck()
+    expect(guess).to_have_css("background-color", "rgba(0, 0, 0, 0)")
+
+    go(page, "Charts")
+    for chart in ("Speed of", "Overhead of", "Acceptance by position", "Cost curve"):
+        expect(page.get_by_role("img", name=chart)).to_be_visible()
+    speeds = page.get_by_role("img", name="Speed of").locator(".column")
+    drawn = speeds.count()
+    real_server.http.post("/v1/completions", json={"prompt": "One, two,", "max_tokens": 3})
+    expect(speeds).to_have_count(drawn + 1)
+
+
+def test_markup_from_the_model_stays_text(page, real_server):
+    def force_markup(route):
+        schema = {"name": "markup", "schema": {"const": MARKUP}}
+        forced = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        route.continue_(post_data=json.dumps(route.request.post_data_json | forced))
+
+    page.route("**/chat/completions", force_markup)
+    visit(page, real_server)
+    expect(chat(page, "Hi").locator(".answer")).to_contain_text(MARKUP)
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_compare_runs_the_same_request_off_and_on_without_caches(page, real_server):
+    sent = []
+    page.on("request", lambda r: sent.append(r.post_data_json) if "chat/c" in r.url else None)
+    visit(page, real_server, "compare")
+    view = page.locator(".compare")
+    view.get_by_label("Prompt").fill(REPEAT)
+    view.get_by_label("Most tokens").fill("16")
+    view.get_by_label("Temperature").fill("0.7")
+    press(view, "Compare")
+    expect(view.locator(".summary")).to_contain_text("The texts match")
+    expect(view.locator(".summary")).not_to_contain_text("Other requests")
+
+    off, on = sent
+    assert off == on | {"speculative_config": {"spec_type": "none"}}
+    assert (on["seed"], on["cache_prompt"], on["use_history"]) == (1, False, False)
+    plain, drafted = [
+        each["timings"] for each in real_server.http.get("/v1/stats").json()["recent"][-2:]
+    ]
+    assert plain["draft_n"] == plain["cache_n"] == drafted["cache_n"] == 0 < drafted["draft_n"]
+    ratio = drafted["predicted_per_second"] / plain["predicted_per_second"]
+    assert figure(view, "ratio") == pytest.approx(ratio, abs=0.0051)
+
+
+def test_settings_that_fail_to_load_leave_the_old_ones_serving(page, real_server):
+    write_gguf(real_server.home / "models" / "hollow.gguf", "eagle3")
+    before = saved_recipe(real_server)
+    visit(page, real_server)
+    dialog = open_settings(page)
+    dialog.get_by_label("Speculative mode").select_option("Custom Draft Model")
+    dialog.get_by_label("Draft model").select_option("hollow.gguf (0 MB)")
+    expect(dialog).to_contain_text("Its fit is checked when the model loads")
+    press(dialog, "Save and reload")
+    expect(dialog.get_by_role("alert")).to_contain_text("The old settings go on serving")
+    assert saved_recipe(real_server) == before
+    press(dialog, "Close")
+    go(page, "Chat")
+    assert "suffix" in sources(chat(page, REPEAT, 12))
+
+
+def test_each_mode_is_saved_takes_effect_and_outlasts_a_restart(page, real_server):
+    before = saved_recipe(real_server)
+    twin = str(real_server.home / "models" / "twin.gguf")
+
+    def choose(mode):
+        dialog = open_settings(page)
+        dialog.get_by_label("Speculative mode").select_option(mode)
+        return dialog
+
+    def ask(prompt):
+        go(page, "Chat")
+        press(page, "New chat")
+        return chat(page, prompt, 12)
+
+    visit(page, real_server)
+    save(choose("Disabled"))
+    reply = ask(REPEAT)
+    assert (sources(reply), figure(reply, "speedup")) == ({"model"}, 1)
+    expect(reply).to_contain_text("Speculation is off")
+
+    dialog = choose("Custom Draft Model")
+    dialog.get_by_label("Draft model").select_option(twin)
+    expect(dialog).to_contain_text("Compatible.")
+    dialog.get_by_text("Advanced").click()
+    dialog.get_by_label("Longest draft").fill("3")
+    save(dialog)
+    changed = {"spec_type": "auto", "draft_model": twin, "schedule": "fixed", "draft_max": 3}
+    assert saved_recipe(real_server) == before | {"speculative_config": changed}
+
+    real_server.stop()
+    expect(page.locator("#banner")).to_have_text("The server cannot be reached.")
+    real_server.start()
+    visit(page, real_server)
+    expect(page.locator(".model-bar button")).to_have_text("Custom Draft Model")
+    assert "draft-simple" in sources(ask("Name three colours."))
+
+    dialog = open_settings(page)
+    expect(dialog.get_by_label("Draft model")).to_have_value(twin)
+    dialog.get_by_label("Speculative mode").select_option("Auto (N-gram)")
+    save(dialog)
+    assert "draft_model" not in saved_recipe(real_server)["speculative_config"]
+    assert sources(ask(REPEAT)) == {"model", "suffix"}
