@@ -42,7 +42,7 @@ def child_server(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=detached,
+            process_group=0 if detached else None,
             preexec_fn=_ending_with_parent() if detached else None,
         )
         try:
