@@ -35,7 +35,7 @@ def test_one_stall_hardly_moves_it():
 
 def test_live_steps_mend_a_bad_measurement_and_the_guess_at_attention():
     wrong = [(rows, seconds * (1.4 if rows == 8 else 1)) for rows, seconds in POINTS]
-    curve, pick = CostCurve(wrong, 2e-6, 1e-6, spread=0.2), random.Random(0)
+    curve, pick = CostCurve(wrong, 2e-6, 1e-6), random.Random(0)
     for _ in range(1000):
         rows, context = pick.choice([1, 2, 4, 8, 16]), pick.randrange(4000)
         curve.observe(

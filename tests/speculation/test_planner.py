@@ -109,3 +109,17 @@ def test_a_draft_model_runs_only_while_it_pays(agrees, least, most):
         generate(engine, GenerationRequest(name, tuple(name.encode() * 50), sampling, config, 300))
     seconds = stated_seconds(target, FLAT_CURVE) + stated_seconds(small, draft_curve)
     assert least < 900 * FLAT_CURVE[0][1] / seconds < most
+
+
+def test_lookups_that_cost_more_than_they_save_rest_and_wake_for_a_copy():
+    server, steps = Reciter(), []
+    server.engine._planner.costs.draft = 0.1 * FLAT_CURVE[0][1]
+    suffix = server.engine._speculator.select(SpeculativeConfig(spec_type="suffix"))[-1]
+    propose = suffix.propose
+    suffix.propose = lambda sessions, prices: (
+        steps.append(sessions[0].generated),
+        propose(sessions, prices),
+    )
+    outcome = server.answer([*FILE[200:], 10], FILE)
+    assert len([step for step in steps if 40 <= step < 200]) == 20
+    assert outcome.drafted.accepted_tokens > 80

@@ -9,6 +9,9 @@ from foredraft.engine.turn import Turn
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import DraftingTimes
 
+# In seconds: feeding a trained head takes longer than this, and having none to feed does not.
+_NOTICEABLE = 5e-5
+
 
 @dataclass
 class StepTimes:
@@ -36,6 +39,7 @@ class StepTimes:
 
 class Accountant:
     def __init__(self, planner: Planner, limits: RunnerLimits) -> None:
+        self._planner = planner
         self._curve = planner.curve
         self._costs = planner.costs
         self._limits = limits
@@ -50,13 +54,24 @@ class Accountant:
         times: StepTimes,
     ) -> None:
         decoding = [turn for turn in turns if turn.decoding and not turn.error]
+        rows = sum(span.rows for span in spans)
+        reshaped = rows != self._planner.last_rows
+        self._planner.note_pass(rows, plain=not any(turn.sent for turn in turns))
         if not decoding:
             return
-        self._report(decoding, spans, drafting, times)
+        if drafting or reshaped or times.follow > _NOTICEABLE:
+            self._report(decoding, spans, drafting, times, reshaped)
+        else:
+            for turn in decoding:
+                turn.sequence.tally.add_time(times.total, times.total)
         if len(spans) == sum(len(turn.spans) for turn in decoding):
-            self._learn(decoding, spans, times)
+            self._learn(decoding, spans, times, reshaped)
+        if drafting:
+            self._costs.observe("draft", times.draft / len(drafting))
 
-    def _learn(self, turns: Sequence[Turn], spans: Sequence[Span], times: StepTimes) -> None:
+    def _learn(
+        self, turns: Sequence[Turn], spans: Sequence[Span], times: StepTimes, reshaped: bool
+    ) -> None:
         self.steps += 1
         self.outside_seconds += times.total - times.decode
         costs = self._costs
@@ -74,7 +89,9 @@ class Accountant:
             if len({span.rows for span in spans}) > 1:
                 return
         costs.observe("fixed", times.schedule)
-        self._curve.observe(*_shape(spans), times.decode)
+        # A run of passes of one width teaches little, so only some of them are looked at.
+        if reshaped or self.steps % 4 == 0:
+            self._curve.observe(*_shape(spans), times.decode, reshaped)
 
     def _report(
         self,
@@ -82,6 +99,7 @@ class Accountant:
         spans: Sequence[Span],
         drafting: DraftingTimes,
         times: StepTimes,
+        reshaped: bool,
     ) -> None:
         """Compares the pass with the one that plain decoding would have run.
 
@@ -89,7 +107,8 @@ class Accountant:
         noise cancels out.
         """
         rows, cells, row_cells = _shape(spans)
-        scale = times.decode / self._curve.seconds(rows, cells, row_cells)
+        reshaping = reshaped * self._curve.reshape_seconds
+        scale = times.decode / (self._curve.seconds(rows, cells, row_cells) + reshaping)
         lanes = [span for turn in turns for span in turn.spans]
         contexts = sum(span.start for span in lanes)
         per_row = contexts / len(lanes)
@@ -101,6 +120,7 @@ class Accountant:
         replayed = sum(turn.replayed_rows for turn in turns) if self._limits.recurrent else 0
         rejected = sum(turn.rejected_rows for turn in turns)
         guessed = sum(span.rows - len(span.tokens) for span in lanes)
+        # Plain decoding keeps one width, so a new one counts as the cost of verifying.
         verify_waste = times.decode - without(rejected)
         rollback_waste = without(rejected) - without(rejected + replayed) + times.save
         rollback_waste += times.commit if rejected else 0.0

@@ -55,6 +55,8 @@ class Engine:
         if spans and (logits := self._decode(spans, times)) is not None:
             self._verify(turns, logits)
             times.verify = times.lap()
+            self._learn(turns)
+            times.draft += times.lap()
 
             self._commit(turns, work, spans, times)
             self._times = StepTimes()
@@ -108,7 +110,11 @@ class Engine:
                 turn.error = error
                 continue
             turn.committed = sequence.tokens[length:]
-            if turn.decoding and sequence.session.drafters:
+
+    def _learn(self, turns: list[Turn]) -> None:
+        for turn in turns:
+            sequence = turn.sequence
+            if turn.decoding and turn.committed and sequence.session.drafters:
                 sequence.tally.count(turn.sent, turn.path, len(turn.committed))
                 self._speculator.learn(sequence.session, turn.sent, turn.path, turn.committed)
 
@@ -159,6 +165,10 @@ class Engine:
     def _room_for_answer(self, request: GenerationRequest) -> int:
         prompts = {"prompt": request.prompt}
         if request.guidance:
+            if self.memory.limits.slots < 2:
+                raise InvalidRequestError(
+                    "Guidance needs two sequences, and static_shapes runs one.", "guidance_scale"
+                )
             prompts["negative_prompt"] = request.guidance.negative_prompt
         size = len(self._vocabulary.pieces)
         for name, tokens in prompts.items():

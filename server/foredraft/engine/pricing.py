@@ -3,41 +3,55 @@
 import random
 import statistics
 import time
-from collections import defaultdict
+from itertools import pairwise
 
 from foredraft.contracts.runner import Runner, Span
 from foredraft.engine.placement import Placement
 from foredraft.llama.model import LlamaModel
 from foredraft.speculation.cost_curve import KNOTS, CostCurve
 
-# Every estimate is relative to one row, so that is timed most often.
+# Every estimate is relative to one row, so that is timed most often, and twice running: the second
+# pass reuses the first one's graph.
 _ROUNDS = (
-    (1, 2, 4, 8, 1, 16, 32),
-    (1, 2, 3, 4, 6, 8, 1, 12, 16),
-    (1, *KNOTS[1:9], 1, 16, 24, 32),
-    (*KNOTS[:8], 1, 48, 64),
-    KNOTS[:10],
+    (2, 1, 1, 4, 8, 1, 1, 16, 32),
+    (1, 1, 2, 3, 4, 6, 8, 1, 1, 12, 16),
+    (1, 1, *KNOTS[1:9], 1, 1, 16, 24, 32),
+    (1, *KNOTS[:8], 1, 1, 48, 64),
+    (1, *KNOTS[:10]),
 )
 _BUDGET_SECONDS = 3.0
+# First guesses, which live steps correct: how many quantized products take as long as one of
+# attention's, and the time to build a graph for each layer.
+_ATTENTION_PRICE = 3
+_RESHAPE_SECONDS_PER_LAYER = 40e-6
 
 
 def measure_curve(runner: Runner, model: LlamaModel, placement: Placement) -> CostCurve:
+    """Starts from a line through the timings, and lets each of them bend it."""
     timings = _time_passes(runner, model.vocabulary.size)
-    best = {rows: min(seconds) for rows, seconds in timings.items()}
-    # A width that cost far more than a wider one was disturbed every time.
-    points = [
-        (rows, min(seconds, *(1.1 * best[wider] for wider in best if wider >= rows)))
-        for rows, seconds in best.items()
-    ]
-    spread = statistics.fmean(statistics.fmean(timings[rows]) / best[rows] - 1 for rows in best)
-    curve = CostCurve(points)
-    # Filling a context would take too long, so attention starts from a guess that live steps
-    # correct: a cell costs what as many bytes of weights do, to read and to multiply.
-    weights = placement.cell_bytes / model.weight_bytes
-    return CostCurve(points, curve.seconds(1) * weights, curve.row_seconds() * weights, spread)
+    one = statistics.median(seconds for rows, seconds in timings if rows == 1)
+    slopes = [(seconds - one) / (rows - 1) for rows, seconds in timings if rows > 1]
+    slope = max(0.0, statistics.median(slopes)) if slopes else 0.0
+    # Filling a context would take too long, so attention is priced from its size.
+    read = one * placement.cell_bytes / model.weight_bytes
+    products = placement.cell_bytes / 2 * _heads_per_cache_head(model)
+    attend = slope * _ATTENTION_PRICE * products / model.parameters
+    reshape = min(model.layers * _RESHAPE_SECONDS_PER_LAYER, one / 2)
+    curve = CostCurve([(1, one), (2, one + slope)], read, attend, reshape)
+    for (last_rows, _), (rows, seconds) in pairwise(timings):
+        curve.observe(rows, 0, 0, seconds, rows != last_rows)
+    return curve
 
 
-def _time_passes(runner: Runner, vocabulary_size: int) -> dict[int, list[float]]:
+def _heads_per_cache_head(model: LlamaModel) -> float:
+    key = f"{model.vocabulary.architecture}.attention.head_count"
+    heads, cache_heads = (model.vocabulary.metadata(name) or "" for name in (key, f"{key}_kv"))
+    # Where the counts differ by layer they are arrays, which cannot be read this way.
+    known = heads.isdigit() and cache_heads.isdigit() and int(cache_heads)
+    return int(heads) / int(cache_heads) if known else 4.0
+
+
+def _time_passes(runner: Runner, vocabulary_size: int) -> list[tuple[int, float]]:
     """Passes of each width in an empty slot, interleaved."""
     # Varied tokens, since a mixture of experts pays for each expert that a pass touches.
     pick = random.Random(0).randrange
@@ -52,11 +66,11 @@ def _time_passes(runner: Runner, vocabulary_size: int) -> dict[int, list[float]]
 
     timed(1)
     deadline = time.perf_counter() + _BUDGET_SECONDS
-    timings: dict[int, list[float]] = defaultdict(list)
+    timings = []
     for round_number, widths in enumerate(_ROUNDS):
         for rows in (rows for rows in widths if rows <= runner.limits.output_rows):
             # However slow the model, the narrow passes are timed twice.
             if time.perf_counter() > deadline and (round_number > 1 or rows > 8):
                 break
-            timings[rows].append(timed(rows))
+            timings.append((rows, timed(rows)))
     return timings

@@ -41,6 +41,7 @@ class LlamaModel:
         self.native = library.load_model(path, params)
         self.vocabulary = LlamaVocabulary(self.native)
         self.weight_bytes: int = llama_cpp.llama_model_size(self.native)
+        self.parameters: int = llama_cpp.llama_model_n_params(self.native)
         self.layers: int = llama_cpp.llama_model_n_layer(self.native)
         self.all_layers: int = self.layers + llama_cpp.llama_model_n_layer_nextn(self.native)
         self.width: int = llama_cpp.llama_model_n_embd(self.native)

@@ -8,14 +8,20 @@ from numpy.typing import NDArray
 # The cost is not a line: kernels work in tiles, and the first few rows hide behind the weights.
 KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 
-# Standard deviations, relative to the value: of a knot as measured at load, of an attention term
-# as guessed from sizes, and of each step's drift in the machine's speed and in one term alone.
-_KNOT_DOUBT, _ATTENTION_DOUBT, _COMMON_DRIFT, _OWN_DRIFT = 0.04, 0.6, 0.02, 0.003
+# Standard deviations relative to the value, of what is unknown at first and of each step's drift:
+# in all terms together, in neighbouring knots together, in one knot, and in one of the other terms.
+_DOUBT = (0.5, 0.2, 0.04, 0.6)
+_DRIFT = (0.02, 0.005, 0.001, 0.003)
 _LEAST_NOISE = 0.02
+# Knots this many doublings apart are still neighbours.
+_NEIGHBOURHOOD = 1.2
 
 
 class CostCurve:
     """seconds = knots(rows) + cells * read + row_cells * attend, tracked by a Kalman filter.
+
+    A pass whose width differs from the last one's takes `reshape_seconds` more, since llama.cpp
+    builds its graph again.
 
     `cells` is the sum of the spans' context lengths, and `row_cells` the sum of rows times
     context length. The filter lets all terms drift together, so that a busy machine rescales the
@@ -27,25 +33,21 @@ class CostCurve:
         points: Sequence[tuple[int, float]],
         read_seconds: float = 0.0,
         attend_seconds: float = 0.0,
-        spread: float = 0.0,
+        reshape_seconds: float = 0.0,
     ) -> None:
-        """`spread` is how far repeated timings of the points differed, relative to their value."""
         rows, seconds = np.array(sorted(points), np.float64).T
         knots = _extrapolate(np.array(KNOTS, np.float64), rows, seconds)
-        self._terms = np.array([*knots, read_seconds, attend_seconds])
-        knot_doubt = min(max(_KNOT_DOUBT, spread), _ATTENTION_DOUBT)
-        doubt = self._terms * ([knot_doubt] * len(KNOTS) + [_ATTENTION_DOUBT] * 2)
-        self._covariance = np.diag(doubt**2) + np.outer(self._terms, self._terms) * 0.25
-        self._drift = np.full_like(self._covariance, _COMMON_DRIFT**2)
-        self._drift += np.eye(len(self._terms)) * _OWN_DRIFT**2
+        self._terms = np.array([*knots, read_seconds, attend_seconds, reshape_seconds])
+        self._covariance = np.outer(self._terms, self._terms) * _relative_covariance(*_DOUBT)
+        self._drift = _relative_covariance(*_DRIFT)
         self._noise = 0.05**2
         # Row r holds the weights of the knots for r rows.
         self._weights = _knot_weights(KNOTS[-1])
         self._refresh()
 
     def _refresh(self) -> None:
-        self._by_rows: list[float] = (self._weights @ self._terms[:-2]).tolist()
-        self._read, self._attend = float(self._terms[-2]), float(self._terms[-1])
+        self._by_rows: list[float] = (self._weights @ self._terms[:-3]).tolist()
+        self._read, self._attend, self.reshape_seconds = map(float, self._terms[-3:])
         half = KNOTS[-1] // 2
         self._slope = max(0.0, self._by_rows[-1] - self._by_rows[half]) / (KNOTS[-1] - half)
 
@@ -58,10 +60,12 @@ class CostCurve:
         """One more row in a pass that is already wide."""
         return self._slope + context * self._attend
 
-    def observe(self, rows: int, cells: int, row_cells: int, seconds: float) -> None:
+    def observe(
+        self, rows: int, cells: int, row_cells: int, seconds: float, reshaped: bool = False
+    ) -> None:
         if rows > KNOTS[-1]:
             return
-        features = np.append(self._weights[rows], (cells, row_cells))
+        features = np.append(self._weights[rows], (cells, row_cells, reshaped))
         expected = float(features @ self._terms)
         # A stall says nothing of the curve: clip it, and trust the next steps less.
         error = min(max(seconds / expected - 1, -0.5), 1.0)
@@ -90,3 +94,13 @@ def _knot_weights(most_rows: int) -> NDArray[np.float64]:
     weights = np.stack([np.interp(rows, KNOTS, unit) for unit in np.eye(len(KNOTS))], axis=1)
     weights[0] = 0
     return weights
+
+
+def _relative_covariance(
+    common: float, smooth: float, knot: float, other: float
+) -> NDArray[np.float64]:
+    octaves = np.log2(KNOTS)
+    closeness = np.exp(-0.5 * ((octaves[:, None] - octaves) / _NEIGHBOURHOOD) ** 2)
+    covariance = np.diag([knot**2] * len(KNOTS) + [other**2] * 3) + common**2
+    covariance[: len(KNOTS), : len(KNOTS)] += smooth**2 * closeness
+    return covariance

@@ -19,6 +19,8 @@ class StepCosts:
 
     # Scheduling and the like, once a step.
     fixed: float = 0.0
+    # Drafting, planning and learning for one sequence.
+    draft: float = 0.0
     # Drawing and emitting one token.
     token: float = 0.0
     # Opening and closing one extra branch of a tree.
@@ -56,6 +58,18 @@ class Planner:
         self.curve = curve
         self.costs = StepCosts()
         self._limits = limits
+        # The width of the last pass, and the share of recent passes that held no guess.
+        self.last_rows = 0
+        self._plain_share = 1.0
+
+    def note_pass(self, rows: int, *, plain: bool) -> None:
+        self.last_rows = rows
+        self._plain_share += 0.1 * (plain - self._plain_share)
+
+    def _reshaping(self, rows: int, plain_rows: int) -> float:
+        """Changing the width costs now, and again if the next pass goes back to plain."""
+        changes = (rows != self.last_rows) + self._plain_share * (rows != plain_rows)
+        return changes * self.curve.reshape_seconds
 
     def prices(self, sessions: Sequence[Session]) -> Prices:
         plain = self._plain(sessions)
@@ -71,6 +85,8 @@ class Planner:
         return Prices(seconds / tokens, row)
 
     def plan(self, sessions: Sequence[Session], spare_rows: int, *, prefilling: bool) -> Plan:
+        if not any(session.draft for session in sessions):
+            return Plan([session.draft for session in sessions], [0] * len(sessions))
         current = self._plain(sessions)
         current.spare_branches = self._limits.spare_branches
         spare_rows += current.rows
@@ -137,7 +153,8 @@ class Planner:
             for node, reach in enumerate(session.draft.reach)
             if reach > 0
         )
-        base_rows, base_seconds = current.rows, self._seconds(current)
+        base_rows = current.rows
+        base_seconds = self._seconds(current) + self._reshaping(base_rows, base_rows)
         best_rate = _MARGIN * current.tokens / base_seconds
         best = [len(nodes) for nodes in current.nodes]
         # By session: the nodes taken so far, and whether each has a child yet.
@@ -156,7 +173,7 @@ class Planner:
                 current.extra_seconds += self.costs.branch * session.lanes
             taken[parent], taken[node] = True, False
             self._take(current, index, session, node)
-            seconds = self._seconds(current)
+            seconds = self._seconds(current) + self._reshaping(current.rows, base_rows)
             if prefilling:
                 # The prefill has used up the rows that hide behind the weights.
                 added = (current.rows - base_rows) * self.curve.row_seconds()
@@ -223,4 +240,4 @@ class Planner:
             seconds += self.curve.seconds((length - done) * sum(own >= length for own in lengths))
             done = length
         seconds += self.curve.seconds(0, plain.cells, row_cells) + self.costs.token * tokens
-        return tokens / seconds
+        return tokens / (seconds + self._reshaping(sum(lengths), plain.rows))

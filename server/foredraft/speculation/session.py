@@ -9,6 +9,7 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import ROOT, Logits
 from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.draft import Draft
+from foredraft.speculation.rest import Rest
 
 _HEURISTIC_START = 5
 
@@ -70,6 +71,7 @@ class Session:
     branches: bool = False
     draft: Draft = field(default_factory=Draft)
     heuristic_length: int = _HEURISTIC_START
+    rest: Rest = field(default_factory=Rest)
 
     @property
     def generated(self) -> int:

@@ -10,7 +10,7 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.planner import Planner
-from foredraft.speculation.session import Drafter, Foresight, Session
+from foredraft.speculation.session import Drafter, Foresight, Prices, Session
 
 # A model that rolls back by restoring replays its kept tokens. Past this many, one pass without
 # guesses lets it catch up.
@@ -35,6 +35,8 @@ class Speculator:
         self._config = config
         self._branches = branches
         self._rates = AcceptanceRates()
+        # Those of this step, before any guess was made.
+        self._plain_prices = Prices(1.0, 0.0)
 
     def select(self, config: SpeculativeConfig) -> list[Drafter]:
         """The drafters that a configuration turns on."""
@@ -73,7 +75,10 @@ class Speculator:
             if not served:
                 continue
             started = time.perf_counter()
-            drafter.propose(served, self.planner.prices(sessions))
+            prices = self.planner.prices(sessions)
+            if not times:
+                self._plain_prices = prices
+            drafter.propose(served, prices)
             share = (time.perf_counter() - started) / len(served)
             for session in served:
                 times[session][drafter.name] = share
@@ -84,7 +89,7 @@ class Speculator:
 
     @staticmethod
     def _limit(session: Session, spare_rows: int) -> int:
-        if session.pending > _MOST_PENDING:
+        if session.pending > _MOST_PENDING or session.rest.takes_step():
             return 0
         config = session.config
         # The pass always yields one token of its own, after the last guess.
@@ -93,10 +98,17 @@ class Speculator:
             limit = min(limit, max(session.heuristic_length, config.draft_min))
         return limit if limit >= max(1, config.draft_min) else 0
 
-    @staticmethod
-    def learn(session: Session, sent: Draft, path: Sequence[int], committed: Sequence[int]) -> None:
+    def learn(
+        self, session: Session, sent: Draft, path: Sequence[int], committed: Sequence[int]
+    ) -> None:
+        if not session.limit:
+            return
         session.learn(committed)
-        if sent:
+        if session.measured:
+            token, row = self._plain_prices.token_seconds, self._plain_prices.row_seconds
+            verifying = len(sent) * session.lanes * row
+            session.rest.settle(len(path), self.planner.costs.draft / token, verifying / token)
+        elif sent:
             matched = bool(path) and path[-1] not in sent.children
             length = session.heuristic_length + (2 if matched else -1)
             session.heuristic_length = max(1, min(length, session.config.draft_max))

@@ -1,6 +1,6 @@
 """Keeps one sequence's account of what speculation gained and cost."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -30,8 +30,8 @@ class Tally:
         self._accounts[sent.sources[path[0] if path else 0]].drafts += 1
         # When the sequence ends on an accepted guess, those after it were never judged.
         judged = sent.sources if emitted > len(path) else [sent.sources[node] for node in path]
-        for source, count in Counter(judged).items():
-            self._accounts[source].draft_tokens += count
+        for source in judged:
+            self._accounts[source].draft_tokens += 1
         for position, node in enumerate(path):
             counts = self._accounts[sent.sources[node]].accepted_per_position
             counts += [0] * (position + 1 - len(counts))
@@ -48,13 +48,13 @@ class Tally:
         """Shares the waste among the drafters, by their rejected guesses."""
         for name, seconds in drafting.items():
             self._accounts[name].draft_seconds += seconds
-        rejected = Counter(sent.sources)
-        rejected.subtract(sent.sources[node] for node in path)
+        rejected = [source for node, source in enumerate(sent.sources) if node not in path]
         # Padding and saved states cost time even where no guess was rejected.
-        blamed = +rejected or Counter(sent.sources or list(drafting))
-        for name, count in blamed.items():
-            self._accounts[name].verify_seconds += verify_seconds * count / blamed.total()
-            self._accounts[name].rollback_seconds += rollback_seconds * count / blamed.total()
+        blamed = rejected or sent.sources or list(drafting)
+        for name in set(blamed):
+            share = blamed.count(name) / len(blamed)
+            self._accounts[name].verify_seconds += verify_seconds * share
+            self._accounts[name].rollback_seconds += rollback_seconds * share
 
     def add_time(self, decode_seconds: float, plain_seconds: float) -> None:
         self._decode_seconds += decode_seconds

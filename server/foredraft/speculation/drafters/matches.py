@@ -84,13 +84,13 @@ class Matcher:
     def unseen(self) -> int:
         return len(self._tokens) - self._seen
 
-    def matches(self) -> list[Match]:
+    def matches(self, *, single_tokens: bool = True) -> list[Match]:
         """The longest earlier matches, and the places where a broken copy may resume."""
         self._advance()
         found = {(id(match.corpus), match.position): match for match in self._cursors}
         if all(match.length < _SETTLED_LENGTH for match in self._cursors):
             self._resume(found)
-            self._look_up(found)
+            self._look_up(found, 0 if single_tokens else 1)
         self._cursors = [
             match
             for match in found.values()
@@ -151,11 +151,11 @@ class Matcher:
                         origin = Origin.REPLACED if replaced else Origin.RESUMED
                         found[id(corpus), position] = Match(corpus, position, length, origin)
 
-    def _look_up(self, found: dict[tuple[int, int], Match]) -> None:
+    def _look_up(self, found: dict[tuple[int, int], Match], lowest_level: int) -> None:
         self._corpus.update_index()
         hashes = gram_hashes(self._tokens, len(self._tokens), SIZES)
         corpora = [self._corpus, self._history] if self._history else [self._corpus]
-        for level in reversed(range(len(hashes))):
+        for level in reversed(range(lowest_level, len(hashes))):
             size, long_enough = SIZES[level], 0
             for corpus in corpora:
                 for position in corpus.occurrences(level, hashes[level], _LOOKUPS[level]):

@@ -35,6 +35,8 @@ _HEAD_STARTS = dict.fromkeys(Origin, 0) | {
 _SUPPORT = ((0.15, 0.1), (0.25, 0.3), (0.5, 0.7), (1.0, 1.0), (1.5, 1.0))
 _ALONE, _UNANIMOUS = 3, 4
 _ALTERNATIVES = 3
+# A match of one token is seldom likelier than this, so above such a floor none is looked for.
+_SINGLE_TOKEN_WORTH = 0.15
 
 
 class SuffixDrafter:
@@ -77,10 +79,11 @@ class SuffixDrafter:
                     matcher.add_text(text, Origin.PROMPT)
                 matcher.open_output(4 * SIZES[-1])
             config = session.config
-            matches = [m for m in matcher.matches() if m.length >= (config.ngram_size_n or 0)]
+            # The planner would turn down a guess that is less likely than this.
+            floor = 0.75 * prices.row_seconds / prices.token_seconds if session.measured else 0
+            found = matcher.matches(single_tokens=floor < _SINGLE_TOKEN_WORTH)
+            matches = [match for match in found if match.length >= (config.ngram_size_n or 0)]
             if len(matches) >= (config.ngram_min_hits or 1):
-                # The planner would turn down a guess that is less likely than this.
-                floor = 0.5 * prices.row_seconds / prices.token_seconds if session.measured else 0
                 depth = min(session.limit, config.ngram_size_m or session.limit)
                 _Growth(session, max(floor, 0.02 * session.measured), depth).vote(ROOT, matches, 0)
 
@@ -112,7 +115,9 @@ class _Growth:
                 support = (share > 0.2) + (share > 0.5)
             key, prior = _class_of(group[0].origin, _length(group[0], depth), support)
             node = self._session.guess(parent, token, SuffixDrafter.name, key, prior)
-            if self._session.draft.reach[node] > self._floor and depth + 1 < self._depth:
+            if self._session.draft.reach[node] <= self._floor:
+                return
+            if depth + 1 < self._depth:
                 if len(group) > 1 and depth < 3:
                     self.vote(node, group, depth + 1)
                 else:
