@@ -13,7 +13,11 @@ export const CHARTS = [
   {
     title: "Speed",
     about: "Tokens per second of each recent request.",
-    legend: [["plain", "Plain decoding, estimated"], ["useful", "Gained"], ["lost", "Lost"]],
+    legend: [
+      ["plain", "Plain decoding, estimated"],
+      ["useful", "Gained"],
+      ["lost", "Lost"],
+    ],
     empty: "Send a request to see its speed.",
     draw: speedChart,
   },
@@ -34,7 +38,10 @@ export const CHARTS = [
   {
     title: "Cost curve",
     about: "Milliseconds for a pass on this machine. The flatter, the cheaper a guess.",
-    legend: [["useful", "All rows in one pass"], ["plain", "A pass for each row"]],
+    legend: [
+      ["useful", "All rows in one pass"],
+      ["plain", "A pass for each row"],
+    ],
     empty: "Load the model to measure it.",
     draw: costChart,
   },
@@ -53,7 +60,8 @@ function requestColumns({ width, requests }, label, y, partsOf, titleOf) {
     label: `${label} of ${plural(requests.length, "request")}. The latest: ${titleOf(requests.at(-1))}`,
     x: { min: 0.4, max: slots + 0.6, ticks, write: clock, title: "Requests, oldest first" },
     y: { ...y, max: Math.max(y.max, ...heights) },
-    marks: (scale) => requests.map((each, at) => column(scale, at + 1, partsOf(each), titleOf(each))),
+    marks: (scale) =>
+      requests.map((each, at) => column(scale, at + 1, partsOf(each), titleOf(each))),
   });
 }
 
@@ -64,7 +72,10 @@ function speedChart(data) {
   ];
   function partsOf(request) {
     const [real, plain] = speeds(request);
-    return [["plain", Math.min(real, plain)], [real > plain ? "useful" : "lost", Math.abs(real - plain)]];
+    return [
+      ["plain", Math.min(real, plain)],
+      [real > plain ? "useful" : "lost", Math.abs(real - plain)],
+    ];
   }
   function titleOf(request) {
     const [real, plain] = speeds(request).map(speed);
@@ -76,7 +87,9 @@ function speedChart(data) {
 function overheadChart(data) {
   const partsOf = ({ speculation }) => overheadShares(speculation);
   const titleOf = (request) =>
-    partsOf(request).map(([phase, share]) => `${PHASES[phase]} ${percent(share)}`).join(", ");
+    partsOf(request)
+      .map(([phase, share]) => `${PHASES[phase]} ${percent(share)}`)
+      .join(", ");
   return requestColumns(data, "Overhead", { max: 0.1, write: asPercent }, partsOf, titleOf);
 }
 
@@ -86,13 +99,15 @@ function acceptanceChart({ width, status }) {
   if (!rates.length) return null;
   const slots = Math.max(LEAST_SLOTS, rates.length);
   const ticks = [1, ...roundTicks(slots).filter((tick) => tick > 1 && tick <= slots)];
-  const titleOf = (rate, at) => `Position ${at + 1}: ${percent(rate)} of ${plural(drafts, "draft")}`;
+  const titleOf = (rate, at) =>
+    `Position ${at + 1}: ${percent(rate)} of ${plural(drafts, "draft")}`;
   return plot({
     width,
     label: `Acceptance by position. ${rates.slice(0, 4).map(titleOf).join(". ")}`,
     x: { min: 0.4, max: slots + 0.6, ticks, title: "Position in the draft" },
     y: { max: 1, write: asPercent },
-    marks: (scale) => rates.map((rate, at) => column(scale, at + 1, [["useful", rate]], titleOf(rate, at))),
+    marks: (scale) =>
+      rates.map((rate, at) => column(scale, at + 1, [["useful", rate]], titleOf(rate, at))),
   });
 }
 
@@ -107,7 +122,10 @@ function costChart({ width, status }) {
   function marks(scale) {
     const reach = Math.min(widest, scale.yMax / single);
     return [
-      line(scale, "plain", [[1, single], [reach, reach * single]]),
+      line(scale, "plain", [
+        [1, single],
+        [reach, reach * single],
+      ]),
       line(scale, "useful", points),
       points.map((point) => dot(scale, "useful", point, titleOf(point))),
     ];

@@ -21,7 +21,7 @@ export function parseBlocks(text) {
 function blocksOf(lines, depth) {
   const readers = depth < DEEPEST ? [code, heading, rule, quote, list, table] : [];
   const blocks = [];
-  for (let index = 0; index < lines.length; ) {
+  for (let index = 0; index < lines.length;) {
     if (isBlank(lines[index])) {
       index++;
       continue;
@@ -80,7 +80,7 @@ function list(lines, index, depth) {
   const first = ITEM.exec(lines[index].text);
   if (!first) return null;
   const items = [];
-  for (let item = first; item && !item[2] === !first[2]; ) {
+  for (let item = first; item && !item[2] === !first[2];) {
     const [marker, indent] = item;
     const inside = (line) => isBlank(line) || indentOf(line) > indent.length + 1;
     const end = endOfRun(lines, index + 1, inside);

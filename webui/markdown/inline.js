@@ -36,7 +36,12 @@ function marked({ groups, indices }, at, write) {
   if (groups.escaped) return literal("escaped");
   if (groups.code) return html("code", literal("code"));
   if (groups.label) {
-    const link = { href: groups.address, title: groups.address, rel: "noreferrer", target: "_blank" };
+    const link = {
+      href: groups.address,
+      title: groups.address,
+      rel: "noreferrer",
+      target: "_blank",
+    };
     return html("a", link, nested("label"));
   }
   const name = Object.keys(WRAPPERS).find((each) => groups[each]);

@@ -20,7 +20,11 @@ export function markdownIn(element) {
 
 function drawBlock(block, write) {
   const within = (blocks) => blocks.map((inner) => drawBlock(inner, write));
-  const row = (tag, cells) => html("tr", cells.map((cell) => html(tag, inline(cell, write))));
+  const row = (tag, cells) =>
+    html(
+      "tr",
+      cells.map((cell) => html(tag, inline(cell, write))),
+    );
   const joined = (draw) => block.lines.map((line, index) => [index > 0 && "\n", draw(line)]);
   switch (block.kind) {
     case "code": {
@@ -39,10 +43,16 @@ function drawBlock(block, write) {
       return html(block.first ? "ol" : "ul", { start: block.first }, items);
     }
     case "table": {
-      const body = html("tbody", block.rows.map((cells) => row("td", cells)));
+      const body = html(
+        "tbody",
+        block.rows.map((cells) => row("td", cells)),
+      );
       return html("div.scrolls", html("table", html("thead", row("th", block.head)), body));
     }
     default:
-      return html("p", joined((line) => inline(line, write)));
+      return html(
+        "p",
+        joined((line) => inline(line, write)),
+      );
   }
 }

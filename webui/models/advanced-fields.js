@@ -18,7 +18,10 @@ const HINT =
 
 export function advancedFields(config) {
   const type = html("select");
-  const schedule = html("select", SCHEDULES.map((name) => html("option", name)));
+  const schedule = html(
+    "select",
+    SCHEDULES.map((name) => html("option", name)),
+  );
   schedule.value = config.schedule;
   const inputs = Object.entries(NUMBERS).map(([key, [, limits]]) => [
     key,
@@ -30,7 +33,10 @@ export function advancedFields(config) {
     html(
       "div.stack",
       html("div.columns", field("Type", type), field("Schedule", schedule)),
-      html("div.columns.narrow", inputs.map(([key, input]) => field(NUMBERS[key][0], input))),
+      html(
+        "div.columns.narrow",
+        inputs.map(([key, input]) => field(NUMBERS[key][0], input)),
+      ),
       html("small", HINT),
     ),
   );

@@ -11,7 +11,14 @@ const STAGES = { download: "Downloading", convert: "Converting", quantize: "Quan
 export async function download(place, body, control = new AbortController()) {
   const bar = html("progress", { max: 100, "aria-label": "Download" });
   const text = html("span.muted", "Looking for the files…");
-  show(place, html("div.download", html("div", text, bar), button("Cancel", () => control.abort())));
+  show(
+    place,
+    html(
+      "div.download",
+      html("div", text, bar),
+      button("Cancel", () => control.abort()),
+    ),
+  );
   try {
     let whole = false;
     for await (const progress of stream("pull", body, control.signal)) {
@@ -30,6 +37,8 @@ export async function download(place, body, control = new AbortController()) {
 }
 
 function describe({ stage, file, bytes_downloaded, bytes_total, percent }) {
-  const amount = bytes_total ? `${bytes(bytes_downloaded)} of ${bytes(bytes_total)}` : `${percent}%`;
+  const amount = bytes_total
+    ? `${bytes(bytes_downloaded)} of ${bytes(bytes_total)}`
+    : `${percent}%`;
   return `${STAGES[stage]} ${file}: ${amount}`;
 }

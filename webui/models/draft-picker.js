@@ -44,7 +44,9 @@ export class DraftPicker {
     const draft = this.value;
     const say = (...nodes) => draft === this.value && show(this.#verdict, nodes);
     if (!draft) {
-      say(notice("plain", "Choose a small model of the same family, or a head trained for this one."));
+      say(
+        notice("plain", "Choose a small model of the same family, or a head trained for this one."),
+      );
       return false;
     }
     say(notice("plain", "Checking the vocabularies…"));
@@ -53,7 +55,13 @@ export class DraftPicker {
       draft_model: draft,
     }).catch((error) => ({ verdict: "incompatible", message: error.message }));
     if (verdict === "not_downloaded") {
-      say(notice("warn", `${message} `, button("Download and check", () => this.#fetch(draft))));
+      say(
+        notice(
+          "warn",
+          `${message} `,
+          button("Download and check", () => this.#fetch(draft)),
+        ),
+      );
       return false;
     }
     say(notice(TONES[verdict], verdict === "compatible" && html("b", "Compatible. "), message));

@@ -8,7 +8,12 @@ import { download } from "./download.js";
 import { MODES, modeOf } from "./modes.js";
 import { openSettings } from "./settings-dialog.js";
 
-const ORIGINS = { bundled: "Bundled", user: "Yours", folder: "From a folder", argument: "From a file" };
+const ORIGINS = {
+  bundled: "Bundled",
+  user: "Yours",
+  folder: "From a folder",
+  argument: "From a file",
+};
 
 /** Its buttons last as long as the card, so that polling never takes the focus from them. */
 export class ModelCard {
@@ -25,13 +30,25 @@ export class ModelCard {
     this.#name = name;
     const settings = button("Settings", () => openSettings(name));
     const head = html("header", this.#title, html("div.actions", this.#chat, settings, this.#main));
-    this.element = html("article.card.model", { "aria-label": name }, head, this.#details, this.#work);
+    this.element = html(
+      "article.card.model",
+      { "aria-label": name },
+      head,
+      this.#details,
+      this.#work,
+    );
   }
 
   update() {
     const recipe = recipeOf(this.#name);
     if (!recipe) return;
-    const { state = "unloaded", reason, info, restarts, speculative_config } = statusOf(this.#name) ?? {};
+    const {
+      state = "unloaded",
+      reason,
+      info,
+      restarts,
+      speculative_config,
+    } = statusOf(this.#name) ?? {};
     const atRest = state === "unloaded" || state === "failed";
     this.#action = this.#pending ?? (atRest ? (recipe.downloaded ? "Load" : "Download") : "Unload");
     showChanged(this.#main, this.#action, () => this.#action);
@@ -63,7 +80,8 @@ export class ModelCard {
     } catch (error) {
       await refresh({ recipes: true });
       // A failed load is already told as the model's state.
-      if (statusOf(this.#name)?.reason !== error.message) show(this.#work, notice("bad", error.message));
+      if (statusOf(this.#name)?.reason !== error.message)
+        show(this.#work, notice("bad", error.message));
     }
     this.#pending = null;
     this.update();
@@ -87,7 +105,10 @@ function title(recipe, state, config) {
     html("div.name", html("h2", recipe.model_name), badge),
     recipe.description ? html("p", recipe.description) : null,
     html("p.checkpoint", recipe.checkpoints.main),
-    html("ul.tags", tags.filter(Boolean).map((tag) => html("li", tag))),
+    html(
+      "ul.tags",
+      tags.filter(Boolean).map((tag) => html("li", tag)),
+    ),
   ];
 }
 

@@ -6,13 +6,15 @@ const HEADS = ["draft-mtp", "draft-eagle3", "draft-dflash", "draft-dspark", "dra
 export const MODES = {
   auto: {
     label: "Auto (N-gram)",
-    about: "Copies guesses from the prompt and earlier text. Best for edits, tool calls and quoting.",
+    about:
+      "Copies guesses from the prompt and earlier text. Best for edits, tool calls and quoting.",
     // An MTP head may lie in the model's own file.
     types: ["auto", ...LOOKUPS, "draft-mtp"],
   },
   draft: {
     label: "Custom Draft Model",
-    about: "A small model or a trained head guesses too. It can help with new text, and takes memory.",
+    about:
+      "A small model or a trained head guesses too. It can help with new text, and takes memory.",
     types: ["auto", "draft-simple", ...HEADS],
   },
   off: { label: "Disabled", about: "Plain decoding: one token a pass.", types: ["none"] },
@@ -35,5 +37,8 @@ export function changesFor(config, mode, values) {
   }
   const differs = ([key, value]) => JSON.stringify(value) !== JSON.stringify(config[key]);
   // The type is always written, or a label such as "mtp" would choose it.
-  return { ...Object.fromEntries(Object.entries(wanted).filter(differs)), spec_type: wanted.spec_type };
+  return {
+    ...Object.fromEntries(Object.entries(wanted).filter(differs)),
+    spec_type: wanted.spec_type,
+  };
 }

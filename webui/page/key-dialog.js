@@ -26,7 +26,7 @@ function askForKey() {
     event.preventDefault();
     remember("key", key.value.trim(), { lasting: lasting.checked });
     await refresh({ recipes: true });
-    if (!state.locked) return dialog.close();
+    if (!state.locked || !key.value) return dialog.close();
     remember("key", "");
     show(outcome, notice("bad", "The server does not accept this key."));
     key.select();

@@ -37,13 +37,18 @@ export function tiles(tokensPerSecond, speculation) {
   );
 }
 
-export function verdict({ drafts, estimated_speedup: speedup, acceptance_rate: rate }, speculating) {
+export function verdict(
+  { drafts, estimated_speedup: speedup, acceptance_rate: rate },
+  speculating,
+) {
   const say = (tone, ...text) => html("div.verdict", notice(tone, text));
   if (!speculating && !drafts) return say("plain", "Speculation is off: one token a pass.");
   if (speedup >= PAYING) {
     return say("good", `Speculation is paying: about ${percent(1 - 1 / speedup)} less time.`);
   }
-  const cause = drafts ? `${percent(rate)} of the guesses were right.` : "No guess was worth a try.";
+  const cause = drafts
+    ? `${percent(rate)} of the guesses were right.`
+    : "No guess was worth a try.";
   if (speedup >= LOSING) {
     return say("plain", `Speculation is not paying here, and costs next to nothing. ${cause}`);
   }
@@ -81,7 +86,12 @@ export function timeFigure({ timings, speculation }) {
 export function meter(label, value, parts) {
   const piece = ([series, share]) =>
     html("span", { "data-series": series, style: { width: `${100 * share}%` } });
-  return html("div.meter", html("span", label), html("b", value), html("div.bar", parts.map(piece)));
+  return html(
+    "div.meter",
+    html("span", label),
+    html("b", value),
+    html("div.bar", parts.map(piece)),
+  );
 }
 
 export function legend(entries) {

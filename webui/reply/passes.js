@@ -12,11 +12,15 @@ const MOST_COLUMNS = 150;
 export function passesFigure(reply) {
   const passes = reply.passes.slice(-MOST_COLUMNS);
   const heights = passes.map((runs) => runs.reduce((sum, run) => sum + run.tokens, 0));
-  const [width, height] = [Math.max(LEAST_COLUMNS, passes.length), Math.max(LEAST_HEIGHT, ...heights)];
+  const [width, height] = [
+    Math.max(LEAST_COLUMNS, passes.length),
+    Math.max(LEAST_HEIGHT, ...heights),
+  ];
   const tokens = plural(reply.tokenIds.length, "token");
   const summary = `${tokens} in ${plural(reply.passes.length, "pass", "passes")}`;
   const frame = { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none" };
-  const which = passes.length < reply.passes.length ? `The last ${MOST_COLUMNS}` : "A column a pass";
+  const which =
+    passes.length < reply.passes.length ? `The last ${MOST_COLUMNS}` : "A column a pass";
   return html(
     "figure.passes",
     html("figcaption", html("b", summary), html("span.muted", which)),

@@ -61,7 +61,11 @@ export class ReplyCard {
       this.#reasoning.open = this.#thinking = !this.#thinking;
     }
     const remark = this.#remarkText();
-    showChanged(this.#remark, remark, () => remark && notice(reply.error ? "bad" : "plain", remark));
+    showChanged(
+      this.#remark,
+      remark,
+      () => remark && notice(reply.error ? "bad" : "plain", remark),
+    );
     this.#drawFigures();
   }
 

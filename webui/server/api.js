@@ -44,7 +44,8 @@ async function send(route, request) {
   const headers = { "Content-Type": "application/json" };
   const key = recall("key");
   // A header holds bytes, and the server compares the key's UTF-8.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (key)
+    headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const response = await reach(fetch(`v1/${route}`, { ...request, headers }));
   if (response.ok) return response;
   const fault = await response.json().catch(() => null);

@@ -17,7 +17,10 @@ export function chartsView() {
     "section.stack",
     html("header.intro", html("div", html("h1", "Charts"), activity)),
     totals,
-    html("div.chart-grid", CHARTS.map((chart, index) => chartCard(chart, canvases[index]))),
+    html(
+      "div.chart-grid",
+      CHARTS.map((chart, index) => chartCard(chart, canvases[index])),
+    ),
     drafters,
   );
 
@@ -78,7 +81,13 @@ function drafterTable(status) {
     "div.card.scrolls",
     html(
       "table.drafters",
-      html("thead", html("tr", heads.map((text) => html("th", { scope: "col" }, text)))),
+      html(
+        "thead",
+        html(
+          "tr",
+          heads.map((text) => html("th", { scope: "col" }, text)),
+        ),
+      ),
       html("tbody", records.map(row)),
     ),
   );

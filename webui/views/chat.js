@@ -25,7 +25,11 @@ export function chatView() {
     const reply = await card.run(signal, (draw) => (view.hidden ? draw() : following(draw)));
     if (reply.content || reply.reasoning) {
       const { content, reasoning } = reply;
-      conversation.push(asked, { role: "assistant", content, reasoning_content: reasoning || null });
+      conversation.push(asked, {
+        role: "assistant",
+        content,
+        reasoning_content: reasoning || null,
+      });
     } else if (conversation === history) {
       // Nothing was answered, so the prompt comes back to be sent again.
       box.input.value ||= text;

@@ -48,7 +48,8 @@ export function compareView() {
   const box = composer({ label: "Prompt", action: "Compare", rows: 3, tools, send });
   box.input.value = EXAMPLES[0].prompt;
   const example = ({ title, prompt }) => button(title, () => (box.input.value = prompt));
-  const intro = "The same prompt and seed, twice. Neither run can use a cache or an earlier answer.";
+  const intro =
+    "The same prompt and seed, twice. Neither run can use a cache or an earlier answer.";
   return html(
     "section.compare.stack",
     html(
@@ -89,7 +90,11 @@ function summary(off, on, disturbed) {
   return html(
     "div.card.summary",
     html("div.headline", html("b", { "data-figure": "ratio" }, times(ratio)), "measured speedup"),
-    html("div.stack", bar("Speculation off", "plain", plain), bar("Speculation on", "useful", drafted)),
+    html(
+      "div.stack",
+      bar("Speculation off", "plain", plain),
+      bar("Speculation on", "useful", drafted),
+    ),
     html(
       "div.stack",
       agreement(off.tokenIds, on.tokenIds),

@@ -34,7 +34,11 @@ export function composer({ label, action, rows, tools, send }) {
     start();
   });
   // The browser cannot point at a bad field that is folded away.
-  form.addEventListener("invalid", (e) => e.target.closest("details")?.setAttribute("open", ""), true);
+  form.addEventListener(
+    "invalid",
+    (e) => e.target.closest("details")?.setAttribute("open", ""),
+    true,
+  );
   form.addEventListener("keydown", (event) => {
     if (event.key === "Escape") running?.abort();
     if (event.key === "Enter" && event.target === input && !event.shiftKey && !event.isComposing) {

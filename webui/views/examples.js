@@ -30,7 +30,9 @@ export const EXAMPLES = [
     expect: "Most of the reply is already in the prompt. Expect a large gain.",
     prompt:
       "Rename `self.items` to `self.heap` everywhere, and reply with the whole updated class.\n\n" +
-      "```python\n" + QUEUE + "\n```",
+      "```python\n" +
+      QUEUE +
+      "\n```",
   },
   {
     title: "Fix a paragraph",
