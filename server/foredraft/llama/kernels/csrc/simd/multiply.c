@@ -48,7 +48,7 @@ INLINE ints add_products(int type, ints partial, ints weights, ints activations)
 
 enum {
     // How far ahead, in bytes, a panel's only tile fetches.
-    SINGLE_TILE_LEAD = 4096,
+    SINGLE_TILE_LEAD = 16 << 10,
     // VNNI leaves ports idle on which a tile decodes almost for free; AVX2 does not.
     MOST_UNDECODED_ROWS = LANES == 16 ? 18 : TILE_ROWS,
 };
