@@ -4,11 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tests.support.tiny_deepseek import deepseek_dspark_head, deepseek_model
 from tests.support.tiny_heads import add_mtp, assistant_head, block_head, eagle3_head
 from tests.support.tiny_models import tiny_model
 
-# Block heads look several words back, so their targets must keep to the circle a little longer.
-target = partial(tiny_model, wandering=0.85)
+
+def target(architecture):
+    """Block heads look several words back, so their targets keep to the circle a little longer."""
+    if architecture == "deepseek4":
+        return deepseek_model(wandering=0.62)
+    return tiny_model(architecture, wandering=0.85)
 
 
 @dataclass(frozen=True)
@@ -18,12 +23,14 @@ class Pair:
     # Makes the separate file. None: the head is inside the main one.
     head: Callable | None
 
-    def write(self, folder):
+    def write(self, folder, quantized=True):
         """The paths of the main GGUF and of the head's own, if it has one."""
         main = target(self.architecture)
         if self.head is None:
-            return add_mtp(main).write(folder / "main.gguf"), None
-        return main.write(folder / "main.gguf"), self.head().write(folder / "head.gguf")
+            return add_mtp(main).write(folder / "main.gguf", quantized), None
+        return main.write(folder / "main.gguf", quantized), self.head().write(
+            folder / "head.gguf", quantized
+        )
 
 
 PAIRS = {
@@ -37,6 +44,8 @@ PAIRS = {
     "dflash-llama": Pair("draft-dflash", "llama", block_head),
     "dflash-qwen3next": Pair("draft-dflash", "qwen3next", block_head),
     "dspark-qwen35": Pair("draft-dspark", "qwen35", partial(block_head, dspark=True)),
+    "dspark-deepseek4": Pair("draft-dspark", "deepseek4", deepseek_dspark_head),
+    "mtp-in-deepseek4": Pair("draft-mtp", "deepseek4", None),
     "dspark-with-bonus-anchor-qwen3moe": Pair(
         "draft-dspark",
         "qwen3moe",

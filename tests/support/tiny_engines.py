@@ -4,6 +4,8 @@ import itertools
 from dataclasses import replace
 from unittest.mock import patch
 
+import pytest
+
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
@@ -34,7 +36,11 @@ def load_tiny(path, draft=None, speculation=None, curve=SLOW_TARGET, **options):
         return StatedCurve(curve)
 
     with patch.object(loading, "measure_curve", stated):
-        return loading.load_engine(ModelSpec(recipe, path, draft))
+        engine = loading.load_engine(ModelSpec(recipe, path, draft))
+    info = engine.info
+    if recipe.recipe_options.batch_invariant and (info.device, info.kernels) == ("CPU", "stock"):
+        pytest.skip(f"batch_invariant is not available: {info.kernels_reason}")
+    return engine
 
 
 def tiny_request(prompt, speculation=None, temperature=0, **fields):

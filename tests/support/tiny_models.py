@@ -81,7 +81,12 @@ class TinyFile:
         for name, tensor in self.tensors.items():
             if name == "d2t":
                 writer.add_tensor(name, tensor)
-            elif quantized and tensor.ndim > 1 and min(tensor.shape[-2:]) >= 32:
+            elif (
+                quantized
+                and tensor.ndim > 1
+                and min(tensor.shape[-2:]) >= 32
+                and "_ape" not in name
+            ):
                 kind = GGMLQuantizationType.Q8_0
                 writer.add_tensor(name, quantize(tensor.astype(np.float32), kind), raw_dtype=kind)
             else:
@@ -184,7 +189,7 @@ def add_feed_forward(model, layer, norm="ffn_norm", suffix="", experts=()):
     )
 
 
-def _add_experts(model, layer, norm):
+def add_experts(model, layer, norm):
     model.metadata |= {
         "expert_count": _EXPERTS,
         "expert_used_count": 2,
@@ -234,7 +239,7 @@ def _pangu(model, layer):
 
 def _qwen3moe(model, layer):
     add_attention(model, layer, normed=True)
-    _add_experts(model, layer, "ffn_norm")
+    add_experts(model, layer, "ffn_norm")
 
 
 def _gemma3(model, layer):
@@ -261,7 +266,7 @@ def _qwen35(model, layer):
 
 def _qwen3next(model, layer):
     _add_delta_net(model, layer)
-    _add_experts(model, layer, "post_attention_norm")
+    add_experts(model, layer, "post_attention_norm")
     add_feed_forward(model, layer, "post_attention_norm", "_shexp")
     model.add(f"blk.{layer}.", ffn_gate_inp_shexp=model.noise(WIDTH))
 

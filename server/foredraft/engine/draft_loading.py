@@ -90,10 +90,15 @@ def _less(wishes: Wishes, size: int, *, on_gpu: bool) -> Wishes:
 def _files_by_kind(spec: ModelSpec) -> dict[str, Path]:
     config, draft = spec.recipe.speculative_config, spec.draft_path
     names = config.spec_types
+    main = read_contents(spec.main_path)
+    if main.architecture in _KINDS or (main.mtp_bytes and not main.has_trunk):
+        raise ModelLoadError(
+            f"{spec.main_path.name} is a draft head, not a model. Name it as the draft_model, "
+            "beside the model that it was trained for."
+        )
     files = {_kind_of(draft, names): draft} if draft else {}
     looking = "auto" in names and config.draft_max > 0 and not draft
     if "draft-mtp" not in files and (looking or "draft-mtp" in names):
-        main = read_contents(spec.main_path)
         # A draft_model that no chosen drafter would run is a mistake to report.
         unused = draft and not {"auto", *files}.intersection(names)
         runnable = main.architecture in MTP_ARCHITECTURES or "draft-mtp" in names

@@ -58,7 +58,7 @@ class Batch:
     def with_features(self, features: Features, *, tokens: bool) -> llama_cpp.llama_batch:
         """This batch with a row of `features` beside each token, or in its place."""
         native = llama_cpp.llama_batch.from_buffer_copy(self.native)
-        native.embd = _pointer(features, ctypes.c_float)  # type: ignore[assignment]
+        native.embd = _pointer(features, ctypes.c_float)
         if not tokens:
             native.token = None  # type: ignore[assignment]
             # Without tokens, M-RoPE reads a position for each section, one section after another.

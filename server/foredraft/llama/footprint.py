@@ -31,7 +31,7 @@ class Footprint:
         with library.transcript() as lines:
             self._open_context(self.model, settings).close()
         caches = [_CACHE.search(line) for line in lines if "buffer size" not in line]
-        compute = dict(found.groups() for line in lines if (found := _COMPUTE.search(line)))
+        compute = {found[1]: found[2] for line in lines if (found := _COMPUTE.search(line))}
         sizes = [*(found[1] for found in caches if found), *compute.values()]
         return int(sum(map(float, sizes)) * _MEBIBYTE)
 

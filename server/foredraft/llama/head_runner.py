@@ -57,7 +57,8 @@ class HeadRunner(LlamaRunner):
 
     def encode(self, features: Features) -> Features:
         """Fuses the taps into rows as wide as the head."""
-        features = self._fill([Span(0, 0, [0] * len(features))], features)
+        # The encoder writes no cells, but llama.cpp still checks that the positions follow on.
+        features = self._fill([Span(0, self.held(0), [0] * len(features))], features)
         batch = self._batch.with_features(features, tokens=False)
         # The encoder outputs every row, and complains unless each is marked so or none is.
         batch.logits = None  # type: ignore[assignment]

@@ -36,7 +36,7 @@ class ContextSettings:
     idle_cells_are_free: bool = False
 
     def native(self) -> llama_cpp.llama_context_params:
-        params = llama_cpp.llama_context_default_params()
+        params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
         params.n_ctx = self.cells
         params.n_batch = self.batch_rows
         params.n_ubatch = self.ubatch_rows

@@ -1,5 +1,6 @@
 """Keeps a trained head's cache in step with the target's, as late as possible."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from foredraft.llama.taps import Taps
 from foredraft.speculation.kv_memory import Kept
 from foredraft.speculation.saved_state import common_prefix
 from foredraft.speculation.session import Session
+
+_log = logging.getLogger("foredraft.engine")
 
 # What all slots together, and each alone, may hold of features that the head has not seen.
 _BACKLOG_BYTES, _BACKLOG_ROWS = 512 << 20, 1024
@@ -116,8 +119,9 @@ class FeatureFeed:
         trail = self._trails[slot]
         self._head.truncate(slot, trail.fed + self._offset if trail.fed > trail.first else 0)
 
-    def recover(self, failed: Sequence[Session]) -> None:
+    def recover(self, failed: Sequence[Session], error: ModelFailedError) -> None:
         """After a failed pass, which usually means a full cache: frees what can be spared."""
+        _log.warning("The draft head failed, and goes on without its context: %s", error)
         spared = {session.slot for session in self.sessions.difference(failed)}
         for slot in set(range(len(self._trails))) - spared:
             self._forget_cells(slot)
@@ -163,8 +167,8 @@ class FeatureFeed:
             return
         try:
             self.catch_up(session, 1)
-        except ModelFailedError:
-            self.recover([session])
+        except ModelFailedError as error:
+            self.recover([session], error)
 
     def rewind(self, slot: int, length: int) -> None:
         """A head that pairs a row with the next token keeps one cell of the old continuation:

@@ -1,6 +1,5 @@
 """What the drafters that read the target's features share: when to run, and how to guess."""
 
-import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -19,8 +18,6 @@ from foredraft.speculation.drafters.payoff import Payoff
 from foredraft.speculation.feature_feed import FeatureFeed, Rows
 from foredraft.speculation.kv_memory import KvMemory
 from foredraft.speculation.session import Prices, Session
-
-_log = logging.getLogger("foredraft.engine")
 
 # A head that has not been worth running for this many steps is no longer fed long prompts.
 _PATIENCE = 256
@@ -91,8 +88,7 @@ class TrainedHead(ABC):
                     self.feed.catch_up(session, 1)
             self._guess([Chain(session) for session in ready], prices)
         except ModelFailedError as error:
-            _log.warning("%s failed, and starts again without its context: %s", self.name, error)
-            self.feed.recover(ready)
+            self.feed.recover(ready, error)
         for session in ready:
             self.feed.drop_guesses(session.slot)
 

@@ -1,0 +1,93 @@
+"""A head costs nothing but copies while it is not wanted, and keeps within its memory."""
+
+from dataclasses import replace
+
+import pytest
+
+from foredraft.contracts.recipe import SpeculativeConfig
+from foredraft.engine import head_loading
+from foredraft.llama.taps import Taps
+from foredraft.speculation import feature_feed
+from foredraft.speculation.drafters import trained_head
+from tests.heads.pairs import PAIRS
+from tests.support.scripted_model import generate
+from tests.support.tiny_engines import (
+    OFF,
+    exact,
+    fixed,
+    load_tiny,
+    tiny_request,
+    without_speculation,
+)
+from tests.support.tiny_models import tiny_prompt
+
+# A pass of a microsecond a row: no head is quick enough for this target.
+INSTANT_TARGET = ((1, 1e-6), (64, 64e-6))
+
+
+@pytest.fixture(params=["mtp-beside-qwen3next", "eagle3-llama", "dflash-llama", "dspark-qwen35"])
+def pair(request):
+    return PAIRS[request.param]
+
+
+@pytest.fixture
+def files(pair, tmp_path):
+    return pair.write(tmp_path)
+
+
+@pytest.mark.parametrize("speculation", [OFF, fixed("suffix")], ids=["none", "suffix"])
+def test_a_request_without_the_head_neither_feeds_nor_runs_it(
+    files, speculation, head_passes, monkeypatch
+):
+    engine, reads = load_tiny(*files), []
+    monkeypatch.setattr(Taps, "read", lambda *arguments: reads.append(arguments))
+    head_passes.clear()
+    assert len(generate(engine, tiny_request(tiny_prompt(100), speculation)).ids) == 48
+    assert head_passes == reads == []
+
+
+def test_a_head_that_does_not_pay_is_not_fed_and_can_come_back(
+    files, pair, head_passes, monkeypatch
+):
+    monkeypatch.setattr(feature_feed, "_BACKLOG_ROWS", 128)
+    monkeypatch.setattr(trained_head, "_PATIENCE", 16)
+    engine = load_tiny(*files, curve=INSTANT_TARGET)
+    # The rest of a step takes no time either, so that the plan does not depend on the machine.
+    monkeypatch.setattr(engine._planner.costs, "observe", lambda *_: None)
+    measured = SpeculativeConfig(spec_type=pair.kind)
+    head_passes.clear()
+    generate(engine, tiny_request(tiny_prompt(40), measured))
+    long = tiny_request(tiny_prompt(600), measured, cache_prompt=True)
+    answer = generate(engine, long).ids
+    assert head_passes == []
+
+    again = tiny_request((*long.prompt, *answer), fixed(pair.kind), cache_prompt=True)
+    outcome = generate(engine, again)
+    assert outcome.finished.cached_tokens >= 600
+    assert outcome.drafted.accepted_tokens >= 8
+    assert head_passes[0] <= 128
+
+
+def test_a_prompt_longer_than_the_backlog_reaches_a_head_in_use_whole(
+    files, pair, head_passes, monkeypatch
+):
+    monkeypatch.setattr(feature_feed, "_BACKLOG_ROWS", 64)
+    engine = load_tiny(*files, batch_size=100)
+    head_passes.clear()
+    generate(engine, tiny_request(tiny_prompt(400), fixed(pair.kind), max_tokens=1))
+    assert 400 - 64 <= sum(head_passes) <= 400
+
+
+def test_a_head_with_too_few_cells_drafts_from_the_latest_tokens(
+    files, pair, failures, monkeypatch
+):
+    fit = head_loading.fit
+    monkeypatch.setattr(head_loading, "fit", lambda *a: replace(fit(*a), context_size=256))
+    engine = load_tiny(*files)
+    assert "holds only 256 tokens" in engine.info.degraded[0]
+    request = tiny_request(tiny_prompt(720), fixed(pair.kind), max_tokens=100)
+    outcome = generate(engine, request)
+    assert "goes on without its context" in failures.text
+    failures.clear()
+    assert sum(token.source == pair.kind for token in outcome.tokens[60:]) >= 5
+    assert exact(outcome) == exact(generate(engine, without_speculation(request)))
