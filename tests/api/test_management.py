@@ -142,6 +142,31 @@ def test_a_bad_setting_is_named(server):
     assert "draft_max" in post(server, "recipes", 400, model_name="small", **changes)
 
 
+@pytest.mark.parametrize("route", ["recipes", "load", "pull"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_name": "a\0b", "checkpoint": "org/a-GGUF"},
+        {"model_name": "x" * 600},
+        {"recipe_options": 5, "speculative_config": {"draft_max": 1}},
+        {"recipe_options": {"llamacpp_args": "'open"}},
+        {"recipe_options": {"chat_template": "{{ 1 }}"}},
+        {"speculative_config": []},
+        {"speculative_config": {"draft_model": 7}},
+        {"speculative_config": {"spec_type": {"a": 1}}},
+        {"sampling": {"temperature": "hot"}},
+    ],
+)
+def test_a_malformed_change_is_the_clients_fault_and_writes_nothing(server, route, changes):
+    def files():
+        return {path: path.read_text() for path in (server.home / "recipes").iterdir()}
+
+    before = files()
+    response = server.http.post(f"/v1/{route}", json={"model_name": "third", **changes})
+    assert response.status_code in (400, 404), response.text
+    assert files() == before
+
+
 def test_the_listing_shows_broken_files_and_no_watermark_key(server):
     (server.home / "recipes" / "broken.json").write_text("{")
     listing = server.http.get("/v1/recipes")
