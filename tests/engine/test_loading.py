@@ -65,19 +65,19 @@ def test_a_real_draft_model_and_suffix_work_together_and_change_nothing(small_mo
         assert outcomes[0].ids == outcomes[1].ids
 
 
-def test_tuning_is_remembered_and_a_damaged_record_is_measured_again(
+def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_busy(
     small_model, tmp_path, monkeypatch
 ):
     runs = []
 
     def run(trial, counts, modes):
         runs.append(measure(trial, counts, modes))
-        trial.steady = True
         return runs[-1]
 
     measure = tuning._Trial.run
     monkeypatch.setattr(tuning._Trial, "run", run)
     monkeypatch.setattr(tuning, "_CONTEXT", 64)
+    monkeypatch.setattr(tuning, "_others_cpu_seconds", lambda: 0.0)
     model, settings = LlamaModel(small_model), ContextSettings(cells=256, slots=1)
     first, second = (tuning.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
     assert runs == [first] == [second]
@@ -86,4 +86,9 @@ def test_tuning_is_remembered_and_a_damaged_record_is_measured_again(
     record.write_text("{")
     tuning.tune(model, settings, 1, None, tmp_path, "CPU")
     assert len(runs) == 2
+
+    record.unlink()
+    monkeypatch.setattr(tuning, "_others_cpu_seconds", iter([0.0, 1e6]).__next__)
+    assert tuning.tune(model, settings, 1, None, tmp_path, "CPU").disturbed
+    assert not record.exists()
     model.close()

@@ -44,3 +44,16 @@ def test_live_steps_mend_a_bad_measurement_and_the_guess_at_attention():
     for rows, context in ((1, 0), (8, 0), (1, 4000), (16, 4000)):
         expected = true_seconds(rows, context)
         assert curve.seconds(rows, context, rows * context) == pytest.approx(expected, rel=0.1)
+
+
+def test_a_width_that_was_mistimed_is_tried_again_and_corrected():
+    curve = CostCurve([(rows, true_seconds(1) * rows**1.2) for rows in KNOTS])
+
+    def hoped_rate(rows):
+        return (1 - 0.95**rows) / (curve.seconds(rows) * curve.hope(rows))
+
+    for _ in range(300):
+        rows = max(KNOTS[:-2], key=hoped_rate)
+        curve.observe(rows, 0, 0, true_seconds(rows))
+    assert rows >= 6
+    assert curve.seconds(rows) == pytest.approx(true_seconds(rows), rel=0.05)

@@ -30,7 +30,8 @@ def load_scripted_engine(spec):
     answers = []
 
     def logits(context):
-        prompt, answer = next((p, a) for p, a in answers if context[: len(p)] == p)
+        known = [(p, a) for p, a in answers if context[: len(p)] == p]
+        prompt, answer = max(known, key=lambda entry: len(entry[0]))
         row, at = np.full(vocabulary.size, -30.0, np.float32), len(context) - len(prompt)
         row[answer[at] if at < len(answer) else vocabulary.eos] = 0
         return row
@@ -50,9 +51,8 @@ def load_scripted_engine(spec):
         )
         answers.insert(0, (list(request.prompt), vocabulary.encode(_reply(text), special=True)))
         if request.guidance:
-            answers.append((list(request.guidance.negative_prompt), []))
-        del answers[256:]
-        answers.sort(key=lambda entry: -len(entry[0]))
+            answers.insert(1, (list(request.guidance.negative_prompt), []))
+        del answers[1024:]
 
     engine.submit = submit_with_answer
     return engine

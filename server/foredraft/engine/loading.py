@@ -47,9 +47,9 @@ def load_engine(spec: ModelSpec) -> Engine:
     model = placement.load(load_mtp=draft.needs_mtp_layers)
     if static:
         # Tuning would run passes of other shapes.
-        target = LlamaRunner(model, placement.settings)
+        target, tuning_note = LlamaRunner(model, placement.settings), None
     else:
-        target = _open_context(spec, model, placement, kernel_status)
+        target, tuning_note = _open_context(spec, model, placement, kernel_status)
     runner = StaticRunner(target, spec.main_path.name) if static else target
 
     cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * free_host_bytes()))
@@ -61,7 +61,11 @@ def load_engine(spec: ModelSpec) -> Engine:
     planner = Planner(measure_curve(runner, model, placement), runner.limits)
     speculator = Speculator(drafters, config, planner, branches=runner.limits.spare_branches > 0)
     invariant = not placement.offloaded and kernels.is_batch_invariant()
-    degraded = [unused_gpu_warning(present), *_shortfalls(options, placement, invariant)]
+    degraded = [
+        unused_gpu_warning(present),
+        tuning_note,
+        *_shortfalls(options, placement, invariant),
+    ]
     info = EngineInfo(
         context_size=min(placement.fit.context_size, runner.limits.cells),
         parallel=1 if static else options.parallel,
@@ -91,7 +95,8 @@ def _choose_kernels(options: RecipeOptions, placement: Placement) -> KernelStatu
 
 def _open_context(
     spec: ModelSpec, model: LlamaModel, placement: Placement, kernel_status: KernelStatus
-) -> LlamaRunner:
+) -> tuple[LlamaRunner, str | None]:
+    """The tuned context, and a warning if it was tuned for a machine that was busy."""
     options = spec.recipe.recipe_options
     flash_attn = options.flash_attn
     if options.batch_invariant or (flash_attn is None and options.cache_type_v not in _UNQUANTIZED):
@@ -109,7 +114,13 @@ def _open_context(
         # With flash attention a pass reads only its own sequences' cells.
         idle_cells_are_free=tuning.flash_attn and not placement.offloaded,
     )
-    return LlamaRunner(model, settings)
+    note = None
+    if tuning.disturbed and tuning.threads < placement.settings.threads:
+        note = (
+            f"The machine was busy at load, so the model runs on {tuning.threads} of "
+            f"{placement.settings.threads} threads. Load it again when the machine is idle."
+        )
+    return LlamaRunner(model, settings), note
 
 
 def _shortfalls(options: RecipeOptions, placement: Placement, invariant: bool) -> list[str]:

@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import random
-import statistics
 import time
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -20,11 +19,11 @@ from foredraft.llama.runner import ContextSettings, LlamaRunner
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
 _CONTEXT, _CHUNK, _FILL_SECONDS = 512, 64, 3.0
-_ROUNDS = 5
+_ROUNDS, _ROUNDS_SECONDS = 5, 3.0
 # The usual choice stands unless another beats it by this factor.
 _CLEAR_WIN = 1.05
-# Timings whose median is this far above their best were disturbed.
-_DISTURBED = 1.3
+# Other programs that use more than this share of the machine make fewer threads look best.
+_BUSY_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class Tuning:
     threads: int
     batch_threads: int
     flash_attn: bool
+    # Whether the machine was busy with other work, so that this is not worth remembering.
+    disturbed: bool = False
 
 
 def thread_counts() -> list[int]:
@@ -78,17 +79,25 @@ def tune(
             and known.flash_attn in modes
         ):
             return known
-    trial = _Trial(model, settings)
+    trial, started, others = _Trial(model, settings), time.perf_counter(), _others_cpu_seconds()
     try:
         tuning = trial.run(counts, modes)
     finally:
         trial.close()
-    if file and trial.steady:
+    capacity = (time.perf_counter() - started) * (psutil.cpu_count() or 1)
+    if _others_cpu_seconds() - others > _BUSY_SHARE * capacity:
+        return replace(tuning, disturbed=True)
+    if file:
         # A torn or missing file only means measuring again.
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(asdict(tuning)))
     return tuning
+
+
+def _others_cpu_seconds() -> float:
+    machine = psutil.cpu_times()
+    return float(machine.user + machine.system + getattr(machine, "nice", 0)) - time.process_time()
 
 
 class _Trial:
@@ -97,8 +106,6 @@ class _Trial:
         self._settings = replace(settings, cells=2048, slots=1, snapshots=0, spare_branches=0)
         self._runners: dict[bool, LlamaRunner] = {}
         self._pick = random.Random(0).randrange
-        # False if the machine was too busy for the result to be worth remembering.
-        self.steady = True
 
     def close(self) -> None:
         for runner in self._runners.values():
@@ -125,17 +132,20 @@ class _Trial:
         if len(options) == 1:
             return options[0]
         timings: dict[tuple[bool, int], list[float]] = {option: [] for option in options}
-        for _ in range(_ROUNDS):
+        deadline = time.perf_counter() + _ROUNDS_SECONDS
+        for round_number in range(_ROUNDS):
+            if round_number > 1 and time.perf_counter() > deadline:
+                break
             for option in options:
                 timings[option].append(sum(self._timed(*option, rows) for rows in widths))
         fastest = min(options, key=lambda option: min(timings[option]))
-        usual = timings[options[0]]
-        self.steady &= statistics.median(usual) < _DISTURBED * min(usual)
-        if min(usual) < _CLEAR_WIN * min(timings[fastest]):
-            return options[0]
-        # Other work on the machine makes fewer threads look better than they are.
-        self.steady &= psutil.cpu_percent(0.1) < 100 / (psutil.cpu_count() or 1) / 2
-        return fastest
+        is_clear = all(
+            usual > _CLEAR_WIN * other
+            for usual, other in zip(
+                sorted(timings[options[0]])[:3], sorted(timings[fastest]), strict=False
+            )
+        )
+        return fastest if is_clear else options[0]
 
     def _timed(self, flash_attn: bool, threads: int, rows: int) -> float:
         runner = self._runners[flash_attn]

@@ -62,7 +62,9 @@ def transcript() -> Iterator[list[str]]:
 
 def load_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:
     _errors.clear()
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    model: llama_cpp.llama_model_p | None = llama_cpp.llama_model_load_from_file(
+        os.fsencode(path), params
+    )
     if model is None:
         raise ModelLoadError(f"Cannot load {path}: {take_errors()}")
     return model
@@ -86,4 +88,4 @@ def ggml_type(name: str) -> int:
 def floats(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
     """A view of llama.cpp's own buffer."""
     buffer = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(buffer, np.float32).reshape(rows, width)
+    return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, width)

@@ -42,7 +42,7 @@ class LlamaVocabulary:
 
     def metadata(self, key: str) -> str | None:
         """A scalar of the GGUF's metadata, as text."""
-        length = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), None, 0)  # type: ignore[arg-type]
+        length = llama_cpp.llama_model_meta_val_str(self._model, key.encode(), None, 0)
         if length < 0:
             return None
         buffer = ctypes.create_string_buffer(length + 1)

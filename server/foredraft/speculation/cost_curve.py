@@ -12,7 +12,7 @@ KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 # in all terms together, in neighbouring knots together, in one knot, and in one of the other terms.
 _DOUBT = (0.5, 0.2, 0.04, 0.6)
 _DRIFT = (0.02, 0.005, 0.001, 0.003)
-_LEAST_NOISE = 0.02
+_LEAST_NOISE, _MOST_DISCOUNT = 0.02, 0.5
 # Knots this many doublings apart are still neighbours.
 _NEIGHBOURHOOD = 1.2
 
@@ -48,6 +48,9 @@ class CostCurve:
     def _refresh(self) -> None:
         self._by_rows: list[float] = (self._weights @ self._terms[:-3]).tolist()
         self._read, self._attend, self.reshape_seconds = map(float, self._terms[-3:])
+        doubt = np.sqrt(self._covariance.diagonal()[:-3]) / self._terms[:-3]
+        discounts = np.minimum(doubt - doubt.min(), _MOST_DISCOUNT)
+        self._hope: list[float] = (1 - self._weights @ discounts).tolist()
         half = KNOTS[-1] // 2
         self._slope = max(0.0, self._by_rows[-1] - self._by_rows[half]) / (KNOTS[-1] - half)
 
@@ -55,6 +58,13 @@ class CostCurve:
         beyond = rows - KNOTS[-1]
         base = self._by_rows[rows] if beyond <= 0 else self._by_rows[-1] + beyond * self._slope
         return base + cells * self._read + row_cells * self._attend
+
+    def hope(self, rows: int) -> float:
+        """A factor for planning, lower for a width that has not been timed for long.
+
+        Without it a width that once looked dear would never be tried, and so never corrected.
+        """
+        return self._hope[min(rows, KNOTS[-1])]
 
     def row_seconds(self, context: float = 0) -> float:
         """One more row in a pass that is already wide."""

@@ -113,6 +113,7 @@ class Planner:
 
     def _seconds(self, current: _Pass) -> float:
         seconds = self.curve.seconds(current.rows, current.cells, current.row_cells)
+        seconds *= self.curve.hope(current.rows)
         return (
             seconds + current.extra_seconds + self.costs.fixed + self.costs.token * current.tokens
         )
@@ -237,7 +238,8 @@ class Planner:
         # llama.cpp runs one pass for each distinct length.
         done = 0
         for length in sorted(set(lengths)):
-            seconds += self.curve.seconds((length - done) * sum(own >= length for own in lengths))
+            rows = (length - done) * sum(own >= length for own in lengths)
+            seconds += self.curve.seconds(rows) * self.curve.hope(rows)
             done = length
         seconds += self.curve.seconds(0, plain.cells, row_cells) + self.costs.token * tokens
         return tokens / (seconds + self._reshaping(sum(lengths), plain.rows))
