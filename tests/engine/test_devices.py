@@ -97,7 +97,7 @@ def test_only_the_model_on_an_npu_gets_static_shapes(load, monkeypatch, device, 
     outcome = generate(engine, request)
     assert exact(outcome) == exact(generate(engine, without_speculation(request)))
     assert outcome.drafted.accepted_tokens > 0
-    static = {runner.model.path.stem: seen == {1, 32} for runner, seen in widths.items()}
+    static = {runner.model.path.stem: seen <= {1, 32} for runner, seen in widths.items()}
     assert static == {"tiny-llama-0": device == "npu", "tiny-llama-1": draft_device == "npu"}
 
 

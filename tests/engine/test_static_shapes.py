@@ -54,19 +54,28 @@ def test_static_shapes_are_the_only_ones_run_and_change_no_output(tmp_path, pass
 
     engine = load_tiny(model, static_shapes=True, parallel=4)
     outcomes = run_together(engine, requests)
-    assert set(passes) == {(1, 1, 0), (32, 32, 0)}
+    assert set(passes) == {(32, 32, 0)}
     assert (engine.info.static_shapes, engine.info.parallel) == (True, 1)
     assert [exact(outcome) for outcome in outcomes] == expected
     for outcome in outcomes[:2]:
         assert 0 < outcome.drafted.accepted_tokens < outcome.drafted.draft_tokens
 
 
+@pytest.mark.parametrize("off", [{"spec_type": "none"}, {"draft_max": 0}])
+def test_static_shapes_have_one_output_where_the_recipe_does_not_draft(tmp_path, passes, off):
+    model = write_tiny_model(tmp_path, "pangu-embedded")
+    request = tiny_request(tiny_prompt(70), fixed("suffix"))
+    expected = exact(generate(load_tiny(model), without_speculation(request)))
+    passes.clear()
+    assert exact(generate(load_tiny(model, None, off, static_shapes=True), request)) == expected
+    assert set(passes) == {(1, 1, 0), (32, 1, 0)}
+
+
 def test_static_shapes_hold_where_the_load_would_tune(tmp_path, passes):
     untuned = {"threads": None, "flash_attn": None, "batch_invariant": None}
     model = write_tiny_model(tmp_path, "llama")
     engine = load_tiny(model, static_shapes=True, ubatch_size=12, **untuned)
-    assert set(passes) == {(1, 1, 0), (12, 12, 0)}
-    assert passes[0] == (12, 12, 0)
+    assert set(passes) == {(12, 12, 0)}
     assert os.environ["GGML_OPENVINO_PREFILL_CHUNK_SIZE"] == "12"
     assert engine.info.flash_attn
 
@@ -79,7 +88,7 @@ def test_static_shapes_keep_conversations_cached_in_their_one_slot(tmp_path, pas
     )
     assert again.finished.cached_tokens == 299
     assert exact(again) == exact(first)
-    assert set(passes) == {(1, 1, 0), (32, 32, 0)}
+    assert set(passes) == {(32, 32, 0)}
 
 
 def test_static_shapes_find_room_for_padding_in_a_full_context(tmp_path):

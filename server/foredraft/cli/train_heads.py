@@ -88,7 +88,7 @@ def _train(
     scratch: Path,
     output: Path,
 ) -> "Distilled":
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     from foredraft.catalog.atomic import publish
     from foredraft.llama.medusa_file import write_heads

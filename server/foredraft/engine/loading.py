@@ -41,7 +41,8 @@ def load_engine(spec: ModelSpec) -> Engine:
     static = needs_static_shapes(options, devices)
 
     draft = DraftSide(spec, present)
-    wishes = Wishes(options, devices, options.gpu_layers, config.draft_max, static)
+    draft_max = 0 if static and "none" in config.spec_types else config.draft_max
+    wishes = Wishes(options, devices, options.gpu_layers, draft_max, static)
     placement = place(spec.main_path, draft.leave_room(wishes))
     kernel_status = _choose_kernels(options, placement)
     model = placement.load(load_mtp=draft.needs_mtp_layers)
@@ -134,8 +135,8 @@ def _shortfalls(options: RecipeOptions, placement: Placement, invariant: bool) -
         notes.append(f"Only {fit.gpu_layers} of {placement.all_layers} layers fit on the GPU.")
     if options.batch_invariant and not invariant:
         notes.append(
-            "batch_invariant does not hold: it needs Foredraft's CPU kernels and an f16 KV cache, "
-            "with the whole model on the CPU."
+            "batch_invariant does not hold: it needs Foredraft's CPU kernels, the whole model on "
+            "the CPU, and attention without ALiBi."
         )
     if options.batch_invariant and (options.kernels == "stock" or options.flash_attn is False):
         notes.append("batch_invariant overrides kernels: stock and flash_attn: false.")

@@ -117,7 +117,8 @@ def _context_settings(model: LlamaModel, wishes: Wishes) -> ContextSettings:
     output_rows = max(128, 4 * parallel, 2 * (wishes.draft_max + 1))
     if wishes.static:
         slots, branches = 1, 0
-        batch_rows = ubatch_rows = output_rows = static_width(options)
+        batch_rows = ubatch_rows = static_width(options)
+        output_rows = batch_rows if wishes.draft_max else 1
     threads = options.threads or thread_counts()[0]
     return ContextSettings(
         cells=1024,

@@ -1,11 +1,11 @@
-"""Gives every pass one of two fixed shapes, for devices that compile a graph for each shape."""
+"""Gives every pass a fixed shape, for devices that compile a graph for each shape."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.contracts.runner import Logits, Runner, RunnerLimits, Span, State
 from foredraft.llama.devices import Device
@@ -24,11 +24,10 @@ def static_width(options: RecipeOptions) -> int:
 
 
 class StaticRunner:
-    """A pass is one sequence's single token, or else is padded to `batch_rows` rows with as many
-    outputs, and the padding is trimmed from the KV cache at once.
+    """Every pass holds one sequence and has `output_rows` outputs, since OpenVINO fails when their
+    number changes. Its rows are padded to `batch_rows`, and the padding is trimmed at once.
 
-    Prompts and drafts share the wide shape, because OpenVINO keeps only one wide graph and
-    compiles it again whenever the number of outputs changes.
+    A runner with one output verifies no drafts, and runs a lone token without padding.
     """
 
     def __init__(self, inner: Runner, model_name: str) -> None:
@@ -45,22 +44,28 @@ class StaticRunner:
             spare_branches=0,
             idle_cells_are_free=False,
         )
-        # Compiles both graphs now. The wide one goes first, since a lone token would have
-        # OpenVINO compile a wide graph with one output beside its own.
-        for rows in (self._width, 1):
-            self.decode([Span(0, 0, [0] * rows)])
-            inner.truncate(0, 0)
+        # Compiles the graphs now, and not inside a timed pass.
+        try:
+            self.decode([Span(0, 0, [0] * self._width)])
+        except ModelFailedError as error:
+            raise ModelLoadError(f"{model_name} cannot run with static shapes: {error}") from error
+        inner.truncate(0, 0)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
         return np.concatenate([self._decode_alone(span) for span in spans])
 
     def _decode_alone(self, span: Span) -> Logits:
-        first, *rest = *span.tokens, *span.guesses
-        if rest:
-            rest += [first] * (self._width - 1 - len(rest))
-        logits = self._inner.decode([Span(span.slot, span.start, [first], True, rest)])
-        self._inner.truncate(span.slot, span.start + span.rows)
-        return logits[len(span.tokens) - 1 :][: span.output_rows].copy()
+        slot, start, tokens = span.slot, span.start, [*span.tokens, *span.guesses]
+        padding = self._width - len(tokens)
+        if self.limits.output_rows > 1:
+            rest = tokens[1:] + tokens[-1:] * padding
+            logits = self._inner.decode([Span(slot, start, tokens[:1], True, rest)])
+            logits = logits[len(span.tokens) - 1 :]
+        else:
+            padding = padding if len(tokens) > 1 else 0
+            logits = self._inner.decode([Span(slot, start, tokens, True, padding=padding)])
+        self._inner.truncate(slot, start + span.rows)
+        return logits[: span.output_rows].copy()
 
     def keep_branch(self, span: Span, path: Sequence[int]) -> None:
         self._inner.keep_branch(span, path)

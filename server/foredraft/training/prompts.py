@@ -26,7 +26,7 @@ def load_conversations(paths: Sequence[Path] = ()) -> list[Conversation]:
 
 
 def _message(message: Mapping[str, Any], prompt: Prompt) -> Message:
-    role, content = message.get("role"), message.get("content")
+    role, content = message.get("role", ""), message.get("content")
     if role not in get_args(Role) or not isinstance(content, str):
         raise TrainingError(
             f"{prompt.name}: each message needs a `role` ({', '.join(get_args(Role))}) and a "
@@ -38,7 +38,7 @@ def _message(message: Mapping[str, Any], prompt: Prompt) -> Message:
 def _bundled() -> list[tuple[Message, ...]]:
     document = tomllib.loads((files(__package__) / "prompts.toml").read_text("utf-8"))
     systems = itertools.cycle(document["systems"])
-    chats = []
+    chats: list[tuple[Message, ...]] = []
     for template in document["templates"]:
         names = [name for _, name, _, _ in Formatter().parse(template) if name]
         for entries in itertools.product(*(document["lists"][name] for name in names)):

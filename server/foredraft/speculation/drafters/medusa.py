@@ -35,7 +35,7 @@ class Heads(Protocol):
 
 class MedusaDrafter:
     """It needs only the row that the last token was drawn from, so it has nothing to cache, to
-    roll back or to catch up on, and costs nothing while it stands by."""
+    roll back or to catch up on. While it stands by, it only copies a few logits a token."""
 
     name = "draft-medusa"
 
@@ -64,10 +64,13 @@ class MedusaDrafter:
             self._add_tree(
                 session, self._heads.predict(self._features[session], session.tokens[-1])
             )
-            seconds = time.perf_counter() - started
-            # A stall must not put the heads out of work for long.
-            known = self._seconds or seconds
-            self._seconds = min(seconds, known + 0.05 * (min(seconds, 4 * known) - known))
+            self._observe(time.perf_counter() - started)
+
+    def _observe(self, seconds: float) -> None:
+        """The estimate rises slowly and falls fast: a stall must not put the heads out of work."""
+        known = self._seconds or seconds
+        weight = 0.05 if seconds > known else 0.3
+        self._seconds = known + weight * (min(seconds, 4 * known) - known)
 
     def _add_tree(self, session: Session, chances: _Floats) -> None:
         ranked: list[list[tuple[int, float]]] = [[] for _ in chances]
