@@ -1,8 +1,9 @@
 """A llama.cpp context behind the `Runner` protocol."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import llama_cpp
 import numpy as np
@@ -13,6 +14,7 @@ from foredraft.contracts.runner import ROOT, Logits, Rollback, RunnerLimits, Spa
 from foredraft.llama import library
 from foredraft.llama.batch import Batch
 from foredraft.llama.model import LlamaModel
+from foredraft.llama.snapshot_order import order_for_snapshots
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _PARTIAL_ONLY = 1
@@ -80,6 +82,12 @@ class LlamaRunner:
         self._batch = Batch(self.limits.batch_rows, 1 + settings.spare_branches)
         # By slot, for each guess of a tree: the sequence ids of the leaves below it.
         self._branches: dict[int, list[list[int]]] = {}
+        # The slots whose snapshots are known to be their own.
+        self._undoable: set[int] = set()
+        # Whether the last pass took several calls, each of which overwrites llama.cpp's buffers.
+        # After each such call, the readers are told which rows of the pass the buffers hold.
+        self.was_split = False
+        self.part_readers: list[Callable[[list[int]], None]] = []
 
     def _read_limits(self) -> RunnerLimits:
         snapshots = llama_cpp.llama_n_rs_seq(self.native)
@@ -112,6 +120,27 @@ class LlamaRunner:
         llama_cpp.llama_set_n_threads(self.native, threads, batch_threads)
 
     def decode(self, spans: Sequence[Span]) -> Logits:
+        if self.limits.snapshot_rows:
+            calls, self._undoable = order_for_snapshots(
+                spans, self.limits.snapshot_rows, llama_cpp.llama_n_ubatch(self.native)
+            )
+            self.was_split = len(calls) > 1
+            if self.was_split:
+                return self._decode_in_parts(spans, calls)
+        return self._decode(spans)
+
+    def _decode_in_parts(self, spans: Sequence[Span], calls: list[list[int]]) -> Logits:
+        rows = [0, *accumulate(span.rows for span in spans)]
+        outputs = [0, *accumulate(span.output_rows for span in spans)]
+        logits = np.empty((outputs[-1], self.model.vocabulary.size), np.float32)
+        for call in calls:
+            places = [n for index in call for n in range(outputs[index], outputs[index + 1])]
+            logits[places] = self._decode([spans[index] for index in call])
+            for reader in self.part_readers:
+                reader([n for index in call for n in range(rows[index], rows[index + 1])])
+        return logits
+
+    def _decode(self, spans: Sequence[Span]) -> Logits:
         self._open_batch(spans)
         spare = self.limits.slots
         for span in spans:
@@ -178,6 +207,9 @@ class LlamaRunner:
             self._remove(leaf_id, 0)
 
     def truncate(self, slot: int, length: int) -> bool:
+        snapshots_lost = self.limits.snapshot_rows and slot not in self._undoable
+        if snapshots_lost and 0 < length < self.held(slot):
+            return False
         if not self._remove(slot, length):
             return False
         if length == 0 or self.limits.rollback != "window":
@@ -203,6 +235,7 @@ class LlamaRunner:
         return state[:written]
 
     def restore(self, slot: int, state: State, *, partial: bool) -> bool:
+        self._undoable.discard(slot)
         flags = _PARTIAL_ONLY if partial else 0
         data = state.ctypes.data_as(_BYTES)
         return bool(

@@ -52,9 +52,12 @@ class Taps:
     """They stay on: turning one on or off makes llama.cpp plan all its buffers again."""
 
     def __init__(self, target: LlamaRunner, taps: Sequence[Tap]) -> None:
-        self._context, model = target.native, target.model
+        self._target, self._context, model = target, target.native, target.model
         self._widths = [(tap, model.hidden_width if tap is HIDDEN else model.width) for tap in taps]
         self.width = sum(width for _, width in self._widths)
+        # The rows of a pass that took several calls. Its pages stay untouched until then.
+        self._gathered = np.empty((target.limits.batch_rows, self.width), np.float32)
+        target.part_readers.append(self._gather)
         for tap in taps:
             if tap is None:
                 llama_cpp.llama_set_embeddings_nextn(self._context, True, False)
@@ -63,6 +66,12 @@ class Taps:
 
     def read(self, rows: Sequence[int]) -> Features:
         """A copy of these rows, which ascend, with the taps side by side."""
+        return self._gathered[list(rows)] if self._target.was_split else self._read_buffers(rows)
+
+    def _gather(self, rows: list[int]) -> None:
+        self._gathered[rows] = self._read_buffers(range(len(rows)))
+
+    def _read_buffers(self, rows: Sequence[int]) -> Features:
         parts = []
         for tap, width in self._widths:
             if tap is None:
