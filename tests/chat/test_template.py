@@ -1,4 +1,6 @@
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -53,3 +55,13 @@ def test_a_runaway_template_is_stopped_and_the_next_one_runs(source, reason):
     with pytest.raises(TemplateLimitError, match=reason):
         render(source, seconds=0.2 if reason == "long" else 10, nine=9)
     assert render("{{ word }}", word="fine\ud800") == "fine\ud800"
+
+
+def test_overlapping_renderings_reuse_their_processes(monkeypatch):
+    started, popen = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(a) or popen(*a, **k))
+    with ThreadPoolExecutor(4) as threads:
+        for _ in range(4):
+            jobs = [{"messages": [], "n": n} for n in range(8)]
+            assert "".join(threads.map(Template("{{ n }}").render, jobs)) == "01234567"
+    assert len(started) <= 4

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,14 +28,19 @@ class TemplateLimitError(InvalidRequestError):
     """The template ran out of time, memory or room for its output."""
 
 
+# Starting a process costs far more than a rendering, so those of a burst stay for the next one.
+_SPARE_SECONDS = 60
+
+
 class _Sandboxes:
-    """Starts rendering processes as needed, and keeps one. They end when their input closes."""
+    """Starts rendering processes as needed, and keeps them. They end when their input closes."""
 
     def __init__(self, limit: int) -> None:
         self._slots = threading.Semaphore(limit)
         self._lock = threading.Lock()
-        self._idle: subprocess.Popen[bytes] | None = None
-        atexit.register(self._keep, None)
+        # Each with the time of its last job, the latest last.
+        self._idle: list[tuple[float, subprocess.Popen[bytes]]] = []
+        atexit.register(self._close_idle, 0)
 
     def run(self, job: bytes) -> tuple[str, str]:
         with self._slots:
@@ -45,7 +51,9 @@ class _Sandboxes:
                 process.stdin.flush()
             line = process.stdout.readline()
             if line.endswith(b"\n"):
-                self._keep(process)
+                with self._lock:
+                    self._idle.append((time.monotonic(), process))
+                self._close_idle(_SPARE_SECONDS)
                 outcome, text = json.loads(line)
                 return outcome, text
             process.communicate()
@@ -54,7 +62,7 @@ class _Sandboxes:
 
     def _take(self) -> subprocess.Popen[bytes]:
         with self._lock:
-            process, self._idle = self._idle, None
+            process = self._idle.pop()[1] if self._idle else None
         if process and process.poll() is None:
             return process
         if process:
@@ -67,10 +75,12 @@ class _Sandboxes:
             start_new_session=True,
         )
 
-    def _keep(self, process: subprocess.Popen[bytes] | None) -> None:
+    def _close_idle(self, seconds: float) -> None:
         with self._lock:
-            spare, self._idle = self._idle, process
-        if spare:
+            cutoff = time.monotonic() - seconds
+            spares = [process for used, process in self._idle if used <= cutoff]
+            del self._idle[: len(spares)]
+        for spare in spares:
             spare.communicate()
 
 
