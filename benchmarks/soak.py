@@ -32,6 +32,8 @@ Json = dict[str, Any]
 CHAT, RAW, RESPONSES, MESSAGES = "chat/completions", "completions", "responses", "messages"
 ANSWER_TOKENS = 12
 CONTEXT = 2048
+# The prefix cache grows up to its budget. This one is full early on, so later growth is a leak.
+CACHE_MB = 16
 # Early, so that the last process lives long enough to show a leak.
 KILL_AT = (0.1, 0.2, 0.3)
 WORDS = ("plum", "otter", "café", "violin", "Zürich", "maple", "comet", "ladder")
@@ -227,6 +229,7 @@ class Soak:
 @contextmanager
 def serving(model: Path, threads: int | None) -> Iterator[httpx.Client]:
     options = {"ctx_size": CONTEXT, "threads": threads, "batch_invariant": True}
+    options["cache_ram_mb"] = CACHE_MB
     with tempfile.TemporaryDirectory() as folder:
         recipe = Path(folder, "soak.json")
         recipe.write_text(json.dumps({"checkpoint": str(model), "recipe_options": options}))

@@ -27,8 +27,8 @@ seen = {"arguments": sys.argv[1:], "environment": dict(os.environ), "files": fil
 signal.signal(signal.SIGINT, lambda *_: pathlib.Path("interrupted").touch())
 pathlib.Path("partial").write_text(json.dumps(seen))
 os.rename("partial", "seen")
-while "--stay" in sys.argv:
-    time.sleep(0.05)
+if "--stay" in sys.argv:
+    time.sleep(600)
 sys.exit(7)
 """
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from foredraft.bench.client import Server
+from foredraft.cli.agents.serving import endpoint_of
 from tests.support.server import PATIENCE, serve_model, stream_events, wait_until
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm_router"), reason="vllm-router is missing")
@@ -140,6 +142,11 @@ def test_the_router_lends_its_key_to_no_stranger(router, path, headers):
     body = request_body(path, [{"role": "user", "content": "Hello"}])
     reply = httpx.post(router.base_url.join(path), json=body, headers=headers, trust_env=False)
     assert reply.status_code == 401
+
+
+def test_launch_learns_the_model_through_the_router(router):
+    endpoint = endpoint_of(Server.at(str(router.base_url), KEY), None, load=True)
+    assert (endpoint.model, endpoint.context_size) == ("small", 4096)
 
 
 def test_service_goes_on_when_the_replica_of_a_conversation_stops(router, replicas):
