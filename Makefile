@@ -15,7 +15,7 @@ install:
 
 test: install
 	@sh scripts/install_test_programs.sh
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-agents: install
 	agents=$$(PYTHON="$(PYTHON)" sh scripts/install_agents.sh) && \

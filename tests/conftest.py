@@ -43,12 +43,6 @@ def small_model():
 
 
 @pytest.fixture(scope="session")
-def medium_model():
-    """The path of SmolLM2-360M-Instruct at Q4_0."""
-    return _smollm2("360M")
-
-
-@pytest.fixture(scope="session")
 def large_model():
     """The path of SmolLM2-1.7B-Instruct at Q4_0."""
     return _smollm2("1.7B")
