@@ -67,4 +67,5 @@ class MedusaHeads:
 
 def _view(tensor: int, count: int) -> NDArray[np.int32]:
     """A tensor's own memory, as 32-bit values."""
-    return np.frombuffer((ctypes.c_int32 * count).from_address(call("get_data", tensor)), np.int32)
+    values = (ctypes.c_int32 * count).from_address(call("get_data", tensor))
+    return np.frombuffer(memoryview(values), np.int32)
