@@ -3,7 +3,8 @@
     python benchmarks/step_by_step.py MODEL.gguf [--draft DRAFT.gguf] [--idle N]
 
 Several engines answer the same prompts in one process. Whichever is furthest behind takes the next
-step, so that all of them meet the same noise. Only decoding is timed.
+step, so that all of them meet the same noise. Only decoding is timed: as each request sees it, and
+for each group of requests from its first step to its last.
 """
 
 import argparse
@@ -55,12 +56,13 @@ def race(engines, requests, seconds, tokens, stats):
         engine = engines[name]
         # An engine counts the time since its last step as its own, but here it was the others'.
         engine._times = StepTimes()
-        decoding_steps, started = engine.load().steps, time.perf_counter()
+        before, started = engine.load(), time.perf_counter()
         events = engine.step()
         elapsed = time.perf_counter() - started
         emitted = sum(len(event.tokens) for event in events if isinstance(event, Delta))
         done[name] += emitted
-        if engine.load().steps > decoding_steps:
+        if engine.load().steps > before.steps:
+            seconds[name, "requests"] += elapsed * before.running
             seconds[name] += elapsed
             tokens[name] += emitted
         stats[name] += [event.speculation for event in events if isinstance(event, Finished)]
@@ -92,8 +94,8 @@ def main():
     prompter = Prompter(vocabulary, vocabulary.chat_template, {})
     sampling = SamplingConfig(temperature=arguments.temperature, seed=0)
     base = GenerationRequest("", (), sampling, None, arguments.max_tokens, use_history=False)
-    print("| workload | at once | engine | tok/s | x none | estimated | drafting ms a step |")
-    print("|---|---|---|---|---|---|---|")
+    print("| workload | at once | engine | tok/s | x none | estimated | group | drafting ms |")
+    print("|---|---|---|---|---|---|---|---|")
     for workload in arguments.workload:
         requests = []
         for prompt in select(load_prompts(), [workload], arguments.limit):
@@ -106,12 +108,14 @@ def main():
             for first in range(0, len(requests), size):
                 race(engines, requests[first : first + size], seconds, tokens, stats)
             for name, engine in engines.items():
-                speed, total = tokens[name] / seconds[name], SpeculationStats.combined(stats[name])
+                speed, plain = (tokens[n] / seconds[n, "requests"] for n in (name, "none"))
+                group = tokens[name] / seconds[name] / (tokens["none"] / seconds["none"])
+                total = SpeculationStats.combined(stats[name])
                 drafting = total.total.draft_seconds / (engine.load().steps - steps[name])
                 print(
                     f"| {workload} | {size} | {name} | {speed:.1f} "
-                    f"| {speed / (tokens['none'] / seconds['none']):.3f} "
-                    f"| {total.estimated_speedup:.3f} | {drafting * 1e3:.2f} |",
+                    f"| {speed / plain:.3f} "
+                    f"| {total.estimated_speedup:.3f} | {group:.3f} | {drafting * 1e3:.2f} |",
                     flush=True,
                 )
 

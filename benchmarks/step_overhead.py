@@ -2,12 +2,13 @@
 
     python benchmarks/step_overhead.py MODEL.gguf
 
-First through a real server, streaming. Then in the engine alone, with the real model's rows
+First through a real server, streamed and not. Then in the engine alone, with the real model's rows
 widened to a vocabulary of 248,000 by repeating their unlikely tokens.
 """
 
 import argparse
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
 
 WIDE = 248_000
-TOKENS = 150
+TOKENS = 200
 PROMPT = "The history of the lighthouse begins"
 SAMPLERS = {"greedy": {"temperature": 0}, "top_p 0.95": {"temperature": 1, "top_p": 0.95}}
 
@@ -56,16 +57,16 @@ class WideRunner:
 def through_the_server(model):
     with child_server(str(model)) as server:
         steps = seconds = 0
-        for name, sampling in SAMPLERS.items():
+        for (name, sampling), stream in product(SAMPLERS.items(), (False, True)):
             server.stream_chat(
                 {"model": "default", "messages": [{"role": "user", "content": PROMPT}]}
-                | {"stream": True, "max_tokens": TOKENS, "ignore_eos": True}
+                | {"stream": stream, "max_tokens": TOKENS, "ignore_eos": True}
                 | {"speculative_config": {"spec_type": "none"}}
                 | sampling
             )
             (load,) = (each["load"] for each in server.get("/stats")["models"] if each["info"])
             mean = (load["outside_seconds"] - seconds) / (load["steps"] - steps)
-            print(f"server, the model's vocabulary, {name}: {mean * 1e3:.2f} ms")
+            print(f"server, the model's vocabulary, {name}, {stream=}: {mean * 1e3:.2f} ms")
             steps, seconds = load["steps"], load["outside_seconds"]
 
 

@@ -11,6 +11,9 @@ from foredraft.speculation.session import Prices, Session
 # Estimates are noisy, and picking the best of them is optimistic: a plan must beat plain
 # decoding by this much.
 _MARGIN = 1.01
+# One request's guess slows the others' steps, and a group is done only when its slowest member is.
+# So each further request discounts what an accepted guess is worth, down to a floor.
+_DISCOUNT_PER_REQUEST, _LEAST_WORTH = 0.12, 0.65
 
 
 @dataclass
@@ -48,6 +51,8 @@ class _Pass:
     cells: int = 0
     row_cells: int = 0
     tokens: float = 0.0
+    # What an accepted guess adds to `tokens`.
+    worth: float = 1.0
     extra_seconds: float = 0.0
     spare_branches: int = 0
     nodes: list[list[int]] = field(default_factory=list)
@@ -77,12 +82,12 @@ class Planner:
         row = max(row, 0.0) + self.curve.row_seconds(plain.cells / plain.rows)
         row -= self.curve.row_seconds()
         seconds, tokens = self._seconds(plain), plain.tokens
-        worthwhile = row * tokens / seconds
+        worthwhile = row * tokens / seconds / plain.worth
         for session in sessions:
             likely = [reach for reach in session.draft.reach if reach > worthwhile]
-            tokens += sum(likely)
+            tokens += plain.worth * sum(likely)
             seconds += row * len(likely)
-        return Prices(seconds / tokens, row)
+        return Prices(plain.worth * seconds / tokens, row)
 
     def plan(self, sessions: Sequence[Session], spare_rows: int, *, prefilling: bool) -> Plan:
         if not any(session.draft for session in sessions):
@@ -103,7 +108,8 @@ class Planner:
         return Plan(drafts, padding)
 
     def _plain(self, sessions: Sequence[Session]) -> _Pass:
-        plain = _Pass(tokens=len(sessions), nodes=[[] for _ in sessions])
+        worth = max(_LEAST_WORTH, 1 - _DISCOUNT_PER_REQUEST * (len(sessions) - 1))
+        plain = _Pass(tokens=len(sessions), worth=worth, nodes=[[] for _ in sessions])
         for session in sessions:
             context = len(session.tokens) * session.lanes
             plain.rows += session.pending * session.lanes
@@ -122,7 +128,7 @@ class Planner:
         current.nodes[index].append(node)
         current.rows += session.lanes
         current.row_cells += len(session.tokens) * session.lanes
-        current.tokens += session.draft.reach[node]
+        current.tokens += current.worth * session.draft.reach[node]
 
     def _follow_schedule(self, current: _Pass, index: int, session: Session, rows: int) -> None:
         """`fixed` and `heuristic` send all that their limit allows, whatever it costs."""
@@ -226,7 +232,7 @@ class Planner:
         for session, chain, pad in zip(sessions, chains, pads, strict=True):
             expected = 1 + sum(session.draft.reach[node] for node in chain)
             length = session.pending + len(chain) + pad
-            tokens += expected
+            tokens += 1 + plain.worth * (expected - 1)
             lengths += [length] * session.lanes
             row_cells += length * len(session.tokens) * session.lanes
             if chain and length > self._limits.snapshot_rows:
