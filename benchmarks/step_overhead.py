@@ -26,7 +26,7 @@ from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
 
 WIDE = 248_000
-TOKENS = 200
+TOKENS, SEEDS = 200, 4
 PROMPT = "The history of the lighthouse begins"
 SAMPLERS = {"greedy": {"temperature": 0}, "top_p 0.95": {"temperature": 1, "top_p": 0.95}}
 
@@ -81,9 +81,12 @@ def in_the_engine(model):
         speculator = Speculator([], SpeculativeConfig(spec_type="none"), planner, branches=False)
         engine = Engine(real.info, memory, wide, speculator)
         prompt = tuple(vocabulary.encode(PROMPT))
-        engine.submit(GenerationRequest(name, prompt, SamplingConfig(**sampling), None, TOKENS))
-        while engine.busy:
-            engine.step()
+        # The time of a draw depends on the text, so there are several.
+        for seed in range(SEEDS):
+            config = SamplingConfig(**sampling, seed=seed)
+            engine.submit(GenerationRequest(name, prompt, config, None, TOKENS // 2))
+            while engine.busy:
+                engine.step()
         load = engine.load()
         print(f"engine, {WIDE:,} tokens, {name}: {load.outside_seconds / load.steps * 1e3:.2f} ms")
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from foredraft.sampling.noise import Noise
+from foredraft.sampling.truncation import Survivors
 from tests.sampling.fakes import ByteVocabulary, draw_all, random_rows, sampler
 
 DRAWS = 3000
@@ -85,6 +86,17 @@ def test_the_lazy_winner_is_the_argmax_under_noise_for_every_token(spread):
         full = noise._late_noise(np.arange(len(row)))
         np.maximum.at(full, noise._early_tokens, noise._early_noise)
         assert noise.winner(row, int(row.argmax()), 0.8, -1e30) == (row / 0.8 + full).argmax()
+
+
+@pytest.mark.parametrize("spread", [0.5, 3.0, 6.0])
+@pytest.mark.parametrize("top_p", [0.5, 0.95, 0.999])
+def test_the_nucleus_ends_where_sorting_says(spread, top_p):
+    for row in random_rows(10, 10_000, spread):
+        order = np.argsort(-row)
+        inside = np.count_nonzero(reference(row, top_p=top_p))
+        survivors = Survivors(row, int(order[0]), 1.0, top_p=top_p)
+        assert survivors._in_nucleus(row[order[max(0, inside - 2)]])
+        assert not survivors._in_nucleus(row[order[inside + 1]])
 
 
 def test_a_draft_that_shares_the_noise_agrees_far_more_often_than_chance():

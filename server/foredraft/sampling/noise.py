@@ -12,6 +12,7 @@ is high enough to win within the bound are looked at: a few hundred, however fla
 
 import hashlib
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ from numpy.typing import NDArray
 from foredraft.sampling.rows import Row, Tokens, float32_floor
 
 _EARLY_ARRIVALS = 512
+# A pass leaves the caches cold, and then each numpy call costs more than its arithmetic.
+_POSITIONS_AT_ONCE = 16
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ARRIVAL_STEPS = np.arange(2 * _EARLY_ARRIVALS, dtype=np.uint64) * _GOLDEN
 
@@ -47,17 +50,27 @@ def _exponentials(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
     return -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
+@lru_cache(maxsize=32)
+def _early_arrivals(
+    seed: int, choice: int, first: int, vocabulary_size: int
+) -> list[tuple[np.uint64, Tokens, NDArray[np.float64], float]]:
+    """For each position from `first`: the other tokens' key, the tokens, their noise, the end."""
+    positions = range(first, first + _POSITIONS_AT_ONCE)
+    late_keys, keys = ([key_of(seed, choice, at, use) for at in positions] for use in (0, 1))
+    bits = scramble(_ARRIVAL_STEPS + np.array(keys)[:, None])
+    times = np.cumsum(_exponentials(bits[:, :_EARLY_ARRIVALS]), axis=1) / vocabulary_size
+    tokens = (bits[:, _EARLY_ARRIVALS:] % np.uint64(vocabulary_size)).astype(np.intp)
+    return list(zip(late_keys, tokens, -np.log(times), times[:, -1].tolist(), strict=True))
+
+
 class Noise:
     """The noise of one position."""
 
     def __init__(self, seed: int, choice: int, position: int, vocabulary_size: int) -> None:
         self._name = (seed, choice, position)
-        self._late_key = key_of(*self._name, 0)
-        bits = scramble(_ARRIVAL_STEPS + key_of(*self._name, 1))
-        times = np.cumsum(_exponentials(bits[:_EARLY_ARRIVALS])) / vocabulary_size
-        self._early_tokens = (bits[_EARLY_ARRIVALS:] % np.uint64(vocabulary_size)).astype(np.intp)
-        self._early_noise = -np.log(times)
-        self._horizon = float(times[-1])
+        offset = position % _POSITIONS_AT_ONCE
+        arrivals = _early_arrivals(seed, choice, position - offset, vocabulary_size)
+        self._late_key, self._early_tokens, self._early_noise, self._horizon = arrivals[offset]
 
     def winner(self, row: Row, top: int, temperature: float, floor: float) -> int:
         """A sample among the tokens whose logit is at least `floor`. `top` is the row's argmax."""

@@ -18,6 +18,9 @@ from foredraft.sampling.rows import (
     weights_of,
 )
 
+# Tokens this far below the peak, in units of the temperature, hold most of a real model's mass.
+_NEAR = 8.0
+
 
 class Survivors:
     """The distribution that truncation leaves of a row. `top` is the row's argmax.
@@ -54,7 +57,7 @@ class Survivors:
         while True:
             token = noise.winner(self._row, self._top, self._temperature, floor)
             logit = self._row[token]
-            if self._top_p == 1 or logit == self._peak or self._share_above(logit) < self._top_p:
+            if self._top_p == 1 or logit == self._peak or self._in_nucleus(logit):
                 return token
             floor = float(np.nextafter(logit, np.float32(np.inf)))
 
@@ -85,5 +88,15 @@ class Survivors:
     def _total(self) -> float:
         return total_of(self._weights)
 
-    def _share_above(self, logit: np.float32) -> float:
-        return float(np.einsum("i,i->", self._weights, self._logits > logit)) / self._total
+    def _in_nucleus(self, logit: np.float32) -> bool:
+        """The tokens near the peak nearly always settle it: the rest only add to the total."""
+        near = self._logits >= min(logit, float32_floor(self._peak - _NEAR * self._temperature))
+        if 16 * np.count_nonzero(near) > len(near):
+            above = float(np.einsum("i,i->", self._weights, self._logits > logit))
+        else:
+            logits = self._logits[np.flatnonzero(near)]
+            weights = weights_of(logits, self._peak, self._temperature)
+            above = float(weights[logits > logit].sum())
+            if above < self._top_p * float(weights.sum()):
+                return True
+        return above < self._top_p * self._total
