@@ -90,7 +90,8 @@ class Survivors:
 
     def _in_nucleus(self, logit: np.float32) -> bool:
         """The tokens near the peak nearly always settle it: the rest only add to the total."""
-        near = self._logits >= min(logit, float32_floor(self._peak - _NEAR * self._temperature))
+        edge = float32_floor(self._peak - _NEAR * self._temperature)
+        near = self._logits >= (logit if logit < edge else edge)
         if 16 * np.count_nonzero(near) > len(near):
             above = float(np.einsum("i,i->", self._weights, self._logits > logit))
         else:
