@@ -1,27 +1,23 @@
 """Says whether a GGUF can draft for a model, before any weights are loaded."""
 
 import functools
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from foredraft.catalog.gguf_header import read_header
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.workers.exit_causes import describe_exit
-from foredraft.workers.process import child_environment
+from foredraft.workers.tokenizer_process import run_on_tokenizer
 
 # A trained head borrows the target's vocabulary, and only a load can tell whether it fits.
 _HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", "gemma4-assistant")
-_SECONDS = 300
 # Two vocabularies would stay in the server's memory, and llama.cpp aborts on some tokenizers.
 _COMPARISON = """
 import pathlib, sys
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.speculation.vocabulary_check import check_same_vocabulary
-target, draft = map(pathlib.Path, sys.argv[1:])
+draft, target = map(pathlib.Path, sys.argv[1:])
 try:
     check_same_vocabulary(LlamaVocabulary.open(target), LlamaVocabulary.open(draft), draft.name)
 except ModelLoadError as error:
@@ -52,18 +48,4 @@ def check_draft(target: Path, draft: Path) -> DraftVerdict:
 
 @functools.lru_cache(maxsize=32)
 def _mismatch(target: Path, draft: Path, _versions: tuple[int, int]) -> str:
-    try:
-        comparison = subprocess.run(
-            [sys.executable, "-P", "-c", _COMPARISON, str(target), str(draft)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env=child_environment(),
-            timeout=_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ModelLoadError(f"Cannot read the tokenizer of {draft.name}: {error}") from error
-    if comparison.returncode:
-        log = comparison.stderr.decode(errors="replace").splitlines()
-        ending = describe_exit(comparison.returncode, log)
-        raise ModelLoadError(f"Cannot use the tokenizer of {draft.name}: its reader {ending}")
-    return comparison.stdout.decode(errors="replace")
+    return run_on_tokenizer(_COMPARISON, draft, target)
