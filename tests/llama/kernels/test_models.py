@@ -40,7 +40,7 @@ def test_no_architectures_logits_depend_on_the_batch(tiny_models, variant):
 
 
 def test_the_stock_kernels_fail_the_same_comparison(tiny_models):
-    outcome = run_batches("no such variant", "default", tiny_models[0])
+    outcome = run_batches("no such variant", "default", *tiny_models)
     assert outcome["kernels"] == "stock"
     assert outcome["changed"]
     assert not outcome["promised"]
