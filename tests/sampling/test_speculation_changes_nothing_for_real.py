@@ -1,9 +1,11 @@
 """On SmolLM2-135M with `batch_invariant`, where even the logits' bits must match.
 
 Each case meets three of the 21 pairs of drafter and schedule, and each pair meets at least two
-cases. The scripted model has them all.
+cases. With FOREDRAFT_TEST_EVERY_PAIR set, which takes minutes, each case meets all of them, as it
+always does on the scripted model.
 """
 
+import os
 from functools import cache
 
 import pytest
@@ -68,8 +70,9 @@ def test_tokens_and_processor_calls_are_the_same(
 
     first = CASES.index((processor, temperature))
     plain, expected = run(OFF)
-    chosen = [(RETRIEVING, first), (RETRIEVING, first + 8), (WITH_A_MODEL, first)]
-    runs = [run(speculations[index % len(speculations)]) for speculations, index in chosen]
+    picks = [(RETRIEVING, first), (RETRIEVING, first + 8), (WITH_A_MODEL, first)]
+    chosen = [speculations[index % len(speculations)] for speculations, index in picks]
+    runs = list(map(run, SPECULATIONS if os.environ.get("FOREDRAFT_TEST_EVERY_PAIR") else chosen))
     assert plain.ids != unprocessed(temperature)
     assert accepted_and_rejected(sum((outcome.drafted for outcome, _ in runs), DraftStats()))
     assert [seen for _, seen in runs] == [expected] * len(runs)
