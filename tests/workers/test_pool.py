@@ -142,7 +142,7 @@ async def test_a_hang_fails_what_ran_and_the_restart_serves_what_was_unread(new_
     with pytest.raises(ModelFailedError, match="--hang-timeout"):
         await answer(hung)
     assert await answer(unread) == "second"
-    assert [status.restarts for status in pool.statuses()] == [1, 0]
+    assert [pool.status(name).restarts for name in "ab"] == [1, 0]
 
 
 @on_a_loop
