@@ -21,8 +21,9 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 STATE = VENV / "foredraft-install.json"
 
+# LLAVA_BUILD is mtmd, which reads images. RDMA would tie the wheel to the builder's libibverbs.
 # GGML_NATIVE is spelled out because ggml drops it whenever SOURCE_DATE_EPOCH is set.
-COMMON_FLAGS = "-DLLAVA_BUILD=OFF -DGGML_NATIVE=ON"
+COMMON_FLAGS = "-DLLAVA_BUILD=ON -DGGML_RPC=ON -DGGML_RPC_RDMA=OFF -DGGML_NATIVE=ON"
 # The bindings do not install these back ends' libraries, so CMake's own rule has to.
 _BESIDE_BINDINGS = "-DCMAKE_INSTALL_LIBDIR=llama_cpp/lib -DCMAKE_INSTALL_RPATH=$ORIGIN"
 FLAGS = {
