@@ -11,8 +11,10 @@ from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.speculation_stats import SpeculationStats
 
 FinishReason = Literal["stop", "length", "cancelled"]
+# The KV pool itself, host memory, or the disk.
+CacheTier = Literal["device", "host", "disk"]
 
-# The `source` of a token that no drafter had guessed.
+# The `source` of a token that no drafter had proposed.
 FROM_MODEL = "model"
 
 
@@ -33,6 +35,16 @@ class Token:
 
 
 @dataclass(frozen=True)
+class PrefillProgress:
+    """Counts of the prompt's tokens, an image's included. `processed` includes `cached`."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Delta:
     """One step's output. `text` lags `tokens` while a character or a stop string is incomplete.
 
@@ -43,6 +55,10 @@ class Delta:
     choice: int
     text: str
     tokens: tuple[Token, ...]
+    # These two come only when asked for, for the first choice, in deltas before its first token.
+    progress: PrefillProgress | None = None
+    # One for each of the prompt's tokens but the first.
+    prompt_logprobs: tuple[Logprobs, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,8 @@ class Finished:
     speculation: SpeculationStats
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    # Where the cached tokens were found.
+    cache_tier: CacheTier = "device"
 
 
 @dataclass(frozen=True)

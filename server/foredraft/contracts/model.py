@@ -4,9 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from foredraft.contracts.events import Event
+from foredraft.contracts.events import CacheTier, Event
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.speculation_stats import SpeculationStats
+
+
+@dataclass(frozen=True)
+class LoraAdapter:
+    path: Path
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,12 @@ class ModelSpec:
     draft_path: Path | None = None
     # Where measurements of this machine are remembered. None: measure at every load.
     tuning_folder: Path | None = None
+    mmproj_path: Path | None = None
+    lora: tuple[LoraAdapter, ...] = ()
+    # A sentence for each of the recipe's settings that was dropped, and matters.
+    notes: tuple[str, ...] = ()
+    # Where conversations are saved, for all models. None: nowhere.
+    cache_folder: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,22 @@ class EngineInfo:
     prefix_cache_bytes: int
     # A sentence for each thing that runs worse than the recipe asked.
     degraded: tuple[str, ...] = ()
+    # How the template writes tool calls. The server fills it in, since an engine sees only tokens.
+    tool_format: str | None = None
+
+
+@dataclass(frozen=True)
+class ChoiceProgress:
+    """A running choice's counts so far. Its `Finished` repeats them, and never with less."""
+
+    request_id: str
+    choice: int
+    # The prompt's tokens that are in the KV cache by now, the cached ones included.
+    prompt_tokens: int
+    cached_tokens: int
+    cache_tier: CacheTier
+    completion_tokens: int
+    speculation: SpeculationStats
 
 
 @dataclass(frozen=True)
@@ -57,6 +86,7 @@ class EngineLoad:
     # Totals since the load: steps, and their time outside llama.cpp.
     steps: int = 0
     outside_seconds: float = 0.0
+    progress: tuple[ChoiceProgress, ...] = ()
 
 
 class ModelEngine(Protocol):

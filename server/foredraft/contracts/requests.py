@@ -26,6 +26,36 @@ class Guidance:
 
 
 @dataclass(frozen=True)
+class Image:
+    """The model's projector decides how many tokens it takes, and adds the markers around them."""
+
+    # The number of the prompt's tokens that come before it. At least one token must follow.
+    position: int
+    # A PNG, JPEG, GIF or BMP file.
+    data: bytes = field(repr=False)
+    # The request field that an error should name.
+    param: str = "messages"
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """How the output's reasoning is marked, in text with control tokens spelled out.
+
+    Stop strings apply only outside it, and it is closed for the model once `budget` is spent.
+    """
+
+    # Empty where the prompt has already opened the reasoning. Otherwise there is reasoning only
+    # if the output begins with this, after any white space.
+    start: str
+    # Any of these closes it.
+    ends: tuple[str, ...]
+    # The most tokens that the model may write inside it. None: no limit.
+    budget: int | None = None
+    # The tokens that are forced when the budget is spent. They must spell one of `ends`.
+    closing: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class GenerationRequest:
     id: str
     prompt: tuple[int, ...]
@@ -38,7 +68,7 @@ class GenerationRequest:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # None: no logprobs. 0: the drawn token's alone.
+    # None: no logprobs. 0: the sampled token's alone.
     top_logprobs: int | None = None
     grammar: Grammar | None = None
     guidance: Guidance | None = None
@@ -52,7 +82,21 @@ class GenerationRequest:
     prediction: tuple[int, ...] = ()
     # Other text that the answer is likely to hold, such as a tool call's scaffolding.
     hints: tuple[tuple[int, ...], ...] = ()
-    # Cached prefixes and earlier outputs are shared only among requests with the same scope.
+    # The cache salt: cached prefixes and earlier outputs are shared only where it is the same.
     scope: str = ""
     # False keeps earlier outputs out of this request's drafts, and its output out of later ones.
     use_history: bool = True
+    # In the order of their positions.
+    images: tuple[Image, ...] = ()
+    reasoning: Reasoning | None = None
+    # The prompt's length at the end of its last user message. Templates that drop earlier
+    # reasoning render what follows differently at the next user turn.
+    last_user_end: int | None = None
+    # Like `top_logprobs`, for the prompt's tokens. The whole prompt is then computed.
+    prompt_logprobs: int | None = None
+    # Whether deltas report the prefill's progress.
+    return_progress: bool = False
+
+    @property
+    def cache_salt(self) -> str:
+        return self.scope

@@ -51,6 +51,8 @@ class SpeculationStats:
     # The time that the decode steps took, and an estimate of the same tokens decoded one by one.
     decode_seconds: float = 0.0
     plain_seconds: float = 0.0
+    # Set where the request's `draft_max` was more than the loaded model can verify in a step.
+    draft_max_capped_at: int | None = None
 
     @property
     def total(self) -> DraftStats:
@@ -70,9 +72,11 @@ class SpeculationStats:
     def combined(parts: Iterable["SpeculationStats"]) -> "SpeculationStats":
         by_drafter: dict[str, DraftStats] = {}
         decode_seconds = plain_seconds = 0.0
+        cap = None
         for part in parts:
+            cap = part.draft_max_capped_at if cap is None else cap
             for name, stats in part.by_drafter.items():
                 by_drafter[name] = by_drafter.get(name, DraftStats()) + stats
             decode_seconds += part.decode_seconds
             plain_seconds += part.plain_seconds
-        return SpeculationStats(by_drafter, decode_seconds, plain_seconds)
+        return SpeculationStats(by_drafter, decode_seconds, plain_seconds, cap)

@@ -27,6 +27,7 @@ from foredraft.workers.messages import (
     Ready,
     Report,
     ReportItem,
+    Shutdown,
     Start,
     Submit,
     frame,
@@ -90,7 +91,9 @@ class StepLoop:
                 self._step()
 
     def _obey(self, command: Command) -> None:
-        if isinstance(command, Cancel):
+        if isinstance(command, Shutdown):
+            os._exit(0)
+        elif isinstance(command, Cancel):
             self._engine.cancel(command.request_id)
         elif isinstance(command, Submit):
             request = command.request

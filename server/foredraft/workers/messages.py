@@ -33,6 +33,11 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class Shutdown:
+    """The process saves what should outlast it, and exits with status 0."""
+
+
+@dataclass(frozen=True)
 class Ready:
     info: EngineInfo
     load: EngineLoad
@@ -52,15 +57,15 @@ class Accepted:
 
 # A step's report is a list of these. Deltas go as tuples, which pickle without a class lookup.
 PackedDelta: TypeAlias = tuple[str, int, str, list[tuple[int, str, Logprobs | None]]]
-ReportItem: TypeAlias = PackedDelta | Finished | Failed | Accepted | EngineLoad
-Command: TypeAlias = Start | Submit | Cancel
+ReportItem: TypeAlias = PackedDelta | Delta | Finished | Failed | Accepted | EngineLoad
+Command: TypeAlias = Start | Submit | Cancel | Shutdown
 Report: TypeAlias = Ready | Fatal | list[ReportItem]
 
 _LENGTH = struct.Struct("<I")
 
 
 def pack(event: Event) -> ReportItem:
-    if not isinstance(event, Delta):
+    if not isinstance(event, Delta) or event.progress or event.prompt_logprobs is not None:
         return event
     tokens = [(token.id, token.source, token.logprobs) for token in event.tokens]
     return event.request_id, event.choice, event.text, tokens
