@@ -18,6 +18,18 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    """As the client sent it. It is decoded and checked only for a model that reads images."""
+
+    # A data URL, or bare base64.
+    source: str = field(repr=False)
+    # The request field that an error should name.
+    param: str
+    # How many characters of the message's content come before it.
+    offset: int = 0
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str = ""
@@ -26,6 +38,7 @@ class Message:
     # The call that a `tool` message answers.
     tool_call_id: str | None = None
     name: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,8 @@ class Conversation:
     response_format: Grammar | None = None
     # Whether the reply goes on from a last `assistant` message instead of starting a new one.
     continue_last: bool = False
+    # Tokens of reasoning, after which it is closed. None: the recipe's. -1: no limit.
+    reasoning_budget: int | None = None
 
 
 def placeholder(kind: str) -> str:
