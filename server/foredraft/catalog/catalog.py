@@ -209,6 +209,12 @@ class Catalog:
                 "A request cannot set a chat template. Edit the recipe's file.",
                 "recipe_options.chat_template",
             )
+        servers = before.recipe.recipe_options.rpc_servers if before else ()
+        if after.recipe.recipe_options.rpc_servers != servers:
+            raise InvalidRequestError(
+                "A request cannot set RPC servers. Edit the recipe's file.",
+                "recipe_options.rpc_servers",
+            )
         for checkpoint in _checkpoints(after.recipe):
             self.check_remote_checkpoint(checkpoint)
 

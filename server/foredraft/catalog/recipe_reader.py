@@ -152,7 +152,8 @@ def _read(document: dict[str, Any], folder: Path, default_name: str) -> Entry:
             ) from None
         raise
     main = _checkpoint(checkpoints["main"], "checkpoints.main", folder)
-    fields = {"model_name": _name(top, default_name), "checkpoints": {"main": main}}
+    fields: dict[str, Any] = {"model_name": _name(top, default_name), "checkpoints": {"main": main}}
+    fields["aliases"] = top.get("aliases")
     recipe = validated(Recipe, {**fields, "labels": labels, **parts}, "")
     description = _text(top.get("description") or "", "description")
     return Entry(recipe, warnings=tuple(warnings), description=description, size_gb=_size(top))

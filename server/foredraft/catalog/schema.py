@@ -16,7 +16,6 @@ def recipe_schema() -> dict[str, Any]:
     del schema["required"], parts["Checkpoints"]["required"]
     parts["Checkpoints"]["properties"] |= {
         "draft": _text("The same as speculative_config.draft_model."),
-        "mmproj": _text("Ignored: only text is served."),
     }
     for section in ("recipe_options", "sampling", "speculative_config"):
         del schema["properties"][section]["default"]
@@ -27,7 +26,7 @@ def recipe_schema() -> dict[str, Any]:
         "description": _text("Shown beside the recipe's name."),
         "recipe": {"const": "llamacpp", "description": "Lemonade's name for the engine."},
         "size": {"type": "number", "minimum": 0, "description": "The download, in gigabytes."},
-        "mmproj": _text("Ignored: only text is served."),
+        "mmproj": _text("Lemonade's spelling of checkpoints.mmproj: a file beside the model."),
         "source": _text("Lemonade's model hub. Ignored: downloads come from Hugging Face."),
         "suggested": {"type": "boolean", "description": "Lemonade's listing hint. Ignored."},
     }

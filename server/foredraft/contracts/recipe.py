@@ -1,6 +1,6 @@
 """The resolved recipe: what is left once every accepted spelling has been read."""
 
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -21,6 +21,14 @@ SpecType = Literal[
 ]
 Schedule = Literal["measured", "heuristic", "fixed"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
+SplitMode = Literal["none", "layer", "row", "tensor"]
+RopeScaling = Literal["none", "linear", "yarn"]
+Task = Literal["generate", "embed", "rerank"]
+Pooling = Literal["none", "mean", "cls", "last", "rank"]
+
+# The alias that answers to every unknown id.
+ANY_MODEL = "*"
+MAX_DRY_BREAKERS = 256
 
 # llama.cpp's sizes are 32-bit, and ctypes wraps a larger number around without a word.
 _INT32 = 2**31 - 1
@@ -39,13 +47,43 @@ class Section(BaseModel):
         """Pydantic would read true as the number 1."""
         if isinstance(value, bool):
             field = cls.model_fields[info.field_name or ""]
-            if bool not in get_args(field.annotation):
+            if bool not in (field.annotation, *get_args(field.annotation)):
                 raise ValueError("cannot be true or false")
         return value
 
 
+def _check_bounds(least: int | None, most: int | None) -> None:
+    if least is not None and most is not None and least > most:
+        raise ValueError(
+            f"draft_min ({least}) is above draft_max ({most}), so every "
+            "draft would be dropped. Lower draft_min or raise draft_max"
+        )
+
+
+class DrafterConfig(Section):
+    """One drafter's own bounds and sizes. What is absent is the shared setting."""
+
+    ngram_size_n: int | None = Field(None, ge=1, le=1024)
+    """Tokens that it looks up."""
+    ngram_size_m: int | None = Field(None, ge=1, le=1024)
+    """Tokens that it continues with."""
+    ngram_min_hits: int | None = Field(None, ge=1, le=_INT32)
+    """Occurrences that it needs."""
+    draft_min: int | None = Field(None, ge=0, le=1024)
+    """A shorter draft of this drafter is dropped."""
+    draft_max: int | None = Field(None, ge=0, le=1024)
+    """The most of its draft tokens that are verified for one sequence in a step."""
+    draft_p_min: float | None = Field(None, ge=0, le=1)
+    """It stops below this confidence."""
+
+    @model_validator(mode="after")
+    def _check_agreement(self) -> Self:
+        _check_bounds(self.draft_min, self.draft_max)
+        return self
+
+
 class SpeculativeConfig(Section):
-    """How tokens are guessed ahead. It changes speed, never which tokens are drawn."""
+    """How tokens are drafted. It changes speed, never which tokens are sampled."""
 
     spec_type: SpecType | tuple[SpecType, ...] = "auto"
     """A drafter or a list of them. auto is suffix plus whatever draft model or head is at hand."""
@@ -64,15 +102,29 @@ class SpeculativeConfig(Section):
     draft_min: int = Field(0, ge=0, le=1024)
     """A shorter draft is dropped."""
     draft_max: int = Field(32, ge=0, le=1024)
-    """No draft is longer."""
+    """The most draft tokens that are verified for one sequence in a step."""
     draft_p_min: float = Field(0.0, ge=0, le=1)
     """A model drafter stops below this confidence."""
     schedule: Schedule = "measured"
     """How long a draft to verify: what pays, +2 after a full match and else -1, or all of it."""
+    drafters: dict[SpecType, DrafterConfig] = {}
+    """A drafter's own bounds and sizes, by its name, over the shared ones."""
 
     @property
     def spec_types(self) -> tuple[SpecType, ...]:
         return (self.spec_type,) if isinstance(self.spec_type, str) else self.spec_type
+
+    def for_drafter(self, name: str) -> Self:
+        """These settings as that drafter sees them. A bound of its own moves the shared other."""
+        own = next((config for key, config in self.drafters.items() if key == name), None)
+        if own is None:
+            return self
+        fields = own.model_dump(exclude_none=True)
+        if own.draft_min is not None:
+            fields.setdefault("draft_max", max(self.draft_max, own.draft_min))
+        if own.draft_max is not None:
+            fields.setdefault("draft_min", min(self.draft_min, own.draft_max))
+        return self.model_copy(update=fields)
 
     @model_validator(mode="after")
     def _check_agreement(self) -> Self:
@@ -80,12 +132,19 @@ class SpeculativeConfig(Section):
             raise ValueError('spec_type is an empty list. Write "none" to turn speculation off')
         if "none" in self.spec_types and len(self.spec_types) > 1:
             raise ValueError('spec_type lists "none" beside a drafter. Remove one of them')
-        if self.draft_min > self.draft_max:
-            raise ValueError(
-                f"draft_min ({self.draft_min}) is above draft_max ({self.draft_max}), so every "
-                "draft would be dropped. Lower draft_min or raise draft_max"
-            )
+        if self.drafters.keys() & {"auto", "none"}:
+            raise ValueError("drafters takes the names of drafters, which auto and none are not")
+        _check_bounds(self.draft_min, self.draft_max)
         return self
+
+
+class LoraAdapter(Section):
+    """A LoRA adapter, applied to every request."""
+
+    path: str
+    """The adapter's GGUF: org/repo:file.gguf, or a path relative to the recipe."""
+    scale: float = 1.0
+    """Its strength."""
 
 
 class RecipeOptions(Section):
@@ -99,6 +158,44 @@ class RecipeOptions(Section):
     """Where the model runs."""
     gpu_layers: int | None = Field(None, ge=-1, le=_INT32)
     """Layers on the GPU. Absent or -1: fitted to free memory."""
+    cpu_moe_layers: Annotated[int, Field(ge=0, le=_INT32)] | Literal["all"] | None = None
+    """The first layers, whose experts stay on the CPU, or "all". Absent: fitted."""
+    tensor_overrides: tuple[Annotated[str, Field(pattern=r"^.+=[^=]+$")], ...] = ()
+    """PATTERN=BUFFER_TYPE for each group of tensors to put somewhere, such as "exps=CPU"."""
+    tensor_split: tuple[Annotated[float, Field(ge=0)], ...] = Field((), max_length=128)
+    """Each GPU's share of the model. Absent: fitted."""
+    split_mode: SplitMode | None = None
+    """How the model is split over several GPUs. Absent: by layer."""
+    main_gpu: int | None = Field(None, ge=0, le=127)
+    """The number of the one GPU that split_mode "none" uses."""
+    rpc_servers: tuple[Annotated[str, Field(pattern=r"^[^\s,]+:[0-9]{1,5}$")], ...] = ()
+    """HOST:PORT of ggml RPC servers, to use as more devices. Never settable over HTTP."""
+    mmap: bool | None = None
+    """Whether the weights are mapped from the file, or read into memory."""
+    mlock: bool = False
+    """Keeps the weights from being swapped out."""
+    lora: tuple[LoraAdapter, ...] = Field((), max_length=64)
+    """LoRA adapters."""
+    rope_scaling: RopeScaling | None = None
+    """How RoPE stretches the context. Absent, like each RoPE and YaRN setting: the GGUF's."""
+    rope_freq_base: float | None = Field(None, gt=0)
+    """RoPE's base frequency."""
+    rope_freq_scale: float | None = Field(None, gt=0)
+    """RoPE's frequency scale: 0.25 stretches the context four times."""
+    yarn_orig_ctx: int | None = Field(None, ge=1, le=_INT32)
+    """The context that the model was trained with, for YaRN."""
+    yarn_ext_factor: float | None = Field(None, ge=0)
+    """YaRN's mix of extrapolation. 0: interpolation alone."""
+    yarn_attn_factor: float | None = Field(None, gt=0)
+    """YaRN's scale of the attention's magnitude."""
+    yarn_beta_fast: float | None = Field(None, gt=0)
+    """YaRN's low correction dimension."""
+    yarn_beta_slow: float | None = Field(None, gt=0)
+    """YaRN's high correction dimension."""
+    task: Task = "generate"
+    """Whether the model writes text, embeds or reranks. Absent: as its labels or its GGUF say."""
+    pooling: Pooling | None = None
+    """How an embedding or a score is made from the tokens' states. Absent: the GGUF's."""
     flash_attn: bool | None = None
     """Whether to use flash attention."""
     threads: int | None = Field(None, ge=1, le=512)
@@ -113,6 +210,10 @@ class RecipeOptions(Section):
     """How the KV cache stores values."""
     cache_ram_mb: int | None = Field(None, ge=0, le=_INT32)
     """Memory for idle conversations, in megabytes."""
+    cache_disk_mb: int | None = Field(None, ge=0, le=_INT32)
+    """Disk for saved conversations, in megabytes. 0 writes none."""
+    idle_unload_seconds: float | None = Field(None, gt=0, le=_INT32)
+    """The model is unloaded after this long without a request. Absent or -1: never."""
     chat_template: str | None = None
     """A Jinja template, or the path of a .jinja file, to use in place of the GGUF's."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -164,6 +265,10 @@ class SamplingConfig(Section):
     """How many tokens count as recent. -1: all."""
     seed: int | None = None
     """Makes sampling repeatable."""
+    max_tokens: int | None = Field(None, ge=1, le=_INT32)
+    """The most tokens of a reply whose request sets no limit. Absent or -1: no limit."""
+    reasoning_budget: int | None = Field(None, ge=0, le=_INT32)
+    """The reasoning is closed after this many tokens. Absent or -1: no limit."""
     dry_multiplier: float = Field(0.0, ge=0)
     """The strength of DRY, which penalises repeated sequences. 0: off."""
     dry_base: float = Field(1.75, ge=1)
@@ -172,7 +277,9 @@ class SamplingConfig(Section):
     """Repeats shorter than this are free."""
     dry_penalty_last_n: int = Field(-1, ge=-1, le=_INT32)
     """How far back DRY looks. -1: everywhere."""
-    dry_sequence_breakers: tuple[str, ...] = Field(("\n", ":", '"', "*"), max_length=64)
+    dry_sequence_breakers: tuple[str, ...] = Field(
+        ("\n", ":", '"', "*"), max_length=MAX_DRY_BREAKERS
+    )
     """Texts that end a repeat."""
     mirostat: Literal[0, 1, 2] = 0
     """Mirostat's version. 0: off."""
@@ -185,18 +292,27 @@ class SamplingConfig(Section):
     processors: tuple[ProcessorConfig, ...] = ()
     """Your own logits processors, in order."""
 
+    @field_validator("max_tokens", "reasoning_budget", mode="before")
+    @classmethod
+    def _unlimited(cls, value: object) -> object:
+        return None if value == -1 else value
+
 
 class Checkpoints(Section):
     main: str
     """org/repo:QUANT, org/repo:file.gguf, or a path relative to the recipe."""
+    mmproj: str | None = None
+    """The image projector, named in the same way."""
 
 
 class Recipe(Section):
     model_name: str
     """The id that clients ask for. Absent: the file's stem."""
     checkpoints: Checkpoints
+    aliases: tuple[str, ...] = ()
+    """Other ids. "*" answers to every unknown id."""
     labels: tuple[str, ...] = ()
-    """Free tags. mtp and dflash also select those drafters."""
+    """Free tags. mtp and dflash also select those drafters; embeddings and reranking, the task."""
     recipe_options: RecipeOptions = RecipeOptions()
     sampling: SamplingConfig = SamplingConfig()
     speculative_config: SpeculativeConfig = SpeculativeConfig()
