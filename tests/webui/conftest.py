@@ -44,7 +44,7 @@ def _is_fault(line):
 
 @pytest.fixture(scope="package")
 def real_server(browser, tmp_path_factory, small_model):
-    """The real engine and model. It drafts and draws the same whatever this machine's timings."""
+    """The real engine and model. It drafts and samples the same whatever this machine's timings."""
     home = tmp_path_factory.mktemp("real")
     (home / "models").mkdir()
     (home / "models" / "twin.gguf").symlink_to(small_model)

@@ -45,12 +45,12 @@ def test_a_reply_shows_the_servers_figures_and_each_tokens_source(page, real_ser
     drafted = int(reply.locator(".sources [data-source=suffix] .amount").inner_text())
     assert speculation["accepted_tokens"] - drafted in (0, 1)
 
-    guess = reply.locator(".token[data-source=suffix]").first
-    expect(guess).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
-    guess.hover()
+    drafted_token = reply.locator(".token[data-source=suffix]").first
+    expect(drafted_token).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    drafted_token.hover()
     expect(reply.locator(".passes .lit")).to_contain_text("copied from earlier text")
     page.locator(".chat").get_by_label("Colour by source").uncheck()
-    expect(guess).to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    expect(drafted_token).to_have_css("background-color", "rgba(0, 0, 0, 0)")
 
     go(page, "Charts")
     for chart in ("Speed of", "Overhead of", "Acceptance by position", "Cost curve"):
@@ -79,7 +79,7 @@ def test_compare_runs_the_same_request_off_and_on_without_caches(page, real_serv
     visit(page, real_server, "compare")
     view = page.locator(".compare")
     view.get_by_label("Prompt").fill(REPEAT)
-    view.get_by_label("Most tokens").fill("16")
+    view.get_by_label("Max tokens").fill("16")
     view.get_by_label("Temperature").fill("0.7")
     press(view, "Compare")
     expect(view.locator(".summary")).to_contain_text("The texts match")

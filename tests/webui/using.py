@@ -34,7 +34,7 @@ def press(place, name):
 def start_reply(page, text, most_tokens=None):
     if most_tokens:
         page.get_by_text("Options", exact=True).click()
-        page.locator(".chat").get_by_label("Most tokens").fill(str(most_tokens))
+        page.locator(".chat").get_by_label("Max tokens").fill(str(most_tokens))
     replies = page.locator(".chat .reply")
     reply = replies.nth(replies.count())
     page.get_by_label("Message").fill(text)

@@ -30,14 +30,14 @@ export const CHARTS = [
   },
   {
     title: "Acceptance by position",
-    about: "How many drafts were right up to their first, second, third… token.",
+    about: "How many drafts were accepted up to their first, second, third… token.",
     legend: [["useful", "Share of all drafts"]],
-    empty: "No guess has been accepted yet.",
+    empty: "No draft token has been accepted yet.",
     draw: acceptanceChart,
   },
   {
     title: "Cost curve",
-    about: "Milliseconds for a pass on this machine. The flatter, the cheaper a guess.",
+    about: "Milliseconds for a pass on this machine. The flatter, the cheaper a draft token.",
     legend: [
       ["useful", "All rows in one pass"],
       ["plain", "A pass for each row"],
@@ -120,11 +120,11 @@ function costChart({ width, status }) {
   const titleOf = ([rows, ms]) =>
     `${plural(rows, "row")}: ${duration(ms)}, the time of ${(ms / single).toFixed(1)} single passes`;
   function marks(scale) {
-    const reach = Math.min(widest, scale.yMax / single);
+    const lastRow = Math.min(widest, scale.yMax / single);
     return [
       line(scale, "plain", [
         [1, single],
-        [reach, reach * single],
+        [lastRow, lastRow * single],
       ]),
       line(scale, "useful", points),
       points.map((point) => dot(scale, "useful", point, titleOf(point))),
@@ -134,7 +134,7 @@ function costChart({ width, status }) {
   return plot({
     width,
     label: `Cost curve. ${titleOf(points[0])}. ${titleOf(points.at(-1))}`,
-    x: { min: 0, max: widest + 0.5, ticks, title: "Rows: one token and the guesses after it" },
+    x: { min: 0, max: widest + 0.5, ticks, title: "Rows: one token and the draft tokens after it" },
     y: { max: 1.2 * Math.max(...points.map(([, ms]) => ms)) },
     marks,
   });

@@ -9,11 +9,11 @@ const NUMBERS = {
   ngram_min_hits: ["N-gram hits needed", { min: 1 }],
   draft_min: ["Shortest draft", { min: 0, max: 1024 }],
   draft_max: ["Longest draft", { min: 0, max: 1024 }],
-  draft_p_min: ["Least confidence", { min: 0, max: 1, step: "any" }],
+  draft_p_min: ["Minimum confidence", { min: 0, max: 1, step: "any" }],
 };
 const SCHEDULES = ["measured", "heuristic", "fixed"];
 const HINT =
-  "Only the measured schedule holds back guesses that would not pay. The n-gram sizes are for " +
+  "Only the measured schedule holds back draft tokens that would not pay. The n-gram sizes are for " +
   "the ngram types: suffix, which auto uses, finds matches of any length.";
 
 export function advancedFields(config) {

@@ -7,14 +7,14 @@ export const MODES = {
   auto: {
     label: "Auto (N-gram)",
     about:
-      "Copies guesses from the prompt and earlier text. Best for edits, tool calls and quoting.",
+      "Copies drafts from the prompt and earlier text. Best for edits, tool calls and quoting.",
     // An MTP head may lie in the model's own file.
     types: ["auto", ...LOOKUPS, "draft-mtp"],
   },
   draft: {
     label: "Custom Draft Model",
     about:
-      "A small model or a trained head guesses too. It can help with new text, and takes memory.",
+      "A small model or a trained head drafts too. It can help with new text, and takes memory.",
     types: ["auto", "draft-simple", ...HEADS],
   },
   off: { label: "Disabled", about: "Plain decoding: one token a pass.", types: ["none"] },

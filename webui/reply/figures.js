@@ -3,7 +3,7 @@
 import { html, notice } from "../page/dom.js";
 import { duration, percent, speed, times } from "../page/format.js";
 
-export const PHASES = { draft: "Drafting", verify: "Rejected guesses", rollback: "Rollback" };
+export const PHASES = { draft: "Drafting", verify: "Rejected tokens", rollback: "Rollback" };
 
 // The speedup is an estimate, so a few percent either way count as even.
 const LOSING = 0.97;
@@ -20,13 +20,13 @@ export function tiles(tokensPerSecond, speculation) {
       "overhead",
       "Speculation overhead",
       percent(speculation?.overhead_ratio),
-      "The share of decode time spent drafting, verifying rejected guesses and rolling back.",
+      "The share of decode time spent drafting, verifying rejected tokens and rolling back.",
     ),
     tile(
       "acceptance",
       "Acceptance",
       percent(speculation?.acceptance_rate),
-      "The share of guessed tokens that the model confirmed.",
+      "The share of draft tokens that the model accepted.",
     ),
     tile(
       "speedup",
@@ -47,8 +47,8 @@ export function verdict(
     return say("good", `Speculation is paying: about ${percent(1 - 1 / speedup)} less time.`);
   }
   const cause = drafts
-    ? `${percent(rate)} of the guesses were right.`
-    : "No guess was worth a try.";
+    ? `${percent(rate)} of the draft tokens were accepted.`
+    : "No draft was worth verifying.";
   if (speedup >= LOSING) {
     return say("plain", `Speculation is not paying here, and costs next to nothing. ${cause}`);
   }

@@ -56,7 +56,7 @@ export class Reply {
     this.#latestAt = performance.now();
     this.#firstAt ||= this.#latestAt;
     let run = this.runs.at(-1);
-    // A pass yields the guesses that it confirmed, and then one token of the model's own.
+    // A pass yields the draft tokens that it accepted, and then one token of the model's own.
     if (!run || run.source === MODEL) this.passes.push([]);
     if (run?.source !== source || source === MODEL) {
       run = { start: this.raw.length, end: 0, source, pass: this.passes.length - 1, tokens: 0 };

@@ -8,12 +8,12 @@ const MEANINGS = new Map([
   [MODEL, "written by the model"],
   ["suffix", "copied from earlier text"],
   ["grammar", "forced by the grammar"],
-  ["draft-simple", "guessed by the draft model"],
+  ["draft-simple", "drafted by the draft model"],
 ]);
 
 function meaningOf(source) {
   const kind = source.startsWith("ngram") ? "an n-gram lookup" : "a trained head";
-  return MEANINGS.get(source) ?? `guessed by ${kind}`;
+  return MEANINGS.get(source) ?? `drafted by ${kind}`;
 }
 
 export function describePass(runs) {

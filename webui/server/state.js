@@ -76,7 +76,7 @@ export async function startPolling() {
 
 function announce() {
   const names = usableModels();
-  const wishes = [recall("model"), state.stats?.default_model, names[0]];
-  state.model = wishes.find((name) => names.includes(name)) ?? null;
+  const preferred = [recall("model"), state.stats?.default_model, names[0]];
+  state.model = preferred.find((name) => names.includes(name)) ?? null;
   for (const listener of listeners) listener();
 }

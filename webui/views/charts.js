@@ -68,7 +68,7 @@ function totalsCard(status) {
 function drafterTable(status) {
   const records = Object.entries(status?.totals.speculation.by_drafter ?? {});
   if (!records.length) return null;
-  const heads = ["Drafter", "Drafts", "Guessed", "Accepted", "Acceptance", "Overhead"];
+  const heads = ["Drafter", "Drafts", "Draft tokens", "Accepted", "Acceptance", "Overhead"];
   const row = ([name, record]) =>
     html(
       "tr",

@@ -62,7 +62,7 @@ function chatOptions() {
   const fields = html(
     "div.card.stack",
     field("System prompt", system),
-    html("div.columns", field("Temperature", temperature), field("Most tokens", maxTokens)),
+    html("div.columns", field("Temperature", temperature), field("Max tokens", maxTokens)),
   );
   const element = html("details.popup", html("summary", "Options"), fields);
   document.addEventListener("click", (event) => (element.open &&= element.contains(event.target)));

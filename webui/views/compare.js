@@ -42,7 +42,7 @@ export function compareView() {
   const tools = [
     field("Temperature", temperature),
     field("Seed", seed),
-    field("Most tokens", maxTokens),
+    field("Max tokens", maxTokens),
     colourSwitch(),
   ];
   const box = composer({ label: "Prompt", action: "Compare", rows: 3, tools, send });

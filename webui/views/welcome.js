@@ -13,7 +13,7 @@ export function welcome(tryExample) {
     html("h2", "Several tokens for the price of one pass"),
     html(
       "p.muted",
-      "A drafter guesses what comes next. The model checks all the guesses at once, and keeps " +
+      "A drafter proposes the next tokens. The model verifies them all in one pass, and keeps " +
         "only those that it would have written itself.",
     ),
     illustration(),
@@ -29,10 +29,10 @@ function illustration() {
   return html(
     "ol.illustration.card",
     { "aria-label": "An illustration of one pass" },
-    step("Draft", "Five cheap guesses", [...right, "items", "[0]"].map(chip("guess"))),
+    step("Draft", "Five cheap draft tokens", [...right, "items", "[0]"].map(chip("drafted"))),
     step(
       "Verify",
-      "One pass: three were right",
+      "One pass: three are accepted",
       right.map(chip("right")),
       ["items", "[0]"].map(chip("wrong")),
     ),
