@@ -1,8 +1,9 @@
-"""Compares csrc/ggml_abi.h with llama.cpp's own headers. Run it whenever the pin moves."""
+"""Compares csrc/ggml_abi.h with llama.cpp's own headers."""
 
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,13 @@ REAL_HEADERS = ("ggml-backend-impl.h", "ggml-impl.h", "ggml-cpu.h")
 
 
 @pytest.fixture
-def ggml_source():
-    tree = os.environ.get("FOREDRAFT_LLAMA_CPP_SOURCE")
-    if not tree:
-        pytest.skip("FOREDRAFT_LLAMA_CPP_SOURCE is not set")
-    return Path(tree) / "ggml"
+def header_folders():
+    """The bindings' wheel lacks the internal headers, so the install script keeps them."""
+    if tree := os.environ.get("FOREDRAFT_LLAMA_CPP_SOURCE"):
+        return [Path(tree, "ggml", "include"), Path(tree, "ggml", "src")]
+    kept = Path(sys.prefix, "include", "ggml")
+    assert kept.is_dir(), f"no {kept}: run `make install`, or set FOREDRAFT_LLAMA_CPP_SOURCE"
+    return [kept]
 
 
 def declared_facts():
@@ -42,13 +45,12 @@ def evaluate(facts, headers, folders, program):
     return dict(zip(facts, map(int, subprocess.check_output([program]).split()), strict=True))
 
 
-def test_the_declarations_match_the_real_headers(ggml_source, tmp_path):
+def test_the_declarations_match_the_real_headers(header_folders, tmp_path):
     facts = declared_facts()
     assert "offsetof(struct ggml_backend_i, graph_compute)" in facts
     ours = evaluate(facts, [HEADER.name], [HEADER.parent], tmp_path / "ours")
     ours |= {f"GGML_TYPE_{kind.name}": kind.value for kind in graph.Type}
-    folders = [ggml_source / "include", ggml_source / "src"]
-    assert ours == evaluate(list(ours), REAL_HEADERS, folders, tmp_path / "real")
+    assert ours == evaluate(list(ours), REAL_HEADERS, header_folders, tmp_path / "real")
 
 
 def test_the_accepted_version_is_the_pinned_one():

@@ -67,7 +67,7 @@ def test_wrong_results_fail_the_self_check(installs, monkeypatch):
         "evaluate",
         lambda graph, tensor: evaluate(graph, tensor) * (1 if graph._device == stock else 1.1),
     )
-    assert_stock(installs, "the self-check failed on Q4_0 products")
+    assert_stock(installs, "the self-check failed on Q4_0 matmuls")
 
 
 def test_a_missing_library_leaves_stock(installs, monkeypatch, tmp_path):

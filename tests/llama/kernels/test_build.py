@@ -74,7 +74,7 @@ def test_the_kernels_pass_their_tests_under_sanitizers(library_path, tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "OMP_WAIT_POLICY": "passive",
     }
-    files = [HERE / f"test_{name}.py" for name in ("products", "attention", "rowwise")]
+    files = [HERE / f"test_{name}.py" for name in ("matmul", "attention", "rowwise")]
     command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *files]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

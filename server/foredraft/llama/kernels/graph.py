@@ -172,5 +172,5 @@ class Graph:
         with Graph(self._device) as trial:
             matrix = trial._new_tensor(kind, shape)
             trial._place(matrix, buffer_type)
-            product = trial.apply("mul_mat", matrix, trial._new_tensor(Type.F32, shape))
-            return bool(call("backend_dev_supports_op", self._device, product, returns=c_bool))
+            matmul = trial.apply("mul_mat", matrix, trial._new_tensor(Type.F32, shape))
+            return bool(call("backend_dev_supports_op", self._device, matmul, returns=c_bool))

@@ -27,7 +27,7 @@ def find_fault(device: int) -> str | None:
 
 
 def measure_speedup(device: int) -> float:
-    """Stock's time over `device`'s, for a decoding step's product plus a verifying step's.
+    """Stock's time over `device`'s, for a decoding step's matmul plus a verifying step's.
 
     Noise only ever adds time, so each takes its best of several interleaved rounds, on one thread.
     """
@@ -57,12 +57,12 @@ def _noise(*shape: int) -> NDArray[np.float32]:
 
 def _checks() -> Iterator[tuple[str, Callable[[Graph], int]]]:
     for kind in PACKED_TYPES:
-        yield f"{kind.name} products", partial(_product, encode(_noise(41, 512), kind), kind)
+        yield f"{kind.name} matmuls", partial(_matmul, encode(_noise(41, 512), kind), kind)
     yield "attention", _attention
     yield "element-wise operations", _elementwise
 
 
-def _product(matrix: NDArray[np.uint8], kind: Type, graph: Graph) -> int:
+def _matmul(matrix: NDArray[np.uint8], kind: Type, graph: Graph) -> int:
     return graph.apply("mul_mat", graph.weights(matrix, kind), graph.input(_noise(11, 512)))
 
 

@@ -5,7 +5,7 @@
 #include "attention.h"
 #include "buffers.h"
 #include "panels.h"
-#include "product.h"
+#include "matmul.h"
 #include "variant.h"
 
 enum {
@@ -32,7 +32,7 @@ struct plain_copy {
 struct planner {
     struct pass *pass;
     bool invariant;
-    struct step *next_step, *last_product;
+    struct step *next_step, *last_matmul;
     struct run *next_run, *open_run;
     size_t scratch_bytes;
     // The nodes for which the regions were last prepared.
@@ -55,11 +55,11 @@ static bool provide(struct region *region, size_t bytes) {
 
 static void execute_run(struct ggml_tensor *node, int thread, int threads, void *userdata) {
     const struct run *run = userdata;
-    struct team *team = run->pass->team.data;
-    struct worker worker = {team, &team->members[thread], thread, threads};
-    struct worker alone = {team, worker.self, 0, 1};
+    struct thread_pool *pool = run->pass->pool.data;
+    struct worker worker = {pool, &pool->states[thread], thread, threads};
+    struct worker alone = {pool, worker.self, 0, 1};
     for (const struct step *step = run->first; step < run->first + run->count; step++) {
-        if (step > run->first && !(step->solo && step[-1].solo)) wait_for_team(&worker);
+        if (step > run->first && !(step->solo && step[-1].solo)) barrier(&worker);
         if (!step->solo)
             step->run(step, &worker);
         else if (thread == 0)
@@ -97,29 +97,29 @@ static void add_row_step(struct planner *planner, struct step step,
     add_step(planner, step);
 }
 
-static bool take_product(struct planner *planner, struct ggml_tensor *node) {
+static bool take_matmul(struct planner *planner, struct ggml_tensor *node) {
     const struct ggml_tensor *weights = node->src[0];
-    // ggml turns this product into a transform of each row on its own.
+    // ggml turns this matmul into a transform of each row on its own.
     if (node->op == GGML_OP_MUL_MAT && node->op_params[1] == GGML_HINT_SRC0_IS_HADAMARD)
         return false;
-    // A product of two activations is attention without FLASH_ATTN_EXT. It sums over cells in
+    // A matmul of two activations is attention without FLASH_ATTN_EXT. It sums over cells in
     // their order, so taking it would not make it invariant.
     bool wanted = is_packed(weights) || (planner->invariant && is_weights(weights));
-    if (!wanted || !product_is_supported(node)) {
+    if (!wanted || !matmul_is_supported(node)) {
         planner->pass->depends_on_batch = true;
         return false;
     }
     struct region *activations = &planner->pass->activations;
-    if (!planner->activations_of || !products_share_input(planner->activations_of, node)) {
-        need(activations, product_prepared_bytes(node));
+    if (!planner->activations_of || !matmuls_share_input(planner->activations_of, node)) {
+        need(activations, matmul_prepared_bytes(node));
         add_row_step(planner, (struct step){prepare_activations, node, .prepared = activations},
                      node->src[1]);
         planner->activations_of = node;
     }
-    if (planner->last_product && is_packed(weights)) planner->last_product->upcoming = weights;
-    planner->last_product =
+    if (planner->last_matmul && is_packed(weights)) planner->last_matmul->upcoming = weights;
+    planner->last_matmul =
         add_step(planner, (struct step){multiply, node, .prepared = activations});
-    planner->scratch_bytes = larger(planner->scratch_bytes, product_scratch_bytes(node));
+    planner->scratch_bytes = larger(planner->scratch_bytes, matmul_scratch_bytes(node));
     return true;
 }
 
@@ -156,14 +156,14 @@ bool can_use_packed(const struct ggml_tensor *node) {
     const struct ggml_tensor *weights = node->src[0];
     if (!weights || !is_packed(weights)) return false;
     if (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID)
-        return product_is_supported(node);
+        return matmul_is_supported(node);
     return node->op == GGML_OP_GET_ROWS && has_float_rows(node) && !weights->view_src &&
            block_format(weights->type).weights;
 }
 
 static bool take(struct planner *planner, struct ggml_tensor *node) {
     if (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID)
-        return take_product(planner, node);
+        return take_matmul(planner, node);
     if (node->op == GGML_OP_FLASH_ATTN_EXT) return take_attention(planner, node);
     step_function *run = can_use_packed(node) ? look_up_rows : variant->rowwise_step(node);
     if (run)
@@ -205,17 +205,17 @@ static bool computes_nothing(const struct ggml_tensor *node) {
            !(node->flags & GGML_TENSOR_FLAG_COMPUTE) || !node->ne[0] || !row_count(node);
 }
 
-static bool equip_team(struct pass *pass, int threads, size_t scratch_bytes) {
-    size_t team_bytes = sizeof(struct team) + threads * sizeof(struct member);
+static bool equip_pool(struct pass *pass, int threads, size_t scratch_bytes) {
+    size_t pool_bytes = sizeof(struct thread_pool) + threads * sizeof(struct thread_state);
     scratch_bytes = round_up(scratch_bytes + 1, CACHE_LINE);
-    if (!provide(&pass->team, team_bytes) || !provide(&pass->scratch, threads * scratch_bytes) ||
+    if (!provide(&pass->pool, pool_bytes) || !provide(&pass->scratch, threads * scratch_bytes) ||
         !provide(&pass->activations, pass->activations.needed))
         return false;
     for (int set = 0; set < TILE_SETS; set++)
         if (!provide(&pass->tiles[set], pass->tiles[set].needed)) return false;
-    struct team *team = memset(pass->team.data, 0, team_bytes);
+    struct thread_pool *pool = memset(pass->pool.data, 0, pool_bytes);
     for (int thread = 0; thread < threads; thread++)
-        team->members[thread].scratch = (char *)pass->scratch.data + thread * scratch_bytes;
+        pool->states[thread].scratch = (char *)pass->scratch.data + thread * scratch_bytes;
     return true;
 }
 
@@ -244,7 +244,7 @@ bool plan_pass(struct pass *pass, const struct ggml_cgraph *graph, int threads, 
         if (!(node = with_plain_sources(pass, node))) return false;
         add_node(&planner, node);
     }
-    return equip_team(pass, threads, planner.scratch_bytes);
+    return equip_pool(pass, threads, planner.scratch_bytes);
 }
 
 void finish_pass(struct pass *pass) {
@@ -257,7 +257,7 @@ void finish_pass(struct pass *pass) {
 
 void free_pass(struct pass *pass) {
     const struct region *regions[] = {&pass->nodes, &pass->steps,   &pass->runs,
-                                      &pass->team,  &pass->scratch, &pass->activations};
+                                      &pass->pool,  &pass->scratch, &pass->activations};
     for (size_t i = 0; i < sizeof regions / sizeof *regions; i++) free(regions[i]->data);
     for (int set = 0; set < TILE_SETS; set++) free(pass->tiles[set].data);
 }

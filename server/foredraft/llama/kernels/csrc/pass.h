@@ -18,7 +18,7 @@ struct pass {
     bool depends_on_batch;
 
     struct region nodes, steps, runs;
-    struct region team, scratch, activations, tiles[TILE_SETS];
+    struct region pool, scratch, activations, tiles[TILE_SETS];
     struct plain_copy *copies;
 };
 

@@ -1,7 +1,7 @@
 // A step is the unit of work in a pass: one graph node, or the preparation for one.
 #pragma once
 
-#include "team.h"
+#include "thread_pool.h"
 
 struct step;
 typedef void step_function(const struct step *step, const struct worker *worker);
@@ -19,6 +19,6 @@ struct step {
     bool solo;
     // What a preparing step leaves for its node: quantized activations, or attention tiles.
     const struct region *prepared;
-    // The weights of the next packed product.
+    // The weights of the next packed matmul.
     const struct ggml_tensor *upcoming;
 };

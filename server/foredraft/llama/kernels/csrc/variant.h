@@ -14,8 +14,8 @@ struct activation_block {
     };
 };
 
-// One row of a product: its prepared activations, and where its results go.
-struct product_row {
+// One row of a matmul: its prepared activations, and where its results go.
+struct matmul_row {
     const void *in;
     float *out;
 };
@@ -29,7 +29,7 @@ struct decoded_group {
 struct variant {
     void (*quantize)(int type, const float *in, struct activation_block *out, int64_t blocks);
     void (*multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel, int64_t column,
-                           const struct product_row *rows, int count,
+                           const struct matmul_row *rows, int count,
                            struct decoded_group *scratch);
     step_function *attend;
     // The step for an element-wise node, or NULL to leave it to ggml.

@@ -63,7 +63,7 @@ struct tile {
     const struct decoded_group *decoded;
     int64_t groups;
     int column;
-    const struct product_row *rows;
+    const struct matmul_row *rows;
     struct lookahead *lookahead;
     // Where the results go in each row, and how many of them are not padding.
     int64_t first, count;
@@ -205,7 +205,7 @@ static bool decode(int type, const uint8_t *panel, int64_t width, struct decoded
 }
 
 void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel,
-                             int64_t column, const struct product_row *rows, int count,
+                             int64_t column, const struct matmul_row *rows, int count,
                              struct decoded_group *scratch) {
     int bands = divide_up(count, TILE_ROWS);
     int tiles = bands * (PANEL_COLUMNS / TILE_COLUMNS);

@@ -1,4 +1,4 @@
-// The small operations between a transformer's products. ggml's are right, but several are scalar,
+// The small operations between a transformer's matmuls. ggml's are right, but several are scalar,
 // and each would end a run of steps and cost one of its barriers.
 #include "vector.h"
 

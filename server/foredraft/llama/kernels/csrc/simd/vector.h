@@ -114,7 +114,7 @@ INLINE floats exponential(floats x) {
 
 void VARIANT(quantize)(int type, const float *in, struct activation_block *out, int64_t blocks);
 void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel,
-                             int64_t column, const struct product_row *rows, int count,
+                             int64_t column, const struct matmul_row *rows, int count,
                              struct decoded_group *scratch);
 step_function VARIANT(attend);
 step_function *VARIANT(rowwise_step)(const struct ggml_tensor *node);

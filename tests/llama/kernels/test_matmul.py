@@ -12,8 +12,8 @@ OTHER_TYPES = [Quant.F32, Quant.F16, Quant.BF16, Quant.Q5_0, Quant.Q3_K, Quant.I
 
 def multiply(device, encoded, kind, rows, threads=1):
     with Graph(device, threads) as graph:
-        product = graph.apply("mul_mat", graph.weights(encoded, kind), graph.input(rows))
-        return graph.evaluate(product).reshape(*rows.shape[:-1], -1)
+        matmul = graph.apply("mul_mat", graph.weights(encoded, kind), graph.input(rows))
+        return graph.evaluate(matmul).reshape(*rows.shape[:-1], -1)
 
 
 def rounded(rows):
@@ -29,7 +29,7 @@ def assert_close(result, expected, tolerance=1e-5):
 
 @each_packed_type
 @pytest.mark.parametrize(("columns", "blocks"), [(1, 1), (15, 3), (33, 1), (64, 2), (113, 9)])
-def test_products_match_the_reference_on_odd_shapes(device, kind, columns, blocks):
+def test_matmuls_match_the_reference_on_odd_shapes(device, kind, columns, blocks):
     width = blocks * (32 if kind in (Type.Q4_0, Type.Q8_0) else 256)
     encoded, weights = quantized(kind, columns, width)
     for count in (1, 2, 3, 4, 5, 6, 7, 13, 50):
@@ -91,14 +91,14 @@ def test_a_stack_of_matrices_is_broadcast_over_the_input(device, kind):
 
 @pytest.mark.parametrize("kind", [*PACKED_TYPES, Type.F16], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("inputs_per_token", [1, 3])
-def test_each_expert_gives_the_bits_of_its_own_product(device, kind, inputs_per_token):
+def test_each_expert_gives_the_bits_of_its_own_matmul(device, kind, inputs_per_token):
     encoded, _ = quantized(kind, 6, 45, 256)
     rows = noise(40, inputs_per_token, 256)
     choices = np.random.default_rng(0).integers(-1, 5, (40, 3), np.int32)
     with Graph(device, threads=2) as graph:
         experts = graph.weights(encoded, kind)
-        product = graph.apply("mul_mat_id", experts, graph.input(rows), graph.input(choices))
-        result = graph.evaluate(product).reshape(40, 3, 45)
+        matmul = graph.apply("mul_mat_id", experts, graph.input(rows), graph.input(choices))
+        result = graph.evaluate(matmul).reshape(40, 3, 45)
     expected = np.zeros_like(result)
     for expert in range(5):
         everything = np.broadcast_to(multiply(device, encoded[expert], kind, rows), result.shape)
@@ -107,7 +107,7 @@ def test_each_expert_gives_the_bits_of_its_own_product(device, kind, inputs_per_
     assert_same_bits(result, expected)
 
 
-def test_products_of_different_types_can_share_an_input(device):
+def test_matmuls_of_different_types_can_share_an_input(device):
     rows = noise(3, 256)
     kinds = [Type.Q4_0, Type.Q4_0, Type.Q6_K, Type.Q4_K, Type.Q8_0]
     with Graph(device) as graph:

@@ -6,7 +6,7 @@
 #include "tensor.h"
 
 // One thread's state during a pass. The claims are on lines of their own, since others read them.
-struct member {
+struct thread_state {
     _Alignas(CACHE_LINE) struct {
         _Alignas(CACHE_LINE) atomic_llong count;
     } claimed[2];
@@ -16,16 +16,16 @@ struct member {
     const uint8_t *ahead, *ahead_end;
 };
 
-struct team {
+struct thread_pool {
     _Alignas(CACHE_LINE) atomic_int arrived;
     _Alignas(CACHE_LINE) atomic_uint generation;
-    _Alignas(CACHE_LINE) struct member members[];
+    _Alignas(CACHE_LINE) struct thread_state states[];
 };
 
 // A thread, as a step sees it. A step that runs on one thread sees `threads` as 1.
 struct worker {
-    struct team *team;
-    struct member *self;
+    struct thread_pool *pool;
+    struct thread_state *self;
     int thread, threads;
 };
 
@@ -50,4 +50,4 @@ struct queue {
 
 struct queue open_queue(const struct worker *worker, int64_t items);
 bool claim(struct queue *queue, int64_t *item);
-void wait_for_team(const struct worker *worker);
+void barrier(const struct worker *worker);

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "thread_pool.h"
 
 #include <immintrin.h>
 #include <sched.h>
@@ -14,12 +14,12 @@ enum {
 static void turn_to(struct queue *queue, int thread) {
     const struct worker *worker = queue->worker;
     queue->share = share_of(queue->items, thread, worker->threads);
-    queue->claimed = &worker->team->members[thread].claimed[worker->self->queues_opened % 2].count;
+    queue->claimed = &worker->pool->states[thread].claimed[worker->self->queues_opened % 2].count;
 }
 
 struct queue open_queue(const struct worker *worker, int64_t items) {
     // Queues alternate between two counters, so the idle one can be reset without a barrier.
-    struct member *self = worker->self;
+    struct thread_state *self = worker->self;
     atomic_store_explicit(&self->claimed[self->queues_opened++ % 2].count, 0, memory_order_relaxed);
     struct queue queue = {.worker = worker, .items = items};
     turn_to(&queue, worker->thread);
@@ -49,7 +49,7 @@ bool claim(struct queue *queue, int64_t *item) {
     return true;
 }
 
-static bool fetch_ahead(struct member *self) {
+static bool fetch_ahead(struct thread_state *self) {
     if (self->ahead == self->ahead_end) return false;
     for (int i = 0; i < LINES_FETCHED_PER_SPIN && self->ahead != self->ahead_end; i++) {
         _mm_prefetch((const char *)self->ahead, _MM_HINT_T1);
@@ -59,17 +59,17 @@ static bool fetch_ahead(struct member *self) {
 }
 
 // OpenMP's barrier makes a system call each time, and a pass has hundreds.
-void wait_for_team(const struct worker *worker) {
+void barrier(const struct worker *worker) {
     if (worker->threads == 1) return;
-    struct team *team = worker->team;
-    unsigned generation = atomic_load_explicit(&team->generation, memory_order_relaxed);
-    if (atomic_fetch_add_explicit(&team->arrived, 1, memory_order_acq_rel) == worker->threads - 1) {
-        atomic_store_explicit(&team->arrived, 0, memory_order_relaxed);
-        atomic_store_explicit(&team->generation, generation + 1, memory_order_release);
+    struct thread_pool *pool = worker->pool;
+    unsigned generation = atomic_load_explicit(&pool->generation, memory_order_relaxed);
+    if (atomic_fetch_add_explicit(&pool->arrived, 1, memory_order_acq_rel) == worker->threads - 1) {
+        atomic_store_explicit(&pool->arrived, 0, memory_order_relaxed);
+        atomic_store_explicit(&pool->generation, generation + 1, memory_order_release);
         return;
     }
     int spins = 0;
-    while (atomic_load_explicit(&team->generation, memory_order_acquire) == generation) {
+    while (atomic_load_explicit(&pool->generation, memory_order_acquire) == generation) {
         if (fetch_ahead(worker->self)) continue;
         if (spins == SPINS_BEFORE_YIELDING) {
             sched_yield();

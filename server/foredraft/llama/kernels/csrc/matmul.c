@@ -1,4 +1,4 @@
-#include "product.h"
+#include "matmul.h"
 
 #include "buffers.h"
 #include "panels.h"
@@ -15,7 +15,7 @@ enum {
 // Rows that are multiplied by one matrix. With a panel of that matrix, it is a unit of work.
 struct segment {
     int64_t matrix;
-    const struct product_row *rows;
+    const struct matmul_row *rows;
     int count;
 };
 
@@ -28,7 +28,7 @@ static size_t prepared_row_bytes(const struct ggml_tensor *weights) {
     return ggml_row_size(ggml_get_type_traits_cpu(weights->type)->vec_dot_type, weights->ne[0]);
 }
 
-bool product_is_supported(const struct ggml_tensor *node) {
+bool matmul_is_supported(const struct ggml_tensor *node) {
     const struct ggml_tensor *weights = node->src[0], *input = node->src[1];
     if (!has_float_rows(input) || !has_float_rows(node) || is_packed(input)) return false;
     if (is_packed(weights)) return !weights->view_src && block_format(weights->type).weights;
@@ -38,17 +38,17 @@ bool product_is_supported(const struct ggml_tensor *node) {
            weights->nb[0] == ggml_get_type_traits(weights->type)->type_size;
 }
 
-size_t product_prepared_bytes(const struct ggml_tensor *node) {
+size_t matmul_prepared_bytes(const struct ggml_tensor *node) {
     return row_count(node->src[1]) * prepared_row_bytes(node->src[0]);
 }
 
-size_t product_scratch_bytes(const struct ggml_tensor *node) {
+size_t matmul_scratch_bytes(const struct ggml_tensor *node) {
     return node->src[0]->ne[0] / 32 * sizeof(struct decoded_group) +
-           row_count(node) * (sizeof(struct product_row) + sizeof(struct segment)) +
+           row_count(node) * (sizeof(struct matmul_row) + sizeof(struct segment)) +
            (matrix_count(node->src[0]) + 1) * sizeof(int64_t);
 }
 
-bool products_share_input(const struct ggml_tensor *a, const struct ggml_tensor *b) {
+bool matmuls_share_input(const struct ggml_tensor *a, const struct ggml_tensor *b) {
     return a->src[1] == b->src[1] && a->src[0]->type == b->src[0]->type &&
            is_packed(a->src[0]) == is_packed(b->src[0]);
 }
@@ -78,7 +78,7 @@ static int64_t matrix_of(const struct ggml_tensor *node, struct row_index at) {
 
 // A counting sort of the result's rows by matrix. Afterwards matrix m's rows end at ends[m].
 static void sort_rows(const struct step *step, const struct worker *worker,
-                      struct product_row *rows, int64_t *ends) {
+                      struct matmul_row *rows, int64_t *ends) {
     const struct ggml_tensor *node = step->node, *input = node->src[1];
     int64_t matrices = matrix_count(node->src[0]);
     size_t row_bytes = prepared_row_bytes(node->src[0]);
@@ -96,7 +96,7 @@ static void sort_rows(const struct step *step, const struct worker *worker,
         float *out = row_at(node, at.i1, at.i2, at.i3);
         if (matrix >= 0)
             rows[ends[matrix]++] =
-                (struct product_row){(char *)step->prepared->data + source * row_bytes, out};
+                (struct matmul_row){(char *)step->prepared->data + source * row_bytes, out};
         else if (worker->thread == 0)
             memset(out, 0, node->ne[0] * sizeof *out);
     }
@@ -106,7 +106,7 @@ static void sort_rows(const struct step *step, const struct worker *worker,
 static int64_t find_segments(const struct step *step, const struct worker *worker,
                              struct segment *segments) {
     const struct ggml_tensor *weights = step->node->src[0];
-    struct product_row *rows = (struct product_row *)(segments + row_count(step->node));
+    struct matmul_row *rows = (struct matmul_row *)(segments + row_count(step->node));
     int64_t *ends = (int64_t *)(rows + row_count(step->node));
     sort_rows(step, worker, rows, ends);
 
@@ -135,7 +135,7 @@ static void multiply_plain(const struct ggml_tensor *weights, const struct segme
 }
 
 static void aim_at_upcoming(const struct ggml_tensor *weights, const struct worker *worker) {
-    struct member *self = worker->self;
+    struct thread_state *self = worker->self;
     self->ahead = self->ahead_end = NULL;
     if (!weights || matrix_count(weights) > 1) return;
     struct range share = share_of(panels_per_matrix(weights), worker->thread, worker->threads);

@@ -4,11 +4,11 @@
 #include "step.h"
 
 // Whether the steps below can compute the node, given its weights packed or in ggml's layout.
-bool product_is_supported(const struct ggml_tensor *node);
-size_t product_prepared_bytes(const struct ggml_tensor *node);
-size_t product_scratch_bytes(const struct ggml_tensor *node);
-// Whether the activations prepared for one product also serve the other.
-bool products_share_input(const struct ggml_tensor *a, const struct ggml_tensor *b);
+bool matmul_is_supported(const struct ggml_tensor *node);
+size_t matmul_prepared_bytes(const struct ggml_tensor *node);
+size_t matmul_scratch_bytes(const struct ggml_tensor *node);
+// Whether the activations prepared for one matmul also serve the other.
+bool matmuls_share_input(const struct ggml_tensor *a, const struct ggml_tensor *b);
 
 step_function prepare_activations, multiply;
 // GET_ROWS from packed weights, so that a tied embedding is stored once.
