@@ -20,7 +20,7 @@ def test_workloads_are_chosen_in_any_spelling_and_limited():
         select(load_prompts(), ["poems"], None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_loads_however_it_was_saved(tmp_path, encoding):
     lines = [
         '{"prompt": "café"}',
@@ -52,3 +52,10 @@ def test_a_bad_file_names_its_fault(tmp_path, text, fault):
 )
 def test_public_prompt_sets_load(public_data, name, count):
     assert len(load_prompts([public_data / "prompts" / f"{name}.jsonl"])) == count
+
+
+def test_a_legacy_code_page_is_refused_with_its_line(tmp_path):
+    path = tmp_path / "mine.jsonl"
+    path.write_bytes('"tea"\n"café"'.encode("cp1252"))
+    with pytest.raises(BenchError, match=r"mine\.jsonl is not UTF-8 text: line 2"):
+        load_prompts([path])

@@ -5,8 +5,8 @@ from llama_cpp import Llama
 from foredraft.catalog.conversion.architecture import LlamaShape
 from foredraft.catalog.conversion.tokenizer import Tokenizer
 from foredraft.catalog.conversion.weights import read_tensors
-from foredraft.catalog.gguf_header import read_header
 from foredraft.contracts.errors import DownloadError
+from foredraft.contracts.gguf_header import read_header
 from foredraft.llama.vocabulary import LlamaVocabulary
 from tests.catalog import tiny_repo
 from tests.catalog.tiny_repo import CONFIG, VOCABULARY

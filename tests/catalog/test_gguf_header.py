@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.catalog.gguf_header import BLOCKS, read_header
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import BLOCKS, read_header
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +62,10 @@ def test_a_file_of_another_kind_is_recognised(path, content, cause):
     path.write_bytes(content)
     with pytest.raises(ModelLoadError, match=cause):
         read_header(path)
+
+
+def test_a_tensor_of_an_unknown_type_reaches_to_the_next_one(path, gguf_bytes):
+    kind = gguf_bytes.index(b"first") + len(b"first") + 4 + 2 * 8
+    path.write_bytes(gguf_bytes[:kind] + bytes([99]) + gguf_bytes[kind + 1 :])
+    first = read_header(path).tensors["first"]
+    assert (first.ggml_type, first.size) == (99, 2 * 32 * 4)

@@ -17,14 +17,26 @@ DRAFT = "org/small:Q4_0"
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_file_loads_the_same_however_it_was_saved(load, tmp_path, encoding, newline):
     clean = load(model_name="café")
     text = json.dumps(json.loads(clean.path.read_text()), indent=2, ensure_ascii=False)
     clean.path.write_text(text, encoding=encoding, newline=newline)
     assert load_recipe(clean.path) == clean
+
+
+def test_a_legacy_code_page_is_refused_with_its_line_and_never_guessed(tmp_path):
+    path = tmp_path / "mine.json"
+    path.write_text('{"checkpoint": "org/repo",\n"model_name": "модель"}', encoding="cp1251")
+    with pytest.raises(RecipeError, match=r"line 2 holds the byte 0xEC\. Save it as UTF-8"):
+        load_recipe(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_loads_the_same_however_it_was_saved(load, tmp_path, encoding):
+    (tmp_path / "t.jinja").write_text("é\n{{ x }}", encoding=encoding, newline="\r\n")
+    options = load(recipe_options={"chat_template": "t.jinja"}).recipe.recipe_options
+    assert options.chat_template == "é\n{{ x }}"
 
 
 def test_letter_case_and_blanks_in_values_do_not_matter(load):

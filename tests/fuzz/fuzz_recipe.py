@@ -13,7 +13,7 @@ import atheris
 with atheris.instrument_imports(include=["foredraft"]):
     from foredraft.catalog.faults import KeyFault
     from foredraft.catalog.llamacpp_args import FLAGS
-    from foredraft.catalog.recipe_file import decode, parse_document
+    from foredraft.catalog.recipe_file import parse_document
     from foredraft.catalog.recipe_patch import moved, patched
     from foredraft.catalog.recipe_reader import CHECKPOINT_KEYS, OPTION_KEYS, TOP_KEYS, read_recipe
     from foredraft.catalog.speculation_spelling import KEYS, VLLM_METHODS
@@ -64,10 +64,10 @@ def load_and_change(data):
     if source.ConsumeIntInRange(0, 3):
         data = json.dumps({"checkpoint": "a/b"} | document_from(source)).encode()
     try:
-        document = parse_document(decode(data))
+        document = parse_document(data)
         entry = read_recipe(document, Path("/recipes"), "fuzzed")
         entry.recipe.model_dump_json()
-        changes = parse_document(json.dumps(document_from(source)))
+        changes = parse_document(json.dumps(document_from(source)).encode())
         changed = read_recipe(patched(moved(document, entry), changes), Path("/home"), "fuzzed")
         changed.recipe.model_dump_json()
     except KeyFault as fault:

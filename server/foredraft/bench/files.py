@@ -1,4 +1,4 @@
-"""Reads the files that the user names, in whichever encoding an editor saved them."""
+"""Reads the files that the user names."""
 
 import json
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.bench.errors import BenchError
+from foredraft.contracts.text import decode_text
 
 
 def read_json(path: Path) -> Any:
@@ -27,17 +28,10 @@ def parse_json(text: str, origin: str) -> Any:
         raise BenchError(f"{origin} is not valid JSON: {error}") from error
 
 
-def decode_text(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' Western page."""
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n")
-
-
 def _text(path: Path) -> str:
     try:
         return decode_text(path.read_bytes())
     except OSError as error:
         raise BenchError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise BenchError(f"{path} {error}") from error

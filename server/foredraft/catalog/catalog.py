@@ -21,9 +21,8 @@ from foredraft.catalog.checkpoint import (
 )
 from foredraft.catalog.faults import nearest, shown
 from foredraft.catalog.fetch import fetch_in_child
-from foredraft.catalog.gguf_header import read_header
 from foredraft.catalog.progress import OnProgress
-from foredraft.catalog.recipe_file import check_values, decode
+from foredraft.catalog.recipe_file import check_values, within_limit
 from foredraft.catalog.recipe_folders import (
     BrokenRecipe,
     faults_of,
@@ -37,6 +36,7 @@ from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_tem
 from foredraft.catalog.store import LocalGguf, Store, hub_cache_folder
 from foredraft.contracts.bundled import bundled_folder
 from foredraft.contracts.errors import InvalidRequestError, RecipeError, UnknownModelError
+from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 
@@ -199,7 +199,7 @@ class Catalog:
             entry = read_recipe(document, path.parent, model_id)
             self._check_remote_changes(before, entry)
             data = json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n"
-            decode(data)
+            within_limit(data)
             return replace(with_template_text(entry), origin="user", path=path), data
 
     def _check_remote_changes(self, before: Entry | None, after: Entry) -> None:

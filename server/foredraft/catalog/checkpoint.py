@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from foredraft.contracts.errors import DownloadError
+from foredraft.contracts.gguf_header import parts as parts
+from foredraft.contracts.gguf_header import unsplit
 
 DEFAULT_QUANT = "Q4_K_M"
 FORMS = "org/repo:QUANT, org/repo:file.gguf or the path of a .gguf file"
@@ -14,7 +16,6 @@ FORMS = "org/repo:QUANT, org/repo:file.gguf or the path of a .gguf file"
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB = re.compile(rf"({_NAME}/{_NAME})(?::(.+))?")
 _QUANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-_SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _COMPANION = re.compile(r"(mmproj|imatrix)|^(mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
 
 
@@ -47,9 +48,7 @@ class HubCheckpoint:
         )
         matches = self._by_file(whole) if self.file else self._by_quant(whole)
         # Some publishers offer the same weights both in one file and split.
-        matches = [
-            name for name in matches if _SPLIT.sub(r"\1\4", name) not in set(matches) - {name}
-        ]
+        matches = [name for name in matches if unsplit(name) not in set(matches) - {name}]
         if len(matches) > 1:
             raise DownloadError(
                 f"{self} matches several files: {', '.join(matches)}. "
@@ -81,15 +80,6 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def parts(name: str) -> list[str]:
-    """Every part of the split GGUF that `name` belongs to, or `name` alone."""
-    split = _SPLIT.fullmatch(name)
-    if split is None or int(split[3]) == 0:
-        return [name]
-    stem, _, count, suffix = split.groups()
-    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
-
-
 def absolute_path(text: str, folder: Path) -> Path:
     """Symbolic links are kept: a split GGUF's other parts lie beside the link."""
     portable = text.replace("\\", "/")
@@ -116,5 +106,4 @@ def parse_checkpoint(text: str, folder: Path = Path()) -> HubCheckpoint | Path:
 
 def model_id_of(path: Path) -> str:
     """The file's stem, less the numbering of a split GGUF."""
-    split = _SPLIT.fullmatch(path.name)
-    return split[1] if split else path.stem
+    return Path(unsplit(path.name)).stem

@@ -12,10 +12,10 @@ from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download
 
-from foredraft.catalog.gguf_header import read_header
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.catalog.store import Store
 from foredraft.contracts.errors import DownloadError, ModelLoadError
+from foredraft.contracts.gguf_header import read_header
 
 _LISTING_SECONDS = 30
 _ABANDONED_SECONDS = 600

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.faults import KeyFault, shown
+from foredraft.contracts.text import undecodable
 
 LARGEST_FILE = 1 << 20
 _DEEPEST = 32
@@ -18,35 +19,32 @@ _HINTS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
+    """A recipe's or a template's."""
     try:
         if path.exists() and not path.is_file():
             raise KeyFault("", "is not a file.")
         with path.open("rb") as file:
-            return decode(file.read(LARGEST_FILE + 1))
+            return within_limit(file.read(LARGEST_FILE + 1))
     except OSError as error:
         raise KeyFault("", f"cannot be read: {error.strerror}.") from None
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' Western page."""
+def within_limit(data: bytes) -> bytes:
     if len(data) > LARGEST_FILE:
         raise KeyFault("", "is over 1 MB, which is too large for a recipe or a template.")
-    encoding = json.detect_encoding(data)
-    for candidate in (encoding, "cp1252") if encoding == "utf-8" else (encoding,):
-        try:
-            return data.decode(candidate).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise KeyFault("", "is not text in a known encoding. Save it as UTF-8.")
+    return data
 
 
-def parse_document(text: str) -> dict[str, Any]:
-    if not text.strip():
-        raise KeyFault("", 'is empty. The shortest recipe is {"checkpoint": "org/repo:Q4_0"}.')
+def parse_document(data: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(data, object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError as error:
+        raise KeyFault("", undecodable(error)) from None
     except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            shortest = '{"checkpoint": "org/repo:Q4_0"}'
+            raise KeyFault("", f"is empty. The shortest recipe is {shortest}.") from None
         raise KeyFault(f"line {error.lineno}, column {error.colno}", _explain(error)) from None
     except (RecursionError, ValueError):
         raise KeyFault("", "is nested too deeply, or holds a huge number.") from None

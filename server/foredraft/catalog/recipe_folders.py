@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.faults import KeyFault
-from foredraft.catalog.recipe_file import parse_document, read_text
+from foredraft.catalog.recipe_file import parse_document, read_bytes
 from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_template_text
 from foredraft.contracts.errors import RecipeError
 
@@ -31,7 +31,7 @@ def faults_of(source: object) -> Iterator[None]:
 
 def load_document(path: Path) -> dict[str, Any]:
     with faults_of(path):
-        return parse_document(read_text(path))
+        return parse_document(read_bytes(path))
 
 
 def load_recipe(path: Path, origin: Origin = "argument") -> Entry:

@@ -14,7 +14,7 @@ from foredraft.catalog.faults import (
     shown,
     validated,
 )
-from foredraft.catalog.recipe_file import read_text
+from foredraft.catalog.recipe_file import read_bytes
 from foredraft.catalog.speculation_spelling import merge_agreeing, read_speculation
 from foredraft.contracts.recipe import (
     CacheType,
@@ -25,6 +25,7 @@ from foredraft.contracts.recipe import (
     SpeculativeConfig,
     WatermarkConfig,
 )
+from foredraft.contracts.text import decode_text
 
 Origin = Literal["bundled", "folder", "user", "argument"]
 
@@ -102,9 +103,9 @@ def with_template_text(entry: Entry) -> Entry:
     if path is None:
         return entry
     try:
-        text = read_text(path)
-    except KeyFault as fault:
-        problem = f"{path} {fault.problem} Give a Jinja template, or the path of one."
+        text = decode_text(read_bytes(path))
+    except (KeyFault, ValueError) as fault:
+        problem = f"{path} {fault} Give a Jinja template, or the path of one."
         raise KeyFault("recipe_options.chat_template", problem) from None
     options = entry.recipe.recipe_options.model_copy(update={"chat_template": text})
     return replace(entry, recipe=entry.recipe.model_copy(update={"recipe_options": options}))

@@ -35,11 +35,14 @@ def score_watermark(
     recipes: RecipeFolders = None,
 ) -> None:
     """Score a text for the SynthID-Text watermark."""
-    from foredraft.bench.files import decode_text
     from foredraft.cli.vocabulary import vocabulary_of
+    from foredraft.contracts.text import decode_text
     from foredraft.sampling.watermark import score
 
-    text = decode_text(file.read())
+    try:
+        text = decode_text(file.read())
+    except ValueError as error:
+        raise InvalidRequestError(f"{file.name} {error}") from None
     recipe, vocabulary = vocabulary_of(model, recipes or ())
     config = _config(recipe.sampling.watermark, keys, ngram_len)
     result = score(vocabulary.encode(text), config)

@@ -1,11 +1,11 @@
 """The GGUF that holds Medusa heads. llama.cpp has no such architecture, so the layout is ours.
 
     state  = inverse @ logits[probes] + state_bias      the last hidden state, whitened
-    input  = state, then embeddings[the token just drawn]
+    input  = state, then embeddings[the token just sampled]
     inner  = silu(gate @ input) * (up @ input)
     logits = vocabulary @ (down @ inner)[head] + vocabulary_bias      over `tokens`
 
-Head 0 guesses the token after the one just drawn, head 1 the token after that, and so on.
+Head 0 drafts the token after the one just sampled, head 1 the token after that, and so on.
 """
 
 import hashlib
@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter, ReaderTensor
+from gguf import GGMLQuantizationType, GGUFWriter
 from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import TensorInfo, read_header
 from foredraft.contracts.runner import Logits
 from foredraft.llama.kernels.graph import encode
 from foredraft.llama.vocabulary import LlamaVocabulary
@@ -31,6 +32,11 @@ _TARGET_KEY = "medusa.target.{}"
 _LOWEST_LOGIT = -1000.0
 _INTEGERS, _FLOATS = GGMLQuantizationType.I32, GGMLQuantizationType.F32
 _HALVES, _BYTES = GGMLQuantizationType.F16, GGMLQuantizationType.Q8_0
+_PLAIN: dict[int, type[np.generic]] = {
+    _INTEGERS: np.int32,
+    _FLOATS: np.float32,
+    _HALVES: np.float16,
+}
 # Each tensor's type, and its sizes by name.
 _LAYOUT = {
     "probes": (_INTEGERS, ("probes",)),
@@ -68,6 +74,15 @@ class Target:
         )
 
 
+@dataclass(frozen=True)
+class HeadTensor:
+    """`shape` is in ggml's order. `data` is in numpy's, with a quantized row as its bytes."""
+
+    shape: tuple[int, ...]
+    tensor_type: int
+    data: NDArray[Any]
+
+
 def read_probes(row: Logits, probes: NDArray[np.int32]) -> Floats:
     """The few logits from which the hidden state is worked out."""
     return np.fmax(row.take(probes), _LOWEST_LOGIT, dtype=np.float32)
@@ -82,51 +97,58 @@ def write_heads(path: Path, target: Target, tensors: dict[str, NDArray[Any]]) ->
         if kind == _BYTES:
             writer.add_tensor(name, encode(tensors[name].astype(np.float32), kind), raw_dtype=kind)
         else:
-            plain = {_INTEGERS: np.int32, _FLOATS: np.float32, _HALVES: np.float16}[kind]
-            writer.add_tensor(name, np.ascontiguousarray(tensors[name], plain))
+            writer.add_tensor(name, np.ascontiguousarray(tensors[name], _PLAIN[kind]))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def read_heads(path: Path, vocabulary: LlamaVocabulary) -> dict[str, ReaderTensor]:
+def read_heads(path: Path, vocabulary: LlamaVocabulary) -> dict[str, HeadTensor]:
     """Checks all that ggml would abort on."""
     try:
-        reader = GGUFReader(path)
-    except (OSError, ValueError, IndexError, KeyError) as error:
-        raise _damaged(path, f"it is cut short or garbled ({error})") from error
+        header = read_header(path)
+    except ModelLoadError as error:
+        raise _damaged(path, "it is missing, cut short or garbled") from error
     target = Target.of(vocabulary)
     for field in fields(target):
-        stored = reader.get_field(_TARGET_KEY.format(field.name))
+        stored = header.metadata.get(_TARGET_KEY.format(field.name))
         if stored is None:
             raise _damaged(path, f"it does not name its target's {field.name}")
-        if stored.contents() != (found := getattr(target, field.name)):
+        if stored != (found := getattr(target, field.name)):
             raise ModelLoadError(
                 f"The heads in {path.name} were trained for another model: they expect "
-                f"{field.name} {stored.contents()}, and this one has {found}. "
+                f"{field.name} {stored}, and this one has {found}. "
                 "Run `foredraft train-heads` for this model."
             )
-    tensors = {tensor.name: tensor for tensor in reader.tensors}
-    if fault := _find_fault(tensors, vocabulary.size):
+    if fault := _find_fault(header.tensors, vocabulary.size):
         raise _damaged(path, fault)
+    tensors = {name: _read_tensor(path, header.tensors[name]) for name in _LAYOUT}
+    for name, tensor in tensors.items():
+        ids = tensor.data
+        if tensor.tensor_type == _INTEGERS and not 0 <= ids.min() <= ids.max() < vocabulary.size:
+            raise _damaged(path, f"the tensor {name} holds a token id outside the vocabulary")
     return tensors
 
 
-def _find_fault(tensors: dict[str, ReaderTensor], vocabulary_size: int) -> str | None:
+def _read_tensor(path: Path, info: TensorInfo) -> HeadTensor:
+    data = np.fromfile(path, np.uint8, info.size, offset=info.offset)
+    values = data.view(_PLAIN.get(info.ggml_type, np.uint8))
+    return HeadTensor(info.shape, info.ggml_type, values.reshape(*info.shape[:0:-1], -1))
+
+
+def _find_fault(tensors: dict[str, TensorInfo], vocabulary_size: int) -> str | None:
     sizes = {"target vocabulary": vocabulary_size}
     for name, (kind, axes) in _LAYOUT.items():
         if name not in tensors:
             return f"it lacks the tensor {name}"
-        shape = [int(size) for size in tensors[name].shape[::-1]]
+        shape = list(tensors[name].shape[::-1])
         expected = [sizes.setdefault(axis, size) for axis, size in zip(axes, shape, strict=False)]
-        if tensors[name].tensor_type != kind or len(shape) != len(axes) or shape != expected:
+        fits = tensors[name].ggml_type == kind and len(shape) == len(axes) and shape == expected
+        if not fits or (kind == _BYTES and shape[-1] % BLOCK):
             return f"the tensor {name} has the wrong type or shape"
         if 0 in shape:
             return f"the tensor {name} is empty"
-        ids = tensors[name].data
-        if kind == _INTEGERS and not 0 <= ids.min() <= ids.max() < vocabulary_size:
-            return f"the tensor {name} holds a token id outside the vocabulary"
     if sizes["input"] != sizes["state"] + sizes["rank"] or sizes["outputs"] % sizes["rank"]:
         return "its matrices do not fit together"
     return None

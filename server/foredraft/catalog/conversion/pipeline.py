@@ -11,10 +11,10 @@ from foredraft.catalog.atomic import publish, scratch_folder
 from foredraft.catalog.conversion.architecture import LlamaShape
 from foredraft.catalog.conversion.tokenizer import Tokenizer
 from foredraft.catalog.conversion.weights import read_tensors, write_gguf
-from foredraft.catalog.gguf_header import read_header
 from foredraft.catalog.hub import Repository, require_space
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import DownloadError
+from foredraft.contracts.gguf_header import read_header
 from foredraft.llama.quantize import BITS_PER_WEIGHT, quantize
 
 _INDEX = "model.safetensors.index.json"

@@ -16,10 +16,10 @@ from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
 from foredraft.bench.reply import read_reply
 from foredraft.catalog.catalog import Catalog
-from foredraft.catalog.gguf_header import read_header
 from foredraft.cli.agents.settings import Endpoint
 from foredraft.cli.progress import progress_bars
 from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.recipe import Recipe
 
 # Agents refuse to start without a key, even for a server that wants none.
