@@ -50,7 +50,7 @@ class Server:
     Recipes in `home / "recipes"` are the user's own. It can be started again after `stop`.
     """
 
-    def __init__(self, home, *arguments, engine=None, api_key=None, env=None):
+    def __init__(self, home, *arguments, engine=None, api_key=None, env=None, import_from=None):
         self.home = Path(home)
         self.api_key = api_key
         self.command = [sys.executable, "-m", "foredraft.cli.main", "serve", "--port", "0"]
@@ -58,11 +58,12 @@ class Server:
         self.command += ["--engine-factory", engine] if engine else []
         self.command += ["--api-key", api_key] if api_key else []
         self.env = {name: text for name, text in os.environ.items() if "FOREDRAFT_" not in name}
+        search_path = [_ROOT, import_from, os.getenv("PYTHONPATH")]
         self.env |= {
             "FOREDRAFT_HOME": str(self.home),
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_CACHE": str(self.home / "hub"),
-            "PYTHONPATH": os.pathsep.join([str(_ROOT), *filter(None, [os.getenv("PYTHONPATH")])]),
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, search_path))),
             **(env or {}),
         }
         self.process = self.url = self.http = None

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -12,24 +11,8 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.workers.activity import RequestSummary, gravest
 
-
-class Inbox:
-    """Events waiting for one reader. The model never waits for that reader."""
-
-    def __init__(self) -> None:
-        self._events: deque[Event] = deque()
-        self._arrival: asyncio.Future[None] | None = None
-
-    def put(self, event: Event) -> None:
-        self._events.append(event)
-        if self._arrival is not None and not self._arrival.done():
-            self._arrival.set_result(None)
-
-    async def get(self) -> Event:
-        while not self._events:
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
-        return self._events.popleft()
+# Events waiting for one reader. It has no bound, so the model never waits for that reader.
+Inbox = asyncio.Queue[Event]
 
 
 class Generation:
@@ -80,7 +63,7 @@ class Generation:
     def deliver(self, event: Event) -> None:
         if self.summary is not None:
             return
-        self._inbox.put(event)
+        self._inbox.put_nowait(event)
         if isinstance(event, Delta):
             if self.streamed and event.choice == 0:
                 self._arrivals.append(time.monotonic())
