@@ -14,6 +14,7 @@ from foredraft.workers.exit_causes import describe_exit
         (-signal.SIGABRT, ["  what():  std::bad_alloc"], "ran out of memory"),
         (-signal.SIGABRT, ["a.c:9: GGML_ASSERT(x) failed", "#0 frame"], "said: a.c:9: GGML_ASSERT"),
         (-signal.SIGSEGV, [], "was killed by SIGSEGV."),
+        (0xC000001D, [], "crashed with status 0xC000001D, so llama.cpp was built for instructions"),
         (3, ["Goodbye"], "exited with status 3. It said: Goodbye"),
     ],
 )

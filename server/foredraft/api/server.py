@@ -5,14 +5,12 @@ import contextlib
 import errno
 import gc
 import logging
-import signal
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import uvicorn
-import uvloop
 
 from foredraft.api.app import create_app
 from foredraft.api.connection import dropping_stalled_clients
@@ -23,6 +21,7 @@ from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import ForedraftError, RequestCancelledError, SettingsError
+from foredraft.platform import event_loop
 from foredraft.workers.opening import OpenModel
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
@@ -31,7 +30,6 @@ _log = logging.getLogger("foredraft.server")
 
 ProgressDisplay = Callable[[], AbstractContextManager[OnProgress | None]]
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Longer than balancers keep an idle connection, so that they never reuse one as it closes.
 _KEEP_ALIVE_SECONDS = 120
 _LAST_WRITES_SECONDS = 3
@@ -59,7 +57,7 @@ def run_server(
     pool = ModelPool(catalog, settings.pool(engine_factory), [entry.recipe for entry in entries])
     services = Services(settings, catalog, pool, Tokenizing(settings.max_queue))
     with _listen(settings) as listener:
-        uvloop.run(_Run(services, progress).main(listener))
+        event_loop.run(_Run(services, progress).main(listener))
 
 
 def _listen(settings: ServerSettings) -> socket.socket:
@@ -93,9 +91,10 @@ class _Run:
         self._stopping = asyncio.Event()
 
     async def main(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        for number in _SIGNALS:
-            loop.add_signal_handler(number, self._on_signal)
+        with event_loop.on_stop_signals(self._on_signal):
+            await self._serve(listener)
+
+    async def _serve(self, listener: socket.socket) -> None:
         http = _HttpServer(self._config())
         serving = asyncio.create_task(http.serve([listener]))
         serving.add_done_callback(lambda _: self._stopping.set())
@@ -106,8 +105,6 @@ class _Run:
         await self._services.pool.close()
         http.should_exit = True
         await serving
-        for number in _SIGNALS:
-            loop.remove_signal_handler(number)
         with contextlib.suppress(asyncio.CancelledError):
             await starting
 

@@ -1,0 +1,46 @@
+"""All that depends on the operating system: Linux, macOS or Windows.
+
+It imports little, since the helper processes that use it must start quickly.
+"""
+
+from foredraft.platform.files import sync_folder
+from foredraft.platform.libraries import find_symbol, return_freed_memory, shared_library_name
+from foredraft.platform.limits import (
+    limit_memory,
+    processor_time_limit,
+    ran_out_of_time,
+    usable_cores,
+)
+from foredraft.platform.processes import (
+    TERMINAL_SIGNALS,
+    describe_ending,
+    detached,
+    end_with_parent,
+    fatal_signal,
+    inherited_socket,
+    passing_socket,
+    resident_bytes,
+    socket_pair,
+    wait_for_stdin_to_close,
+)
+
+__all__ = [
+    "TERMINAL_SIGNALS",
+    "describe_ending",
+    "detached",
+    "end_with_parent",
+    "fatal_signal",
+    "find_symbol",
+    "inherited_socket",
+    "limit_memory",
+    "passing_socket",
+    "processor_time_limit",
+    "ran_out_of_time",
+    "resident_bytes",
+    "return_freed_memory",
+    "shared_library_name",
+    "socket_pair",
+    "sync_folder",
+    "usable_cores",
+    "wait_for_stdin_to_close",
+]

@@ -1,0 +1,132 @@
+"""Starting a child process, tying it to its parent, and telling how it ended."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+# The statuses of a crash on Windows, by the signal that the same fault raises elsewhere.
+_WINDOWS_CRASHES = {
+    0xC0000005: "SIGSEGV",
+    0xC0000006: "SIGBUS",
+    0xC000001D: "SIGILL",
+    0xC0000094: "SIGFPE",
+    0xC00000FD: "SIGSEGV",
+    0xC0000409: "SIGABRT",
+}
+
+# What a terminal sends to end a program.
+if sys.platform == "win32":
+    TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+else:
+    TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def detached(*, ends_with_parent: bool = False) -> dict[str, Any]:
+    """`Popen`'s arguments for a child that the terminal's Ctrl-C does not reach.
+
+    With `ends_with_parent`, Linux sends it SIGTERM when the thread that started it ends.
+    """
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    arguments: dict[str, Any] = {"process_group": 0}
+    if sys.platform == "linux" and ends_with_parent:
+        # Looked up before the fork, since another thread may hold the loader's lock then.
+        prctl = ctypes.CDLL(None).prctl
+        arguments["preexec_fn"] = partial(prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
+    return arguments
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """On Windows this is a TCP connection on loopback, which would hold small writes back."""
+    pair = socket.socketpair()
+    for end in pair:
+        if end.family in (socket.AF_INET, socket.AF_INET6):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return pair
+
+
+def passing_socket(end: socket.socket) -> dict[str, Any]:
+    """`Popen`'s arguments for a child that calls `inherited_socket(str(end.fileno()))`."""
+    if sys.platform == "win32":
+        end.set_inheritable(True)
+        handles = {"handle_list": [end.fileno()]}
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=handles)}
+    else:
+        return {"pass_fds": [end.fileno()]}
+
+
+def inherited_socket(argument: str) -> socket.socket:
+    return socket.socket(fileno=int(argument))
+
+
+def wait_for_stdin_to_close() -> None:
+    """For a pipe that the parent holds open and never writes to."""
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        # A pending read would block every DLL that looks at stdin as it loads.
+        with contextlib.suppress(OSError):
+            while True:
+                _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))
+                time.sleep(0.2)
+    else:
+        os.read(0, 1)
+
+
+def end_with_parent() -> None:
+    """Ends this process with its parent, even a killed one. The parent holds stdin open."""
+
+    def exit_when_stdin_closes() -> None:
+        wait_for_stdin_to_close()
+        os._exit(0)
+
+    threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
+    if sys.platform == "linux":
+        # This also covers a process that is stopped, or stuck with the GIL held.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # When memory runs out, the kernel should take the child and leave the parent to say so.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def fatal_signal(returncode: int) -> str | None:
+    """The name of the signal that killed a process, or that stands for its crash on Windows."""
+    if returncode >= 0:
+        return _WINDOWS_CRASHES.get(returncode)
+    try:
+        return signal.Signals(-returncode).name
+    except ValueError:
+        return f"signal {-returncode}"
+
+
+def describe_ending(returncode: int) -> str:
+    """Completes the sentence "The process ..."."""
+    if returncode < 0:
+        return f"was killed by {fatal_signal(returncode)}"
+    if returncode > 0xFFFF:
+        return f"crashed with status 0x{returncode:08X}"
+    return f"exited with status {returncode}"
+
+
+def resident_bytes(pid: int) -> int:
+    """0 for a process that is gone. Mapped pages of a model's file count once they are read."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        # On Windows a virtual environment's python.exe only starts the real one.
+        family = [process, *process.children()] if sys.platform == "win32" else [process]
+        return sum(each.memory_info().rss for each in family)
+    except psutil.Error:
+        return 0

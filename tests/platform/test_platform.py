@@ -1,0 +1,73 @@
+import ctypes
+import subprocess
+import sys
+
+import pytest
+
+from foredraft import platform
+
+PYTHON = (sys.executable, "-c")
+# Takes the branches for Windows, where they need nothing that only Windows has.
+AS_WINDOWS = "import sys; from foredraft import platform; sys.platform = 'win32'\n"
+
+
+def run(script):
+    return subprocess.run([*PYTHON, f"from foredraft import platform\n{script}"], timeout=120)
+
+
+def test_a_time_limit_ends_a_process_inside_one_long_call_and_not_after_its_block():
+    endless = "with platform.processor_time_limit(0.1): 9**9**9"
+    assert platform.ran_out_of_time(run(endless).returncode)
+    in_time = "with platform.processor_time_limit(0.05): pass\nsum(range(10**7))"
+    assert run(in_time).returncode == 0
+
+
+def test_the_time_limit_for_windows_ends_a_process_inside_one_long_call(monkeypatch):
+    status = run(f"{AS_WINDOWS}with platform.processor_time_limit(0.1): 9**9**9").returncode
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert platform.ran_out_of_time(status)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS refuses the limit")
+def test_an_allocation_past_the_memory_limit_fails():
+    script = (
+        "assert platform.limit_memory(200 << 20); bytes(10 << 20)\n"
+        "try: bytes(300 << 20)\nexcept MemoryError: raise SystemExit(7)"
+    )
+    assert run(script).returncode == 7
+
+
+def test_a_child_ends_when_its_parent_lets_go_of_stdin():
+    script = "import time, foredraft.platform as p; p.end_with_parent(); time.sleep(600)"
+    with subprocess.Popen([*PYTHON, script], stdin=subprocess.PIPE, **platform.detached()) as child:
+        child.stdin.close()
+        assert child.wait(120) == 0
+
+
+def test_ctrl_break_reaches_the_event_loop_the_way_that_windows_needs():
+    script = """
+import asyncio, signal, sys
+from foredraft.platform import event_loop
+async def main():
+    sys.platform, signal.SIGBREAK = "win32", signal.SIGUSR1
+    stopped = asyncio.Event()
+    with event_loop.on_stop_signals(stopped.set):
+        signal.raise_signal(signal.SIGBREAK)
+        await stopped.wait()
+    assert signal.getsignal(signal.SIGBREAK) == signal.SIG_DFL
+asyncio.run(main())
+"""
+    assert run(script).returncode == 0
+
+
+def test_a_symbol_is_found_or_none():
+    assert platform.find_symbol(ctypes.pythonapi, "Py_IsInitialized")
+    assert platform.find_symbol(ctypes.pythonapi, "no_such_symbol", ["absent"]) is None
+
+
+@pytest.mark.parametrize(
+    ("system", "name"), [("linux", "libx.so"), ("darwin", "libx.dylib"), ("win32", "x.dll")]
+)
+def test_a_library_is_named_as_its_system_does(monkeypatch, system, name):
+    monkeypatch.setattr(sys, "platform", system)
+    assert platform.shared_library_name("x") == name
