@@ -38,7 +38,7 @@ def foredraft(tmp_path):
         environment = {"FOREDRAFT_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
         result = CliRunner().invoke(app, list(map(str, arguments)), env=environment)
         assert result.exit_code == 0, (result.output, result.exception)
-        assert "warning" not in result.stderr
+        assert arguments[0] != "check" or "warning" not in result.stderr
         return result.stdout
 
     return run

@@ -112,9 +112,20 @@ def openai_error(fault: Fault) -> dict[str, Any]:
     kind = kinds.get(
         fault.status, "server_error" if fault.status >= 500 else "invalid_request_error"
     )
-    return {
-        "error": {"message": fault.message, "type": kind, "param": fault.param, "code": fault.code}
+    error: dict[str, Any] = {
+        "message": fault.message,
+        "type": kind,
+        "param": fault.param,
+        "code": fault.code,
     }
+    if isinstance(fault.error, errors.ContextOverflowError):
+        # As llama-server gives them.
+        error |= {"n_prompt_tokens": fault.error.prompt_tokens, "n_ctx": fault.error.context_size}
+    return {"error": error}
+
+
+def ollama_error(fault: Fault) -> dict[str, Any]:
+    return {"error": fault.message}
 
 
 def anthropic_error(fault: Fault) -> dict[str, Any]:
@@ -136,7 +147,10 @@ def anthropic_error(fault: Fault) -> dict[str, Any]:
 
 
 # By the start of the path. Every other path answers in OpenAI's shape.
-_SHAPES: dict[str, Callable[[Fault], dict[str, Any]]] = {"/v1/messages": anthropic_error}
+_SHAPES: dict[str, Callable[[Fault], dict[str, Any]]] = {
+    "/v1/messages": anthropic_error,
+    "/api/": ollama_error,
+}
 
 
 def fault_response(fault: Fault, path: str) -> Response:

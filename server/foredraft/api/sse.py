@@ -16,7 +16,6 @@ from foredraft.api.faults import Fault, openai_error
 compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 _HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     # Tells nginx not to buffer the stream.
     (b"x-accel-buffering", b"no"),
@@ -41,10 +40,11 @@ class EventStream(Response):
         *,
         heartbeat: Callable[[], bytes] = lambda: b": keep-alive\n\n",
         on_error: Callable[[Fault], bytes] = lambda fault: event(openai_error(fault)),
+        media_type: str = "text/event-stream; charset=utf-8",
     ) -> None:
         self.status_code = 200
         self.background = None
-        self.raw_headers = list(_HEADERS)
+        self.raw_headers = [(b"content-type", media_type.encode()), *_HEADERS]
         self._events = events
         self._heartbeat = heartbeat
         self._on_error = on_error
