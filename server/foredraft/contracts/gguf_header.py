@@ -135,7 +135,7 @@ class _Reader:
             tensors[name] = TensorInfo(shape, kind, start + at, size)
         needed = max((tensor.offset + tensor.size for tensor in tensors.values()), default=0)
         if needed > self._size:
-            raise self._truncated(f"it has {self._size:,} of {needed:,} bytes")
+            raise self._truncated(f"it is cut short at {self._size:,} of {needed:,} bytes")
         return GgufHeader(metadata, tensors)
 
     def _check_signature(self) -> None:

@@ -168,6 +168,8 @@ class RecipeOptions(Section):
     """How the model is split over several GPUs. Absent: by layer."""
     main_gpu: int | None = Field(None, ge=0, le=127)
     """The number of the one GPU that split_mode "none" uses."""
+    gpu_margin_mb: int | None = Field(None, ge=0, le=_INT32)
+    """Memory to leave free on each device, in megabytes. Absent: 1024."""
     rpc_servers: tuple[Annotated[str, Field(pattern=r"^[^\s,]+:[0-9]{1,5}$")], ...] = ()
     """HOST:PORT of ggml RPC servers, to use as more devices. Never settable over HTTP."""
     mmap: bool | None = None
