@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from llama_cpp import Llama
 
-from foredraft.catalog.conversion.architecture import LlamaShape
-from foredraft.catalog.conversion.tokenizer import Tokenizer
+from foredraft.catalog.conversion.architectures import shape_of
+from foredraft.catalog.conversion.tokenizer import tokenizer_of
 from foredraft.catalog.conversion.weights import read_tensors
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import read_header
@@ -55,7 +55,7 @@ def test_another_architecture_is_refused_before_its_weights_download(hub, catalo
 )
 def test_a_model_that_would_compute_wrongly_is_refused(change, cause):
     with pytest.raises(ValueError, match=cause):
-        LlamaShape.from_config(CONFIG | change)
+        shape_of(CONFIG | change, {}.get)
 
 
 @pytest.mark.parametrize(
@@ -68,11 +68,11 @@ def test_a_model_that_would_compute_wrongly_is_refused(change, cause):
 )
 def test_a_tokenizer_that_llama_cpp_cannot_match_is_refused(change):
     with pytest.raises(ValueError, match="its tokenizer"):
-        Tokenizer.from_document(tiny_repo.byte_level_tokenizer() | change, VOCABULARY)
+        tokenizer_of(tiny_repo.byte_level_tokenizer() | change, VOCABULARY)
 
 
 def test_missing_or_truncated_weights_are_named(tmp_path):
-    shape, path = LlamaShape.from_config(CONFIG), tmp_path / "model.safetensors"
+    shape, path = shape_of(CONFIG, {}.get), tmp_path / "model.safetensors"
     weights = tiny_repo.random_weights()
     path.write_bytes(tiny_repo.safetensors_of(weights)[:-1])
     with pytest.raises(ValueError, match="truncated"):

@@ -1,1 +1,1 @@
-"""Turns a Llama-architecture repository of safetensors into a GGUF, without PyTorch."""
+"""Turns a repository of safetensors into a GGUF, without PyTorch."""

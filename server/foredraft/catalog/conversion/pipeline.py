@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.atomic import publish, scratch_folder
-from foredraft.catalog.conversion.architecture import LlamaShape
-from foredraft.catalog.conversion.tokenizer import Tokenizer
+from foredraft.catalog.conversion.architectures import shape_of
+from foredraft.catalog.conversion.tokenizer import tokenizer_of
 from foredraft.catalog.conversion.weights import read_tensors, write_gguf
 from foredraft.catalog.hub import Repository, require_space
 from foredraft.catalog.progress import OnProgress, Progress
@@ -50,9 +50,12 @@ def _build(repo: Repository, quant: str, scratch: Path, on_progress: OnProgress)
             raise ValueError(f"it has no {name}")
     # Whatever can be refused is refused before the weights are downloaded.
     folder = repo.download(["config.json"])[0].parent
-    shape = LlamaShape.from_config(_read_json(folder / "config.json"))
+    shape = shape_of(
+        _read_json(folder / "config.json"),
+        lambda name: _read_json(repo.download([name])[0]) if name in repo.files else None,
+    )
     repo.download([name for name in (*_REQUIRED, *_OPTIONAL) if name in repo.files])
-    tokenizer = Tokenizer.from_document(_read_json(folder / "tokenizer.json"), shape.vocabulary)
+    tokenizer = tokenizer_of(_read_json(folder / "tokenizer.json"), shape.vocabulary)
     tensors = read_tensors(repo.download(_shard_names(repo, folder)), shape)
 
     weights = sum(tensor.weights for tensor in tensors)

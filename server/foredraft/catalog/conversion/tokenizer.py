@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gguf import GGUFWriter, SpecialVocab, TokenType
 
@@ -26,8 +26,57 @@ _SPLITTERS = {
 }
 
 
+class Tokenizer(Protocol):
+    def write(self, writer: GGUFWriter, folder: Path) -> None:
+        """`folder` has the files that name the special tokens and hold the chat template."""
+
+
+def tokenizer_of(document: dict[str, Any], size: int) -> Tokenizer:
+    """`size` is the embedding's row count, which may be padded past the last token."""
+    model = document["model"]
+    kind = model.get("type", "WordPiece" if "max_input_chars_per_word" in model else "BPE")
+    if kind == "WordPiece":
+        return _WordPiece.from_document(document, size)
+    if kind == "BPE":
+        return _Bpe.from_document(document, size)
+    raise ValueError(f"its tokenizer is {kind}, not BPE or WordPiece")
+
+
 @dataclass(frozen=True)
-class Tokenizer:
+class _WordPiece:
+    tokens: list[str]
+    types: list[TokenType]
+    lowercase: bool
+    strip_accents: bool
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any], size: int) -> "_WordPiece":
+        steps = _steps(document.get("normalizer")) + _steps(document.get("pre_tokenizer"))
+        if [step["type"] for step in steps] != ["BertNormalizer", "BertPreTokenizer"]:
+            raise ValueError("its tokenizer does not split words as BERT's does")
+        tokens, types = _vocabulary(document, size)
+        # llama.cpp marks the piece that starts a word, where WordPiece marks the others.
+        inside = document["model"].get("continuing_subword_prefix", "##")
+        for index, (text, kind) in enumerate(zip(tokens, types, strict=True)):
+            if kind != TokenType.CONTROL:
+                tokens[index] = text.removeprefix(inside) if text.startswith(inside) else f"▁{text}"
+        lowercase, strip_accents = steps[0].get("lowercase", True), steps[0].get("strip_accents")
+        return cls(tokens, types, lowercase, lowercase if strip_accents is None else strip_accents)
+
+    def write(self, writer: GGUFWriter, folder: Path) -> None:
+        writer.add_tokenizer_model("bert")
+        writer.add_token_list(self.tokens)
+        writer.add_token_types(self.types)
+        writer.add_bool("tokenizer.ggml.normalizer.lowercase", self.lowercase)
+        writer.add_bool("tokenizer.ggml.normalizer.strip_accents", self.strip_accents)
+        special = SpecialVocab(folder, n_vocab=len(self.tokens))
+        # GGUF has no key for [CLS], which it stores as the BOS token.
+        special.special_token_ids.pop("cls", None)
+        special.add_to_gguf(writer, quiet=True)
+
+
+@dataclass(frozen=True)
+class _Bpe:
     """Byte-level BPE has a `splitter`. SentencePiece has `scores` instead."""
 
     tokens: list[str]
@@ -37,11 +86,8 @@ class Tokenizer:
     space_prefix: bool = False
 
     @classmethod
-    def from_document(cls, document: dict[str, Any], size: int) -> "Tokenizer":
-        """`size` is the embedding's row count, which may be padded past the last token."""
+    def from_document(cls, document: dict[str, Any], size: int) -> "_Bpe":
         model = document["model"]
-        if model.get("type", "BPE") != "BPE":
-            raise ValueError(f"its tokenizer is {model['type']}, not BPE")
         tokens, types = _vocabulary(document, size)
         steps = _steps(document.get("normalizer")) + _steps(document.get("pre_tokenizer"))
         if not model.get("byte_fallback"):
@@ -50,7 +96,6 @@ class Tokenizer:
         return cls(tokens, types, scores=scores, space_prefix=_adds_space(steps))
 
     def write(self, writer: GGUFWriter, folder: Path) -> None:
-        """`folder` has the files that name the special tokens and hold the chat template."""
         writer.add_tokenizer_model("gpt2" if self.splitter else "llama")
         writer.add_tokenizer_pre(self.splitter or "default")
         writer.add_token_list(self.tokens)
