@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from foredraft.contracts.events import CacheTier, Event
+from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
@@ -56,6 +57,9 @@ class EngineInfo:
     degraded: tuple[str, ...] = ()
     # How the template writes tool calls. The server fills it in, since an engine sees only tokens.
     tool_format: str | None = None
+    placement: Placement | None = None
+    # Why `batch_invariant` is false, when it is.
+    batch_invariant_reason: str | None = None
 
 
 @dataclass(frozen=True)

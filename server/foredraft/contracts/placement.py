@@ -8,8 +8,10 @@ class DeviceUse:
     """What a model takes on one device. No byte is in two of the five sizes."""
 
     name: str
+    description: str
     # cpu, gpu, igpu or npu.
     kind: str
+    total_bytes: int
     # Before the model was loaded.
     free_bytes: int
     # Whether what the device holds also comes out of the CPU's free memory.

@@ -2,13 +2,14 @@
 
 import ctypes
 import os
-import platform
-from dataclasses import dataclass
-from pathlib import Path
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import psutil
 
+from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama import library
 
@@ -16,10 +17,9 @@ Kind = Literal["cpu", "gpu", "igpu", "npu"]
 
 # ggml_backend_dev_type. Its ACCEL devices help the CPU, and cannot hold a model on their own.
 _KINDS: dict[int, Kind] = {0: "cpu", 1: "gpu", 2: "igpu"}
-_GPU_NODES = {"/dev/nvidia0": "cuda", "/dev/kfd": "rocm", "/dev/dri/renderD128": "vulkan"}
 # How the description of each of OpenVINO's devices starts.
 _OPENVINO = "GGML_OPENVINO_DEVICE="
-_CGROUP = Path("/sys/fs/cgroup")
+_CONNECT_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,34 @@ class Device:
     free_bytes: int
     total_bytes: int
     handle: int = 0
+    # ggml's name for its back end: CUDA, ROCm, MTL, Vulkan, RPC and so on.
+    backend: str = ""
+    # The part of `free_bytes` that is the host's memory too.
+    shared_bytes: int = 0
+
+    @property
+    def idle_cells_are_free(self) -> bool:
+        """Whether its flash attention reads only a sequence's own KV cells. CUDA's does so from
+        Turing on. An RPC server does not say what it runs."""
+        return self.backend in ("CPU", "CUDA", "MTL")
+
+    @property
+    def captures_graphs(self) -> bool:
+        return self.backend in ("CUDA", "ROCm")
+
+
+class _Properties(ctypes.Structure):
+    """ggml_backend_dev_props."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("description", ctypes.c_char_p),
+        ("free", ctypes.c_size_t),
+        ("total", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("pci_id", ctypes.c_char_p),
+        ("capabilities", ctypes.c_bool * 5),
+    )
 
 
 def declare_static_width(rows: int) -> None:
@@ -38,25 +66,79 @@ def declare_static_width(rows: int) -> None:
     os.environ["GGML_OPENVINO_PREFILL_CHUNK_SIZE"] = str(rows)
 
 
-def list_devices() -> list[Device]:
+def list_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
+    """The servers' devices come first, as in llama.cpp, so that the output layer stays local."""
     library.initialize()
+    handle, size = ctypes.c_void_p, ctypes.c_size_t
+    remote = [device for server in dict.fromkeys(rpc_servers) for device in _connect(server)]
+    count = library.ggml("ggml_backend_dev_count", size)()
+    local = (_describe(library.ggml("ggml_backend_dev_get", handle, size)(n)) for n in range(count))
+    # ggml numbers remote devices over the life of the process, and a recipe by its own list.
+    named = [replace(device, name=f"RPC{number}") for number, device in enumerate(remote)]
+    return [*named, *filter(None, local)]
+
+
+def _describe(device: int) -> Device | None:
+    handle, found = ctypes.c_void_p, _Properties()
+    library.ggml("ggml_backend_dev_get_props", None, handle, handle)(device, ctypes.byref(found))
+    about = found.description.decode(errors="replace").strip()
+    kind = kind_of(found.type, about)
+    if kind is None:
+        return None
+    registry = library.ggml("ggml_backend_dev_backend_reg", handle, handle)(device)
+    backend = library.ggml("ggml_backend_reg_name", ctypes.c_char_p, handle)(registry).decode()
+    # ggml reports all of the machine's memory as the CPU's free memory.
+    free = free_host_bytes() if kind == "cpu" else found.free
+    described = Device(found.name.decode(), about, kind, free, found.total, device, backend)
+    return replace(described, shared_bytes=shared_bytes(described, (found.pci_id or b"").decode()))
+
+
+def shared_bytes(device: Device, pci_id: str) -> int:
+    """An integrated GPU may also have memory of its own, which the firmware hid from the host."""
+    apple = device.backend == "MTL" and device.description.startswith("Apple")
+    if device.kind != "igpu" and not apple:
+        return 0
+    own = platform.dedicated_gpu_memory(pci_id) if pci_id else None
+    if own is None:
+        own = max(0, device.total_bytes - psutil.virtual_memory().total)
+    return max(0, device.free_bytes - own)
+
+
+def _connect(server: str) -> list[Device]:
+    """The devices are not registered with ggml, so only a model that is given them uses them."""
     handle, size, text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
-    devices = []
-    for index in range(library.ggml("ggml_backend_dev_count", size)()):
-        device = library.ggml("ggml_backend_dev_get", handle, size)(index)
-        name = library.ggml("ggml_backend_dev_name", text, handle)(device).decode()
-        about = library.ggml("ggml_backend_dev_description", text, handle)(device).decode().strip()
-        kind = kind_of(library.ggml("ggml_backend_dev_type", ctypes.c_int, handle)(device), about)
-        if kind is None:
-            continue
-        free, total = size(), size()
-        read_memory = library.ggml("ggml_backend_dev_memory", None, handle, handle, handle)
-        read_memory(device, ctypes.addressof(free), ctypes.addressof(total))
-        if kind == "cpu":
-            # ggml reports all of the machine's memory as free.
-            free.value = free_host_bytes()
-        devices.append(Device(name, about, kind, free.value, total.value, device))
-    return devices
+    backend = library.ggml("ggml_backend_reg_by_name", handle, text)(b"RPC")
+    if not backend:
+        raise ModelLoadError(
+            "rpc_servers needs ggml's RPC back end, and llama.cpp was built without it. "
+            "Build it again with `make install`."
+        )
+    find = library.ggml("ggml_backend_reg_get_proc_address", handle, handle, text)
+    add_server = ctypes.CFUNCTYPE(handle, text)(find(backend, b"ggml_backend_rpc_add_server"))
+    devices: list[Device | None] = []
+
+    def ask() -> None:
+        if registry := add_server(server.encode()):
+            count = library.ggml("ggml_backend_reg_dev_count", size, handle)(registry)
+            get = library.ggml("ggml_backend_reg_dev_get", handle, handle, size)
+            devices.extend(_describe(get(registry, index)) for index in range(count))
+
+    # ggml would wait for ever.
+    asking = threading.Thread(target=ask, daemon=True)
+    library.take_errors()
+    asking.start()
+    asking.join(_CONNECT_SECONDS)
+    if asking.is_alive():
+        raise ModelLoadError(
+            f"The RPC server {server} did not answer within {_CONNECT_SECONDS:g} s. It serves "
+            "one client at a time, so unload any other model that uses it."
+        )
+    if not devices:
+        raise ModelLoadError(
+            f"Cannot use the RPC server {server}: {library.take_errors()}. Check that "
+            "rpc-server runs there, built from the same llama.cpp."
+        )
+    return list(filter(None, devices))
 
 
 def kind_of(ggml_type: int, description: str) -> Kind | None:
@@ -77,7 +159,9 @@ def choose_devices(wanted: str | None, devices: list[Device], key: str) -> list[
         return [device for device in devices if device.kind == kind]
 
     if wanted is None or wanted.strip().lower() == "auto":
-        return of_kind("gpu") or of_kind("npu") or of_kind("igpu")
+        remote = [device for device in devices if device.backend == "RPC"]
+        local = [device for device in of_kind("gpu") if device not in remote]
+        return remote + (local or of_kind("npu") or of_kind("igpu"))
     chosen: list[Device] = []
     for part in wanted.split(","):
         name = part.strip().lower()
@@ -94,11 +178,9 @@ def choose_devices(wanted: str | None, devices: list[Device], key: str) -> list[
 
 def unused_gpu_warning(devices: list[Device]) -> str | None:
     """Says so when the machine has a GPU that this build cannot drive."""
-    if any(device.kind != "cpu" for device in devices):
+    if any(device.kind != "cpu" and device.backend != "RPC" for device in devices):
         return None
-    backend = next((name for node, name in _GPU_NODES.items() if Path(node).exists()), None)
-    if platform.system() == "Darwin" and platform.machine() == "arm64":
-        backend = "metal"
+    backend = platform.gpu_backend_hint()
     if backend is None:
         return None
     return (
@@ -108,11 +190,4 @@ def unused_gpu_warning(devices: list[Device]) -> str | None:
 
 
 def free_host_bytes() -> int:
-    """What the system has available, or less inside a container with a memory limit."""
-    available: int = psutil.virtual_memory().available
-    try:
-        limit = int((_CGROUP / "memory.max").read_text())
-        stats = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(available, limit - int(stats["anon"]))
-    except (OSError, ValueError, KeyError):
-        return available
+    return platform.available_memory()

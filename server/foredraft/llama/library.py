@@ -14,12 +14,14 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 
 _log = logging.getLogger("foredraft.llama")
 
 # ggml's own levels. The bindings' map is shifted, and reports errors as debug output.
 _ERROR, _CONTINUATION = 4, 5
+_GGML_LIBRARIES = ("ggml", "ggml-base", "ggml-cpu")
 
 _errors: deque[str] = deque(maxlen=4)
 _transcripts: list[list[str]] = []
@@ -41,6 +43,10 @@ def _on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
 def initialize() -> None:
     llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
+    # ggml reads this variable itself only when it has no back end built in.
+    path = os.environ.get("GGML_BACKEND_PATH")
+    if path and not ggml("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path)):
+        raise ModelLoadError(f"Cannot load GGML_BACKEND_PATH, {path}: {take_errors()}")
 
 
 def take_errors() -> str:
@@ -75,7 +81,10 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
 
     It is found through libllama: the bindings' own handle on libggml is a second copy.
     """
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama_cpp.llama_cpp._lib))
+    address = platform.find_symbol(llama_cpp.llama_cpp._lib, name, _GGML_LIBRARIES)
+    if address is None:
+        raise AttributeError(f"llama.cpp has no function {name}")
+    return ctypes.CFUNCTYPE(result, *arguments)(address)
 
 
 def ggml_type(name: str) -> int:

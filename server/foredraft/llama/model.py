@@ -1,19 +1,30 @@
 """A GGUF's weights, loaded onto chosen devices."""
 
 import ctypes
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import llama_cpp
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.model import LoraAdapter
+from foredraft.contracts.recipe import RecipeOptions
 from foredraft.llama import kernels, library
 from foredraft.llama.devices import Device
+from foredraft.llama.split import BY_FREE_MEMORY, Split
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.platform import address_space_left
 
 # Their caches hold compressed state that cannot be cut anywhere, though llama.cpp calls them
 # neither recurrent nor hybrid.
 _STATEFUL_ARCHITECTURES = ("deepseek4", "deepseek41")
+_ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
+# The recipe and llama_context_params give these the same names.
+_ROPE_SETTINGS = (
+    "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor",
+    "yarn_beta_fast", "yarn_beta_slow",
+)  # fmt: skip
 
 
 class LlamaModel:
@@ -23,17 +34,29 @@ class LlamaModel:
         devices: Sequence[Device] = (),
         gpu_layers: int = 0,
         *,
+        split: Split = BY_FREE_MEMORY,
+        options: RecipeOptions | None = None,
+        paged: bool = False,
         load_mtp: bool = False,
         dry_run: bool = False,
     ) -> None:
-        """With `dry_run` nothing is read or allocated, and contexts only report their sizes."""
+        """Of `options` it takes mmap, mlock and the RoPE settings. `paged` weights stay in the
+        file's own pages, which the system may drop. With `dry_run` nothing is read or allocated,
+        and contexts only report their sizes."""
         library.initialize()
+        self._options = options or RecipeOptions()
+        self._adapters: list[tuple[int, float]] = []
         params = llama_cpp.llama_model_default_params()
-        handles = (ctypes.c_void_p * (len(devices) + 1))(*(device.handle for device in devices))
-        params.devices = ctypes.addressof(handles)
+        # llama.cpp keeps pointers into these for as long as the model lives.
+        self._arrays = split.fill(params, devices)
         params.n_gpu_layers = gpu_layers if devices else 0
         params.load_mtp = load_mtp
-        kernels.prepare_model_params(params)
+        params.load_mode = _load_mode(self._options, paged)
+        if paged:
+            # Repacking would copy them.
+            params.use_extra_bufts = False
+        else:
+            kernels.prepare_model_params(params)
         if dry_run:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
@@ -67,5 +90,61 @@ class LlamaModel:
                 "generate text token by token. Use a decoder-only language model."
             )
 
+    def add_adapter(self, adapter: LoraAdapter) -> None:
+        """Contexts made from now on apply it."""
+        library.take_errors()
+        native = llama_cpp.llama_adapter_lora_init(self.native, os.fsencode(adapter.path))
+        if not native:
+            raise ModelLoadError(
+                f"Cannot apply the LoRA adapter {adapter.path} to {self.path.name}: "
+                f"{library.take_errors()}"
+            )
+        address = ctypes.cast(native, ctypes.c_void_p).value or 0
+        count = library.ggml(
+            "llama_adapter_get_alora_n_invocation_tokens", ctypes.c_uint64, ctypes.c_void_p
+        )
+        if count(address):
+            raise ModelLoadError(
+                f"{adapter.path.name} is an activated LoRA, which applies only after its "
+                "invocation tokens. Foredraft applies an adapter to every token."
+            )
+        self._adapters.append((address, adapter.scale))
+
+    def new_context(self, params: llama_cpp.llama_context_params) -> llama_cpp.llama_context_p:
+        """A context with the recipe's RoPE settings and the adapters."""
+        if self._options.rope_scaling:
+            params.rope_scaling_type = _ROPE_SCALINGS[self._options.rope_scaling]
+        for name in _ROPE_SETTINGS:
+            if (value := getattr(self._options, name)) is not None:
+                setattr(params, name, value)
+        library.take_errors()
+        context: llama_cpp.llama_context_p | None
+        context = llama_cpp.llama_init_from_model(self.native, params)
+        if context is None:
+            raise ModelLoadError(
+                f"Cannot create a context of {params.n_ctx} tokens for {self.path.name}: "
+                f"{library.take_errors()}"
+            )
+        if count := len(self._adapters):
+            addresses, scales = zip(*self._adapters, strict=True)
+            pointer, size = ctypes.c_void_p, ctypes.c_size_t
+            library.ggml("llama_set_adapters_lora", None, pointer, pointer, size, pointer)(
+                context, (pointer * count)(*addresses), count, (ctypes.c_float * count)(*scales)
+            )
+        return context
+
     def close(self) -> None:
         llama_cpp.llama_model_free(self.native)
+
+
+def _load_mode(options: RecipeOptions, paged: bool) -> int:
+    # A mapped file takes address space beside the repacked or offloaded copy of its weights.
+    mmap = False if options.mmap is None and address_space_left() is not None else options.mmap
+    mode: int = llama_cpp.LLAMA_LOAD_MODE_AUTO
+    if paged:
+        mode = llama_cpp.LLAMA_LOAD_MODE_MMAP
+    elif options.mlock:
+        mode = llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK if mmap else llama_cpp.LLAMA_LOAD_MODE_MLOCK
+    elif mmap is not None:
+        mode = llama_cpp.LLAMA_LOAD_MODE_MMAP if mmap else llama_cpp.LLAMA_LOAD_MODE_NONE
+    return mode

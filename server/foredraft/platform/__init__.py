@@ -4,6 +4,7 @@ It imports little, since the helper processes that use it must start quickly.
 """
 
 from foredraft.platform.files import sync_folder
+from foredraft.platform.gpus import dedicated_gpu_memory, gpu_backend_hint
 from foredraft.platform.libraries import find_symbol, return_freed_memory, shared_library_name
 from foredraft.platform.limits import (
     limit_memory,
@@ -11,6 +12,7 @@ from foredraft.platform.limits import (
     ran_out_of_time,
     usable_cores,
 )
+from foredraft.platform.memory import address_space_left, available_memory
 from foredraft.platform.processes import (
     TERMINAL_SIGNALS,
     describe_ending,
@@ -26,11 +28,15 @@ from foredraft.platform.processes import (
 
 __all__ = [
     "TERMINAL_SIGNALS",
+    "address_space_left",
+    "available_memory",
+    "dedicated_gpu_memory",
     "describe_ending",
     "detached",
     "end_with_parent",
     "fatal_signal",
     "find_symbol",
+    "gpu_backend_hint",
     "inherited_socket",
     "limit_memory",
     "passing_socket",

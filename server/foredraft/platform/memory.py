@@ -1,0 +1,60 @@
+"""The memory that this process may still take."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By the controllers that a line of /proc/self/cgroup names, none in version 2: the files with the
+# limits, and the counters of what the kernel cannot reclaim.
+_VERSIONS = {
+    "": (("memory.max", "memory.high"), ("anon", "shmem")),
+    "memory": (("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
+}
+
+
+def available_memory() -> int:
+    """What the system has available, or less under a cgroup's limit or a ulimit."""
+    import psutil
+
+    rooms = [psutil.virtual_memory().available, *_cgroup_rooms()]
+    if sys.platform == "linux":
+        import resource
+
+        used = psutil.Process().memory_info()
+        for kind, size in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                rooms.append(limit - size)
+    return max(0, int(min(rooms)))
+
+
+def address_space_left() -> int | None:
+    """None if it has no limit. A mapped file counts against it in full."""
+    if sys.platform == "linux":
+        import resource
+
+        import psutil
+
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            return max(0, limit - int(psutil.Process().memory_info().vms))
+    return None
+
+
+def _cgroup_rooms() -> Iterator[int]:
+    """Every group above the process's own limits it too."""
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in _VERSIONS:
+            continue
+        limits, counters = _VERSIONS[controllers]
+        own = Path(group.lstrip("/"))
+        for folder in (_CGROUPS / controllers / each for each in (own, *own.parents)):
+            for limit in limits:
+                # "max" is no number, and a container does not show the groups above its own.
+                with suppress(OSError, ValueError):
+                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    held = sum(int(stats.get(counter, 0)) for counter in counters)
+                    yield int((folder / limit).read_text()) - held
