@@ -46,3 +46,21 @@ def small_model():
 def large_model():
     """The path of SmolLM2-1.7B-Instruct at Q4_0."""
     return _smollm2("1.7B")
+
+
+@pytest.fixture(scope="session")
+def moe_model():
+    """The path of Granite 3.1 1B-A400M at Q4_0, a mixture of experts with its own tool format."""
+    return _MODELS.fetch_checkpoint("ibm-granite/granite-3.1-1b-a400m-instruct:Q4_0")
+
+
+@pytest.fixture(scope="session")
+def embedding_model():
+    """The path of all-MiniLM-L6-v2 at F16."""
+    return _MODELS.fetch_checkpoint("sentence-transformers/all-MiniLM-L6-v2:F16")
+
+
+@pytest.fixture(scope="session")
+def reranking_model():
+    """The path of ms-marco-MiniLM-L6-v2 at F16."""
+    return _MODELS.fetch_checkpoint("cross-encoder/ms-marco-MiniLM-L6-v2:F16")
