@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from foredraft.catalog.gguf_header import read_header
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import read_header
 from foredraft.workers.tokenizer_process import run_on_tokenizer
 
 # A trained head borrows the target's vocabulary, and only a load can tell whether it fits.
