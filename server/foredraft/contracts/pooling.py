@@ -1,14 +1,13 @@
 """Embedding and reranking: models that turn each input into one vector, and generate nothing."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.events import Finished
-from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
 
 PoolingType = Literal["none", "mean", "cls", "last", "rank"]
@@ -16,6 +15,14 @@ PoolingType = Literal["none", "mean", "cls", "last", "rank"]
 POOLING_TYPES: tuple[PoolingType, ...] = ("none", "mean", "cls", "last", "rank")
 
 Vectors = NDArray[np.float32]
+
+# An encoder's buffers grow with the square of its context, so more must be asked for.
+_DEFAULT_CONTEXT = 8192
+
+
+def pooling_context(asked: int | None, trained: int) -> int:
+    """The longest input. A position past a table of learned ones would abort llama.cpp."""
+    return min(asked or _DEFAULT_CONTEXT, trained or _DEFAULT_CONTEXT)
 
 
 @dataclass(frozen=True)
@@ -33,22 +40,25 @@ class Pooled(Finished):
     vectors: Vectors
 
 
-def pooling_of(
-    recipe: Recipe, metadata: Mapping[str, Any], tensors: Container[str]
-) -> PoolingType | None:
-    """None for a model that generates text. `metadata` and `tensors` are its GGUF header's."""
-    architecture = metadata.get("general.architecture")
-    stored = metadata.get(f"{architecture}.pooling_type")
-    causal = metadata.get(f"{architecture}.attention.causal", True)
-    asked: PoolingType | None = getattr(recipe.recipe_options, "pooling", None)
-    if asked is not None:
-        return asked
-    if "reranking" in recipe.labels:
-        return "rank"
-    if stored in range(1, len(POOLING_TYPES)):
-        return POOLING_TYPES[int(stored)]
-    if not causal and ("cls.weight" in tensors or "cls.output.weight" in tensors):
-        return "rank"
-    if "embeddings" in recipe.labels:
-        return "last" if causal else "mean"
-    return "mean" if not causal and "bert" in str(architecture) else None
+@dataclass(frozen=True)
+class PoolerLimits:
+    # The longest input, and the most tokens and inputs in one pass.
+    context_size: int
+    batch_size: int
+    inputs: int
+
+
+class Pooler(Protocol):
+    """A model's forward pass, with pooling in place of the output layer."""
+
+    @property
+    def pooling(self) -> PoolingType: ...
+
+    @property
+    def limits(self) -> PoolerLimits: ...
+
+    def pool(self, inputs: Sequence[Sequence[int]], start: int = 0) -> list[Vectors]:
+        """One pass. Each input gives one row, or one for each token where the pooling is `none`.
+
+        With `start`, the only input goes on from the last pass's, which ended at that position.
+        """

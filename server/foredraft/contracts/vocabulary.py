@@ -1,7 +1,19 @@
 """A model's tokenizer, without its weights."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
+
+
+@dataclass(frozen=True)
+class InfillTokens:
+    """The markers of a fill-in-the-middle prompt. Only some models know the last two."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    repository: int | None = None
+    file: int | None = None
 
 
 class Vocabulary(Protocol):

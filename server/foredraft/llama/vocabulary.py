@@ -2,12 +2,14 @@
 
 import ctypes
 import weakref
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 import llama_cpp
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.vocabulary import InfillTokens
 from foredraft.llama import library
 
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -91,6 +93,46 @@ class LlamaVocabulary:
         return frozenset(
             token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(self._vocab, token)
         )
+
+    @property
+    def infill_tokens(self) -> InfillTokens | None:
+        """None unless the model was trained to fill in the middle."""
+        prefix = self._optional(llama_cpp.llama_vocab_fim_pre(self._vocab))
+        suffix = self._optional(llama_cpp.llama_vocab_fim_suf(self._vocab))
+        middle = self._optional(llama_cpp.llama_vocab_fim_mid(self._vocab))
+        if prefix is None or suffix is None or middle is None:
+            return None
+        repository = self._optional(llama_cpp.llama_vocab_fim_rep(self._vocab))
+        file = self._optional(llama_cpp.llama_vocab_fim_sep(self._vocab))
+        return InfillTokens(prefix, suffix, middle, repository, file)
+
+    @cached_property
+    def opening(self) -> tuple[int, ...]:
+        """What the tokenizer puts before a whole text."""
+        return (self.bos,) if self.adds_bos and self.bos is not None else ()
+
+    @cached_property
+    def closing(self) -> tuple[int, ...]:
+        """What the tokenizer puts after a whole text: BERT's [SEP], or the end token."""
+        if llama_cpp.llama_vocab_type(self._vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            token = self._optional(llama_cpp.llama_vocab_sep(self._vocab))
+            return () if token is None else (token,)
+        adds_eos = llama_cpp.llama_vocab_get_add_eos(self._vocab)
+        return (self.eos,) if adds_eos and self.eos is not None else ()
+
+    @cached_property
+    def separator(self) -> tuple[int, ...]:
+        """What stands between the two texts of a pair: BERT's [SEP], or RoBERTa's </s></s>."""
+        if llama_cpp.llama_vocab_type(self._vocab) == llama_cpp.LLAMA_VOCAB_TYPE_WPM:
+            return self.closing
+        token = self._optional(llama_cpp.llama_vocab_sep(self._vocab))
+        adds = llama_cpp.llama_vocab_get_add_sep(self._vocab)
+        return (*self.closing, token) if adds and token is not None else self.closing
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        """Control tokens are spelled out."""
+        pieces = self.pieces
+        return b"".join([pieces[token] for token in tokens]).decode(errors="replace")
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         # JSON can carry half of a surrogate pair, which UTF-8 cannot.

@@ -1,0 +1,78 @@
+"""A llama.cpp context that returns pooled hidden states in place of logits."""
+
+import ctypes
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import llama_cpp
+import numpy as np
+
+from foredraft.contracts.errors import ModelFailedError
+from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, Vectors
+from foredraft.llama import library
+from foredraft.llama.model import LlamaModel
+
+_INTS = ctypes.POINTER(ctypes.c_int32)
+
+
+class LlamaPooler:
+    """Use it from one thread."""
+
+    def __init__(
+        self,
+        model: LlamaModel,
+        pooling: PoolingType,
+        limits: PoolerLimits,
+        threads: int,
+        flash_attn: bool | None,
+    ) -> None:
+        params = llama_cpp.llama_context_default_params()
+        params.embeddings = True
+        params.pooling_type = POOLING_TYPES.index(pooling)
+        params.n_ctx = max(limits.context_size, limits.batch_size)
+        # Pooling sees one micro-batch at a time.
+        params.n_batch = params.n_ubatch = limits.batch_size
+        params.n_seq_max = limits.inputs
+        params.kv_unified = True
+        params.n_threads = params.n_threads_batch = threads
+        params.no_perf = True
+        if flash_attn is not None:
+            params.flash_attn_type = int(flash_attn)
+        context = model.new_context(params)
+        self.model = model
+        self.pooling = pooling
+        self.limits = limits
+        self._native = context
+        self._memory = llama_cpp.llama_get_memory(context)
+        self._width = 1 if pooling == "rank" else model.hidden_width
+        rows = limits.batch_size
+        self._tokens, self._positions, self._ids = np.zeros((3, rows), np.int32)
+        self._counting = np.arange(limits.context_size, dtype=np.int32)
+        self._id_addresses = self._ids.ctypes.data + np.arange(rows) * self._ids.itemsize
+        self._id_counts, self._outputs = np.ones(rows, np.int32), np.ones(rows, np.int8)
+        self._batch = llama_cpp.llama_batch(
+            token=self._tokens.ctypes.data_as(_INTS),
+            pos=self._positions.ctypes.data_as(_INTS),
+            n_seq_id=self._id_counts.ctypes.data_as(_INTS),
+            seq_id=self._id_addresses.ctypes.data_as(ctypes.POINTER(_INTS)),
+            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+
+    def pool(self, inputs: Sequence[Sequence[int]], start: int = 0) -> list[Vectors]:
+        bounds = list(pairwise([0, *accumulate(map(len, inputs))]))
+        for index, (first, end) in enumerate(bounds):
+            self._tokens[first:end] = inputs[index]
+            self._positions[first:end] = self._counting[start : start + end - first]
+            self._ids[first:end] = index
+        self._batch.n_tokens = rows = bounds[-1][1]
+        if self._memory and not start:
+            llama_cpp.llama_memory_clear(self._memory, False)
+        # An encoder has no KV cache.
+        run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
+        if status := run(self._native, self._batch):
+            raise ModelFailedError(f"llama.cpp failed to embed ({status}): {library.take_errors()}")
+        if self.pooling == "none":
+            states = library.floats(llama_cpp.llama_get_embeddings(self._native), rows, self._width)
+            return [states[first:end].copy() for first, end in bounds]
+        pooled = [llama_cpp.llama_get_embeddings_seq(self._native, i) for i in range(len(inputs))]
+        return [library.floats(vector, 1, self._width).copy() for vector in pooled]

@@ -1,0 +1,125 @@
+"""From the recipe of an embedding or reranking model to a running engine."""
+
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import read_header
+from foredraft.contracts.model import EngineInfo, ModelSpec
+from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, pooling_context
+from foredraft.contracts.recipe import RecipeOptions
+from foredraft.engine.tuning import thread_counts
+from foredraft.llama import kernels
+from foredraft.llama.devices import Device, choose_devices, list_devices
+from foredraft.llama.kernels import KernelStatus
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.pooler import LlamaPooler
+from foredraft.pooling.engine import PoolingEngine
+
+# Attention in a pass pays for every pair of its tokens, even those of different inputs.
+_PACKED_TOKENS_CPU, _PACKED_TOKENS_GPU = 256, 2048
+# A causal model reads a longer input in chunks, since it computes logits for every token.
+_CHUNK_TOKENS = 512
+# Each input of a pass costs a recurrent model a state.
+_INPUTS, _RECURRENT_INPUTS = 64, 4
+# What a GPU must have free beside the weights.
+_GPU_MARGIN_BYTES = 1 << 30
+_PLACEMENT_OPTIONS = ("cpu_moe_layers", "tensor_overrides", "tensor_split", "split_mode")
+
+
+def load_pooling_engine(spec: ModelSpec) -> PoolingEngine:
+    options = spec.recipe.recipe_options
+    devices, notes = _devices(spec)
+    status = _choose_kernels(options, devices)
+    gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
+    model = LlamaModel(spec.main_path, devices, gpu_layers, options=options)
+    for adapter in spec.lora:
+        model.add_adapter(adapter)
+    packed_tokens = options.batch_size or (_PACKED_TOKENS_GPU if devices else _PACKED_TOKENS_CPU)
+    causal = _setting(model, "attention.causal") != "false"
+    limits = _limits(model, options, packed_tokens, causal)
+    if options.ctx_size and limits.context_size < options.ctx_size:
+        notes.append(f"The context is {limits.context_size} tokens: the model reads no more.")
+    if any(getattr(options, name) not in (None, ()) for name in _PLACEMENT_OPTIONS):
+        notes.append(f"{', '.join(_PLACEMENT_OPTIONS)} apply only to models that generate text.")
+    threads = options.threads or thread_counts()[0]
+    pooler = LlamaPooler(
+        model, _pooling(model, options, causal), limits, threads, options.flash_attn
+    )
+    all_layers = model.layers + 1
+    info = EngineInfo(
+        context_size=limits.context_size,
+        parallel=limits.inputs,
+        threads=threads,
+        flash_attn=options.flash_attn is not False,
+        device=",".join(device.name for device in devices) or "CPU",
+        gpu_layers=(all_layers if gpu_layers < 0 else min(gpu_layers, all_layers))
+        if devices
+        else 0,
+        kernels=status.name,
+        kernels_reason=status.reason,
+        batch_invariant=False,
+        static_shapes=False,
+        rollback="none",
+        drafters=(),
+        prefix_cache_bytes=0,
+        degraded=(*notes, *spec.notes),
+    )
+    return PoolingEngine(info, pooler, packed_tokens)
+
+
+def _devices(spec: ModelSpec) -> tuple[list[Device], list[str]]:
+    """Unless the recipe decides, the model goes whole into the room that a GPU has left."""
+    options = spec.recipe.recipe_options
+    present = list_devices(options.rpc_servers)
+    devices = choose_devices(options.device, present, "recipe_options.device")
+    if options.gpu_layers == 0:
+        return [], []
+    if any(device.kind == "npu" for device in devices):
+        return [], ["The model runs on the CPU, since an NPU needs passes of one shape."]
+    free = sum(device.free_bytes for device in devices)
+    if options.gpu_layers is None and 0 < free < spec.main_path.stat().st_size + _GPU_MARGIN_BYTES:
+        return [], ["The model runs on the CPU, since the GPU has too little memory free."]
+    return devices, []
+
+
+def _choose_kernels(options: RecipeOptions, devices: list[Device]) -> KernelStatus:
+    if devices:
+        return KernelStatus(False, "stock", f"{devices[0].name} holds the model")
+    if options.kernels == "stock":
+        return KernelStatus(False, "stock", "the recipe asks for them")
+    return kernels.activate()
+
+
+def _limits(
+    model: LlamaModel, options: RecipeOptions, packed_tokens: int, causal: bool
+) -> PoolerLimits:
+    context = pooling_context(options.ctx_size, model.trained_context)
+    chunk = min(options.batch_size or _CHUNK_TOKENS, context)
+    batch = chunk if causal else max(context, packed_tokens)
+    return PoolerLimits(
+        context, batch, min(batch, _RECURRENT_INPUTS if model.recurrent else _INPUTS)
+    )
+
+
+def _pooling(model: LlamaModel, options: RecipeOptions, causal: bool) -> PoolingType:
+    if options.task == "rerank":
+        _check_scores(model)
+        return "rank"
+    if options.pooling is not None:
+        return options.pooling
+    stored = int(_setting(model, "pooling_type") or 0)
+    if POOLING_TYPES[stored] in ("none", "rank"):
+        return "last" if causal else "mean"
+    return POOLING_TYPES[stored]
+
+
+def _check_scores(model: LlamaModel) -> None:
+    """Without a classifier, llama.cpp would give a hidden state's first number as the score."""
+    tensors = read_header(model.path).tensors
+    if tensors.keys().isdisjoint({"cls.weight", "cls.output.weight"}):
+        raise ModelLoadError(
+            f"{model.path.name} has no classifier, so it cannot rerank. Use a reranking model, or "
+            "set recipe_options.task to embed."
+        )
+
+
+def _setting(model: LlamaModel, key: str) -> str | None:
+    return model.vocabulary.metadata(f"{model.vocabulary.architecture}.{key}")
