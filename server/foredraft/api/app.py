@@ -11,7 +11,7 @@ from foredraft.api.body import BodyMiddleware
 from foredraft.api.call import Call, CallMiddleware
 from foredraft.api.faults import ERROR_RESPONSES, fault_response
 from foredraft.api.guard import GuardMiddleware, allowed_origins
-from foredraft.api.management import loading, pulling, recipes, stats
+from foredraft.api.management import routes as management
 from foredraft.api.metrics import Metrics
 from foredraft.api.openai import chat, completions, models
 from foredraft.api.services import Services
@@ -24,10 +24,7 @@ _ROUTERS: tuple[APIRouter, ...] = (
     responses.router,
     messages.router,
     rendering.router,
-    loading.router,
-    pulling.router,
-    recipes.router,
-    stats.router,
+    *management.ROUTERS,
     operations.router,
     webui.router,
 )
