@@ -12,7 +12,7 @@ from foredraft.platform.limits import (
     ran_out_of_time,
     usable_cores,
 )
-from foredraft.platform.memory import address_space_left, available_memory
+from foredraft.platform.memory import address_space_left, available_memory, locked_memory
 from foredraft.platform.processes import (
     TERMINAL_SIGNALS,
     describe_ending,
@@ -39,6 +39,7 @@ __all__ = [
     "gpu_backend_hint",
     "inherited_socket",
     "limit_memory",
+    "locked_memory",
     "passing_socket",
     "processor_time_limit",
     "ran_out_of_time",

@@ -41,6 +41,15 @@ def address_space_left() -> int | None:
     return None
 
 
+def locked_memory() -> int | None:
+    """What this process has locked into memory. None where the system does not say."""
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmLck:"):
+                return int(line.split()[1]) << 10
+    return None
+
+
 def _cgroup_rooms() -> Iterator[int]:
     """Every group above the process's own limits it too."""
     if not _MEMBERSHIP.exists():
