@@ -1,12 +1,14 @@
-"""Prometheus metrics, under vLLM's suffixes. Labels hold only names of models and drafters."""
+"""Prometheus metrics, under vLLM's suffixes. Labels hold nothing that a client makes up."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from foredraft.api.figures import overhead_by_phase
+from foredraft.contracts.events import CacheTier
 from foredraft.contracts.speculation_stats import DraftStats
 from foredraft.workers.activity import ModelTotals, RequestSummary
 from foredraft.workers.pool import ModelPool
@@ -15,6 +17,11 @@ from foredraft.workers.status import ModelStatus
 _MODEL = "model_name"
 # A request can raise `draft_max`, so later positions are left out to bound the label.
 _POSITIONS = 64
+# These start at zero, so that `rate` sees their first failure.
+_USUAL_CODES = (
+    "context_length_exceeded", "invalid_request", "model_failed", "model_load_failed",
+    "overloaded", "server_error",
+)  # fmt: skip
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5)
@@ -44,7 +51,8 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelTotals], float]]] = {
     "generation_tokens": ("Tokens written.", lambda t: t.completion_tokens),
     "prefix_cache_queries": ("Prompt tokens looked for in the cache.", lambda t: t.prompt_tokens),
     "prefix_cache_hits": ("Prompt tokens found in the cache.", lambda t: t.cached_tokens),
-    "request_failures": ("Requests that the model failed.", lambda t: t.requests["error"]),
+    "request_failures": ("Requests that ended in an error.", lambda t: t.failures.total()),
+    "model_load_failures": ("Loads and restarts that failed.", lambda t: t.load_failures),
     "model_restarts": ("Restarts after a crash or a hang.", lambda t: t.restarts),
     "spec_decode_decode_seconds": (
         "Time of requests' decode steps.", lambda t: t.speculation.decode_seconds),
@@ -60,6 +68,7 @@ _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "num_requests_waiting": ("Requests waiting for room or for a load.", lambda s: s.waiting),
     "kv_cache_usage_perc": ("Share of the KV pool in use, 0 to 1.", lambda s: s.load.kv_usage),
     "model_ready": ("1 while the model is loaded and serving.", lambda s: s.state == "ready"),
+    "model_resident_memory_bytes": ("Memory of the model's process.", lambda s: s.resident_bytes),
 }
 
 _DRAFT_COUNTERS: dict[str, tuple[str, Callable[[DraftStats], float]]] = {
@@ -100,7 +109,7 @@ class Metrics(Collector):
             for model, total in totals.items():
                 counter.add_metric([model], count_of(total))
             yield counter
-        yield self._finishes()
+        yield from (self._finishes(), self._failures(), self._tiers(), self._http_requests())
         yield from self._speculation(statuses)
         for histogram in (*self._histograms.values(), self._gaps):
             for model in totals:
@@ -114,6 +123,27 @@ class Metrics(Collector):
             counter.add_metric([model, "stop"], total.requests["stop"])
             counter.add_metric([model, "length"], total.requests["length"])
             counter.add_metric([model, "abort"], total.requests["cancelled"])
+        return counter
+
+    def _failures(self) -> Metric:
+        counter = self._counter("request_failures_by_code", "The same, by error code.", "code")
+        for model, total in self._pool.activity.totals.items():
+            for code in dict.fromkeys((*_USUAL_CODES, *total.failures)):
+                counter.add_metric([model, code], total.failures[code])
+        return counter
+
+    def _tiers(self) -> Metric:
+        counter = self._counter("prefix_cache_hits_by_tier", "Cached tokens, by place.", "tier")
+        for model, total in self._pool.activity.totals.items():
+            for tier in get_args(CacheTier):
+                counter.add_metric([model, tier], total.cached_tokens_by_tier[tier])
+        return counter
+
+    def _http_requests(self) -> Metric:
+        name = f"{self._prefix}http_requests"
+        counter = CounterMetricFamily(name, "HTTP requests that ended.", labels=["route", "status"])
+        for (route, status), count in self._pool.activity.http_requests.items():
+            counter.add_metric([route, str(status)], count)
         return counter
 
     def _speculation(self, statuses: Sequence[ModelStatus]) -> Iterator[Metric]:

@@ -14,6 +14,7 @@ import uvicorn
 
 from foredraft.api.app import create_app
 from foredraft.api.connection import dropping_stalled_clients
+from foredraft.api.counting import CountingMiddleware
 from foredraft.api.logs import configure_logging
 from foredraft.api.services import Services
 from foredraft.api.settings import ServerSettings
@@ -88,6 +89,7 @@ class _Run:
         self._services = services
         self._progress = progress
         self._signals = 0
+        self._closing = False
         self._stopping = asyncio.Event()
 
     async def main(self, listener: socket.socket) -> None:
@@ -102,6 +104,7 @@ class _Run:
         await self._stopping.wait()
         starting.cancel()
         await self._drain()
+        self._closing = True
         await self._services.pool.close()
         http.should_exit = True
         await serving
@@ -110,7 +113,7 @@ class _Run:
 
     def _config(self) -> uvicorn.Config:
         return uvicorn.Config(
-            create_app(self._services),
+            CountingMiddleware(create_app(self._services), self._services.pool.activity),
             http=dropping_stalled_clients(self._services.settings.client_timeout),
             ws="none",
             lifespan="off",
@@ -124,6 +127,8 @@ class _Run:
 
     def _on_signal(self) -> None:
         self._signals += 1
+        if self._closing:
+            self._services.pool.kill()
         self._stopping.set()
 
     async def _start(self, url: str) -> None:
@@ -132,9 +137,10 @@ class _Run:
         try:
             await asyncio.to_thread(self._download)
             # One at a time, since each load measures this machine and fits what memory is left.
-            for name in pool.served:
+            for name in list(pool.served):
                 await pool.load(name)
-                await self._read_template(await pool.open(name))
+                if (model := await pool.open(name)).task == "generate":
+                    await self._read_template(model)
         except Exception:
             self._stopping.set()
             raise
@@ -177,7 +183,7 @@ class _Run:
             _log.info("Draining %d requests for up to %g s; signal again to stop", running(), limit)
         while was_serving and running() and self._signals < 2 and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        _log.info("Stopping")
+        _log.info("Stopping once the models have written their disk caches; signal again to skip")
 
 
 def _url(listener: socket.socket) -> str:

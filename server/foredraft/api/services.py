@@ -5,9 +5,12 @@ from typing import Literal
 
 from starlette.requests import Request
 
+from foredraft.api.counting import count_for_model
 from foredraft.api.settings import ServerSettings
 from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
+from foredraft.contracts.errors import ModelLoadError, NotDownloadedError, OverloadedError
+from foredraft.workers.opening import OpenModel
 from foredraft.workers.pool import ModelPool
 
 
@@ -24,3 +27,20 @@ class Services:
     def of(request: Request) -> "Services":
         services: Services = request.app.state.services
         return services
+
+    async def open_model(self, request: Request, name: str) -> OpenModel:
+        """From here on, an error counts as a failed request of that model."""
+        if self.phase == "draining":
+            raise OverloadedError("The server is shutting down.")
+        name = (await self.pool.recipe(name)).model_name
+        try:
+            model = await self.pool.open(name)
+        except NotDownloadedError:
+            if self.phase == "starting" and name in self.pool.served:
+                raise OverloadedError(f"Model '{name}' is still being downloaded.") from None
+            raise
+        except ModelLoadError:
+            count_for_model(request.scope, name)
+            raise
+        count_for_model(request.scope, name)
+        return model

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from foredraft.contracts.events import CacheTier
 from foredraft.contracts.speculation_stats import SpeculationStats
 
 Outcome = Literal["stop", "length", "cancelled", "error"]
@@ -80,7 +81,7 @@ def gravest(outcomes: Sequence[Outcome]) -> Outcome:
 
 @dataclass
 class ModelTotals:
-    """Since the server started."""
+    """Since the server started. Tokens, drafts and time are added while requests run."""
 
     requests: Counter[Outcome] = field(default_factory=Counter)
     prompt_tokens: int = 0
@@ -92,11 +93,17 @@ class ModelTotals:
     restarts: int = 0
     steps: int = 0
     outside_seconds: float = 0.0
+    cached_tokens_by_tier: Counter[CacheTier] = field(default_factory=Counter)
+    # HTTP requests for this model that ended in an error, by the error's code.
+    failures: Counter[str] = field(default_factory=Counter)
+    load_failures: int = 0
 
 
 class Activity:
     def __init__(self) -> None:
         self.totals: dict[str, ModelTotals] = {}
+        # By route and status.
+        self.http_requests: Counter[tuple[str, int]] = Counter()
         # Oldest first.
         self.recent: deque[RequestSummary] = deque(maxlen=_RECENT_REQUESTS)
         # Each is given a summary, and the seconds between that request's streamed deltas.
@@ -108,14 +115,7 @@ class Activity:
         return self.totals[model]
 
     def record(self, summary: RequestSummary, gaps: Sequence[float] = ()) -> None:
-        totals = self.totals_of(summary.model)
-        totals.requests[summary.outcome] += 1
-        totals.prompt_tokens += summary.prompt_tokens
-        totals.cached_tokens += summary.cached_tokens
-        totals.completion_tokens += summary.completion_tokens
-        totals.decoded_tokens += summary.decoded_tokens
-        totals.decode_seconds += summary.decode_seconds
-        totals.speculation = SpeculationStats.combined((totals.speculation, summary.speculation))
+        self.totals_of(summary.model).requests[summary.outcome] += 1
         self.recent.append(summary)
         for observer in self.observers:
             observer(summary, gaps)

@@ -7,9 +7,11 @@ from itertools import pairwise
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import Delta, Event, Failed, Finished
+from foredraft.contracts.model import ChoiceProgress
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
-from foredraft.workers.activity import RequestSummary, gravest
+from foredraft.workers.activity import ModelTotals, RequestSummary, gravest
+from foredraft.workers.counting import RequestCounter
 
 # Events waiting for one reader. It has no bound, so the model never waits for that reader.
 Inbox = asyncio.Queue[Event]
@@ -23,6 +25,7 @@ class Generation:
         model: str,
         request: GenerationRequest,
         inbox: Inbox,
+        totals: ModelTotals,
         *,
         streamed: bool,
         on_end: Callable[[RequestSummary, Sequence[float]], None],
@@ -40,6 +43,7 @@ class Generation:
         # How many processes it has been sent to.
         self.attempts = 0
         self._inbox = inbox
+        self._counter = RequestCounter(totals)
         self._on_end = on_end
         self._finished: list[Finished] = []
         self._arrivals: list[float] = []
@@ -60,18 +64,23 @@ class Generation:
         self._held_seconds = time.monotonic() - self._created
         self.answered.set()
 
+    def count(self, progress: ChoiceProgress) -> None:
+        self._counter.update(progress)
+
     def deliver(self, event: Event) -> None:
         if self.summary is not None:
             return
         self._inbox.put_nowait(event)
         if isinstance(event, Delta):
-            if self.streamed and event.choice == 0:
+            self._counter.add_tokens(event.choice, len(event.tokens))
+            if self.streamed and event.choice == 0 and event.tokens:
                 self._arrivals.append(time.monotonic())
             return
         if isinstance(event, Failed):
             self.error = event.error
         else:
             self._finished.append(event)
+            self._counter.update(event)
         if self.error is not None or len(self._finished) == self.request.choices:
             self._end()
 
@@ -91,6 +100,7 @@ class Generation:
 
     def _end(self) -> None:
         self.summary = self._summarize()
+        self._counter.update_decode_seconds(self.summary.decode_seconds)
         self.withdraw = None
         self.answered.set()
         self.ended.set()

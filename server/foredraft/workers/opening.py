@@ -1,12 +1,13 @@
 """Opens a model's tokenizer in the server's own process, without putting that process at risk."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from foredraft.catalog.gguf_header import read_header
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import ModelSpec
-from foredraft.contracts.recipe import Recipe
+from foredraft.contracts.recipe import Recipe, Task
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.workers.identity import FileIdentity, identify
 from foredraft.workers.tokenizer_process import run_on_tokenizer
 
 _TRIAL = """
@@ -24,8 +25,10 @@ class OpenModel:
 
     spec: ModelSpec
     vocabulary: LlamaVocabulary
-    # Tells this file from one that later takes its place.
-    stamp: tuple[Path, int, int]
+    # As they were when the vocabulary was read from the first of them.
+    files: tuple[FileIdentity, ...]
+    # The recipe as it was given. The spec's has the GGUF's own defaults laid under it.
+    given: Recipe
 
     @property
     def recipe(self) -> Recipe:
@@ -35,19 +38,39 @@ class OpenModel:
     def name(self) -> str:
         return self.recipe.model_name
 
+    @property
+    def task(self) -> Task:
+        return self.recipe.recipe_options.task
 
-def open_model(spec: ModelSpec, known: list[OpenModel]) -> OpenModel:
+    @property
+    def changed_on_disk(self) -> bool:
+        return any(file.changed for file in self.files)
+
+    @property
+    def overwritten(self) -> bool:
+        return any(file.overwritten for file in self.files)
+
+
+def open_model(spec: ModelSpec, known: list[OpenModel], given: Recipe | None = None) -> OpenModel:
     """Blocks. It shares the vocabulary of a `known` model that has the same file."""
-    read_header(spec.main_path)
-    if spec.draft_path is not None:
-        read_header(spec.draft_path)
-    status = spec.main_path.stat()
-    stamp = (spec.main_path, status.st_size, status.st_mtime_ns)
+    files, given = identify(spec), given or spec.recipe
     for model in known:
-        if model.stamp == stamp:
-            return model if model.spec == spec else OpenModel(spec, model.vocabulary, stamp)
+        if (model.spec, model.files, model.given) == (spec, files, given):
+            return model
+    for file in files:
+        read_header(file.path)
+    for model in known:
+        if model.files[0] == files[0]:
+            return OpenModel(spec, model.vocabulary, files, given)
     run_on_tokenizer(_TRIAL, spec.main_path)
+    _check_unchanged(files[0])
     vocabulary = LlamaVocabulary.open(spec.main_path)
+    _check_unchanged(files[0])
     # These are computed on first use, which would otherwise fall on the event loop.
     _ = vocabulary.pieces, vocabulary.control_tokens
-    return OpenModel(spec, vocabulary, stamp)
+    return OpenModel(spec, vocabulary, files, given)
+
+
+def _check_unchanged(file: FileIdentity) -> None:
+    if file.changed:
+        raise ModelLoadError(f"{file.path} changed while it was being read. Try again.")

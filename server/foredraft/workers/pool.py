@@ -1,7 +1,7 @@
 """The server's models. Use it from the event loop alone."""
 
 import asyncio
-import time
+import contextlib
 from collections.abc import Sequence
 
 from foredraft.catalog.catalog import Catalog
@@ -13,16 +13,16 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.activity import Activity, RequestSummary
+from foredraft.workers.activity import Activity, ModelTotals, RequestSummary
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.opening import OpenModel, open_model
+from foredraft.workers.process import ModelProcess
+from foredraft.workers.room import Room
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.status import ModelStatus
 from foredraft.workers.supervisor import Supervisor
 
 DEFAULT_MODEL = "default"
-
-_ROOM_POLL_SECONDS = 0.1
 
 
 class ModelPool:
@@ -37,10 +37,13 @@ class ModelPool:
         self._catalog = catalog
         self._settings = settings
         self._supervisors: dict[str, Supervisor] = {}
+        self._room = Room(self._supervisors.values(), self.max_loaded_models, settings)
+        # The saved recipe at the time of a load, and the one that was loaded in its place. That
+        # one outlasts a swap and an idle unload, until the saved one changes.
+        self._unsaved: dict[str, tuple[Recipe, Recipe]] = {}
         # Counting tokens needs no weights, so one vocabulary is kept beside the loaded ones.
         self._last_opened: OpenModel | None = None
         self._opening = asyncio.Lock()
-        self._room = asyncio.Lock()
         self._closed = False
 
     @property
@@ -61,44 +64,87 @@ class ModelPool:
         return [supervisor.status() for supervisor in self._supervisors.values()]
 
     async def recipe(self, name: str) -> Recipe:
-        """The settings in force if the model is loaded, and otherwise those saved."""
+        """The settings in force if the model is loaded, and otherwise those of its next load."""
         name = self.canonical(name)
         if model := self._in_use(name):
-            return model.recipe
-        return await asyncio.to_thread(self._find, name)
+            return model.given
+        saved = await asyncio.to_thread(self._find, name)
+        if model := self._in_use(saved.model_name):
+            return model.given
+        saved_then, loaded = self._unsaved.get(saved.model_name, (saved, saved))
+        return loaded if saved_then == saved else saved
 
     async def open(self, name: str) -> OpenModel:
-        """The model's settings and its tokenizer. It loads and downloads nothing."""
+        """The model's settings and its tokenizer. It downloads nothing.
+
+        A loaded model whose file has been written over is loaded again, as its weights changed.
+        """
         recipe = await self.recipe(name)
-        return self._in_use(recipe.model_name) or await self._open(recipe)
+        if (model := self._in_use(recipe.model_name)) is None:
+            return await self._open(recipe)
+        supervisor = self._supervisors[model.name]
+        if supervisor.state != "ready":
+            return await self._refresh(model)
+        if model.overwritten:
+            model = await self._open(recipe)
+            await asyncio.shield(supervisor.replace(model))
+        return model
 
     async def load(self, model: str | Recipe) -> ModelStatus:
-        """Waits until the model is ready. One that is already loaded keeps its settings."""
-        opened = await (self.open(model) if isinstance(model, str) else self._open(model))
+        """Waits until the model is ready.
+
+        One that is already loaded keeps its settings, and is reloaded only if its files changed.
+        """
+        recipe = await self.recipe(model) if isinstance(model, str) else model
+        in_use = self._in_use(recipe.model_name)
+        if in_use and in_use.changed_on_disk and self.status(in_use.name).state == "ready":
+            return await self.replace(in_use.given)
+        opened = in_use or await self._open(recipe)
         supervisor = self._supervisor(opened.name)
         await supervisor.load(opened)
         return supervisor.status()
 
     async def replace(self, recipe: Recipe) -> ModelStatus:
-        """Loads the model with these settings, once its running requests have finished.
+        """Puts these settings into force, in the running process where `needs_reload` allows.
 
-        New requests wait meanwhile. If the load fails this raises, and the old settings serve them.
+        Otherwise running requests finish first, and new ones wait. If the load fails this raises,
+        and the old settings serve them.
         """
         opened = await self._open(recipe)
         supervisor = self._supervisor(opened.name)
         # Left half done, a change would strand the requests that wait for it.
         await asyncio.shield(supervisor.replace(opened))
-        return supervisor.status()
+        status = supervisor.status()
+        with contextlib.suppress(UnknownModelError):
+            self._unsaved[opened.name] = await asyncio.to_thread(self._find, opened.name), recipe
+        return status
+
+    async def trial(self, recipe: Recipe) -> None:
+        """Raises unless the recipe loads beside the loaded models. It changes no status."""
+        opened = await self._open_files(recipe)
+        process = ModelProcess(opened.spec, self._settings, ModelTotals(), lambda *_: None)
+        await process.start()
+        await process.stop()
 
     async def unload(self, name: str) -> bool:
         """Lets running requests finish first. False if the model was not loaded."""
-        supervisor = self._supervisors.get(self.canonical(name))
+        name = self.canonical(name)
+        self._unsaved.pop(name, None)
+        supervisor = self._supervisors.get(name)
         if supervisor is None or supervisor.state == "unloaded":
             return False
-        if self._last_opened is not None and self._last_opened.name == supervisor.name:
+        if self._last_opened is not None and self._last_opened.name == name:
             self._last_opened = None
         await asyncio.shield(supervisor.unload())
         return True
+
+    async def forget(self, name: str) -> None:
+        """Unloads a model that is being removed, and drops its status and its totals."""
+        name = self.canonical(name)
+        await self.unload(name)
+        self.served.pop(name, None)
+        if name in self._supervisors and self._supervisors[name].idle:
+            del self._supervisors[name], self.activity.totals[name]
 
     def check_queue(self, name: str, arriving: int) -> None:
         supervisor = self._supervisors.get(name)
@@ -113,18 +159,26 @@ class ModelPool:
     ) -> Generation:
         """Queues the request, loading the model if need be. Its events arrive in `inbox`."""
         self.check_queue(model.name, 1)
-        supervisor = self._supervisor(model.name)
-        generation = Generation(model.name, request, inbox, streamed=streamed, on_end=self._record)
+        supervisor, totals = self._supervisor(model.name), self.activity.totals_of(model.name)
+        generation = Generation(
+            model.name, request, inbox, totals, streamed=streamed, on_end=self._record
+        )
         supervisor.submit(model, generation)
         return generation
 
     async def close(self) -> None:
+        """Fails every request at once, and waits while the models write their disk caches."""
         self._closed = True
         error = OverloadedError("The server shut down before the answer was whole.")
         await asyncio.gather(*(each.close(error) for each in self._supervisors.values()))
 
+    def kill(self) -> None:
+        """Cuts `close` short."""
+        for supervisor in self._supervisors.values():
+            supervisor.kill()
+
     def _record(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
-        self._supervisors[summary.model].last_used = time.time()
+        self._supervisors[summary.model].touch()
         self.activity.record(summary, gaps)
 
     def _in_use(self, name: str) -> OpenModel | None:
@@ -139,42 +193,46 @@ class ModelPool:
             raise
 
     async def _open(self, recipe: Recipe) -> OpenModel:
-        async with self._opening:
-            held = [self._last_opened, *(each.model for each in self._supervisors.values())]
-            known = [model for model in held if model is not None]
-            self._last_opened = await asyncio.to_thread(self._open_files, recipe, known)
-            return self._last_opened
+        """A file that cannot be opened counts as a failed load."""
+        try:
+            return await self._open_files(recipe)
+        except ModelLoadError as error:
+            supervisor = self._supervisor(recipe.model_name)
+            self.activity.totals_of(supervisor.name).load_failures += 1
+            if supervisor.model is None and supervisor.idle:
+                supervisor.give_up(error)
+            raise
 
-    def _open_files(self, recipe: Recipe, known: list[OpenModel]) -> OpenModel:
-        spec = self._catalog.locate(recipe)
-        if spec is None:
+    async def _refresh(self, model: OpenModel) -> OpenModel:
+        """The same settings, with the files that have those names now."""
+        if not model.changed_on_disk:
+            return model
+        try:
+            return await self._open_files(model.given)
+        except NotDownloadedError:
+            gone = next((file for file in model.files if not file.path.exists()), model.files[0])
+            raise ModelLoadError(f"Cannot read {gone.path}: it no longer exists.") from None
+
+    async def _open_files(self, recipe: Recipe) -> OpenModel:
+        def locate_and_open(known: list[OpenModel]) -> OpenModel:
+            if spec := self._catalog.locate(recipe):
+                return open_model(spec, known, recipe)
             name = recipe.model_name
             raise NotDownloadedError(
                 f"Model '{name}' is not downloaded. Run `foredraft pull {name}`, or use /v1/pull."
             )
-        return open_model(spec, known)
+
+        async with self._opening:
+            held = [self._last_opened, *(each.model for each in self._supervisors.values())]
+            self._last_opened = await asyncio.to_thread(locate_and_open, list(filter(None, held)))
+            return self._last_opened
 
     def _supervisor(self, name: str) -> Supervisor:
         if self._closed:
             raise OverloadedError("The server is shutting down.")
         if name not in self._supervisors:
             totals = self.activity.totals_of(name)
-            self._supervisors[name] = Supervisor(name, self._settings, totals, self._make_room)
+            self._supervisors[name] = Supervisor(
+                name, self._settings, totals, self._room.make, self._refresh
+            )
         return self._supervisors[name]
-
-    async def _make_room(self, newcomer: Supervisor) -> None:
-        deadline = time.monotonic() + self._settings.load_seconds
-        full = f"All {self.max_loaded_models} loaded models (--max-loaded-models) are busy."
-        async with self._room:
-            while True:
-                loaded = [each for each in self._supervisors.values() if each.has_room]
-                if len(loaded) < self.max_loaded_models:
-                    newcomer.has_room = True
-                    return
-                if idle := [each for each in loaded if each.idle]:
-                    await self.unload(min(idle, key=lambda each: each.last_used).name)
-                elif time.monotonic() > deadline:
-                    raise ModelLoadError(full)
-                else:
-                    newcomer.reason = f"{full} Waiting for one of them to become idle."
-                    await asyncio.sleep(_ROOM_POLL_SECONDS)

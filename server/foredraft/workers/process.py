@@ -2,21 +2,14 @@
 
 import asyncio
 import logging
-import os
-import socket
-import subprocess
-import sys
-import threading
-import time
-from collections import deque
 from collections.abc import Callable
-from typing import IO, cast
+from typing import cast
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
 from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
 from foredraft.workers.activity import ModelTotals
-from foredraft.workers.exit_causes import describe_exit
 from foredraft.workers.generation import Generation
+from foredraft.workers.launching import Child, child_environment
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
@@ -25,24 +18,21 @@ from foredraft.workers.messages import (
     FrameReader,
     Ready,
     ReportItem,
+    Shutdown,
     Start,
     Submit,
     frame,
     unpack,
 )
-from foredraft.workers.settings import SINGLE_THREADED_BLAS, PoolSettings
+from foredraft.workers.patience import wait_patiently
+from foredraft.workers.settings import PoolSettings
+
+__all__ = ["ModelProcess", "child_environment"]
 
 _log = logging.getLogger("foredraft.model")
 
-
-def child_environment() -> dict[str, str]:
-    # The child finds modules where this process does, and never in the working folder.
-    search_path = os.pathsep.join(entry for entry in sys.path if entry)
-    environment = {**SINGLE_THREADED_BLAS, **os.environ, "PYTHONPATH": search_path}
-    environment.pop("FOREDRAFT_API_KEY", None)
-    # On an abort ggml would attach a debugger for a backtrace, which delays the restart.
-    environment.setdefault("GGML_NO_BACKTRACE", "1")
-    return environment
+# A process that answers no cancellation in this time is in no state to save anything.
+_LAST_STEP_SECONDS = 12.0
 
 
 class ModelProcess(asyncio.Protocol):
@@ -58,51 +48,48 @@ class ModelProcess(asyncio.Protocol):
         totals: ModelTotals,
         on_exit: Callable[[str, list[Generation]], None],
     ) -> None:
+        self.spec = spec
         self.info: EngineInfo | None = None
         self.load = EngineLoad()
         self.generations: dict[str, Generation] = {}
-        self._spec = spec
         self._name = spec.recipe.model_name
         self._settings = settings
         self._totals = totals
         self._on_exit = on_exit
         self._reader = FrameReader()
-        self._output: deque[str] = deque(maxlen=40)
         self._loaded_or_gone = asyncio.Event()
         self._disconnected = asyncio.Event()
         self._idle = asyncio.Event()
         self._idle.set()
-        self._last_heard = 0.0
+        self._reads = 0
         self._stopped = False
         self._cause: ForedraftError | None = None
 
     @property
     def pid(self) -> int:
-        return self._popen.pid
+        return self._child.pid
 
     async def start(self) -> None:
         """Returns once the model has loaded. If it raises, the process is gone."""
-        ours = self._spawn()
+        settings, self._child = self._settings, Child(self._name)
         self._watcher = asyncio.create_task(self._watch())
         try:
-            async with asyncio.timeout(self._settings.load_seconds):
-                await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=ours)
-                level = _log.getEffectiveLevel()
-                self._send(Start(self._spec, self._settings.engine_factory, level))
-                await self._loaded_or_gone.wait()
-        except TimeoutError:
-            limit = f"{self._settings.load_seconds:g} s (--load-timeout)"
-            await self.stop(ModelLoadError(f"Model '{self._name}' did not load within {limit}."))
+            loop = asyncio.get_running_loop()
+            await loop.create_connection(lambda: self, sock=self._child.socket)
+            factory = settings.factory_for(self.spec.recipe)
+            self._send(Start(self.spec, factory, _log.getEffectiveLevel()))
+            in_time = await wait_patiently(self._loaded_or_gone, settings.load_seconds)
         except BaseException:
             await self.stop()
             raise
+        if not in_time:
+            limit = f"{settings.load_seconds:g} s (--load-timeout)"
+            await self.stop(ModelLoadError(f"Model '{self._name}' did not load within {limit}."))
         if self._cause is not None:
             raise ModelLoadError(str(self._cause))
 
     def submit(self, generation: Generation) -> None:
-        if not self.generations:
-            self._last_heard = time.monotonic()
-            self._idle.clear()
+        self._idle.clear()
         self.generations[generation.request.id] = generation
         generation.withdraw = self._withdraw
         generation.attempts += 1
@@ -111,11 +98,36 @@ class ModelProcess(asyncio.Protocol):
     async def drain(self) -> None:
         await self._idle.wait()
 
+    async def shut_down(self, error: ForedraftError | None = None) -> None:
+        """Gives the process bounded time to write its disk cache. Requests fail with `error`."""
+        if self._stopped:
+            await asyncio.shield(self._watcher)
+            return
+        self._stopped = True
+        error = error or self._unloaded()
+        for generation in list(self.generations.values()):
+            generation.cancel()
+            generation.fail(error)
+        limit = self._settings.flush_seconds
+        try:
+            if await wait_patiently(self._idle, min(limit, _LAST_STEP_SECONDS)):
+                self._send(Shutdown())
+                if not await wait_patiently(self._disconnected, limit):
+                    _log.warning(
+                        "%s did not finish writing its disk cache in %g s (--flush-timeout)",
+                        self._name, limit,
+                    )  # fmt: skip
+        finally:
+            await self.stop(error)
+
     async def stop(self, error: ForedraftError | None = None) -> None:
         """Ends the process at once. Requests that it still holds fail with `error`."""
-        self._stopped = True
-        self._kill(error or ModelFailedError(f"Model '{self._name}' was unloaded."))
+        self.kill(error)
         await asyncio.shield(self._watcher)
+
+    def kill(self, error: ForedraftError | None = None) -> None:
+        self._stopped = True
+        self._kill(error or self._unloaded())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -124,7 +136,7 @@ class ModelProcess(asyncio.Protocol):
         self._disconnected.set()
 
     def data_received(self, data: bytes) -> None:
-        self._last_heard = time.monotonic()
+        self._reads += 1
         for report in self._reader.feed(data):
             if isinstance(report, list):
                 for item in report:
@@ -143,6 +155,9 @@ class ModelProcess(asyncio.Protocol):
             self._totals.steps += item.steps - self.load.steps
             self._totals.outside_seconds += item.outside_seconds - self.load.outside_seconds
             self.load = item
+            for progress in item.progress:
+                if generation := self.generations.get(progress.request_id):
+                    generation.count(progress)
         elif generation := self.generations.get(item.request_id):
             if isinstance(item, Accepted):
                 generation.accept()
@@ -160,62 +175,24 @@ class ModelProcess(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(frame(command))
 
-    def _spawn(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        try:
-            # Linux ties the child's life to the thread that starts it, so this stays on the loop.
-            self._popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", "foredraft.workers.child", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                env=child_environment(),
-                # Ctrl-C must reach the server alone, which lets running requests finish.
-                process_group=0,
-            )
-        except OSError as error:
-            ours.close()
-            raise ModelLoadError(f"Cannot start a process for '{self._name}': {error}") from error
-        finally:
-            theirs.close()
-        self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._relay.start()
-        return ours
-
-    def _relay_output(self) -> None:
-        levels = logging.getLevelNamesMapping()
-        with cast(IO[bytes], self._popen.stdout) as output:
-            for raw in output:
-                line = raw.decode(errors="replace").rstrip()
-                prefix, _, message = line.partition("\t")
-                level, text = (levels[prefix], message) if prefix in levels else (None, line)
-                if not text:
-                    continue
-                if level is None or level >= logging.ERROR:
-                    self._output.append(text[:400])
-                _log.log(level or logging.WARNING, "%s: %s", self._name, text)
+    def _unloaded(self) -> ForedraftError:
+        return ModelFailedError(f"Model '{self._name}' was unloaded.")
 
     def _kill(self, cause: ForedraftError) -> None:
         self._cause = self._cause or cause
-        self._popen.kill()
+        self._child.kill()
         self._disconnected.set()
 
-    def _reap(self) -> int:
-        try:
-            # A dying process closes its socket a moment before it has an exit status.
-            self._popen.wait(5)
-        except subprocess.TimeoutExpired:
-            self._popen.kill()
-        status = self._popen.wait()
-        cast(IO[bytes], self._popen.stdin).close()
-        self._relay.join(2)
-        return status
-
     async def _watch(self) -> None:
-        await self._wait_for_death_or_hang()
-        status = await asyncio.to_thread(self._reap)
-        ending = describe_exit(status, list(self._output))
+        limit = self._settings.hang_seconds
+        if not await wait_patiently(self._disconnected, limit, self._progress):
+            self._kill(
+                ModelFailedError(
+                    f"Model '{self._name}' hung: it made no progress in {limit:g} s "
+                    "(--hang-timeout), so its process was killed."
+                )
+            )
+        ending = await asyncio.to_thread(self._child.reap)
         self._cause = self._cause or ModelFailedError(
             f"The process of model '{self._name}' {ending}"
         )
@@ -229,16 +206,6 @@ class ModelProcess(asyncio.Protocol):
         self._idle.set()
         self._loaded_or_gone.set()
 
-    async def _wait_for_death_or_hang(self) -> None:
-        limit = self._settings.hang_seconds
-        while not self._disconnected.is_set():
-            try:
-                await asyncio.wait_for(self._disconnected.wait(), limit / 4)
-            except TimeoutError:
-                if self.generations and time.monotonic() - self._last_heard > limit:
-                    self._kill(
-                        ModelFailedError(
-                            f"Model '{self._name}' hung: it finished no step in {limit:g} s "
-                            "(--hang-timeout), so its process was killed."
-                        )
-                    )
+    def _progress(self) -> object:
+        """A process with nothing to do is never hung."""
+        return self._reads if self.generations else object()

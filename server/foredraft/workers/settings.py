@@ -1,8 +1,14 @@
 """How the pool runs its models."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    # The command line imports this module, and pydantic would slow every command down.
+    from foredraft.contracts.recipe import Recipe
 
 DEFAULT_ENGINE_FACTORY = "foredraft.engine.loading:load_engine"
+POOLING_ENGINE_FACTORY = "foredraft.pooling.loading:load_pooling_engine"
 
 # numpy's BLAS would start a thread for each core, and they would spin against llama.cpp's.
 # OMP_NUM_THREADS is left alone, since llama.cpp's own threads may be OpenMP's.
@@ -13,6 +19,7 @@ SINGLE_THREADED_BLAS = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 class PoolSettings:
     # "module:function", imported in each model's process and called with its `ModelSpec`.
     engine_factory: str = DEFAULT_ENGINE_FACTORY
+    # For each task: generating, embedding and reranking.
     max_loaded_models: int = 2
     # Requests that one model holds at once, running or waiting.
     max_queue: int = 128
@@ -21,3 +28,11 @@ class PoolSettings:
     # The wait before a restart doubles from the first of these to the second.
     first_backoff_seconds: float = 0.5
     longest_backoff_seconds: float = 60.0
+    # How long a process that is told to exit may take to write its disk cache.
+    flush_seconds: float = 60.0
+    # A busy model keeps its place for this long, or for as long as its load took.
+    turn_seconds: float = 5.0
+
+    def factory_for(self, recipe: "Recipe") -> str:
+        generates = recipe.recipe_options.task == "generate"
+        return self.engine_factory if generates else POOLING_ENGINE_FACTORY

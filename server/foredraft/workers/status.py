@@ -1,10 +1,14 @@
 """How a model is doing, for the API, the UI and the gauges."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
+from foredraft import platform
 from foredraft.contracts.model import EngineInfo, EngineLoad
-from foredraft.contracts.recipe import Recipe
+from foredraft.contracts.recipe import Recipe, Task
+
+_log = logging.getLogger("foredraft.pool")
 
 ModelState = Literal["unloaded", "loading", "ready", "unloading", "restarting", "failed"]
 
@@ -24,8 +28,14 @@ class ModelStatus:
     # Requests running or waiting, those that wait for the load included.
     requests: int = 0
     restarts: int = 0
-    # Seconds since the epoch.
+    # Both in seconds since the epoch.
     last_used: float | None = None
+    failed_at: float | None = None
+    task: Task | None = None
+
+    @property
+    def resident_bytes(self) -> int:
+        return platform.resident_bytes(self.pid) if self.pid else 0
 
     @property
     def running(self) -> int:
@@ -34,3 +44,16 @@ class ModelStatus:
     @property
     def waiting(self) -> int:
         return max(0, self.requests - self.running)
+
+
+def announce(status: ModelStatus, seconds: float) -> None:
+    """Logs what a load settled on."""
+    assert status.info is not None
+    info = status.info
+    _log.info(
+        "Loaded %s in %.1f s: context %d, device %s, threads %d, kernels %s, drafters %s",
+        status.name, seconds, info.context_size, info.device, info.threads, info.kernels,
+        "+".join(info.drafters) or "none",
+    )  # fmt: skip
+    for sentence in info.degraded:
+        _log.warning("%s: %s", status.name, sentence)

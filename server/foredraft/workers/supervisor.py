@@ -1,6 +1,7 @@
 """One model's life: loading, serving, restarting after a crash, replacing and unloading."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,14 +13,20 @@ from foredraft.contracts.errors import (
     OverloadedError,
 )
 from foredraft.contracts.model import EngineLoad
+from foredraft.contracts.recipe import Task
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
 from foredraft.workers.opening import OpenModel
+from foredraft.workers.preflight import check_before_loading
 from foredraft.workers.process import ModelProcess
+from foredraft.workers.reloading import needs_reload
 from foredraft.workers.settings import PoolSettings
-from foredraft.workers.status import ModelState, ModelStatus
+from foredraft.workers.status import ModelState, ModelStatus, announce
+from foredraft.workers.waiting import Waiting
 
 _log = logging.getLogger("foredraft.pool")
+
+Undo = Callable[[], None] | None
 
 
 class Supervisor:
@@ -30,34 +37,48 @@ class Supervisor:
         name: str,
         settings: PoolSettings,
         totals: ModelTotals,
-        make_room: Callable[["Supervisor"], Awaitable[None]],
+        make_room: Callable[["Supervisor", OpenModel], Awaitable[Undo]],
+        refresh: Callable[[OpenModel], Awaitable[OpenModel]],
     ) -> None:
         self.name = name
         self.state: ModelState = "unloaded"
         self.reason: str | None = None
         # None while the model is unloaded or has failed, so that its vocabulary is freed.
         self.model: OpenModel | None = None
-        # Whether it counts against the limit on loaded models.
-        self.has_room = False
+        # The task whose limit on loaded models it counts against.
+        self.place: Task | None = None
         self.last_used = time.time()
+        # On the monotonic clock: until then it is not unloaded for another while it is busy.
+        self.turn_ends = float("inf")
         self._settings = settings
         self._totals = totals
         self._make_room = make_room
+        self._refresh = refresh
         self._process: ModelProcess | None = None
-        self._held: dict[Generation, OpenModel] = {}
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiting = Waiting()
+        self._holding = self._closed = False
         self._transition = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._undo_eviction: Undo = None
         self._ready_at = 0.0
         self._backoff = settings.first_backoff_seconds
+        self._failed_at: float | None = None
+        # The files and recipe whose load failed after another model had made way, and why.
+        self._wasted_eviction: tuple[object, str] = (None, "")
 
     @property
     def requests(self) -> int:
-        return len(self._held) + (len(self._process.generations) if self._process else 0)
+        running = len(self._process.generations) if self._process else 0
+        return running + len(self._waiting.requests)
+
+    @property
+    def drained(self) -> bool:
+        return not (self._transition.locked() or (self._process and self._process.generations))
 
     @property
     def idle(self) -> bool:
-        return not (self.requests or self._waiters or self._transition.locked())
+        return self.drained and not self._waiting
 
     def status(self) -> ModelStatus:
         process = self._process
@@ -65,35 +86,64 @@ class Supervisor:
             name=self.name,
             state=self.state,
             reason=self.reason,
-            recipe=self.model.recipe if self.model else None,
+            recipe=self.model.given if self.model else None,
             info=process.info if process else None,
             pid=process.pid if process else None,
             load=process.load if process else EngineLoad(),
             requests=self.requests,
             restarts=self._totals.restarts,
             last_used=self.last_used,
+            task=self.model.task if self.model else None,
+            failed_at=self._failed_at if self.state == "failed" else None,
         )
 
     def submit(self, model: OpenModel, generation: Generation) -> None:
         self.last_used = time.time()
-        if self.state == "ready":
+        if self.state == "ready" and not self._holding:
             self._hand_over(model, generation)
             return
-        self._hold(model, generation)
-        self._load_soon(model)
+        self._waiting.add_request(model, generation)
+        if self.state != "ready":
+            self._load_soon(model)
 
     async def load(self, model: OpenModel) -> None:
-        self.last_used = time.time()
+        self.touch()
         if self.state != "ready":
-            waiter = asyncio.get_running_loop().create_future()
-            self._waiters.append(waiter)
+            loaded = self._waiting.add_load()
             self._load_soon(model)
-            await waiter
+            await loaded
+
+    def touch(self) -> None:
+        """The model was used, so its idle time starts again."""
+        self.last_used = time.time()
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        if self.model and (seconds := self.model.recipe.recipe_options.idle_unload_seconds):
+            self._idle_timer = asyncio.get_running_loop().call_later(seconds, self._unload_if_idle)
+
+    async def check(self, model: OpenModel) -> None:
+        """Raises if loading the model is sure to fail, or has just failed as it is."""
+        attempt, reason = self._wasted_eviction
+        since = time.time() - (self._failed_at or 0)
+        if attempt == (model.files, model.given) and since < self._settings.longest_backoff_seconds:
+            raise _FailedAgainError(reason)
+        factory = self._settings.factory_for(model.recipe)
+        await asyncio.to_thread(check_before_loading, model.spec, factory)
 
     async def replace(self, model: OpenModel) -> None:
         """The old process ends first: beside it, the new one would be fitted to less memory."""
+        if self._adopt(model):
+            return
+        if self.state == "ready":
+            try:
+                await self.check(model)
+            except ModelLoadError:
+                self._totals.load_failures += 1
+                raise
         self._cancel_tasks()
         async with self._transition:
+            if self._adopt(model):
+                return
             previous = self.model
             self.state, self.reason = "loading", "Waiting for running requests to finish."
             await self._retire()
@@ -101,30 +151,78 @@ class Supervisor:
             if error is None:
                 return
             if previous is None or await self._attempt(previous) is not None:
-                self._give_up(error)
+                self.give_up(error)
             raise error
 
     async def unload(self) -> None:
+        self._waiting.fail(OverloadedError(f"Model '{self.name}' was unloaded as it was loading."))
+        await self.make_way()
+
+    async def make_way(self) -> None:
+        """Unloads once running requests have ended. Those that wait then load it again."""
         self._cancel_tasks()
-        self._release(OverloadedError(f"Model '{self.name}' was unloaded while it was loading."))
         async with self._transition:
-            self.state, self.reason = "unloading", None
+            model, self.state, self.reason = self.model, "unloading", None
             try:
                 await self._retire()
             finally:
-                self.state, self.model, self.has_room = "unloaded", None, False
+                self.state, self.model, self.place, self._holding = "unloaded", None, None, False
         _log.info("Unloaded %s", self.name)
+        if self._waiting and model is not None:
+            self.bring_back(model)
+
+    def bring_back(self, model: OpenModel) -> None:
+        if self.state == "unloaded":
+            self._load_soon(model)
+
+    def hold_new_requests(self, holding: bool) -> None:
+        self._holding = holding
+        if not holding and self.state == "ready":
+            self._waiting.release(self._hand_over)
+
+    def give_up(self, error: ForedraftError) -> None:
+        self.state, self.reason, self.model, self.place = "failed", str(error), None, None
+        if not isinstance(error, _FailedAgainError):
+            self._failed_at = time.time()
+        self._waiting.fail(error)
+        undo, self._undo_eviction = self._undo_eviction, None
+        if undo is not None:
+            undo()
 
     async def close(self, error: ForedraftError) -> None:
-        """Ends every request with `error`, without waiting for any."""
+        """Ends every request with `error` at once, and then waits for the disk cache."""
         tasks = self._cancel_tasks()
-        self._release(error)
-        self.state = "unloaded"
+        self._waiting.fail(error)
+        self.state, self._closed = "unloaded", True
         if self._process is not None:
-            await self._process.stop(error)
+            await self._process.shut_down(error)
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def kill(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+
+    def _adopt(self, model: OpenModel) -> bool:
+        """Puts new settings into force in the running process, if it can take them."""
+        old, info = self.model, self._process.info if self._process else None
+        if self.state != "ready" or old is None or old.files != model.files:
+            return False
+        bounds_moved = old.recipe.speculative_config != model.recipe.speculative_config
+        if needs_reload(old.recipe, model.recipe) or (bounds_moved and info and info.static_shapes):
+            return False
+        self.model = model
+        self.touch()
+        return True
+
+    def _unload_if_idle(self) -> None:
+        if self.idle and self.state in ("ready", "restarting"):
+            _log.info("%s has been idle for its idle_unload_seconds", self.name)
+            # It is not among the tasks that a load or an unload cancels.
+            self._unloading = asyncio.create_task(self.make_way())
+
     def _load_soon(self, model: OpenModel) -> None:
+        if self._closed:
+            return
         if self.model is None:
             self.state, self.reason, self.model = "loading", None, model
         if all(task.done() for task in self._tasks):
@@ -136,44 +234,48 @@ class Supervisor:
             if self.state in ("ready", "failed"):
                 return
             if error := await self._attempt(model):
-                self._give_up(error)
+                self.give_up(error)
 
     async def _attempt(
         self, model: OpenModel, state: ModelState = "loading"
     ) -> ForedraftError | None:
-        self.state, self.model = state, model
-        process = ModelProcess(model.spec, self._settings, self._totals, self._restart_soon)
+        if self._closed:
+            return OverloadedError("The server is shutting down.")
+        self.state, self.model, self.turn_ends = state, model, float("inf")
         try:
-            if not self.has_room:
-                await self._make_room(self)
+            if self.place != model.task:
+                self.place = None
+                self._undo_eviction = await self._make_room(self, model)
             if state == "loading":
                 self.reason = None
             _log.info("Loading %s", self.name)
             began = time.monotonic()
-            await process.start()
+            process = await self._start(model)
         except ForedraftError as error:
             _log.error("Cannot load %s: %s", self.name, error)
+            self._totals.load_failures += 1
+            self.turn_ends = 0.0
+            if self._undo_eviction is not None:
+                self._wasted_eviction = (model.files, model.given), str(error)
             return error
-        self._process, self.state, self.reason = process, "ready", None
+        self._process, self.state, self.reason, self._undo_eviction = process, "ready", None, None
         self._ready_at = time.monotonic()
-        self._announce(process, self._ready_at - began)
-        self._release(None)
+        self.turn_ends = self._ready_at + max(self._settings.turn_seconds, self._ready_at - began)
+        announce(self.status(), self._ready_at - began)
+        self.touch()
+        self._waiting.release(self._hand_over)
         return None
 
-    def _announce(self, process: ModelProcess, seconds: float) -> None:
-        assert process.info is not None
-        info = process.info
-        _log.info(
-            "Loaded %s in %.1f s: context %d, device %s, threads %d, kernels %s, drafters %s",
-            self.name, seconds, info.context_size, info.device, info.threads, info.kernels,
-            "+".join(info.drafters) or "none",
-        )  # fmt: skip
-        for sentence in info.degraded:
-            _log.warning("%s: %s", self.name, sentence)
-
-    def _give_up(self, error: ForedraftError) -> None:
-        self.state, self.reason, self.model, self.has_room = "failed", str(error), None, False
-        self._release(error)
+    async def _start(self, model: OpenModel) -> ModelProcess:
+        """The process has the very files whose tokenizer `self.model` has."""
+        for _ in range(3):
+            model = self.model = await self._refresh(model)
+            process = ModelProcess(model.spec, self._settings, self._totals, self._restart_soon)
+            await process.start()
+            if not model.changed_on_disk:
+                return process
+            await process.stop()
+        raise ModelLoadError(f"The files of model '{self.name}' keep changing while it loads.")
 
     def _restart_soon(self, cause: str, unread: list[Generation]) -> None:
         _log.error("%s", cause)
@@ -182,7 +284,7 @@ class Supervisor:
                 generation.fail(ModelFailedError(cause))
             return
         for generation in unread:
-            self._hold(self.model, generation)
+            self._waiting.add_request(self.model, generation)
         if time.monotonic() - self._ready_at > self._settings.longest_backoff_seconds:
             self._backoff = self._settings.first_backoff_seconds
         self._process, self.state, self.reason = None, "restarting", cause
@@ -197,48 +299,29 @@ class Supervisor:
             async with self._transition:
                 if error := await self._attempt(self.model, "restarting"):
                     self.reason = str(error)
-                    self._release(error)
+                    self._waiting.fail(error)
 
     async def _retire(self) -> None:
         if (process := self._process) is None:
             return
         try:
             await process.drain()
+            await process.shut_down()
         finally:
             self._process = None
             await process.stop()
 
-    def _release(self, error: ForedraftError | None) -> None:
-        held, self._held = self._held, {}
-        waiters, self._waiters = self._waiters, []
-        for generation, model in held.items():
-            if error is None:
-                self._hand_over(model, generation)
-            else:
-                generation.fail(error)
-        for waiter in waiters:
-            if waiter.done():
-                continue
-            if error is None:
-                waiter.set_result(None)
-            else:
-                waiter.set_exception(ModelLoadError(str(error)))
-
     def _hand_over(self, tokenized_for: OpenModel, generation: Generation) -> None:
         assert self._process is not None and self.model is not None
-        if tokenized_for.stamp == self.model.stamp:
-            self._process.submit(generation)
-        else:
+        if tokenized_for.files[0] != self.model.files[0]:
             message = f"The file of model '{self.name}' changed meanwhile. Send the request again."
             generation.fail(OverloadedError(message))
-
-    def _hold(self, model: OpenModel, generation: Generation) -> None:
-        self._held[generation] = model
-        generation.withdraw = self._withdraw
-
-    def _withdraw(self, generation: Generation) -> None:
-        del self._held[generation]
-        generation.end_unstarted()
+            return
+        in_force = self.model.recipe.speculative_config
+        loaded = self._process.spec.recipe.speculative_config
+        if generation.request.speculation is None and in_force != loaded:
+            generation.request = dataclasses.replace(generation.request, speculation=in_force)
+        self._process.submit(generation)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         self._tasks = [task for task in self._tasks if not task.done()]
@@ -249,3 +332,7 @@ class Supervisor:
         for task in tasks:
             task.cancel()
         return tasks
+
+
+class _FailedAgainError(ModelLoadError):
+    """The last load's error, given again without a try."""

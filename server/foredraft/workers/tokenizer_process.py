@@ -6,7 +6,7 @@ from pathlib import Path
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.workers.exit_causes import describe_exit
-from foredraft.workers.process import child_environment
+from foredraft.workers.launching import child_environment
 
 _SECONDS = 300
 
