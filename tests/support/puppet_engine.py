@@ -3,7 +3,8 @@
 A prompt's `<<text>>` is the reply, written one token a step; with `[describe]` the reply is the
 engine's request as JSON. The cues `[slow]`, `[endless]`, `[hang]`, `[abort]`, `[raise]`, `[refuse]`
 and `[poison]` may stand anywhere in it. A recipe's labels are cues for the load: `refuse`, `abort`,
-`degraded`, and `gate`, which waits for a file `gate` in the home.
+`degraded`, `unfit`, which `check_spec` refuses, and `gate`, which waits for a file `gate` in the
+home.
 """
 
 import codecs
@@ -28,6 +29,11 @@ def _abort():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     print("ggml.c:1: GGML_ASSERT(strings_attached) failed", file=sys.stderr, flush=True)
     os.abort()
+
+
+def check_spec(spec):
+    if "unfit" in spec.recipe.labels:
+        raise ModelLoadError("The puppet is unfit.")
 
 
 class PuppetEngine:

@@ -1,92 +1,14 @@
 import asyncio
-import functools
-import itertools
+import json
+import socket
 
 import psutil
 import pytest
-import uvloop
 
-from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError, OverloadedError
-from foredraft.contracts.events import Delta
-from foredraft.contracts.model import ModelSpec
-from foredraft.contracts.recipe import Recipe, RecipeOptions
-from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.generation import Inbox
-from foredraft.workers.opening import open_model
-from foredraft.workers.pool import ModelPool
-from foredraft.workers.settings import PoolSettings
-from tests.support.server import PATIENCE, PUPPET_ENGINE, write_recipe
-
-_IDS = map(str, itertools.count())
-
-
-def on_a_loop(test):
-    """Runs an async test, closes its pools, and checks that they leave no process behind."""
-
-    @functools.wraps(test)
-    def run(**fixtures):
-        async def main():
-            before = psutil.Process().children()
-            try:
-                await asyncio.wait_for(test(**fixtures), PATIENCE)
-            finally:
-                await asyncio.gather(*(pool.close() for pool in fixtures["new_pool"].made))
-            assert set(psutil.Process().children()) <= set(before)
-
-        uvloop.run(main())
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def opened(small_model):
-    recipe = Recipe(model_name="opened", checkpoints={"main": str(small_model)})
-    return open_model(ModelSpec(recipe, small_model), [])
-
-
-@pytest.fixture
-def new_pool(tmp_path, small_model, opened):
-    for name in "abc":
-        write_recipe(tmp_path / "recipes", name, small_model)
-    for cue in ("refuse", "abort", "gate"):
-        write_recipe(tmp_path / "recipes", cue, small_model, labels=[cue])
-
-    def make(**settings):
-        settings = {"first_backoff_seconds": 0.01, **settings}
-        pool = ModelPool(Catalog(tmp_path), PoolSettings(PUPPET_ENGINE, **settings))
-        # Reading the vocabulary again for each test would double their time.
-        pool._last_opened = opened
-        make.made.append(pool)
-        return pool
-
-    make.made = []
-    return make
-
-
-async def ask(pool, name, text, **fields):
-    model, inbox = await pool.open(name), Inbox()
-    request = GenerationRequest(next(_IDS), tuple(model.vocabulary.encode(text)), **fields)
-    return pool.generate(model, request, inbox, streamed=True), inbox
-
-
-async def answer(asked):
-    generation, inbox = asked
-    text = ""
-    while isinstance(event := await inbox.get(), Delta):
-        text += event.text
-    if generation.error:
-        raise generation.error
-    return text
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
-
-
-def states(pool):
-    return {status.name: status.state for status in pool.statuses()}
+from foredraft.contracts.recipe import RecipeOptions, SamplingConfig, SpeculativeConfig
+from tests.support.server import write_recipe
+from tests.workers.pools import answer, ask, on_a_loop, states, until
 
 
 @on_a_loop
@@ -193,17 +115,85 @@ async def test_settings_that_fail_to_load_leave_the_old_ones_serving(new_pool):
 
 
 @on_a_loop
-async def test_the_least_recently_used_idle_model_makes_room_and_a_busy_one_never(new_pool):
-    pool = new_pool(max_loaded_models=2)
-    await asyncio.gather(pool.load("a"), pool.load("b"))
-    await answer(await ask(pool, "a", "hi"))
-    await pool.load("c")
-    assert states(pool) == {"a": "ready", "b": "unloaded", "c": "ready"}
+async def test_settings_that_cannot_load_are_refused_before_the_process_is_touched(new_pool):
+    pool = new_pool()
+    before = await pool.load("a")
+    with pytest.raises(ModelLoadError, match=r"^The puppet is unfit\.$"):
+        await pool.replace(before.recipe.model_copy(update={"labels": ("unfit",)}))
+    assert pool.status("a").pid == before.pid
 
-    busy = [(await ask(pool, name, "[slow] [endless]"))[0] for name in "ac"]
-    waiting = await ask(pool, "b", "<<at last>>")
-    await until(lambda: pool.status("b").reason)
-    assert "--max-loaded-models" in pool.status("b").reason
-    busy[1].cancel()
-    assert await answer(waiting) == "at last"
-    assert states(pool) == {"a": "ready", "b": "ready", "c": "unloaded"}
+
+@on_a_loop
+async def test_sampling_and_draft_bounds_apply_without_a_reload(new_pool):
+    pool = new_pool()
+    before = await pool.load("a")
+    changes = {
+        "sampling": SamplingConfig(temperature=0.25),
+        "speculative_config": SpeculativeConfig(draft_min=2, draft_max=48),
+    }
+    assert (await pool.replace(before.recipe.model_copy(update=changes))).pid == before.pid
+    assert (await pool.open("a")).recipe.sampling.temperature == 0.25
+    seen = json.loads(await answer(await ask(pool, "a", "[describe]")))["speculation"]
+    assert (seen["draft_min"], seen["draft_max"]) == (2, 48)
+
+    off = {"speculative_config": SpeculativeConfig(spec_type="none")}
+    assert (await pool.replace(before.recipe.model_copy(update=off))).pid != before.pid
+
+
+@on_a_loop
+async def test_an_idle_model_is_unloaded_and_wakes_with_its_settings(new_pool):
+    pool = new_pool()
+    options = RecipeOptions(ctx_size=77, idle_unload_seconds=0.2)
+    await pool.replace((await pool.recipe("a")).model_copy(update={"recipe_options": options}))
+    words = "word " * 30
+    assert await answer(await ask(pool, "a", f"[slow] <<{words}>>")) == words
+    await until(lambda: states(pool) == {"a": "unloaded"})
+    assert (await pool.load("a")).info.context_size == 77
+    await pool.unload("a")
+    assert (await pool.recipe("a")).recipe_options.ctx_size == 1024
+
+
+@on_a_loop
+async def test_a_process_exits_by_itself_and_is_killed_only_past_its_time(new_pool, caplog):
+    pool = new_pool()
+    await pool.load("a")
+    process = pool._supervisors["a"]._process._child._popen
+    running = await ask(pool, "a", "[slow] [endless]")
+    await running[1].get()
+    await pool.close()
+    assert (process.returncode, type(running[0].error)) == (0, OverloadedError)
+
+    pool = new_pool(flush_seconds=0.3)
+    psutil.Process((await pool.load("a")).pid).suspend()
+    await pool.unload("a")
+    assert "--flush-timeout" in caplog.text
+
+
+@on_a_loop
+async def test_a_trial_changes_no_status_and_a_forgotten_model_leaves_none(new_pool):
+    pool = new_pool()
+    with pytest.raises(ModelLoadError, match="refuses to load"):
+        await pool.trial(await pool.recipe("refuse"))
+    await pool.trial(await pool.recipe("a"))
+    assert states(pool) == {}
+    await pool.load("a")
+    await pool.forget("a")
+    assert (states(pool), pool.activity.totals) == ({}, {})
+
+
+def test_a_process_starts_and_stops_as_on_windows(new_pool, monkeypatch):
+    """There the event loop is asyncio's own, and a socket pair is a TCP connection."""
+
+    def tcp_pair():
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            return socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+    async def main():
+        monkeypatch.setattr(socket, "socketpair", tcp_pair)
+        pool = new_pool()
+        assert await answer(await ask(pool, "a", "<<over TCP>>")) == "over TCP"
+        pid = pool.status("a").pid
+        await pool.close()
+        assert not psutil.pid_exists(pid)
+
+    asyncio.run(main())

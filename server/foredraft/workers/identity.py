@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from foredraft.catalog.checkpoint import parts
+from foredraft.contracts.gguf_header import parts
 from foredraft.contracts.model import ModelSpec
 
 

@@ -6,7 +6,7 @@ from foredraft.contracts.recipe import Recipe
 
 # Each request carries its sampling and its draft bounds, and the pool itself reads the others.
 _FIXED_SPECULATION = {"spec_type", "draft_model", "draft_device", "draft_gpu_layers"}
-_READ_BY_THE_SERVER = {"idle_unload_seconds", "chat_template", "chat_template_kwargs"}
+_READ_BY_THE_SERVER = {"idle_unload_seconds"}
 
 
 def needs_reload(old: Recipe, new: Recipe) -> bool:

@@ -1,0 +1,34 @@
+import pytest
+
+from foredraft.catalog.catalog import Catalog
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.recipe import Recipe
+from foredraft.workers.opening import open_model
+from foredraft.workers.pool import ModelPool
+from foredraft.workers.settings import PoolSettings
+from tests.support.server import PUPPET_ENGINE, write_recipe
+
+
+@pytest.fixture(scope="session")
+def opened(small_model):
+    recipe = Recipe(model_name="opened", checkpoints={"main": str(small_model)})
+    return open_model(ModelSpec(recipe, small_model), [])
+
+
+@pytest.fixture
+def new_pool(tmp_path, small_model, opened):
+    for name in "abc":
+        write_recipe(tmp_path / "recipes", name, small_model)
+    for cue in ("refuse", "abort", "gate", "unfit"):
+        write_recipe(tmp_path / "recipes", cue, small_model, labels=[cue])
+
+    def make(**settings):
+        settings = {"first_backoff_seconds": 0.01, **settings}
+        pool = ModelPool(Catalog(tmp_path), PoolSettings(PUPPET_ENGINE, **settings))
+        # Reading the vocabulary again for each test would double their time.
+        pool._last_opened = opened
+        make.made.append(pool)
+        return pool
+
+    make.made = []
+    return make
