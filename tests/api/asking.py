@@ -19,5 +19,5 @@ def engine_request(server, headers=None, **fields):
 def refusal(response, status=400):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() - {"n_ctx", "n_prompt_tokens"} == {"message", "type", "param", "code"}
     return error
