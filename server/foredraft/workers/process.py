@@ -9,7 +9,7 @@ from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLo
 from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
-from foredraft.workers.launching import Child, child_environment
+from foredraft.workers.launching import Child
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
@@ -26,8 +26,6 @@ from foredraft.workers.messages import (
 )
 from foredraft.workers.patience import wait_patiently
 from foredraft.workers.settings import PoolSettings
-
-__all__ = ["ModelProcess", "child_environment"]
 
 _log = logging.getLogger("foredraft.model")
 

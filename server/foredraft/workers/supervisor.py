@@ -137,7 +137,7 @@ class Supervisor:
         if self.state == "ready":
             try:
                 await self.check(model)
-            except ModelLoadError:
+            except ForedraftError:
                 self._totals.load_failures += 1
                 raise
         self._cancel_tasks()
