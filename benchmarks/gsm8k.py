@@ -62,7 +62,7 @@ def main():
         accepted = sum(answer.speculation.accepted_tokens for answer in answers)
         print(
             f"{name}: {right} right, {tokens} tokens in {seconds[name]:.0f} s, "
-            f"{accepted} of {drafted} guesses accepted"
+            f"{accepted} of {drafted} draft tokens accepted"
         )
 
 

@@ -1,8 +1,8 @@
-"""How many first guesses of Medusa heads are accepted on the benchmark's prompts, loops aside.
+"""How many first draft tokens of Medusa heads are accepted on the benchmark's prompts, loops aside.
 
     python benchmarks/medusa.py MODEL.gguf HEADS.gguf
 
-Decoding is greedy, and each step verifies the heads' one best guess. A small model often falls
+Decoding is greedy, and each step verifies the heads' one best token. A small model often falls
 into a loop, so an answer counts only up to the first run of 12 tokens that it has written before.
 """
 
@@ -18,15 +18,15 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.engine import Engine
-from foredraft.engine.loading import load_engine
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading.engine import load_engine
 from foredraft.training.answers import LoopWatch
 
-ONE_GUESS = {"spec_type": "draft-medusa", "schedule": "fixed", "draft_max": 1}
+ONE_TOKEN = {"spec_type": "draft-medusa", "schedule": "fixed", "draft_max": 1}
 
 
 def verdicts(engine: Engine) -> dict[str, list[bool]]:
-    """By request: whether each step's guess was accepted."""
+    """By request: whether each step's draft was accepted."""
     texts: dict[str, LoopWatch] = defaultdict(LoopWatch)
     steps: dict[str, list[tuple[int, bool]]] = defaultdict(list)
     while engine.busy:
@@ -41,7 +41,7 @@ def verdicts(engine: Engine) -> dict[str, list[bool]]:
                     text.add(token.id)
                 if text.looping:
                     engine.cancel(event.request_id)
-    # Nothing is guessed for an answer's first token.
+    # Nothing is drafted for an answer's first token.
     return {
         name: [accepted for position, accepted in steps[name] if 0 < position < len(text.tokens)]
         for name, text in texts.items()
@@ -59,7 +59,7 @@ def main() -> None:
             "model_name": "model",
             "checkpoints": {"main": str(arguments.model)},
             "recipe_options": {"threads": arguments.threads, "flash_attn": True},
-            "speculative_config": ONE_GUESS,
+            "speculative_config": ONE_TOKEN,
         }
     )
     engine = load_engine(ModelSpec(recipe, arguments.model, arguments.heads))
@@ -72,7 +72,7 @@ def main() -> None:
             GenerationRequest(name, tokens, SamplingConfig(temperature=0), max_tokens=256)
         )
     by_request = verdicts(engine)
-    print("| workload | guesses | accepted |\n|---|---|---|")
+    print("| workload | drafts | accepted |\n|---|---|---|")
     for workload in (*BUNDLED, ""):
         held = [v for name, steps in by_request.items() if name.startswith(workload) for v in steps]
         print(f"| {workload or 'all'} | {len(held)} | {sum(held) / len(held):.1%} |")

@@ -1,6 +1,6 @@
-"""The CPU time of one draw at a vocabulary of 248,000, on generated rows.
+"""The CPU time of one sample at a vocabulary of 248,000, on generated rows.
 
-Exits 1 if draws without processors average 1 ms.
+Exits 1 if samples without processors average 1 ms.
 Usage: python benchmarks/sampling.py
 """
 
@@ -15,7 +15,7 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.sampling.sampler import Sampler
 
 VOCABULARY_SIZE = 248_000
-DRAWS = 300
+SAMPLES = 300
 LIMIT_MS = 1.0
 
 PLAIN = {
@@ -53,9 +53,9 @@ def milliseconds(settings, rows, vocabulary, prompt):
     request = GenerationRequest("benchmark", prompt, SamplingConfig(seed=1, **settings))
     sampler = Sampler(request, 0, vocabulary)
     times = []
-    for index in range(DRAWS):
+    for index in range(SAMPLES):
         start = time.process_time()
-        sampler.draw(rows[index % len(rows)])
+        sampler.sample(rows[index % len(rows)])
         times.append(1000 * (time.process_time() - start))
     return np.mean(times), np.percentile(times, 99)
 
@@ -65,7 +65,7 @@ def main():
     shapes = generated_rows(generator)
     vocabulary = SimpleNamespace(pieces=[b"a"] * VOCABULARY_SIZE, end_tokens=frozenset({0}))
     prompt = tuple(generator.integers(0, VOCABULARY_SIZE, 8000).tolist())
-    print(f"| ms a draw: mean (P99) | {' | '.join(shapes)} |\n|{'---|' * (len(shapes) + 1)}")
+    print(f"| ms a sample: mean (P99) | {' | '.join(shapes)} |\n|{'---|' * (len(shapes) + 1)}")
     slowest = 0.0
     for name, settings in (PLAIN | WITH_PROCESSORS).items():
         cells = [milliseconds(settings, rows, vocabulary, prompt) for rows in shapes.values()]

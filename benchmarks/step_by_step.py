@@ -21,9 +21,8 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
-from foredraft.engine.accounting import StepTimes
-from foredraft.engine.loading import load_engine
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading.engine import load_engine
 
 IDLE_LENGTH = 800
 
@@ -55,13 +54,13 @@ def race(engines, requests, seconds, tokens, stats):
         name = min(busy, key=done.__getitem__)
         engine = engines[name]
         # An engine counts the time since its last step as its own, but here it was the others'.
-        engine._times = StepTimes()
-        before, started = engine.load(), time.perf_counter()
+        engine.timer.lap(0)
+        before, started = engine.stats(), time.perf_counter()
         events = engine.step()
         elapsed = time.perf_counter() - started
         emitted = sum(len(event.tokens) for event in events if isinstance(event, Delta))
         done[name] += emitted
-        if engine.load().steps > before.steps:
+        if engine.stats().steps > before.steps:
             seconds[name, "requests"] += elapsed * before.running
             seconds[name] += elapsed
             tokens[name] += emitted
@@ -104,14 +103,14 @@ def main():
             requests.append(replace(base, id=prompt.name, prompt=tokens))
         for size in arguments.concurrency:
             seconds, tokens, stats = Counter(), Counter(), {name: [] for name in engines}
-            steps = {name: engine.load().steps for name, engine in engines.items()}
+            steps = {name: engine.stats().steps for name, engine in engines.items()}
             for first in range(0, len(requests), size):
                 race(engines, requests[first : first + size], seconds, tokens, stats)
             for name, engine in engines.items():
                 speed, plain = (tokens[n] / seconds[n, "requests"] for n in (name, "none"))
                 group = tokens[name] / seconds[name] / (tokens["none"] / seconds["none"])
                 total = SpeculationStats.combined(stats[name])
-                drafting = total.total.draft_seconds / (engine.load().steps - steps[name])
+                drafting = total.total.draft_seconds / (engine.stats().steps - steps[name])
                 print(
                     f"| {workload} | {size} | {name} | {speed:.1f} "
                     f"| {speed / plain:.3f} "

@@ -17,11 +17,12 @@ from foredraft.bench.child_server import child_server
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import Runner
 from foredraft.engine.engine import Engine
-from foredraft.engine.loading import load_engine
+from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading.engine import load_engine
 from foredraft.speculation.cost_curve import CostCurve
-from foredraft.speculation.kv_memory import KvMemory
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
 
@@ -38,6 +39,8 @@ class WideVocabulary:
 
 
 class WideRunner:
+    submit = Runner.submit
+
     def __init__(self, inner, size):
         self._inner, self._size = inner, size
         self._rows = np.empty((1, WIDE), np.float32)
@@ -45,10 +48,10 @@ class WideRunner:
     def __getattr__(self, name):
         return getattr(self._inner, name)
 
-    def decode(self, spans):
-        (span,) = spans
-        known = [token % self._size for token in span.tokens]
-        row = self._inner.decode([replace(span, tokens=known)])[0]
+    def decode(self, entries):
+        (entry,) = entries
+        known = [token % self._size for token in entry.tokens]
+        row = self._inner.decode([replace(entry, tokens=known)])[0]
         self._rows[0] = np.resize(np.minimum(row, np.partition(row, -1000)[-1000]), WIDE)
         self._rows[0, : self._size] = row
         return self._rows
@@ -75,19 +78,19 @@ def in_the_engine(model):
     real, vocabulary = load_engine(ModelSpec(recipe, model)), LlamaVocabulary.open(model)
     wide = WideVocabulary(vocabulary)
     for name, sampling in SAMPLERS.items():
-        real.memory.runner.truncate(0, 0)
-        memory = KvMemory(WideRunner(real.memory.runner, vocabulary.size))
-        planner = Planner(CostCurve(real.load().cost_curve), memory.limits)
-        speculator = Speculator([], SpeculativeConfig(spec_type="none"), planner, branches=False)
+        real.kv_cache.runner.truncate(0, 0)
+        memory = KvCache(WideRunner(real.kv_cache.runner, vocabulary.size))
+        planner = Planner(CostCurve(real.stats().cost_curve), memory.limits)
+        speculator = Speculator([], SpeculativeConfig(spec_type="none"), planner)
         engine = Engine(real.info, memory, wide, speculator)
         prompt = tuple(vocabulary.encode(PROMPT))
-        # The time of a draw depends on the text, so there are several.
+        # The time of sampling depends on the text, so there are several.
         for seed in range(SEEDS):
             config = SamplingConfig(**sampling, seed=seed)
             engine.submit(GenerationRequest(name, prompt, config, None, TOKENS // 2))
             while engine.busy:
                 engine.step()
-        load = engine.load()
+        load = engine.stats()
         print(f"engine, {WIDE:,} tokens, {name}: {load.outside_seconds / load.steps * 1e3:.2f} ms")
 
 

@@ -72,7 +72,7 @@ def test_every_schedule_gives_the_plain_output(engine, drafter, temperature):
         return generate(engine, tiny_request(SCENE.prompt, speculation, temperature))
 
     expected = exact(run(OFF))
-    # 20 guesses are more than a recurrent model has snapshots for.
+    # 20 draft tokens are more than a recurrent model has snapshots for.
     for schedule, draft_max in zip(SCHEDULES, (8, 8, 20), strict=True):
         outcome = run(SpeculativeConfig(spec_type=drafter, schedule=schedule, draft_max=draft_max))
         assert accepted_and_rejected(outcome.drafted)
@@ -104,8 +104,8 @@ def test_processors_get_the_same_calls_and_give_the_same_tokens(
 
 
 @pytest.mark.usefixtures("installed_processors")
-def test_a_model_drafting_for_itself_takes_rejected_guesses_back_exactly(architecture, model_of):
-    """A plug-in overrules every seventh token. A stale state would spoil other guesses too."""
+def test_a_model_drafting_for_itself_takes_rejected_drafts_back_exactly(architecture, model_of):
+    """A plug-in overrules every seventh token. A stale state would spoil other drafts too."""
     engine = load_tiny(model_of(architecture), model_of(architecture))
     ban = SamplingConfig(
         temperature=0, processors=[{"name": "rotating-ban", "options": {"period": 7}}]

@@ -1,4 +1,4 @@
-"""Batching, the prefix cache and parking, on a generated model of each architecture."""
+"""Batching, the prefix cache and swapping, on a generated model of each architecture."""
 
 import pytest
 
@@ -63,7 +63,7 @@ def test_requests_that_outgrow_the_pool_are_resumed_exactly(engine, plain):
         engine.submit(request)
     while engine.busy:
         collect(engine.step(), outcomes)
-        waited |= len(outcomes) == len(requests) and engine.load().waiting > 0
+        waited |= len(outcomes) == len(requests) and engine.stats().waiting > 0
     assert waited
     assert [exact(outcomes[r.id, 0]) for r in requests] == [plain(r) for r in requests]
 
@@ -101,13 +101,13 @@ def test_an_edited_conversation_resumes_from_a_message_boundary(engine, plain, s
     assert exact(outcome) == plain(edited)
 
 
-def test_a_parked_conversation_is_restored(engine, plain):
+def test_a_swapped_out_conversation_is_restored(engine, plain):
     first = turn(tiny_prompt(300), 100, 200)
     answer = generate(engine, first).ids
     generate(engine, turn(tiny_prompt(CONTEXT - 60, seed=1)))
-    assert engine.cache.parked_bytes > 0
-    assert not any(held[:300] == list(first.prompt) for held in engine.memory.tokens)
-    # The edit comes first: it forks the parked state, where the next turn takes it over.
+    assert engine.prefix_cache.swapped_bytes > 0
+    assert not any(held[:300] == list(first.prompt) for held in engine.kv_cache.tokens)
+    # The edit comes first: it forks the swapped-out state, where the next turn takes it over.
     for prompt, cached in [((*first.prompt[:200], 0), 200), ((*first.prompt, *answer, 0), 340)]:
         request = turn(prompt)
         outcome = generate(engine, request)

@@ -30,7 +30,7 @@ def test_a_long_prompt_is_computed_in_chunks_while_another_request_streams():
     engine.submit(request("b", 200, 1))
     for _ in range(6):
         assert [event.request_id for event in engine.step()] == ["a"]
-        assert sum(span.rows for span in runner.passes[-1]) == 32
+        assert sum(entry.rows for entry in runner.passes[-1]) == 32
 
 
 def test_requests_past_parallel_wait_their_turn():
@@ -38,7 +38,7 @@ def test_requests_past_parallel_wait_their_turn():
     for name in "abc":
         engine.submit(request(name, 5, 20))
     outcomes = collect(engine.step(), {})
-    assert (engine.load().running, engine.load().waiting) == (2, 1)
+    assert (engine.stats().running, engine.stats().waiting) == (2, 1)
     assert all(len(outcome.ids) == 20 for outcome in drain(engine, outcomes).values())
 
 
@@ -51,7 +51,7 @@ def test_when_the_pool_fills_the_youngest_request_waits_and_then_goes_on_unchang
     outcomes, states = {}, []
     while engine.busy:
         collect(engine.step(), outcomes)
-        states.append((engine.load().running, engine.load().waiting))
+        states.append((engine.stats().running, engine.stats().waiting))
     assert states.index((2, 0)) < states.index((1, 1))
     for each in requests:
         assert (

@@ -35,18 +35,18 @@ ROLLBACKS = {
 
 
 def plain_tokens(request, choice=0):
-    """Plain decoding with no engine at all: one row, one draw."""
+    """Plain decoding with no engine at all: one row, one sample."""
     sampler, output = Sampler(request, choice, ByteVocabulary()), []
     while len(output) < request.max_tokens and END not in output:
         negative = request.guidance and MODEL([*request.guidance.negative_prompt, *output])
-        output.append(sampler.draw(MODEL([*request.prompt, *output]), negative).token)
+        output.append(sampler.sample(MODEL([*request.prompt, *output]), negative).token)
         if any(stop.encode() in bytes(t for t in output if t != END) for stop in request.stop):
             break
     return output
 
 
-class Guesser:
-    """A drafter that has seen the answer, and spoils each guess with some chance."""
+class Oracle:
+    """A drafter that has seen the answer, and spoils each token with some chance."""
 
     name = "draft-mtp"
 
@@ -54,31 +54,34 @@ class Guesser:
         self._wrong, self._branching, self._random = wrong, branching, random.Random(0)
         self.open = {}
 
-    def begin(self, session):
-        unstopped = replace(session.request, stop=(), max_tokens=session.request.max_tokens + 8)
-        self.open[session] = plain_tokens(unstopped)
+    def begin(self, sequence):
+        unstopped = replace(sequence.request, stop=(), max_tokens=sequence.request.max_tokens + 8)
+        self.open[sequence] = plain_tokens(unstopped)
 
-    def end(self, session):
-        del self.open[session]
+    def end(self, sequence):
+        del self.open[sequence]
 
-    def propose(self, sessions, prices):
-        for session in sessions:
-            coming, node = [*self.open[session][session.generated :], *LETTERS], ROOT
-            for token in coming[: session.limit]:
-                other = self._random.choice([letter for letter in LETTERS if letter != token])
-                if self._branching:
-                    decoy = session.draft.add(node, other, self.name, "decoy", 0.5)
-                    session.draft.add(decoy, token, self.name, "decoy", 0.5)
-                guess = other if self._random.random() < self._wrong else token
-                chance = self._random.uniform(0.4, 1) if self._branching else 0.95
-                node = session.draft.add(node, guess, self.name, "guess", chance)
+    def propose(self, requests, prices):
+        return [self._draft(request) for request in requests]
+
+    def _draft(self, request):
+        sequence, draft, node = request.sequence, request.draft.copy(), ROOT
+        for token in [*self.open[sequence][sequence.generated :], *LETTERS][: request.limit]:
+            other = self._random.choice([letter for letter in LETTERS if letter != token])
+            if self._branching:
+                decoy = draft.add(node, other, self.name, "decoy", 0.5)
+                draft.add(decoy, token, self.name, "decoy", 0.5)
+            proposed = other if self._random.random() < self._wrong else token
+            chance = self._random.uniform(0.4, 1) if self._branching else 0.95
+            node = draft.add(node, proposed, self.name, "oracle", chance)
+        return draft
 
 
 DRAFTERS = {
-    "perfect": lambda: Guesser(0),
-    "always wrong": lambda: Guesser(1),
-    "random": lambda: Guesser(0.3),
-    "tree": lambda: Guesser(0.2, branching=True),
+    "perfect": lambda: Oracle(0),
+    "always wrong": lambda: Oracle(1),
+    "random": lambda: Oracle(0.3),
+    "tree": lambda: Oracle(0.2, branching=True),
     "small model": lambda: scripted_draft_model(lambda context: MODEL(context[-2:])),
     "cramped model": lambda: scripted_draft_model(MODEL, cells=40),
     "recurrent model": lambda: scripted_draft_model(lambda c: MODEL(c[-2:]), rollback="restore"),
@@ -135,11 +138,11 @@ def assert_plain(outcome, request, choice=0):
 
 
 def assert_nothing_leaks(engine, runner):
-    assert engine.memory.tokens == [runner.tokens(slot) for slot in range(runner.limits.slots)]
-    assert engine.memory.used_cells() == runner.used_cells
-    assert engine.cache.running_slots == []
-    assert engine.cache.parked_bytes <= engine.info.prefix_cache_bytes
-    assert engine.cache.make_room(runner.limits.cells)
+    assert engine.kv_cache.tokens == [runner.tokens(slot) for slot in range(runner.limits.slots)]
+    assert engine.kv_cache.used_cells() == runner.used_cells
+    assert engine.prefix_cache.running_slots == []
+    assert engine.prefix_cache.swapped_bytes <= engine.info.prefix_cache_bytes
+    assert engine.prefix_cache.make_room(runner.limits.cells)
     assert runner.used_cells == 0
 
 
@@ -206,12 +209,12 @@ def test_an_ending_inside_an_accepted_draft_cuts_everything_at_the_same_point(ro
         request = replace(request, stop=(bytes(tokens[2:9]).decode(),))
     elif ending == "limit":
         request = replace(request, max_tokens=7)
-    runner, guesser = ScriptedRunner(MODEL, **ROLLBACKS[rollback]), Guesser(0)
-    engine, outcomes = scripted_engine(runner, drafters=[guesser]), {}
+    runner, oracle = ScriptedRunner(MODEL, **ROLLBACKS[rollback]), Oracle(0)
+    engine, outcomes = scripted_engine(runner, drafters=[oracle]), {}
     if ending == "cancellation":
         request = replace(request, speculation=base.speculation.model_copy(update={"draft_max": 4}))
         engine.submit(request)
-        while not outcomes or len(outcomes["request", 0].tokens) < 2:
+        while len(runner.passes) < 2 or not any(entry.draft for entry in runner.passes[-1]):
             collect(engine.step(), outcomes)
         engine.cancel("request")
     else:
@@ -230,5 +233,5 @@ def test_an_ending_inside_an_accepted_draft_cuts_everything_at_the_same_point(ro
         assert token.logprobs.chosen == pytest.approx(
             row[token.id] - np.log(np.exp(row).sum()), abs=1e-4
         )
-    assert not guesser.open
+    assert not oracle.open
     assert_nothing_leaks(engine, runner)

@@ -19,9 +19,9 @@ def head_passes(monkeypatch):
     """The rows of each pass that any head runs."""
     passes, run = [], HeadRunner._run
 
-    def counted(self, batch, spans):
+    def counted(self, batch):
         passes.append(batch.n_tokens)
-        return run(self, batch, spans)
+        return run(self, batch)
 
     monkeypatch.setattr(HeadRunner, "_run", counted)
     return passes

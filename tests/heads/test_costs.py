@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.engine import head_loading
-from foredraft.llama.taps import Taps
+from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.loading import heads
 from foredraft.speculation import feature_feed
 from foredraft.speculation.drafters import trained_head
 from tests.heads.pairs import PAIRS
@@ -40,7 +40,7 @@ def test_a_request_without_the_head_neither_feeds_nor_runs_it(
     files, speculation, head_passes, monkeypatch
 ):
     engine, reads = load_tiny(*files), []
-    monkeypatch.setattr(Taps, "read", lambda *arguments: reads.append(arguments))
+    monkeypatch.setattr(AuxHiddenStates, "read", lambda *arguments: reads.append(arguments))
     head_passes.clear()
     assert len(generate(engine, tiny_request(tiny_prompt(100), speculation)).ids) == 48
     assert head_passes == reads == []
@@ -53,7 +53,7 @@ def test_a_head_that_does_not_pay_is_not_fed_and_can_come_back(
     monkeypatch.setattr(trained_head, "_PATIENCE", 16)
     engine = load_tiny(*files, curve=INSTANT_TARGET)
     # The rest of a step takes no time either, so that the plan does not depend on the machine.
-    monkeypatch.setattr(engine._planner.costs, "observe", lambda *_: None)
+    monkeypatch.setattr(engine.speculator.planner.costs, "observe", lambda *_: None)
     measured = SpeculativeConfig(spec_type=pair.kind)
     head_passes.clear()
     generate(engine, tiny_request(tiny_prompt(40), measured))
@@ -81,8 +81,8 @@ def test_a_prompt_longer_than_the_backlog_reaches_a_head_in_use_whole(
 def test_a_head_with_too_few_cells_drafts_from_the_latest_tokens(
     files, pair, failures, monkeypatch
 ):
-    fit = head_loading.fit
-    monkeypatch.setattr(head_loading, "fit", lambda *a: replace(fit(*a), context_size=256))
+    fit = heads.fit
+    monkeypatch.setattr(heads, "fit", lambda *a: replace(fit(*a), context_size=256))
     engine = load_tiny(*files)
     assert "holds only 256 tokens" in engine.info.degraded[0]
     request = tiny_request(tiny_prompt(720), fixed(pair.kind), max_tokens=100)

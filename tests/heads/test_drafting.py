@@ -5,7 +5,7 @@ import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import Guidance
-from foredraft.llama.taps import Taps
+from foredraft.llama.hidden_states import AuxHiddenStates
 from tests.heads.pairs import PAIRS
 from tests.sampling.cases import accepted_and_rejected
 from tests.support.scripted_model import generate
@@ -57,15 +57,15 @@ def test_features_are_aligned(engine, pair, monkeypatch):
     assert aligned.accepted_per_position[0] / aligned.drafts > 5 * CHANCE
     assert aligned.accepted_per_position[2] > aligned.accepted_per_position[0] / 2
 
-    read, previous = Taps.read, []
+    read, previous = AuxHiddenStates.read, []
 
-    def one_position_late(taps, rows):
-        features = read(taps, rows)
+    def one_position_late(aux, rows):
+        features = read(aux, rows)
         late = np.vstack([previous.pop() if previous else features[0], features[:-1]])
         previous.append(features[-1])
         return late
 
-    monkeypatch.setattr(Taps, "read", one_position_late)
+    monkeypatch.setattr(AuxHiddenStates, "read", one_position_late)
     late = drafted()
     assert late.accepted_tokens / late.drafts < 2 * CHANCE
 
@@ -76,7 +76,7 @@ def test_a_head_stops_below_draft_p_min(engine, pair):
 
 
 def test_draft_p_min_reads_dsparks_confidence_head(tmp_path):
-    """The guesses themselves are as sure in both files."""
+    """The tokens themselves are as sure in both files."""
 
     def drafts(bias):
         main, head = write_tiny_model(tmp_path, "llama"), block_head(dspark=True)
@@ -91,13 +91,13 @@ def test_draft_p_min_reads_dsparks_confidence_head(tmp_path):
 @pytest.mark.parametrize("name", ["eagle3-llama", "dflash-llama"])
 def test_a_head_offers_its_second_choices_as_a_tree(name, tmp_path, monkeypatch):
     engine, trees = load_tiny(*PAIRS[name].write(tmp_path)), []
-    keep_branch = engine.memory.runner.keep_branch
+    keep_branch = engine.kv_cache.runner.keep_branch
 
-    def recorded(span, path):
-        trees.append(span)
-        keep_branch(span, path)
+    def recorded(entry, path):
+        trees.append(entry)
+        keep_branch(entry, path)
 
-    monkeypatch.setattr(engine.memory.runner, "keep_branch", recorded)
+    monkeypatch.setattr(engine.kv_cache.runner, "keep_branch", recorded)
     request = tiny_request(tiny_prompt(40), SpeculativeConfig(spec_type=PAIRS[name].kind), 1)
     outcome = generate(engine, request)
     assert trees

@@ -29,7 +29,7 @@ def engine(files):
     loaded = load_tiny(*files, ctx_size=CONTEXT, batch_size=96)
     yield loaded
     assert_no_cell_leaks(loaded)
-    head = loaded.memory.followers[0]._head
+    head = loaded.kv_cache.consumers[0]._head
     assert not any(head.held(slot) for slot in range(head.limits.slots))
 
 
@@ -53,8 +53,8 @@ def assert_as_if_alone(reference, pair, monkeypatch):
     seen, extend = defaultdict(dict), TrainedHead._extend
 
     def recorded(self, chain, row, *arguments):
-        session = chain.session
-        seen[session.request.id][tuple(session.tokens), *chain.ahead] = zlib.crc32(row.tobytes())
+        sequence = chain.sequence
+        seen[sequence.request.id][tuple(sequence.tokens), *chain.ahead] = zlib.crc32(row.tobytes())
         return extend(self, chain, row, *arguments)
 
     monkeypatch.setattr(TrainedHead, "_extend", recorded)
@@ -91,12 +91,14 @@ def test_a_retry_and_the_next_turn_reuse_the_cache(engine, turn, assert_as_if_al
 
 
 @pytest.mark.parametrize("max_tokens", [1, 24], ids=["before any draft", "after drafts"])
-def test_a_parked_conversation_keeps_the_heads_state(engine, turn, assert_as_if_alone, max_tokens):
+def test_a_swapped_out_conversation_keeps_the_heads_state(
+    engine, turn, assert_as_if_alone, max_tokens
+):
     prompt = tiny_prompt(200)
     answer = generate(engine, turn(prompt, max_tokens=max_tokens)).ids
-    assert engine.memory.saved_bytes(0) == engine.memory.save(0).size
+    assert engine.kv_cache.saved_bytes(0) == engine.kv_cache.save(0).size
     generate(engine, turn(tiny_prompt(CONTEXT - 30, seed=1)))
-    assert engine.cache.parked_bytes > 0
+    assert engine.prefix_cache.swapped_bytes > 0
     request = turn((*prompt, *answer, *tiny_prompt(10, seed=1)))
     outcome = generate(engine, request)
     assert outcome.finished.cached_tokens >= 200

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.engine import head_fit
+from foredraft.loading import head_fit
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import fixed, load_tiny, tiny_request
 from tests.support.tiny_heads import add_mtp, assistant_head, block_head, eagle3_head
@@ -38,9 +38,21 @@ def load(tmp_path):
 
 
 MISFITS = {
-    "eagle3 without taps": ("gemma3", eagle3_head, "cannot tap the layers of a gemma3 model"),
-    "dflash without taps": ("pangu-embedded", block_head, "cannot tap the layers of a pangu"),
-    "dspark without taps": ("mamba", dspark_head, "cannot tap the layers of a mamba model"),
+    "eagle3 without auxiliary states": (
+        "gemma3",
+        eagle3_head,
+        "cannot read the layers of a gemma3 model",
+    ),
+    "dflash without auxiliary states": (
+        "pangu-embedded",
+        block_head,
+        "cannot read the layers of a pangu",
+    ),
+    "dspark without auxiliary states": (
+        "mamba",
+        dspark_head,
+        "cannot read the layers of a mamba model",
+    ),
     "eagle3 of another width": (
         "llama",
         lambda: eagle3_head(target_width=2 * WIDTH),
@@ -51,10 +63,10 @@ MISFITS = {
         lambda: changed(eagle3_head(), {"target_layers": [1, 2, 9]}),
         "reads layer 9, and the target has layers 0 to 3",
     ),
-    "eagle3 on a hidden state without a tap": (
+    "eagle3 on a hidden state that is not offered": (
         "llama",
         lambda: changed(eagle3_head(), {"target_layers": [1, 2, 4]}),
-        "cannot tap the last hidden state of a llama",
+        "cannot read the last hidden state of a llama",
     ),
     "eagle3 without an output layer for its vocabulary": (
         "llama",
@@ -121,7 +133,7 @@ def test_mtp_without_its_layers_fails_the_load(load):
 
 def test_mtp_layers_are_left_alone_unless_the_recipe_runs_them(load):
     main = add_mtp(tiny_model("qwen35"))
-    assert load(main, spec_type="suffix").memory.followers == []
+    assert load(main, spec_type="suffix").kv_cache.consumers == []
     assert load(main, tiny_model("llama")).info.drafters == ("suffix", "draft-simple")
 
 

@@ -32,7 +32,7 @@ SPARE = WORD.stop
 
 
 def built_tensors(model, reads="state", favourite=0):
-    """Heads that go on round the circle from the state's word, or from the token just drawn.
+    """Heads that go on round the circle from the state's word, or from the token just sampled.
 
     With a `favourite` of 1 they prefer a word too far, and rank the right one second.
     """
@@ -78,7 +78,7 @@ def engine_for(tmp_path_factory):
     return load
 
 
-def first_guess_rate(engine):
+def first_token_rate(engine):
     request = tiny_request(tiny_prompt(20), fixed("draft-medusa", 1), max_tokens=200)
     return generate(engine, request).drafted.acceptance_rate
 
@@ -117,12 +117,12 @@ def test_medusa_drafts_after_a_cached_prefix(engine_for, architecture):
 
 
 def test_medusa_drafts_under_static_shapes(engine_for):
-    assert first_guess_rate(engine_for(static_shapes=True)) > 0.45
+    assert first_token_rate(engine_for(static_shapes=True)) > 0.45
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])
 def test_medusa_is_accepted_only_with_the_right_state(engine_for, monkeypatch, architecture):
-    assert first_guess_rate(engine_for(architecture)) > 0.45
+    assert first_token_rate(engine_for(architecture)) > 0.45
     features, seen = MedusaHeads.features, []
 
     def late(heads, row):
@@ -130,11 +130,11 @@ def test_medusa_is_accepted_only_with_the_right_state(engine_for, monkeypatch, a
         return seen[-2:][0]
 
     monkeypatch.setattr(MedusaHeads, "features", late)
-    assert first_guess_rate(engine_for(architecture)) < 0.15
+    assert first_token_rate(engine_for(architecture)) < 0.15
 
 
 def test_medusa_is_accepted_only_with_the_right_token(engine_for, monkeypatch):
-    assert first_guess_rate(engine_for(reads="token")) > 0.6
+    assert first_token_rate(engine_for(reads="token")) > 0.6
     predict, seen = MedusaHeads.predict, []
 
     def late(heads, features, token):
@@ -142,7 +142,7 @@ def test_medusa_is_accepted_only_with_the_right_token(engine_for, monkeypatch):
         return predict(heads, features, seen[-2:][0])
 
     monkeypatch.setattr(MedusaHeads, "predict", late)
-    assert first_guess_rate(engine_for(reads="token")) < 0.15
+    assert first_token_rate(engine_for(reads="token")) < 0.15
 
 
 @pytest.mark.parametrize("config", [MEDUSA, fixed("draft-medusa", 8)], ids=["measured", "fixed"])
@@ -150,9 +150,9 @@ def test_medusa_wins_second_choices_through_tree_verification(engine_for, monkey
     engine, kept = engine_for(favourite=1), []
     keep_branch = LlamaRunner.keep_branch
 
-    def watched(runner, span, path):
+    def watched(runner, entry, path):
         kept.append(path)
-        keep_branch(runner, span, path)
+        keep_branch(runner, entry, path)
 
     monkeypatch.setattr(LlamaRunner, "keep_branch", watched)
     request = tiny_request(tiny_prompt(20), config, max_tokens=100)
@@ -169,7 +169,7 @@ def test_medusa_stops_running_when_it_does_not_pay(engine_for, monkeypatch):
     assert len(calls) < 30
 
 
-def test_medusa_drops_guesses_below_draft_p_min(engine_for):
+def test_medusa_drops_drafts_below_draft_p_min(engine_for):
     config = fixed("draft-medusa").model_copy(update={"draft_p_min": 0.9})
     outcome = generate(engine_for(favourite=1), tiny_request(tiny_prompt(20), config))
     assert outcome.drafted.draft_tokens == 0

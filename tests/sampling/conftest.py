@@ -15,7 +15,7 @@ from tests.sampling.example_processors import RotatingBan
 _PROCESSORS = (LogitBias, RepeatPenalty, OccurrencePenalty, Dry, RotatingBan, Constraint)
 _CALLS = [
     (sampler, "guide"),
-    (sampler.Sampler, "draw"),
+    (sampler.Sampler, "sample"),
     (Mirostat, "floor"),
     *((kind, "process") for kind in _PROCESSORS),
     *((kind, "commit") for kind in (*_PROCESSORS, Mirostat, Watermark)),

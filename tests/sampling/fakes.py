@@ -60,5 +60,5 @@ def random_rows(count, size=SIZE, spread=2.0, seed=0):
     return rows
 
 
-def draw_all(drawing, rows):
-    return [drawing.draw(row).token for row in rows]
+def sample_all(live, rows):
+    return [live.sample(row).token for row in rows]

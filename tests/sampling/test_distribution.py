@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from foredraft.sampling.noise import Noise
-from foredraft.sampling.truncation import Survivors
-from tests.sampling.fakes import ByteVocabulary, draw_all, random_rows, sampler
+from foredraft.sampling.truncation import Candidates
+from tests.sampling.fakes import ByteVocabulary, random_rows, sample_all, sampler
 
-DRAWS = 3000
+SAMPLES = 3000
 LARGE = ByteVocabulary(10_000)
 
 
@@ -49,7 +49,7 @@ def misfit(tokens, chances):
 )
 def test_sampled_tokens_follow_the_targets_distribution(spread, settings):
     (row,) = random_rows(1, 10_000, spread)
-    tokens = draw_all(sampler(vocabulary=LARGE, **settings), [row] * DRAWS)
+    tokens = sample_all(sampler(vocabulary=LARGE, **settings), [row] * SAMPLES)
     chances = reference(row, **settings)
     assert chances[tokens].min() > 0
     assert misfit(tokens, chances) < 4
@@ -57,13 +57,13 @@ def test_sampled_tokens_follow_the_targets_distribution(spread, settings):
 
 def test_the_statistic_notices_a_slightly_wrong_temperature():
     (row,) = random_rows(1, 10_000, 3.0)
-    tokens = draw_all(sampler(vocabulary=LARGE, temperature=1.15), [row] * DRAWS)
+    tokens = sample_all(sampler(vocabulary=LARGE, temperature=1.15), [row] * SAMPLES)
     assert misfit(tokens, reference(row)) > 4
 
 
 def test_first_tokens_follow_the_distribution_across_seeds():
     (row,) = random_rows(1)
-    tokens = [sampler(seed=seed).draw(row).token for seed in range(DRAWS)]
+    tokens = [sampler(seed=seed).sample(row).token for seed in range(SAMPLES)]
     assert misfit(tokens, reference(row)) < 4
 
 
@@ -73,7 +73,7 @@ def test_a_watermark_leaves_the_distribution_unchanged_across_keys():
     for key in range(1500):
         watermark = {"keys": [key, -key, 7], "ngram_len": 2}
         marked = sampler(vocabulary=LARGE, seed=key, top_p=0.9, watermark=watermark)
-        tokens.append(draw_all(marked, [row, row])[1])
+        tokens.append(sample_all(marked, [row, row])[1])
     chances = reference(row, top_p=0.9)
     assert chances[tokens].min() > 0
     assert misfit(tokens, chances) < 4
@@ -94,17 +94,17 @@ def test_the_nucleus_ends_where_sorting_says(spread, top_p):
     for row in random_rows(10, 10_000, spread):
         order = np.argsort(-row)
         inside = np.count_nonzero(reference(row, top_p=top_p))
-        survivors = Survivors(row, int(order[0]), 1.0, top_p=top_p)
-        assert survivors._in_nucleus(row[order[max(0, inside - 2)]])
-        assert not survivors._in_nucleus(row[order[inside + 1]])
+        candidates = Candidates(row, int(order[0]), 1.0, top_p=top_p)
+        assert candidates._in_nucleus(row[order[max(0, inside - 2)]])
+        assert not candidates._in_nucleus(row[order[inside + 1]])
 
 
 def test_a_draft_that_shares_the_noise_agrees_far_more_often_than_chance():
     targets = random_rows(300, 10_000, 2.0)
     drafts = targets + random_rows(300, 10_000, 0.3, seed=1)
-    drawing = sampler(vocabulary=LARGE, top_p=0.95)
+    live = sampler(vocabulary=LARGE, top_p=0.95)
     agreed = sum(
-        drawing.guess(draft, [])[0] == drawing.draw(target).token
+        live.sample_draft(draft, [])[0] == live.sample(target).token
         for target, draft in zip(targets, drafts, strict=True)
     )
     by_chance = sum(

@@ -12,10 +12,10 @@ from foredraft.sampling.grammar_tokenizer import tokenizer_for
 from tests.sampling.fakes import (
     VOCABULARY,
     ByteVocabulary,
-    draw_all,
     favouring,
     ids,
     random_rows,
+    sample_all,
     sampler,
 )
 
@@ -35,14 +35,14 @@ def constrained(kind, source, starts_after=None, vocabulary=VOCABULARY, **reques
     return sampler(vocabulary=vocabulary, request={"grammar": grammar, **request})
 
 
-def write(drawing, tokens):
-    return draw_all(drawing, map(favouring, tokens))
+def write(live, tokens):
+    return sample_all(live, map(favouring, tokens))
 
 
-def text_until_the_end(drawing, rows, vocabulary=VOCABULARY):
+def text_until_the_end(live, rows, vocabulary=VOCABULARY):
     text = b""
     for row in rows:
-        token = drawing.draw(row).token
+        token = live.sample(row).token
         if token in vocabulary.end_tokens:
             return text.decode()
         text += vocabulary.pieces[token]
@@ -60,15 +60,15 @@ def test_random_logits_write_json_that_fits_the_schema(seed):
 def test_a_real_vocabulary_writes_json_and_forces_its_own_tokens(small_model):
     vocabulary = LlamaVocabulary.open(small_model)
     rows = random_rows(120, len(vocabulary.pieces))
-    drawing = constrained("json_schema", SCHEMA, vocabulary=vocabulary)
-    assert list(json.loads(text_until_the_end(drawing, rows, vocabulary))) == ["finished", "colour"]
-    drawing = constrained("lark", 'start: "Hello there, world"', vocabulary=vocabulary)
-    assert drawing.forced() == vocabulary.encode("Hello there, world")
+    live = constrained("json_schema", SCHEMA, vocabulary=vocabulary)
+    assert list(json.loads(text_until_the_end(live, rows, vocabulary))) == ["finished", "colour"]
+    live = constrained("lark", 'start: "Hello there, world"', vocabulary=vocabulary)
+    assert live.forced() == vocabulary.encode("Hello there, world")
 
 
 def test_gbnf_is_understood():
-    drawing = constrained("gbnf", 'root ::= ("yes" | "no") [0-9]{2}')
-    text = text_until_the_end(drawing, random_rows(9))
+    live = constrained("gbnf", 'root ::= ("yes" | "no") [0-9]{2}')
+    text = text_until_the_end(live, random_rows(9))
     assert text[:-2] in ("yes", "no")
     assert text[-2:].isdigit()
 
@@ -110,10 +110,10 @@ def test_what_cannot_be_compiled_is_refused_by_name(kind, source, cause):
 def test_a_matcher_that_fails_midway_fails_the_request(monkeypatch):
     limits = LLParserLimits(max_lexer_states=20, precompute_large_lexemes=False)
     monkeypatch.setattr(constraint, "LIMITS", limits)
-    drawing = constrained("lark", "start: /[ab]{200}/")
-    write(drawing, ids("a"))
+    live = constrained("lark", "start: /[ab]{200}/")
+    write(live, ids("a"))
     with pytest.raises(InvalidRequestError, match="could not be held to response_format"):
-        write(drawing, ids("a" * 199))
+        write(live, ids("a" * 199))
 
 
 def test_a_grammar_with_no_sentence_fails_the_request():
@@ -123,32 +123,32 @@ def test_a_grammar_with_no_sentence_fails_the_request():
 
 @pytest.mark.parametrize("ignore_eos", [False, True])
 def test_a_complete_grammar_allows_only_end_tokens(ignore_eos):
-    drawing = constrained("lark", 'start: "a"', ignore_eos=ignore_eos)
-    assert drawing.permitted(ids("a", "<|stop|>")) == 2
-    assert set(write(drawing, ids("aaaa"))[1:]) <= VOCABULARY.end_tokens
-    assert write(drawing, ids("<|stop|>")) == ids("<|stop|>")
+    live = constrained("lark", 'start: "a"', ignore_eos=ignore_eos)
+    assert live.permitted(ids("a", "<|stop|>")) == 2
+    assert set(write(live, ids("aaaa"))[1:]) <= VOCABULARY.end_tokens
+    assert write(live, ids("<|stop|>")) == ids("<|stop|>")
 
 
 def test_ignore_eos_prefers_what_the_grammar_still_allows():
-    drawing = constrained("lark", "start: /a+/", ignore_eos=True)
-    assert write(drawing, ids("a", "<|end|>")) == ids("aa")
+    live = constrained("lark", "start: /a+/", ignore_eos=True)
+    assert write(live, ids("a", "<|end|>")) == ids("aa")
 
 
 def test_control_tokens_can_be_named_and_are_not_text():
-    drawing = constrained("lark", "start: <|call|> /.+/ <|stop|>")
-    assert drawing.permitted(ids("<|call|>", "x", "<|stop|>")) == 3
-    assert drawing.permitted(ids("<|call|>", "<|answer|>")) == 1
-    assert drawing.permitted(list(b"<|call|>")) == 0
-    assert write(drawing, ids("x", "x", "<|stop|>")) == ids("<|call|>", "x", "<|stop|>")
+    live = constrained("lark", "start: <|call|> /.+/ <|stop|>")
+    assert live.permitted(ids("<|call|>", "x", "<|stop|>")) == 3
+    assert live.permitted(ids("<|call|>", "<|answer|>")) == 1
+    assert live.permitted(list(b"<|call|>")) == 0
+    assert write(live, ids("x", "x", "<|stop|>")) == ids("<|call|>", "x", "<|stop|>")
 
 
 def test_looking_ahead_changes_nothing():
-    drawing = constrained("lark", 'start: "key=" /[0-9]/')
+    live = constrained("lark", 'start: "key=" /[0-9]/')
     for _ in range(2):
-        assert drawing.forced() == ids("key=")
-        assert drawing.permitted(ids("key=x")) == 4
-        assert drawing.guess(favouring(ord("x")), ids("key="))[0] in b"0123456789"
-    assert write(drawing, ids("xxxx7")) == ids("key=7")
+        assert live.forced() == ids("key=")
+        assert live.permitted(ids("key=x")) == 4
+        assert live.sample_draft(favouring(ord("x")), ids("key="))[0] in b"0123456789"
+    assert write(live, ids("xxxx7")) == ids("key=7")
 
 
 @pytest.mark.parametrize(
@@ -157,22 +157,22 @@ def test_looking_ahead_changes_nothing():
     ids=["one token", "spanning tokens", "ending inside a token"],
 )
 def test_the_grammar_starts_right_after_the_closing_tag(opening):
-    drawing = constrained("json_schema", SCHEMA, "</think>")
+    live = constrained("json_schema", SCHEMA, "</think>")
     tokens = ids("free </thin text", *opening)
-    assert drawing.forced() == []
-    assert drawing.permitted(tokens + ids('"fix')) == len(tokens) + 3
-    assert write(drawing, tokens + ids('"xx')) == tokens + ids('"fi')
+    assert live.forced() == []
+    assert live.permitted(tokens + ids('"fix')) == len(tokens) + 3
+    assert write(live, tokens + ids('"xx')) == tokens + ids('"fi')
 
 
 def test_a_token_may_not_run_past_the_tag_into_forbidden_text():
-    drawing = constrained("json_schema", SCHEMA, "</think>")
-    assert drawing.permitted(ids(">!", "</", "think", ">!")) == 3
-    assert write(drawing, ids(">!", "</", "think", ">!"))[3] != ids(">!")[0]
+    live = constrained("json_schema", SCHEMA, "</think>")
+    assert live.permitted(ids(">!", "</", "think", ">!")) == 3
+    assert write(live, ids(">!", "</", "think", ">!"))[3] != ids(">!")[0]
 
 
 def test_the_tag_may_be_a_control_token():
-    drawing = constrained("lark", 'start: "yes"', "<|answer|>")
-    assert write(drawing, ids("no", "<|answer|>", "no")) == ids("no", "<|answer|>", "ye")
+    live = constrained("lark", 'start: "yes"', "<|answer|>")
+    assert write(live, ids("no", "<|answer|>", "no")) == ids("no", "<|answer|>", "ye")
 
 
 def test_a_tokenizer_that_adds_a_leading_space_forces_the_exact_text():

@@ -3,7 +3,7 @@ import pytest
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.recipe import ProcessorConfig, SamplingConfig
 from foredraft.sampling.plugins import check_processors
-from tests.sampling.fakes import draw_all, row_of, sampler
+from tests.sampling.fakes import row_of, sample_all, sampler
 
 pytestmark = pytest.mark.usefixtures("installed_processors")
 ROW = row_of({3: 2.0, 4: 1.0})
@@ -13,7 +13,7 @@ def test_an_installed_processor_runs_afresh_for_each_request():
     processors = [ProcessorConfig(name="rotating-ban", options={"period": 3})]
     check_processors(SamplingConfig(processors=processors))
     for _ in range(2):
-        assert draw_all(sampler(temperature=0, processors=processors), [ROW] * 4) == [3, 3, 4, 3]
+        assert sample_all(sampler(temperature=0, processors=processors), [ROW] * 4) == [3, 3, 4, 3]
 
 
 @pytest.mark.parametrize(
@@ -38,4 +38,4 @@ def test_a_processor_that_cannot_be_loaded_fails_the_load(name, message):
 def test_a_processors_fault_names_it(fault, cause):
     processors = [{"name": "faulty", "options": {"fault": fault} if fault else {}}]
     with pytest.raises(ModelFailedError, match=f"'faulty' failed.*{cause}"):
-        sampler(processors=processors).draw(ROW)
+        sampler(processors=processors).sample(ROW)

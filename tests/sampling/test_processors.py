@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.sampling.dry import Dry
 from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
-from tests.sampling.fakes import SIZE, VOCABULARY, ByteVocabulary, draw_all, sampler
+from tests.sampling.fakes import SIZE, VOCABULARY, ByteVocabulary, sample_all, sampler
 
 
 def processed(processor, output, logit=0.0):
@@ -32,12 +32,12 @@ def test_the_repeat_penalty_covers_its_window_once(logit, penalised, window, tok
 def plain_dry(text, allowed, window):
     text = text if window == -1 else text[-window:]
     longest = {}
-    for follower in range(1, len(text)):
+    for consumer in range(1, len(text)):
         length = 0
-        while length < follower and text[follower - 1 - length] == text[-1 - length] != ord("\n"):
+        while length < consumer and text[consumer - 1 - length] == text[-1 - length] != ord("\n"):
             length += 1
-        if length >= allowed and text[follower] != ord("\n"):
-            longest[text[follower]] = max(length, longest.get(text[follower], 0))
+        if length >= allowed and text[consumer] != ord("\n"):
+            longest[text[consumer]] = max(length, longest.get(text[consumer], 0))
     return {token: -0.5 * 2.0 ** (length - allowed) for token, length in longest.items()}
 
 
@@ -67,6 +67,6 @@ def test_a_dry_breaker_may_span_tokens():
 def test_mirostat_holds_surprise_near_its_target(version, target):
     row = (-1.1 * np.log(np.arange(1, 5001))).astype(np.float32)
     steered = sampler(vocabulary=ByteVocabulary(5000), mirostat=version, mirostat_tau=target)
-    tokens = draw_all(steered, [row] * 800)[200:]
+    tokens = sample_all(steered, [row] * 800)[200:]
     chances = np.unique(tokens, return_counts=True)[1] / len(tokens)
     assert -(chances * np.log2(chances)).sum() == pytest.approx(target, abs=0.5)

@@ -9,10 +9,10 @@ from foredraft.sampling.rows import likeliest
 from tests.sampling.fakes import (
     SIZE,
     VOCABULARY,
-    draw_all,
     favouring,
     random_rows,
     row_of,
+    sample_all,
     sampler,
 )
 
@@ -26,29 +26,29 @@ BEST = ROWS.argmax(axis=1).tolist()
     ids=str,
 )
 def test_the_narrowest_settings_are_greedy(settings):
-    assert draw_all(sampler(**settings), ROWS) == BEST
+    assert sample_all(sampler(**settings), ROWS) == BEST
 
 
 @pytest.mark.parametrize("seed", [0, -1, 2**64, -(10**5000)], ids=["0", "-1", "2^64", "huge"])
 def test_any_seed_repeats_its_tokens_and_each_choice_has_its_own(seed):
-    tokens = draw_all(sampler(seed=seed), ROWS)
-    assert tokens == draw_all(sampler(seed=seed), ROWS)
-    assert tokens != draw_all(sampler(seed=seed + 1), ROWS)
-    assert tokens != draw_all(sampler(seed=seed, choice=1), ROWS)
+    tokens = sample_all(sampler(seed=seed), ROWS)
+    assert tokens == sample_all(sampler(seed=seed), ROWS)
+    assert tokens != sample_all(sampler(seed=seed + 1), ROWS)
+    assert tokens != sample_all(sampler(seed=seed, choice=1), ROWS)
 
 
 def test_without_a_seed_the_tokens_differ():
-    assert draw_all(sampler(seed=None), ROWS) != draw_all(sampler(seed=None), ROWS)
+    assert sample_all(sampler(seed=None), ROWS) != sample_all(sampler(seed=None), ROWS)
 
 
 def test_logprobs_are_the_models_own():
     row = row_of({3: np.log(0.5), 4: np.log(0.3), 5: np.log(0.2)})
     request = {"top_logprobs": 5, "logit_bias": {5: 100}}
-    draw = sampler(temperature=0.3, request=request).draw(row)
-    assert draw.token == 5
-    assert draw.logprobs.chosen == pytest.approx(np.log(0.2))
-    assert [token for token, _ in draw.logprobs.top] == [3, 4, 5]
-    assert np.exp([value for _, value in draw.logprobs.top]) == pytest.approx([0.5, 0.3, 0.2])
+    sample = sampler(temperature=0.3, request=request).sample(row)
+    assert sample.token == 5
+    assert sample.logprobs.chosen == pytest.approx(np.log(0.2))
+    assert [token for token, _ in sample.logprobs.top] == [3, 4, 5]
+    assert np.exp([value for _, value in sample.logprobs.top]) == pytest.approx([0.5, 0.3, 0.2])
 
 
 @pytest.mark.parametrize("count", [1, 20, 512, 600])
@@ -67,21 +67,21 @@ def test_a_bad_logit_bias_is_refused(bias):
 
 def test_banning_every_token_is_the_requests_fault():
     with pytest.raises(InvalidRequestError, match="No token is left"):
-        sampler(request={"logit_bias": {3: -np.inf}}).draw(row_of({3: 1.0}))
+        sampler(request={"logit_bias": {3: -np.inf}}).sample(row_of({3: 1.0}))
 
 
 @pytest.mark.parametrize("row", [row_of({7: np.nan}, rest=0.0), row_of({})], ids=["nan", "-inf"])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.5}, {"mirostat": 2}], ids=str)
 def test_a_broken_row_is_the_models_fault(row, settings):
     with pytest.raises(ModelFailedError, match="NaN"):
-        sampler(**settings).draw(row)
+        sampler(**settings).sample(row)
 
 
 def test_ignore_eos_bans_every_end_token():
     for end in VOCABULARY.end_tokens:
-        assert sampler().draw(favouring(end)).token == end
-        drawn = sampler(request={"ignore_eos": True}).draw(favouring(end)).token
-        assert drawn not in VOCABULARY.end_tokens
+        assert sampler().sample(favouring(end)).token == end
+        sampled = sampler(request={"ignore_eos": True}).sample(favouring(end)).token
+        assert sampled not in VOCABULARY.end_tokens
 
 
 @pytest.mark.parametrize("scale", [-1.0, 0.0, 1.0, 2.5])
@@ -92,13 +92,13 @@ def test_guidance_follows_the_formula_on_log_probabilities(scale):
     negatives = random_rows(30, seed=1)
     expected = log_softmax(negatives) + scale * (log_softmax(ROWS) - log_softmax(negatives))
     guided = sampler(temperature=0, request={"guidance": Guidance(scale, (1,))})
-    tokens = [guided.draw(*pair).token for pair in zip(ROWS, negatives, strict=True)]
+    tokens = [guided.sample(*pair).token for pair in zip(ROWS, negatives, strict=True)]
     assert tokens == expected.argmax(axis=1).tolist()
 
 
 def test_guidance_keeps_a_banned_token_banned():
     guided = sampler(request={"guidance": Guidance(0.5, (1,))})
-    assert guided.draw(row_of({3: 0.0}), row_of({4: 0.0})).token == 3
+    assert guided.sample(row_of({3: 0.0}), row_of({4: 0.0})).token == 3
 
 
 @pytest.mark.parametrize(
@@ -111,27 +111,27 @@ def test_guidance_keeps_a_banned_token_banned():
     ],
     ids=str,
 )
-def test_guesses_from_the_targets_own_rows_are_the_draws(settings):
+def test_drafts_from_the_targets_own_rows_are_the_samples(settings):
     rows = ROWS + 3 * ROWS[0]
-    drawing = sampler(request={"logit_bias": {5: 9}, "ignore_eos": True}, **settings)
+    live = sampler(request={"logit_bias": {5: 9}, "ignore_eos": True}, **settings)
     for start in range(0, len(rows), 6):
         ahead = []
         for row in rows[start : start + 6]:
-            ahead.append(drawing.guess(row, ahead)[0])
-        assert draw_all(drawing, rows[start : start + 6]) == ahead
+            ahead.append(live.sample_draft(row, ahead)[0])
+        assert sample_all(live, rows[start : start + 6]) == ahead
 
 
 @pytest.mark.parametrize("length", [SIZE - 9, SIZE, SIZE + 9])
-def test_a_guess_ignores_padding_and_gives_the_drafts_probability(length):
+def test_a_draft_ignores_padding_and_gives_the_drafts_probability(length):
     row = np.full(length, -np.inf, dtype=np.float32)
     row[[3, 4]] = np.log([0.75, 0.25])
     row[SIZE:] = 100
-    assert sampler(temperature=0).guess(row, []) == (3, pytest.approx(0.75))
-    assert sampler().guess(row, [])[0] in (3, 4)
+    assert sampler(temperature=0).sample_draft(row, []) == (3, pytest.approx(0.75))
+    assert sampler().sample_draft(row, [])[0] in (3, 4)
 
 
-def test_a_broken_draft_row_is_a_guess_with_no_confidence():
-    assert sampler().guess(row_of({}, rest=np.nan), [])[1] == 0
+def test_a_broken_draft_row_is_a_draft_with_no_confidence():
+    assert sampler().sample_draft(row_of({}, rest=np.nan), [])[1] == 0
 
 
 positive = st.floats(min_value=0, exclude_min=True, allow_infinity=False)
@@ -159,10 +159,10 @@ finite_logits = st.floats(-(2.0**100), 2.0**100, width=32)
 
 @pytest.mark.filterwarnings("error")
 @given(extreme_settings, st.dictionaries(st.integers(0, 5), finite_logits, min_size=1))
-def test_extreme_settings_still_draw_a_possible_token(settings, logits):
-    drawing = sampler(request={"top_logprobs": 2}, **settings)
+def test_extreme_settings_still_sample_a_possible_token(settings, logits):
+    live = sampler(request={"top_logprobs": 2}, **settings)
     for _ in range(8):
-        assert 0 <= drawing.guess(row_of(logits), [0])[1] <= 1
-        draw = drawing.draw(row_of(logits))
-        assert draw.token in logits
-        assert np.isfinite(draw.logprobs.chosen)
+        assert 0 <= live.sample_draft(row_of(logits), [0])[1] <= 1
+        sample = live.sample(row_of(logits))
+        assert sample.token in logits
+        assert np.isfinite(sample.logprobs.chosen)

@@ -13,8 +13,8 @@ import pytest
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.speculation_stats import DraftStats
-from foredraft.engine import loading
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading import engine as loading
 from tests.sampling.cases import CASES, OFF, SPECULATIONS, Scene, accepted_and_rejected, observed
 from tests.support.scripted_model import StatedCurve, generate
 

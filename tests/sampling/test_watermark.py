@@ -3,7 +3,7 @@ import pytest
 
 from foredraft.contracts.recipe import WatermarkConfig
 from foredraft.sampling.watermark import score
-from tests.sampling.fakes import draw_all, random_rows, sampler
+from tests.sampling.fakes import random_rows, sample_all, sampler
 
 CONFIG = WatermarkConfig(keys=range(10))
 ROWS = random_rows(120, spread=3.0)
@@ -11,14 +11,14 @@ ROWS = random_rows(120, spread=3.0)
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.9}, {"temperature": 0}], ids=str)
 def test_the_score_tells_marked_text_from_unmarked(settings):
-    marked = draw_all(sampler(watermark=CONFIG, **settings), ROWS)
+    marked = sample_all(sampler(watermark=CONFIG, **settings), ROWS)
     assert score(marked, CONFIG).p_value < 1e-9
-    assert score(draw_all(sampler(**settings), ROWS), CONFIG).p_value > 0.01
+    assert score(sample_all(sampler(**settings), ROWS), CONFIG).p_value > 0.01
     assert score(marked, WatermarkConfig(keys=range(10, 20))).p_value > 0.01
 
 
 def test_an_edited_excerpt_still_scores():
-    excerpt = draw_all(sampler(watermark=CONFIG), ROWS)[20:]
+    excerpt = sample_all(sampler(watermark=CONFIG), ROWS)[20:]
     excerpt[::25] = [0] * 4
     assert score(excerpt, CONFIG).p_value < 1e-4
 

@@ -33,7 +33,7 @@ def test_one_stall_hardly_moves_it():
     assert curve.seconds(4) / curve.seconds(1) == pytest.approx(1, rel=0.03)
 
 
-def test_live_steps_mend_a_bad_measurement_and_the_guess_at_attention():
+def test_live_steps_mend_a_bad_measurement_and_the_draft_at_attention():
     wrong = [(rows, seconds * (1.4 if rows == 8 else 1)) for rows, seconds in POINTS]
     curve, pick = CostCurve(wrong, 2e-6, 1e-6), random.Random(0)
     for _ in range(1000):
@@ -50,7 +50,7 @@ def test_a_width_that_was_mistimed_is_tried_again_and_corrected():
     curve = CostCurve([(rows, true_seconds(1) * rows**1.2) for rows in KNOTS])
 
     def hoped_rate(rows):
-        return (1 - 0.95**rows) / (curve.seconds(rows) * curve.hope(rows))
+        return (1 - 0.95**rows) / (curve.seconds(rows) * curve.exploration_bonus(rows))
 
     for _ in range(300):
         rows = max(KNOTS[:-2], key=hoped_rate)

@@ -8,12 +8,12 @@ FIRST, SECOND = [310, 311, 312, 313], [320, 321, 322, 323]
 
 
 def drafts(spec_type, values, answer=(*KEY, 399, 398), **settings):
-    """What is guessed in an answer that repeats a key, which `values` followed in the prompt."""
+    """What is drafted in an answer that repeats a key, which `values` followed in the prompt."""
     prompt = [t for n, value in enumerate(values) for t in (400 + n, *KEY, *value)] + [10]
     settings = {"ngram_size_n": 3, "ngram_size_m": 4, "schedule": "fixed"} | settings
     server = Reciter()
     server.answer(prompt, answer, speculation=SpeculativeConfig(spec_type=spec_type, **settings))
-    return [list(spans[0].guesses) for spans in server.runner.passes if spans[0].guesses]
+    return [list(entries[0].draft) for entries in server.runner.passes if entries[0].draft]
 
 
 @pytest.mark.parametrize("spec_type", ["ngram-simple", "ngram-map-k", "ngram-mod"])

@@ -26,7 +26,9 @@ CURVES = {"flat": FLAT_CURVE, "steep": STEEP_CURVE}
 
 def stated_seconds(runner, curve, skip=0):
     cost = CostCurve(curve)
-    return sum(cost.seconds(sum(span.rows for span in spans)) for spans in runner.passes[skip:])
+    return sum(
+        cost.seconds(sum(entry.rows for entry in entries)) for entries in runner.passes[skip:]
+    )
 
 
 def speedup(prompt, answer, curve, **config):
@@ -66,7 +68,7 @@ def test_a_tree_is_sent_only_where_rows_are_cheap():
     for shape, curve in CURVES.items():
         server = Reciter(curve=curve)
         server.answer(text[:300], text[300:])
-        trees[shape] = sum(spans[0].parents is not None for spans in server.runner.passes)
+        trees[shape] = sum(entries[0].parents is not None for entries in server.runner.passes)
     assert trees["flat"] > 50
     assert trees["steep"] == 0
 
@@ -76,7 +78,7 @@ def test_heuristic_starts_at_five_and_moves_by_plus_two_or_minus_one():
     config = SpeculativeConfig(spec_type="ngram-simple", ngram_size_n=1, schedule="heuristic")
     answer = [*FILE[:17], *FILE[100:103], *FILE[200:240]]
     server.answer([*FILE, 10], answer, speculation=config)
-    assert [len(spans[0].guesses) for spans in server.runner.passes[1:7]] == [5, 7, 9, 8, 7, 9]
+    assert [len(entries[0].draft) for entries in server.runner.passes[1:7]] == [5, 7, 9, 8, 7, 9]
 
 
 def test_all_running_requests_speculate_in_one_pass():
@@ -85,16 +87,16 @@ def test_all_running_requests_speculate_in_one_pass():
         server.engine.submit(server.request([*FILE, 10], FILE[:100], cache_prompt=False))
     outcomes = drain(server.engine)
     assert all(outcome.drafted.accepted_tokens > 60 for outcome in outcomes.values())
-    assert any(sum(bool(span.guesses) for span in spans) == 4 for spans in server.runner.passes)
+    assert any(sum(bool(entry.draft) for entry in entries) == 4 for entries in server.runner.passes)
 
 
-def test_recurrent_spans_are_padded_to_one_length_so_that_the_pass_does_not_split():
+def test_recurrent_entries_are_padded_to_one_length_so_that_the_pass_does_not_split():
     server = Reciter({"rollback": "snapshot", "snapshot_rows": 9})
     server.engine.submit(server.request([*FILE[:60], 10], FILE[:60]))
     server.engine.submit(server.request([*FILE[100:160], 10], FILE[:60]))
     drain(server.engine)
-    shared = [spans for spans in server.runner.passes if len(spans) == 2 and spans[0].guesses]
-    assert any(spans[1].padding and spans[0].rows == spans[1].rows for spans in shared)
+    shared = [entries for entries in server.runner.passes if len(entries) == 2 and entries[0].draft]
+    assert any(entries[1].padding and entries[0].rows == entries[1].rows for entries in shared)
 
 
 @pytest.mark.parametrize(("agrees", "least", "most"), [(True, 2.0, 9.0), (False, 0.97, 1.0)])
@@ -111,15 +113,15 @@ def test_a_draft_model_runs_only_while_it_pays(agrees, least, most):
     assert least < 900 * FLAT_CURVE[0][1] / seconds < most
 
 
-def test_lookups_that_cost_more_than_they_save_rest_and_wake_for_a_copy():
+def test_lookups_that_cost_more_than_they_save_back_off_and_wake_for_a_copy():
     server, steps = Reciter(), []
-    server.engine._planner.costs.draft = 0.1 * FLAT_CURVE[0][1]
-    suffix = server.engine._speculator.select(SpeculativeConfig(spec_type="suffix"))[-1]
+    server.engine.speculator.planner.costs.draft = 0.1 * FLAT_CURVE[0][1]
+    suffix = server.engine.speculator.select(SpeculativeConfig(spec_type="suffix"))[-1]
     propose = suffix.propose
-    suffix.propose = lambda sessions, prices: (
-        steps.append(sessions[0].generated),
-        propose(sessions, prices),
-    )
+    suffix.propose = lambda requests, prices: (
+        steps.append(requests[0].sequence.generated),
+        propose(requests, prices),
+    )[1]
     outcome = server.answer([*FILE[200:], 10], FILE)
     assert len([step for step in steps if 40 <= step < 200]) == 20
     assert outcome.drafted.accepted_tokens > 80

@@ -116,14 +116,14 @@ def test_hints_are_drafted():
         ({}, {"use_history": False}, False),
     ],
 )
-def test_earlier_outputs_are_drafted_only_within_one_scope(spec_type, first, second, shared):
+def test_earlier_outputs_are_drafted_only_within_one_salt(spec_type, first, second, shared):
     server, config = Reciter(), SpeculativeConfig(spec_type=spec_type)
     server.answer(b"one", FILE, speculation=config, **first)
     again = server.answer(b"two", FILE, speculation=config, **second).drafted
     assert again.accepted_tokens > 60 if shared else again.draft_tokens == 0
 
 
-def test_history_keeps_only_its_latest_tokens_and_scopes():
+def test_history_keeps_only_its_latest_tokens_and_salts():
     kept = history.History(SIZES)
     for scope in range(20):
         kept.add(str(scope), FILE)

@@ -12,12 +12,12 @@ import numpy as np
 from foredraft.contracts.events import Delta, Failed, Finished
 from foredraft.contracts.model import EngineInfo
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.contracts.runner import ROOT, RunnerLimits
+from foredraft.contracts.runner import ROOT, Runner, RunnerLimits
 from foredraft.engine.engine import Engine
+from foredraft.kv_cache.cache import KvCache
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from foredraft.speculation.drafters.registry import retrieval_drafters
-from foredraft.speculation.kv_memory import KvMemory
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
 
@@ -76,7 +76,7 @@ def reciter(prompt_length, answer, size=257):
     return logits
 
 
-class ScriptedRunner:
+class ScriptedRunner(Runner):
     def __init__(self, logits, limits=LIMITS, **changes):
         self.limits = replace(limits, **changes)
         if self.limits.rollback != "truncate":
@@ -95,34 +95,34 @@ class ScriptedRunner:
     def tokens(self, slot):
         return [token for _, token in self.held[slot]]
 
-    def decode(self, spans):
+    def decode(self, entries):
         limits, rows = self.limits, []
-        assert len({span.slot for span in spans}) == len(spans) > 0
-        assert sum(span.rows for span in spans) <= limits.batch_rows
-        assert sum(span.output_rows for span in spans) <= limits.output_rows
-        assert sum(span.rows for span in spans) + self.used_cells <= limits.cells
-        trees = [span.parents for span in spans if span.parents is not None]
+        assert len({entry.slot for entry in entries}) == len(entries) > 0
+        assert sum(entry.rows for entry in entries) <= limits.batch_rows
+        assert sum(entry.output_rows for entry in entries) <= limits.output_rows
+        assert sum(entry.rows for entry in entries) + self.used_cells <= limits.cells
+        trees = [entry.parents for entry in entries if entry.parents is not None]
         assert sum(len(tree) - len(set(tree)) for tree in trees) <= limits.spare_branches
-        self.passes.append(list(spans))
-        for span in spans:
-            assert span.tokens
-            assert span.start == len(self.held[span.slot]) == self._state_length[span.slot]
-            contexts = {ROOT: [*self.tokens(span.slot), *span.tokens]}
-            parents = span.parents or range(-1, len(span.guesses) - 1)
-            for node, (parent, token) in enumerate(zip(parents, span.guesses, strict=True)):
+        self.passes.append(list(entries))
+        for entry in entries:
+            assert entry.tokens
+            assert entry.start == len(self.held[entry.slot]) == self._state_length[entry.slot]
+            contexts = {ROOT: [*self.tokens(entry.slot), *entry.tokens]}
+            parents = entry.parents or range(-1, len(entry.draft) - 1)
+            for node, (parent, token) in enumerate(zip(parents, entry.draft, strict=True)):
                 contexts[node] = [*contexts[parent], token]
-            rows += [self.logits(context) for context in contexts.values() if span.outputs]
-            added = [*span.tokens, *span.guesses, *[0] * span.padding]
-            self.held[span.slot] += [(object(), token) for token in added]
-            self._state_length[span.slot] += span.rows
-            fits = span.rows <= limits.snapshot_rows or limits.rollback == "window"
-            self._undoable[span.slot] = span.rows - 1 if fits else 0
+            rows += [self.logits(context) for context in contexts.values() if entry.outputs]
+            added = [*entry.tokens, *entry.draft, *[0] * entry.padding]
+            self.held[entry.slot] += [(object(), token) for token in added]
+            self._state_length[entry.slot] += entry.rows
+            fits = entry.rows <= limits.snapshot_rows or limits.rollback == "window"
+            self._undoable[entry.slot] = entry.rows - 1 if fits else 0
         return np.array(rows, np.float32)
 
-    def keep_branch(self, span, path):
-        held, fork = self.held[span.slot], span.start + len(span.tokens)
-        held[fork:] = [held[fork + node] for node in path]
-        self._state_length[span.slot] = len(held)
+    def keep_branch(self, entry, accepted):
+        held, fork = self.held[entry.slot], entry.start + len(entry.tokens)
+        held[fork:] = [held[fork + node] for node in accepted]
+        self._state_length[entry.slot] = len(held)
 
     def truncate(self, slot, length):
         back = self._state_length[slot] - length
@@ -188,7 +188,7 @@ def scripted_engine(
     planner = Planner(StatedCurve(curve), runner.limits)
     planner.costs.observe = lambda *_: None
     every = [*retrieval_drafters(vocabulary), *drafters]
-    speculator = Speculator(every, config, planner, branches=runner.limits.spare_branches > 0)
+    speculator = Speculator(every, config, planner)
     info = EngineInfo(
         context_size=runner.limits.cells,
         parallel=parallel,
@@ -201,10 +201,10 @@ def scripted_engine(
         batch_invariant=True,
         static_shapes=False,
         rollback=runner.limits.rollback,
-        drafters=tuple(d.name for d in speculator.select(config) if d.name != "grammar"),
+        drafters=tuple(d.name for d in speculator.select(config)),
         prefix_cache_bytes=cache_bytes,
     )
-    return Engine(info, KvMemory(runner, 1 << 20), vocabulary, speculator)
+    return Engine(info, KvCache(runner, 1 << 20), vocabulary, speculator)
 
 
 @dataclass

@@ -9,8 +9,8 @@ import pytest
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.runner import Span
-from foredraft.engine import loading
+from foredraft.contracts.runner import BatchEntry
+from foredraft.loading import engine as loading
 from tests.support.scripted_model import StatedCurve, collect, drain
 
 OFF = SpeculativeConfig(spec_type="none")
@@ -85,13 +85,13 @@ def run_together(engine, requests, steps_apart=2):
 
 def assert_no_cell_leaks(engine):
     """Empties the pool, and has llama.cpp fill all of it again."""
-    memory, limits = engine.memory, engine.memory.limits
-    runner = memory.runner
-    assert [runner.held(slot) for slot in range(limits.slots)] == [len(t) for t in memory.tokens]
-    assert engine.cache.running_slots == []
-    assert engine.cache.parked_bytes <= engine.info.prefix_cache_bytes
-    assert engine.cache.make_room(limits.cells)
+    kv_cache, limits = engine.kv_cache, engine.kv_cache.limits
+    runner = kv_cache.runner
+    assert [runner.held(slot) for slot in range(limits.slots)] == [len(t) for t in kv_cache.tokens]
+    assert engine.prefix_cache.running_slots == []
+    assert engine.prefix_cache.swapped_bytes <= engine.info.prefix_cache_bytes
+    assert engine.prefix_cache.make_room(limits.cells)
     assert not any(runner.held(slot) for slot in range(limits.slots + limits.spare_branches))
     for start in range(0, limits.cells, limits.batch_rows):
-        runner.decode([Span(0, start, [0] * min(limits.batch_rows, limits.cells - start))])
+        runner.decode([BatchEntry(0, start, [0] * min(limits.batch_rows, limits.cells - start))])
     runner.truncate(0, 0)

@@ -26,7 +26,7 @@ from tests.support.tiny_models import (
 from tests.support.tiny_vocabulary import SIZE, WORD_IDS
 
 BLOCK = 4
-TAPPED = [1, 2, 3]
+AUX_LAYERS = [1, 2, 3]
 _ONES = np.ones(WIDTH)
 _TRUNK = tuple(f"blk.{layer}." for layer in range(LAYERS))
 
@@ -46,8 +46,8 @@ def _output(head, steps):
 
 
 def _fusion(head, steps, target_width=WIDTH):
-    """Reads the word from the last tap, and noise from all of them."""
-    matrix = head.writing(WIDTH, len(TAPPED) * target_width) / 2
+    """Reads the word from the last auxiliary state, and noise from all of them."""
+    matrix = head.writing(WIDTH, len(AUX_LAYERS) * target_width) / 2
     matrix[:, -WIDTH:] += _advance(steps)
     return matrix
 
@@ -76,7 +76,7 @@ def add_mtp(model, *, alone=False):
 def eagle3_head(target_width=WIDTH):
     """Its vocabulary is reduced to the last 64 tokens, and it borrows the target's embeddings."""
     head = TinyFile("eagle3", metadata=transformer_metadata(1))
-    head.metadata |= {"target_layers": TAPPED, "target_hidden_size": target_width}
+    head.metadata |= {"target_layers": AUX_LAYERS, "target_hidden_size": target_width}
     head.metadata["norm_before_residual"] = True
     add_attention(head, 0, inputs=2 * WIDTH)
     add_feed_forward(head, 0)
@@ -93,7 +93,7 @@ def eagle3_head(target_width=WIDTH):
 def block_head(*, dspark=False, from_anchor=True, confident=True):
     """Each row of a block attends to the cell `BLOCK` positions before it, which holds features."""
     head = TinyFile("dflash", metadata=transformer_metadata(1))
-    head.metadata |= {"target_layers": TAPPED, "block_size": BLOCK}
+    head.metadata |= {"target_layers": AUX_LAYERS, "block_size": BLOCK}
     add_attention(head, 0, normed=True)
     add_feed_forward(head, 0)
     # RoPE turns dimensions i and i + 32 together. A query that is turned back by `BLOCK`

@@ -1,14 +1,18 @@
+import contextlib
+import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from foredraft.contracts.events import Delta, Finished
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.events import Delta, Failed, Finished
 from foredraft.contracts.model import EngineLoad
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.workers import child
-from foredraft.workers.messages import Submit
+from foredraft.workers.messages import Accepted, Cancel, FrameReader, Submit, frame
 
 
 class CountingEngine:
@@ -62,7 +66,7 @@ def test_a_step_sends_one_report_unless_it_can_wait(monkeypatch, streamed, shari
 @pytest.mark.parametrize(
     ("modules", "unwanted"),
     [
-        ("foredraft.workers.child, foredraft.engine.loading", {"fastapi", "huggingface_hub"}),
+        ("foredraft.workers.child, foredraft.loading.engine", {"fastapi", "huggingface_hub"}),
         ("foredraft.api.server", {"foredraft.engine", "huggingface_hub"}),
         ("foredraft.cli.main", {"numpy", "fastapi"}),
     ],
@@ -71,3 +75,55 @@ def test_each_process_imports_only_what_it_needs(modules, unwanted):
     program = f"import sys, {modules}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not unwanted & set(imported)
+
+
+class SlowToPrepare(CountingEngine):
+    """The request "slow" cannot be prepared until another has been answered."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error, self.release, self.cancelled = error, threading.Event(), []
+
+    def stream_to(self, sink):
+        pass
+
+    def needs_preparing(self, request):
+        return request.id == "slow"
+
+    def prepare(self, request):
+        assert self.release.wait(60)
+        if self.error:
+            raise self.error
+
+    def cancel(self, request_id):
+        self.cancelled.append(request_id)
+
+
+@pytest.mark.parametrize("error", [None, InvalidRequestError("no such rule", "grammar")])
+def test_steps_go_on_while_a_request_is_prepared_and_only_then_is_it_answered(error):
+    engine, (ours, theirs), reader, items = (
+        SlowToPrepare(error),
+        socket.socketpair(),
+        FrameReader(),
+        [],
+    )
+
+    def serve():
+        with contextlib.suppress(ConnectionError):
+            child.StepLoop(engine, child.Channel(theirs), 0).run()
+
+    def read_until(wanted):
+        while not any(map(wanted, items)):
+            items.extend(item for report in reader.feed(ours.recv(1 << 16)) for item in report)
+
+    threading.Thread(target=serve, daemon=True).start()
+    with ours:
+        slow, quick = (Submit(GenerationRequest(name, (1,)), True) for name in ("slow", "quick"))
+        ours.sendall(frame(slow) + frame(Cancel("slow")) + frame(quick))
+        read_until(lambda item: isinstance(item, Finished))
+        assert Accepted("slow") not in items
+        engine.release.set()
+        read_until(lambda item: getattr(item, "request_id", "") == "slow")
+    answer = next(item for item in items if getattr(item, "request_id", "") == "slow")
+    assert isinstance(answer, Failed if error else Accepted)
+    assert engine.cancelled == ["slow", "slow"]

@@ -1,36 +1,37 @@
 """Runs `foredraft serve` for the length of a benchmark, or of an agent's run."""
 
-import ctypes
 import os
 import secrets
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
+from foredraft import platform
 from foredraft.bench.client import Server
 from foredraft.bench.errors import BenchError
 
 _SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")
 _LOAD_SECONDS = 1800
 _STOP_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
 def child_server(
-    model: str, recipe_folders: Sequence[Path] = (), *, detached: bool = False
+    model: str,
+    recipe_folders: Sequence[Path] = (),
+    *,
+    detached: bool = False,
+    program: Sequence[str] = _SERVE,
 ) -> Iterator[Server]:
-    """A `detached` server does not get the terminal's Ctrl-C."""
+    """A `detached` server does not get the terminal's Ctrl-C. `program` takes `serve`'s flags."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [*_SERVE, "--host=127.0.0.1", f"--port={port}"]
+    command = [*program, "--host=127.0.0.1", f"--port={port}"]
     command += [*(f"--recipes={folder}" for folder in recipe_folders), "--", model]
     # With a key of its own, nobody else's request can land in a measurement.
     key = secrets.token_hex(16)
@@ -42,8 +43,7 @@ def child_server(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            process_group=0 if detached else None,
-            preexec_fn=_ending_with_parent() if detached else None,
+            **(platform.detached(ends_with_parent=True) if detached else {}),
         )
         try:
             if not _became_ready(process, Server(f"http://127.0.0.1:{port}")):
@@ -58,13 +58,6 @@ def child_server(
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-
-
-def _ending_with_parent() -> Callable[[], object] | None:
-    if sys.platform != "linux":
-        return None
-    # Looked up before the fork, since another thread may hold the loader's lock then.
-    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _became_ready(process: subprocess.Popen[bytes], root: Server) -> bool:

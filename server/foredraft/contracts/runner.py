@@ -1,6 +1,7 @@
 """The little that the engine needs from a model. A scripted one can stand in for llama.cpp."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -8,16 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+# [rows, width]: what a model's layers, or an image's encoder, made of each token.
+Features = NDArray[np.float32]
 State = NDArray[np.uint8]
 
 # How a model forgets its latest tokens:
 #   truncate  attention: any tail can be removed.
 #   window    sliding window: a tail can be removed while the window before it is still held.
-#   snapshot  recurrent state with a snapshot per token, for spans of up to `snapshot_rows`.
+#   snapshot  recurrent state with a snapshot per token, for entries of up to `snapshot_rows`.
 #   restore   recurrent state: restore a saved state, and compute the accepted tokens again.
 Rollback = Literal["truncate", "window", "snapshot", "restore"]
 
-# The parent of a guess that follows the last certain token.
+# The parent of a draft token that follows the last committed token.
 ROOT = -1
 
 
@@ -30,60 +33,120 @@ class RunnerLimits:
     rollback: Rollback = "truncate"
     snapshot_rows: int = 0
     window: int = 0
-    # How many branches beyond each span's first one a pass can hold.
+    # How many branches beyond each entry's first one a pass can hold.
     spare_branches: int = 0
     # False where attention pays for every occupied cell, whoever holds it.
     idle_cells_are_free: bool = True
-
-    @property
-    def recurrent(self) -> bool:
-        """Recurrent models also split a batch wherever its spans differ in length."""
-        return self.rollback in ("snapshot", "restore")
+    # The rows that go through the model at once. None: a whole batch.
+    ubatch_rows: int | None = None
+    # After a change of width the device runs one pass directly, captures the second as a graph,
+    # and replays that from the third.
+    captures_graphs: bool = False
+    # How many top candidates a row can return in place of its logits, and for how many rows of
+    # one entry. 0: logits only.
+    candidates: int = 0
+    candidate_rows: int = 0
 
 
 @dataclass(frozen=True)
-class Span:
-    """One slot's rows in a pass: certain tokens, then guesses, then padding."""
+class Embeddings:
+    """Rows that go into the model in place of an entry's tokens, such as an image's."""
+
+    rows: Features
+    # M-RoPE's [sections, rows]. None: one after another.
+    positions: NDArray[np.int32] | None = None
+    # False: the rows all see one another, and so must fit in one micro-batch.
+    causal: bool = True
+
+
+@dataclass(frozen=True)
+class BatchEntry:
+    """One slot's rows in a pass: committed tokens, then a draft, then padding."""
 
     slot: int
+    # The cells that the slot holds before the pass.
     start: int
     tokens: Sequence[int]
-    # Whether logits are wanted: for the last certain token, and for every guess.
+    # Whether output is wanted: for the last committed token, and for every draft token.
     outputs: bool = False
-    guesses: Sequence[int] = ()
-    # For a tree, each guess's parent among the earlier guesses, or ROOT. None for a chain.
+    draft: Sequence[int] = ()
+    # For a tree, each draft token's parent among the earlier ones, or ROOT. None for a chain.
     parents: Sequence[int] | None = None
     padding: int = 0
+    embeddings: Embeddings | None = None
+    # The first row's position, less `start`: an image may take fewer positions than cells.
+    position_offset: int = 0
+    # Whether output is wanted for the earlier committed tokens too.
+    all_outputs: bool = False
+
+    @property
+    def position(self) -> int:
+        return self.start + self.position_offset
 
     @property
     def rows(self) -> int:
-        return len(self.tokens) + len(self.guesses) + self.padding
+        return len(self.tokens) + len(self.draft) + self.padding
 
     @property
     def output_rows(self) -> int:
-        return 1 + len(self.guesses) if self.outputs else 0
+        if self.all_outputs:
+            return len(self.tokens) + len(self.draft)
+        return 1 + len(self.draft) if self.outputs else 0
+
+
+@dataclass(frozen=True)
+class PassOutput:
+    """Valid until the next pass."""
+
+    # [output rows, vocabulary]; or the logits of `candidates`; or, from a context that pools,
+    # [entries, width].
+    values: NDArray[np.float32]
+    # How long the device had the pass.
+    seconds: float
+    # [output rows, limits.candidates]: the token ids of each row's highest logits, in any order.
+    candidates: NDArray[np.int32] | None = None
+
+
+class PendingPass(Protocol):
+    def wait(self) -> PassOutput:
+        """Raises `ModelFailedError`, after which the entries' slots must be emptied."""
+
+
+@dataclass(frozen=True)
+class DeferredPass:
+    """A pass that needs the caller's own thread, and so runs only once that waits for it."""
+
+    run: Callable[[], NDArray[np.float32]]
+
+    def wait(self) -> PassOutput:
+        started = time.perf_counter()
+        values = self.run()
+        return PassOutput(values, time.perf_counter() - started)
 
 
 class Runner(Protocol):
-    @property
-    def limits(self) -> RunnerLimits: ...
+    limits: RunnerLimits
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
-        """One pass. Returns [output rows, vocabulary], valid until the next pass.
+    def decode(self, entries: Sequence[BatchEntry]) -> Logits:
+        """One whole pass: the `values` that `submit` would lead to."""
 
-        Raises `ModelFailedError`, after which the spans' slots must be emptied.
+    def submit(self, entries: Sequence[BatchEntry], *, candidates: bool = False) -> PendingPass:
+        """Starts a pass. Call nothing else before its `wait`.
+
+        With `candidates`, the top candidates will do, though logits may still come.
         """
+        return DeferredPass(lambda: self.decode(entries))
 
-    def keep_branch(self, span: Span, path: Sequence[int]) -> None:
-        """Ends the pass for a tree: the slot keeps the guesses in `path` and loses the others."""
+    def keep_branch(self, entry: BatchEntry, accepted: Sequence[int]) -> None:
+        """Ends the pass for a tree: the slot keeps the accepted nodes and loses the others."""
 
-    def truncate(self, slot: int, length: int) -> bool:
-        """Tries to keep only the first `length` tokens. Zero always works.
+    def truncate(self, slot: int, position: int) -> bool:
+        """Tries to keep only what lies before `position`. Zero always works.
 
         After a refusal, the slot must be restored or emptied.
         """
 
-    def share(self, source: int, target: int, length: int) -> None:
+    def share(self, source: int, target: int, position: int) -> None:
         """Lets the empty `target` use the source's first cells. Only where rollback truncates."""
 
     def state_size(self, slot: int) -> int: ...

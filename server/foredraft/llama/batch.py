@@ -6,12 +6,8 @@ from typing import Any
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
-from foredraft.contracts.runner import Span
-
-# [rows, width]: what a model's layers made of each token.
-Features = NDArray[np.float32]
+from foredraft.contracts.runner import BatchEntry, Embeddings, Features
 
 _ROPE_SECTIONS = 4
 
@@ -41,17 +37,19 @@ class Batch:
     def clear(self) -> None:
         self.native.n_tokens = 0
 
-    def add(self, span: Span) -> int:
-        """Appends the span as a chain, and returns its first row."""
+    def add(self, entry: BatchEntry) -> int:
+        """Appends the entry as a chain, and returns its first row."""
         first: int = self.native.n_tokens
-        end = first + span.rows
-        self._tokens[first:end] = [*span.tokens, *span.guesses, *[span.tokens[-1]] * span.padding]
-        self._positions[first:end] = self._counting[: span.rows] + span.start
+        end = first + entry.rows
+        if entry.embeddings is None:
+            padding = [entry.tokens[-1]] * entry.padding
+            self._tokens[first:end] = [*entry.tokens, *entry.draft, *padding]
+        self._positions[first:end] = self._counting[: entry.rows] + entry.position
         self._slot_counts[first:end] = 1
-        self._slots[first:end, 0] = span.slot
+        self._slots[first:end, 0] = entry.slot
         self._outputs[first:end] = 0
-        last_certain = first + len(span.tokens) - 1
-        self._outputs[last_certain : last_certain + span.output_rows] = 1
+        last = end - entry.padding
+        self._outputs[last - entry.output_rows : last] = 1
         self.native.n_tokens = end
         return first
 
@@ -66,6 +64,16 @@ class Batch:
             sections = self._positions[: _ROPE_SECTIONS * rows].reshape(_ROPE_SECTIONS, rows)
             sections[1:-1], sections[-1] = sections[0], 0
         return native
+
+    def with_embeddings(self, embeddings: Embeddings) -> llama_cpp.llama_batch:
+        """This batch, which holds one entry, with the embeddings in place of its tokens."""
+        native = self.with_features(embeddings.rows, tokens=False)
+        if embeddings.positions is not None:
+            self._positions[: embeddings.positions.size] = embeddings.positions.ravel()
+        return native
+
+    def output_indices(self) -> list[int]:
+        return [int(row) for row in np.flatnonzero(self._outputs[: self.native.n_tokens])]
 
     def place(self, row: int, position: int, slots: Sequence[int]) -> None:
         """Moves a row to its place in a tree."""

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from foredraft.llama import library
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import ContextSettings, LlamaRunner
+from foredraft.llama.runner import LlamaRunner
 
 _MEBIBYTE = 1 << 20
 # llama.cpp's memory breakdown is a C++ map, so the sizes are read from its log: one line for each

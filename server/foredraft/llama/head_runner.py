@@ -6,14 +6,14 @@ import llama_cpp
 import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.runner import Logits, Span
+from foredraft.contracts.runner import BatchEntry, Features, Logits
 from foredraft.llama import library
-from foredraft.llama.batch import Features
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import ContextSettings, LlamaRunner
+from foredraft.llama.runner import LlamaRunner
 
 
-def tapped_layers(model: LlamaModel) -> list[int]:
+def target_layers(model: LlamaModel) -> list[int]:
     """The target's layers whose inputs an EAGLE-3 or DFlash head was trained on."""
     count = llama_cpp.llama_model_target_layer_ids_n(model.native)
     layers = llama_cpp.llama_model_target_layer_ids(model.native)
@@ -45,20 +45,22 @@ class HeadRunner(LlamaRunner):
     def set_causal(self, causal: bool) -> None:
         llama_cpp.llama_set_causal_attn(self.native, causal)
 
-    def decode_pairs(self, spans: Sequence[Span], features: Features) -> Logits:
+    def decode_pairs(self, entries: Sequence[BatchEntry], features: Features) -> Logits:
         """A pass in which each token comes with a row of `features`."""
-        features = self._fill(spans, features)
-        return self._run(self._batch.with_features(features, tokens=True), spans)
+        features = self._fill(entries, features)
+        self._run(self._batch.with_features(features, tokens=True))
+        return self._logits(entries)
 
-    def inject(self, spans: Sequence[Span], features: Features) -> None:
-        """Turns `features` into cells. The spans give only their places."""
-        features = self._fill(spans, features)
-        self._run(self._batch.with_features(features, tokens=False), spans)
+    def inject(self, entries: Sequence[BatchEntry], features: Features) -> None:
+        """Turns `features` into cells. The entries give only their places."""
+        features = self._fill(entries, features)
+        self._run(self._batch.with_features(features, tokens=False))
+        self._logits(entries)
 
     def encode(self, features: Features) -> Features:
-        """Fuses the taps into rows as wide as the head."""
+        """Fuses the auxiliary hidden states into rows as wide as the head."""
         # The encoder writes no cells, but llama.cpp still checks that the positions follow on.
-        features = self._fill([Span(0, self.held(0), [0] * len(features))], features)
+        features = self._fill([BatchEntry(0, self.held(0), [0] * len(features))], features)
         batch = self._batch.with_features(features, tokens=False)
         # The encoder outputs every row, and complains unless each is marked so or none is.
         batch.logits = None  # type: ignore[assignment]
@@ -73,8 +75,8 @@ class HeadRunner(LlamaRunner):
         buffer = llama_cpp.llama_get_embeddings_nextn(self.native)
         return library.floats(buffer, outputs, self.model.hidden_width).copy()
 
-    def _fill(self, spans: Sequence[Span], features: Features) -> Features:
-        self._open_batch(spans)
-        for span in spans:
-            self._batch.add(span)
+    def _fill(self, entries: Sequence[BatchEntry], features: Features) -> Features:
+        self._open_batch(entries)
+        for entry in entries:
+            self._batch.add(entry)
         return np.ascontiguousarray(features, np.float32)

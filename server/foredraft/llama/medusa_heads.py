@@ -58,7 +58,7 @@ class MedusaHeads:
         return read_probes(row, self._probes)
 
     def predict(self, features: Floats, token: int) -> Floats:
-        """[heads, tokens]: the chances of what follows `token`, drawn from the features' row."""
+        """[heads, tokens]: the chances of what follows `token`, sampled from the features' row."""
         self._probed[:] = features
         self._token[0] = token
         self._graph.recompute()

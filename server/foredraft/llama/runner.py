@@ -1,62 +1,53 @@
 """A llama.cpp context behind the `Runner` protocol."""
 
 import ctypes
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
-from foredraft.contracts.errors import ModelFailedError, ModelLoadError
-from foredraft.contracts.recipe import CacheType
-from foredraft.contracts.runner import ROOT, Logits, Rollback, RunnerLimits, Span, State
+from foredraft.contracts.errors import ModelFailedError
+from foredraft.contracts.runner import (
+    ROOT,
+    BatchEntry,
+    Embeddings,
+    Logits,
+    PassOutput,
+    PendingPass,
+    Rollback,
+    RunnerLimits,
+    State,
+)
 from foredraft.llama import library
 from foredraft.llama.batch import Batch
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.snapshot_order import order_for_snapshots
+from foredraft.llama.top_candidates import CANDIDATES, TopCandidates
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _PARTIAL_ONLY = 1
 
 
-@dataclass(frozen=True)
-class ContextSettings:
-    cells: int
-    slots: int
-    batch_rows: int = 512
-    ubatch_rows: int = 512
-    output_rows: int = 128
-    threads: int = 1
-    batch_threads: int = 1
-    flash_attn: bool = True
-    cache_type_k: CacheType = "f16"
-    cache_type_v: CacheType = "f16"
-    # Tokens that a recurrent model should be able to take back without a saved state.
-    snapshots: int = 0
-    spare_branches: int = 0
-    idle_cells_are_free: bool = False
+# The values of a pass's output rows, and the token ids where those are top candidates.
+_Rows = tuple[Logits, NDArray[np.int32] | None]
 
-    def native(self) -> llama_cpp.llama_context_params:
-        params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
-        params.n_ctx = self.cells
-        params.n_batch = self.batch_rows
-        params.n_ubatch = self.ubatch_rows
-        params.n_outputs_max = min(self.output_rows, self.batch_rows)
-        params.n_seq_max = self.slots + self.spare_branches
-        # llama.cpp aborts unless a micro-batch is longer than the snapshots' span.
-        params.n_rs_seq = max(0, min(self.snapshots, self.ubatch_rows - 2))
-        params.n_threads = self.threads
-        params.n_threads_batch = self.batch_threads
-        params.flash_attn_type = int(self.flash_attn)
-        params.type_k = library.ggml_type(self.cache_type_k)
-        params.type_v = library.ggml_type(self.cache_type_v)
-        # With a stream per sequence, spans of unequal length would split into several passes.
-        params.kv_unified = True
-        # Only the window is kept; `truncate` checks that it is still there.
-        params.swa_full = False
-        params.no_perf = True
-        return params
+
+@dataclass(frozen=True)
+class _Pass:
+    """`finish` does what `submit` has not, and `started` is None if that is everything."""
+
+    finish: Callable[[], _Rows]
+    started: float | None = None
+
+    def wait(self) -> PassOutput:
+        started = self.started or time.perf_counter()
+        values, candidates = self.finish()
+        return PassOutput(values, time.perf_counter() - started, candidates)
 
 
 class LlamaRunner:
@@ -68,19 +59,15 @@ class LlamaRunner:
         settings: ContextSettings,
         params: llama_cpp.llama_context_params | None = None,
     ) -> None:
-        context = llama_cpp.llama_init_from_model(model.native, params or settings.native())
-        if context is None:
-            raise ModelLoadError(
-                f"Cannot create a context of {settings.cells} tokens for {model.path.name}: "
-                f"{library.take_errors()}"
-            )
+        context = model.new_context(params or settings.native())
         self.model = model
         self.settings = settings
         self.native = context
         self._memory = llama_cpp.llama_get_memory(context)
         self.limits = self._read_limits()
         self._batch = Batch(self.limits.batch_rows, 1 + settings.spare_branches)
-        # By slot, for each guess of a tree: the sequence ids of the leaves below it.
+        self._top = TopCandidates(context)
+        # By slot, for each node of a tree: the sequence ids of the leaves below it.
         self._branches: dict[int, list[list[int]]] = {}
         # The slots whose snapshots are known to be their own.
         self._undoable: set[int] = set()
@@ -101,6 +88,7 @@ class LlamaRunner:
         # A later micro-batch could overwrite the window that an earlier one's rollback needs.
         read_rows = llama_cpp.llama_n_ubatch if self.model.window else llama_cpp.llama_n_batch
         batch_rows = read_rows(self.native)
+        candidate_rows = min(self.settings.candidate_rows, self.settings.output_rows, batch_rows)
         return RunnerLimits(
             cells=llama_cpp.llama_n_ctx_seq(self.native),
             slots=self.settings.slots,
@@ -111,118 +99,193 @@ class LlamaRunner:
             window=self.model.window,
             spare_branches=self.settings.spare_branches if rollback == "truncate" else 0,
             idle_cells_are_free=self.settings.idle_cells_are_free,
+            ubatch_rows=llama_cpp.llama_n_ubatch(self.native),
+            captures_graphs=self.settings.captures_graphs,
+            candidates=min(CANDIDATES, self.model.vocabulary.size) if candidate_rows else 0,
+            candidate_rows=candidate_rows,
         )
 
     def close(self) -> None:
         llama_cpp.llama_free(self.native)
+        self._top.close()
 
     def set_threads(self, threads: int, batch_threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.native, threads, batch_threads)
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
-        if self.limits.snapshot_rows:
-            calls, self._undoable = order_for_snapshots(
-                spans, self.limits.snapshot_rows, llama_cpp.llama_n_ubatch(self.native)
-            )
-            self.was_split = len(calls) > 1
-            if self.was_split:
-                return self._decode_in_parts(spans, calls)
-        return self._decode(spans)
+    def decode(self, entries: Sequence[BatchEntry]) -> Logits:
+        return self.submit(entries).wait().values
 
-    def _decode_in_parts(self, spans: Sequence[Span], calls: list[list[int]]) -> Logits:
-        rows = [0, *accumulate(span.rows for span in spans)]
-        outputs = [0, *accumulate(span.output_rows for span in spans)]
-        logits = np.empty((outputs[-1], self.model.vocabulary.size), np.float32)
+    def submit(self, entries: Sequence[BatchEntry], *, candidates: bool = False) -> PendingPass:
+        calls = self._calls(entries)
+        self.was_split = len(calls) > 1
+        top = self._choose_output(entries, candidates)
+        if self.was_split:
+            return _Pass(lambda: self._decode_in_parts(entries, calls, top))
+        # On a CPU, and between a prompt's micro-batches, llama_decode keeps the thread. The
+        # caller's own work should not wait for that.
+        if not self.settings.asynchronous or sum(e.rows for e in entries) > self.limits.output_rows:
+            return _Pass(lambda: self._decode(entries, top))
+        started = time.perf_counter()
+        self._start(entries)
+        return _Pass(lambda: self._read(entries, top), started)
+
+    def _calls(self, entries: Sequence[BatchEntry]) -> list[list[int]]:
+        """The entries for each call of llama_decode, which takes tokens or embeddings."""
+        embedded = [[index] for index, entry in enumerate(entries) if entry.embeddings]
+        text = [index for index, entry in enumerate(entries) if not entry.embeddings]
+        if not text:
+            self._undoable = set()
+            return embedded
+        if not self.limits.snapshot_rows:
+            return [*embedded, text]
+        calls, self._undoable = order_for_snapshots(
+            [entries[index] for index in text],
+            self.limits.snapshot_rows,
+            llama_cpp.llama_n_ubatch(self.native),
+        )
+        return embedded + [[text[index] for index in call] for call in calls]
+
+    def _choose_output(self, entries: Sequence[BatchEntry], candidates: bool) -> bool:
+        """Whether the pass will yield top candidates."""
+        limits = self.limits
+        if not limits.candidates:
+            return False
+        slots = {entry.slot for entry in entries if entry.output_rows}
+        # A tree's spare sequences have no sampler, so its micro-batch comes back as logits.
+        tree = any(entry.parents is not None for entry in entries)
+        whole = not self.was_split and sum(e.rows for e in entries) <= (limits.ubatch_rows or 0)
+        fits = all(entry.output_rows <= limits.candidate_rows for entry in entries)
+        if candidates and fits and (whole or not tree) and self._top.turn_on(slots):
+            return not tree
+        self._top.turn_off(slots)
+        return False
+
+    def _decode_in_parts(
+        self, entries: Sequence[BatchEntry], calls: list[list[int]], top: bool
+    ) -> _Rows:
+        rows = [0, *accumulate(entry.rows for entry in entries)]
+        outputs = [0, *accumulate(entry.output_rows for entry in entries)]
+        shape = outputs[-1], self.limits.candidates if top else self.model.vocabulary.size
+        values, ids = np.empty(shape, np.float32), np.empty(shape, np.int32) if top else None
         for call in calls:
             places = [n for index in call for n in range(outputs[index], outputs[index + 1])]
-            logits[places] = self._decode([spans[index] for index in call])
+            values[places], own_ids = self._decode([entries[index] for index in call], top)
+            if ids is not None and own_ids is not None:
+                ids[places] = own_ids
             for reader in self.part_readers:
                 reader([n for index in call for n in range(rows[index], rows[index + 1])])
-        return logits
+        return values, ids
 
-    def _decode(self, spans: Sequence[Span]) -> Logits:
-        self._open_batch(spans)
+    def _decode(self, entries: Sequence[BatchEntry], top: bool) -> _Rows:
+        self._start(entries)
+        return self._read(entries, top)
+
+    def _start(self, entries: Sequence[BatchEntry]) -> None:
+        self._open_batch(entries)
         spare = self.limits.slots
-        for span in spans:
-            first = self._batch.add(span)
-            if span.parents is not None:
-                spare = self._branch(span, span.parents, first, spare)
+        for entry in entries:
+            first = self._batch.add(entry)
+            if entry.parents is not None:
+                spare = self._branch(entry, entry.parents, first, spare)
+        if embeddings := entries[0].embeddings:
+            self._run_embeddings(embeddings)
+            return
         try:
-            return self._run(self._batch.native, spans)
+            self._run(self._batch.native)
         except ModelFailedError:
             self._branches.clear()
             for branch in range(self.limits.slots, spare):
                 self._remove(branch, 0)
             raise
 
-    def _open_batch(self, spans: Sequence[Span]) -> None:
-        outputs = sum(span.output_rows for span in spans)
-        rows = sum(span.rows for span in spans)
+    def _run_embeddings(self, embeddings: Embeddings) -> None:
+        if embeddings.causal:
+            self._run(self._batch.with_embeddings(embeddings))
+            return
+        llama_cpp.llama_set_causal_attn(self.native, False)
+        try:
+            self._run(self._batch.with_embeddings(embeddings))
+        finally:
+            llama_cpp.llama_set_causal_attn(self.native, True)
+
+    def _read(self, entries: Sequence[BatchEntry], top: bool) -> _Rows:
+        if top:
+            return self._top.read(self._batch.output_indices(), self.limits.candidates)
+        return self._logits(entries), None
+
+    def _open_batch(self, entries: Sequence[BatchEntry]) -> None:
+        outputs = sum(entry.output_rows for entry in entries)
+        rows = sum(entry.rows for entry in entries)
         if rows > self.limits.batch_rows or outputs > self.limits.output_rows:
             # llama.cpp would abort.
             raise ModelFailedError(f"A pass of {rows} rows and {outputs} outputs is too large.")
         self._batch.clear()
 
-    def _run(self, batch: llama_cpp.llama_batch, spans: Sequence[Span]) -> Logits:
+    def _run(self, batch: llama_cpp.llama_batch) -> None:
         if status := llama_cpp.llama_decode(self.native, batch):
             raise ModelFailedError(
                 f"llama.cpp failed to decode ({status}): {library.take_errors()}"
             )
-        outputs = sum(span.output_rows for span in spans)
+
+    def _logits(self, entries: Sequence[BatchEntry]) -> Logits:
+        """Waits for the device."""
+        outputs = sum(entry.output_rows for entry in entries)
         if not outputs:
             llama_cpp.llama_synchronize(self.native)
             return np.empty((0, self.model.vocabulary.size), np.float32)
         logits = llama_cpp.llama_get_logits(self.native)
         return library.floats(logits, outputs, self.model.vocabulary.size)
 
-    def _branch(self, span: Span, parents: Sequence[int], first: int, spare: int) -> int:
+    def _branch(self, entry: BatchEntry, parents: Sequence[int], first: int, spare: int) -> int:
         """Gives each leaf a sequence id, and each row the ids of all the leaves below it."""
         inner = set(parents)
         leaves = [node for node in range(len(parents)) if node not in inner]
-        ids = [span.slot, *range(spare, spare + len(leaves) - 1)]
+        ids = [entry.slot, *range(spare, spare + len(leaves) - 1)]
         below: list[list[int]] = [[] for _ in parents]
         for node, leaf_id in zip(leaves, ids, strict=True):
             while node != ROOT:
                 below[node].append(leaf_id)
                 node = parents[node]
         for leaf_id in ids[1:]:
-            self.share(span.slot, leaf_id, span.start)
-        for offset in range(len(span.tokens)):
-            self._batch.place(first + offset, span.start + offset, ids)
-        positions = {ROOT: span.start + len(span.tokens) - 1}
+            self.share(entry.slot, leaf_id, entry.position)
+        for offset in range(len(entry.tokens)):
+            self._batch.place(first + offset, entry.position + offset, ids)
+        positions = {ROOT: entry.position + len(entry.tokens) - 1}
         for node, parent in enumerate(parents):
             positions[node] = positions[parent] + 1
-            self._batch.place(first + len(span.tokens) + node, positions[node], below[node])
-        self._branches[span.slot] = below
+            self._batch.place(first + len(entry.tokens) + node, positions[node], below[node])
+        self._branches[entry.slot] = below
         return spare + len(leaves) - 1
 
-    def keep_branch(self, span: Span, path: Sequence[int]) -> None:
-        below = self._branches.pop(span.slot)
-        fork = span.start + len(span.tokens)
-        if path and span.slot not in below[path[-1]]:
-            self._remove(span.slot, fork)
-            llama_cpp.llama_memory_seq_cp(self._memory, below[path[-1]][0], span.slot, fork, -1)
-        self._remove(span.slot, fork + len(path))
-        for leaf_id in {leaf_id for ids in below for leaf_id in ids} - {span.slot}:
+    def keep_branch(self, entry: BatchEntry, accepted: Sequence[int]) -> None:
+        below = self._branches.pop(entry.slot)
+        fork = entry.position + len(entry.tokens)
+        if accepted and entry.slot not in below[accepted[-1]]:
+            self._remove(entry.slot, fork)
+            llama_cpp.llama_memory_seq_cp(
+                self._memory, below[accepted[-1]][0], entry.slot, fork, -1
+            )
+        self._remove(entry.slot, fork + len(accepted))
+        for leaf_id in {leaf_id for ids in below for leaf_id in ids} - {entry.slot}:
             self._remove(leaf_id, 0)
 
-    def truncate(self, slot: int, length: int) -> bool:
+    def truncate(self, slot: int, position: int) -> bool:
         snapshots_lost = self.limits.snapshot_rows and slot not in self._undoable
-        if snapshots_lost and 0 < length < self.held(slot):
+        if snapshots_lost and 0 < position < self.held(slot):
             return False
-        if not self._remove(slot, length):
+        if not self._remove(slot, position):
             return False
-        if length == 0 or self.limits.rollback != "window":
+        if position == 0 or self.limits.rollback != "window":
             return True
-        # The removal reports success even when the window before `length` is gone.
+        # The removal reports success even when the window before `position` is gone.
         oldest = llama_cpp.llama_memory_seq_pos_min(self._memory, slot)
-        return bool(0 <= oldest <= max(0, length - self.limits.window + 1))
+        return bool(0 <= oldest <= max(0, position - self.limits.window + 1))
 
     def _remove(self, slot: int, start: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1))
 
-    def share(self, source: int, target: int, length: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+    def share(self, source: int, target: int, position: int) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
 
     def state_size(self, slot: int, flags: int = 0) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.native, slot, flags))
@@ -243,5 +306,5 @@ class LlamaRunner:
         )
 
     def held(self, slot: int) -> int:
-        """How many tokens llama.cpp itself counts in the slot."""
+        """The position after the last one that llama.cpp holds for the slot."""
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, slot)) + 1

@@ -1,1 +1,1 @@
-"""Logits processors, grammars and the seeded draw."""
+"""Logits processors, grammars and the seeded sample."""

@@ -1,5 +1,6 @@
 """Holds one choice's output to a grammar."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +38,12 @@ class Constraint:
         self._openers: dict[bytes, list[int] | None] = {}
         if grammar.starts_after:
             self._trigger = Trigger(grammar.starts_after.encode(errors="replace"), vocabulary)
+
+    def copy(self) -> "Constraint":
+        """For another choice, without compiling the grammar again."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def process(self, logits: Row) -> None:
         self._mask(logits, self._matcher, self._trigger)

@@ -27,7 +27,7 @@ class Dry:
         self._tail_length = max(map(len, self._breakers), default=0)
         self._tail = b""
         self._history = History(prompt[:-_PROMPT_TAIL])
-        # The last `lengths[i]` tokens also stood just before position `followers[i]`.
+        # The last `lengths[i]` tokens also stood just before position `consumers[i]`.
         self._followers = self._lengths = np.empty(0, dtype=np.intp)
         for token in prompt[-_PROMPT_TAIL:]:
             self.commit(token)

@@ -28,11 +28,11 @@ class Mirostat:
         self._rate = config.mirostat_eta
         self._temperature = temperature
         self._most_surprise = 2 * config.mirostat_tau
-        # The survivors' weights, from `floor` until `commit`.
+        # The candidates' weights, from `floor` until `commit`.
         self._weights: Row | None = None
 
     def floor(self, logits: Row, peak: float) -> float:
-        """The lowest logit that may be drawn from this row."""
+        """The lowest logit that may be sampled from this row."""
         weights = weights_of(logits, peak, self._temperature)
         if self._version == 1:
             floor = self._zipf_floor(logits)

@@ -12,7 +12,7 @@ is high enough to win within the bound are looked at: a few hundred, however fla
 
 import hashlib
 import math
-from functools import lru_cache
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ from foredraft.sampling.rows import Row, Tokens, float32_floor
 _EARLY_ARRIVALS = 512
 # A pass leaves the caches cold, and then each numpy call costs more than its arithmetic.
 _POSITIONS_AT_ONCE = 16
+# Enough for the current position and a draft of the default length after it.
+_BLOCKS_KEPT = 4
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ARRIVAL_STEPS = np.arange(2 * _EARLY_ARRIVALS, dtype=np.uint64) * _GOLDEN
 
@@ -50,27 +52,16 @@ def _exponentials(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
     return -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
-@lru_cache(maxsize=32)
-def _early_arrivals(
-    seed: int, choice: int, first: int, vocabulary_size: int
-) -> list[tuple[np.uint64, Tokens, NDArray[np.float64], float]]:
-    """For each position from `first`: the other tokens' key, the tokens, their noise, the end."""
-    positions = range(first, first + _POSITIONS_AT_ONCE)
-    late_keys, keys = ([key_of(seed, choice, at, use) for at in positions] for use in (0, 1))
-    bits = scramble(_ARRIVAL_STEPS + np.array(keys)[:, None])
-    times = np.cumsum(_exponentials(bits[:, :_EARLY_ARRIVALS]), axis=1) / vocabulary_size
-    tokens = (bits[:, _EARLY_ARRIVALS:] % np.uint64(vocabulary_size)).astype(np.intp)
-    return list(zip(late_keys, tokens, -np.log(times), times[:, -1].tolist(), strict=True))
-
-
+@dataclass(frozen=True, slots=True)
 class Noise:
     """The noise of one position."""
 
-    def __init__(self, seed: int, choice: int, position: int, vocabulary_size: int) -> None:
-        self._name = (seed, choice, position)
-        offset = position % _POSITIONS_AT_ONCE
-        arrivals = _early_arrivals(seed, choice, position - offset, vocabulary_size)
-        self._late_key, self._early_tokens, self._early_noise, self._horizon = arrivals[offset]
+    _name: tuple[int, int, int]
+    # The first arrivals and their noise, the time of the last one, and the other tokens' key.
+    _early_tokens: Tokens
+    _early_noise: NDArray[np.float64]
+    _horizon: float
+    _late_key: np.uint64
 
     def winner(self, row: Row, top: int, temperature: float, floor: float) -> int:
         """A sample among the tokens whose logit is at least `floor`. `top` is the row's argmax."""
@@ -95,3 +86,28 @@ class Noise:
 
     def _late_noise(self, tokens: Tokens) -> NDArray[np.float64]:
         return -np.log(self._horizon + _exponentials(token_bits(self._late_key, tokens)))
+
+
+class NoiseSource:
+    """One choice's noise, made a block of positions at a time."""
+
+    def __init__(self, seed: int, choice: int, vocabulary_size: int) -> None:
+        self._name = (seed, choice)
+        self._size = vocabulary_size
+        self._blocks: dict[int, list[Noise]] = {}
+
+    def at(self, position: int) -> Noise:
+        number, offset = divmod(position, _POSITIONS_AT_ONCE)
+        if number not in self._blocks:
+            if len(self._blocks) == _BLOCKS_KEPT:
+                del self._blocks[min(self._blocks)]
+            self._blocks[number] = self._block(position - offset)
+        return self._blocks[number][offset]
+
+    def _block(self, first: int) -> list[Noise]:
+        names = [(*self._name, at) for at in range(first, first + _POSITIONS_AT_ONCE)]
+        bits = scramble(_ARRIVAL_STEPS + np.array([key_of(*name, 1) for name in names])[:, None])
+        times = np.cumsum(_exponentials(bits[:, :_EARLY_ARRIVALS]), axis=1) / self._size
+        tokens = (bits[:, _EARLY_ARRIVALS:] % np.uint64(self._size)).astype(np.intp)
+        late_keys = [key_of(*name, 0) for name in names]
+        return list(map(Noise, names, tokens, -np.log(times), times[:, -1].tolist(), late_keys))

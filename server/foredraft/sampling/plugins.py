@@ -74,7 +74,7 @@ class Plugin:
                     raise ValueError(f"it returned shape {np.shape(result)}, not {logits.shape}")
                 logits[:] = result
             if not logits.max() > -np.inf:
-                raise ValueError("it left NaN in the row, or no token to draw")
+                raise ValueError("it left NaN in the row, or no token to sample")
 
     def commit(self, token: int) -> None:
         with self._blamed():

@@ -16,7 +16,7 @@ class LogitsProcessor(Protocol):
         """Changes the row in place, or returns a new one. -inf bans a token."""
 
     def commit(self, token: int) -> None:
-        """Learns which token was drawn from that row."""
+        """Learns which token was sampled from that row."""
 
 
 class Previewing(LogitsProcessor, Protocol):

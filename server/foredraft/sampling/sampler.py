@@ -16,35 +16,42 @@ from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.dry import Dry
 from foredraft.sampling.guidance import guide
 from foredraft.sampling.mirostat import Mirostat
-from foredraft.sampling.noise import Noise, key_of
+from foredraft.sampling.noise import NoiseSource, key_of
 from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
 from foredraft.sampling.processor import LogitsProcessor, Previewing
 from foredraft.sampling.rows import LOWEST, Row, logprobs_of, total_of, weights_of
-from foredraft.sampling.truncation import Survivors
+from foredraft.sampling.truncation import Candidates
 from foredraft.sampling.watermark import CONTESTANTS, Watermark
 
-# A colder draw is greedy, and a hotter one is no more even.
+# A colder sample is greedy, and a hotter one is no more even.
 _COLDEST, _HOTTEST = 1e-6, 1e9
 
 
 @dataclass(frozen=True)
-class Draw:
+class Sample:
     token: int
     logprobs: Logprobs | None = None
 
 
 class Sampler:
-    """Only `draw` changes state, so the output cannot depend on what was drafted."""
+    """Only `sample` changes state, so the output cannot depend on what was drafted."""
 
-    def __init__(self, request: GenerationRequest, choice: int, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        request: GenerationRequest,
+        choice: int,
+        vocabulary: Vocabulary,
+        constraint: Constraint | None = None,
+    ) -> None:
+        """`constraint` is the request's grammar, where that has been compiled already."""
         config = request.sampling
         if request.guidance and not math.isfinite(request.guidance.scale):
             raise InvalidRequestError("guidance_scale must be a finite number.", "guidance_scale")
         self._request = request
-        self._choice = choice
         self._size = len(vocabulary.pieces)
         self._seed = secrets.randbits(64) if config.seed is None else config.seed
+        self._noise = NoiseSource(self._seed, choice, self._size)
         self._position = 0
         self._greedy = config.temperature < _COLDEST
         self._temperature = 1.0 if self._greedy else min(config.temperature, _HOTTEST)
@@ -60,7 +67,9 @@ class Sampler:
             context = ProcessorContext(request.prompt, vocabulary, plugin.options, seed)
             self._processors.append(Plugin(plugin.name, context))
         # The grammar comes last, so that no processor can bring back a token that it forbids.
-        self._constraint = Constraint(request.grammar, vocabulary) if request.grammar else None
+        if request.grammar and not constraint:
+            constraint = Constraint(request.grammar, vocabulary)
+        self._constraint = constraint
         if self._constraint:
             self._previewing.append(self._constraint)
             self._processors.append(self._constraint)
@@ -69,8 +78,8 @@ class Sampler:
         self._watermark = Watermark(config.watermark) if config.watermark else None
 
     @np.errstate(all="ignore")
-    def draw(self, logits: Row, negative_logits: Row | None = None) -> Draw:
-        """Draws the next token and commits it. The rows are left as they are."""
+    def sample(self, logits: Row, negative_logits: Row | None = None) -> Sample:
+        """Samples the next token and commits it. The rows are left as they are."""
         logits = logits[: self._size]
         row = self._processed(logits, negative_logits)
         top = int(row.argmax())
@@ -87,15 +96,15 @@ class Sampler:
         self._position += 1
 
         if self._request.top_logprobs is None:
-            return Draw(token)
+            return Sample(token)
         logprobs = logprobs_of(logits, token, self._request.top_logprobs)
         if math.isnan(logprobs.chosen):
             raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
-        return Draw(token, logprobs)
+        return Sample(token, logprobs)
 
     @np.errstate(all="ignore")
-    def guess(self, logits: Row, ahead: Sequence[int]) -> tuple[int, float]:
-        """The likely draw after the uncommitted tokens `ahead`, judged from a draft model's row,
+    def sample_draft(self, logits: Row, ahead: Sequence[int]) -> tuple[int, float]:
+        """The likely sample after the uncommitted tokens `ahead`, judged from a draft model's row,
         and the draft's probability of it."""
         row = logits[: self._size]
         if self._previewing or self._banned or len(row) < self._size:
@@ -136,13 +145,13 @@ class Sampler:
     def _pick(self, row: Row, top: int, ahead: Sequence[int], floor: float = LOWEST) -> int:
         if (self._greedy and not self._watermark) or row[top] == np.inf:
             return top
-        survivors = self._survivors(row, top, floor)
-        noise = Noise(self._seed, self._choice, self._position + len(ahead), self._size)
-        token = top if self._greedy else survivors.sample(noise)
+        candidates = self._candidates(row, top, floor)
+        noise = self._noise.at(self._position + len(ahead))
+        token = top if self._greedy else candidates.sample(noise)
         if not self._watermark:
             return token
         # The contestants keep their joint chance: the tournament only decides among them.
-        contestants, chances = survivors.head(CONTESTANTS)
+        contestants, chances = candidates.head(CONTESTANTS)
         marked = self._watermark.reweigh(contestants, chances, ahead)
         if marked is None or token not in contestants:
             return token
@@ -150,11 +159,11 @@ class Sampler:
             return int(contestants[marked.argmax()])
         return noise.second_winner(contestants, marked)
 
-    def _survivors(self, row: Row, top: int, floor: float) -> Survivors:
+    def _candidates(self, row: Row, top: int, floor: float) -> Candidates:
         if self._mirostat:
-            return Survivors(row, top, self._temperature, floor=floor)
+            return Candidates(row, top, self._temperature, floor=floor)
         config = self._request.sampling
-        return Survivors(
+        return Candidates(
             row, top, self._temperature, top_k=config.top_k, top_p=config.top_p, min_p=config.min_p
         )
 
@@ -178,7 +187,7 @@ class Sampler:
                 "its arithmetic may have overflowed."
             )
         return InvalidRequestError(
-            "No token is left to draw: logit_bias, ignore_eos, the processors and the grammar "
+            "No token is left to sample: logit_bias, ignore_eos, the processors and the grammar "
             "together ban them all.",
             "logit_bias" if self._request.logit_bias else None,
         )

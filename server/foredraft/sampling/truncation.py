@@ -22,7 +22,7 @@ from foredraft.sampling.rows import (
 _NEAR = 8.0
 
 
-class Survivors:
+class Candidates:
     """The distribution that truncation leaves of a row. `top` is the row's argmax.
 
     The edge of top_p's nucleus is never looked for, since that takes a sort. A winner of the whole
@@ -62,7 +62,7 @@ class Survivors:
             floor = float(np.nextafter(logit, np.float32(np.inf)))
 
     def head(self, count: int) -> tuple[Tokens, NDArray[np.float64]]:
-        """The likeliest survivors, at most `count`, and their probabilities among themselves."""
+        """The likeliest candidates, at most `count`, and their probabilities among themselves."""
         tokens = likeliest(self._row, count)
         tokens = tokens[self._row[tokens] >= self._floor]
         logits = self._row[tokens]

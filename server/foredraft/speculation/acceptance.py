@@ -1,10 +1,10 @@
-"""Learns how often each class of guess is right."""
+"""Learns how often each bucket of draft tokens is right."""
 
 from collections.abc import Hashable
 
 # How many trials a drafter's prior is worth, and the model's record inside one request.
 _PRIOR_WEIGHT, _SHARED_WEIGHT = 8.0, 16.0
-# Old evidence fades once a class has had this many trials.
+# Old evidence fades once a bucket has had this many trials.
 _MODEL_MEMORY, _REQUEST_MEMORY = 1000.0, 100.0
 
 
@@ -18,22 +18,22 @@ class AcceptanceRates:
         # [hits, trials]
         self._counts: dict[Hashable, list[float]] = {}
 
-    def chance(self, key: Hashable, prior: float) -> float:
+    def chance(self, bucket: Hashable, prior: float) -> float:
         if self._shared:
-            prior = self._shared.chance(key, prior)
-        counts = self._counts.get(key)
+            prior = self._shared.chance(bucket, prior)
+        counts = self._counts.get(bucket)
         if counts is None:
             return prior
         return (counts[0] + prior * self._weight) / (counts[1] + self._weight)
 
-    def record(self, key: Hashable, hit: bool) -> None:
-        counts = self._counts.get(key)
+    def record(self, bucket: Hashable, hit: bool) -> None:
+        counts = self._counts.get(bucket)
         if counts is None:
-            counts = self._counts[key] = [0.0, 0.0]
+            counts = self._counts[bucket] = [0.0, 0.0]
         elif counts[1] >= self._memory:
             counts[0] *= 0.9
             counts[1] *= 0.9
         counts[0] += hit
         counts[1] += 1
         if self._shared:
-            self._shared.record(key, hit)
+            self._shared.record(bucket, hit)

@@ -10,7 +10,7 @@ KNOTS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64)
 
 # Standard deviations relative to the value, of what is unknown at first and of each step's drift:
 # in all terms together, in neighbouring knots together, in one knot, and in one of the other terms.
-_DOUBT = (0.5, 0.2, 0.04, 0.6)
+_INITIAL_STD = (0.5, 0.2, 0.04, 0.6)
 _DRIFT = (0.02, 0.005, 0.001, 0.003)
 _LEAST_NOISE, _MOST_DISCOUNT = 0.02, 0.5
 # Knots this many doublings apart are still neighbours.
@@ -23,7 +23,7 @@ class CostCurve:
     A pass whose width differs from the last one's takes `reshape_seconds` more, since llama.cpp
     builds its graph again.
 
-    `cells` is the sum of the spans' context lengths, and `row_cells` the sum of rows times
+    `cells` is the sum of the entries' context lengths, and `row_cells` the sum of rows times
     context length. The filter lets all terms drift together, so that a busy machine rescales the
     curve instead of bending it at whichever row count happened to run.
     """
@@ -38,7 +38,7 @@ class CostCurve:
         rows, seconds = np.array(sorted(points), np.float64).T
         knots = _extrapolate(np.array(KNOTS, np.float64), rows, seconds)
         self._terms = np.array([*knots, read_seconds, attend_seconds, reshape_seconds])
-        self._covariance = np.outer(self._terms, self._terms) * _relative_covariance(*_DOUBT)
+        self._covariance = np.outer(self._terms, self._terms) * _relative_covariance(*_INITIAL_STD)
         self._drift = _relative_covariance(*_DRIFT)
         self._noise = 0.05**2
         # Row r holds the weights of the knots for r rows.
@@ -48,9 +48,9 @@ class CostCurve:
     def _refresh(self) -> None:
         self._by_rows: list[float] = (self._weights @ self._terms[:-3]).tolist()
         self._read, self._attend, self.reshape_seconds = map(float, self._terms[-3:])
-        doubt = np.sqrt(self._covariance.diagonal()[:-3]) / self._terms[:-3]
-        discounts = np.minimum(doubt - doubt.min(), _MOST_DISCOUNT)
-        self._hope: list[float] = (1 - self._weights @ discounts).tolist()
+        std = np.sqrt(self._covariance.diagonal()[:-3]) / self._terms[:-3]
+        discounts = np.minimum(std - std.min(), _MOST_DISCOUNT)
+        self._bonus: list[float] = (1 - self._weights @ discounts).tolist()
         half = KNOTS[-1] // 2
         self._slope = max(0.0, self._by_rows[-1] - self._by_rows[half]) / (KNOTS[-1] - half)
 
@@ -59,12 +59,12 @@ class CostCurve:
         base = self._by_rows[rows] if beyond <= 0 else self._by_rows[-1] + beyond * self._slope
         return base + cells * self._read + row_cells * self._attend
 
-    def hope(self, rows: int) -> float:
-        """A factor for planning, lower for a width that has not been timed for long.
+    def exploration_bonus(self, rows: int) -> float:
+        """A factor on the cost for planning, lower for a width that has not been timed for long.
 
         Without it a width that once looked dear would never be tried, and so never corrected.
         """
-        return self._hope[min(rows, KNOTS[-1])]
+        return self._bonus[min(rows, KNOTS[-1])]
 
     def row_seconds(self, context: float = 0) -> float:
         """One more row in a pass that is already wide."""

@@ -1,6 +1,6 @@
-"""The guesses for one sequence in one step."""
+"""The draft tokens for one sequence in one step."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 from operator import mul
 
@@ -10,55 +10,81 @@ from foredraft.contracts.runner import ROOT
 class Draft:
     """A tree in parallel lists, parents first. Usually it is a chain.
 
-    All drafters add to the same tree, so that a token that two of them guess costs one row.
+    All drafters add to the same tree, so that a token that two of them propose costs one row.
     """
 
-    __slots__ = ("children", "keys", "parents", "reach", "sources", "tokens")
+    __slots__ = ("acceptance", "buckets", "children", "parents", "sources", "tokens")
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.parents: list[int] = []
-        # The estimated chance that the guess is accepted, and with it all those before it.
-        self.reach: list[float] = []
+        # The estimated probability that the token is accepted, and with it all those before it.
+        self.acceptance: list[float] = []
         self.sources: list[str] = []
-        # The classes of guess whose acceptance rates this one is evidence for.
-        self.keys: list[tuple[Hashable, ...]] = []
+        # The buckets whose acceptance rates this token is evidence for.
+        self.buckets: list[tuple[Hashable, ...]] = []
         # By node, and ROOT: the children by their token.
         self.children: dict[int, dict[int, int]] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, parent: int, token: int, source: str, key: Hashable, chance: float) -> int:
+    def copy(self) -> "Draft":
+        other = Draft()
+        if self.tokens:
+            other.tokens, other.parents = self.tokens.copy(), self.parents.copy()
+            other.acceptance, other.sources = self.acceptance.copy(), self.sources.copy()
+            other.buckets = self.buckets.copy()
+            other.children = {node: below.copy() for node, below in self.children.items()}
+        return other
+
+    def proposed_since(self, earlier: "Draft") -> int:
+        """How many tokens were added to a copy of `earlier`, or proposed there again."""
+        again = sum(own != old for own, old in zip(self.buckets, earlier.buckets, strict=False))
+        return again + len(self) - len(earlier)
+
+    def outcomes(self, committed: Sequence[int]) -> Iterator[tuple[Hashable, bool]]:
+        """Whether each bucket was right, as far as the tokens that came can tell."""
+        node = ROOT
+        for token in committed:
+            siblings = self.children.get(node, {})
+            for proposed, child in siblings.items():
+                for bucket in self.buckets[child]:
+                    yield bucket, proposed == token
+            if token not in siblings:
+                return
+            node = siblings[token]
+
+    def add(self, parent: int, token: int, source: str, bucket: Hashable, chance: float) -> int:
         """`chance` is that of acceptance once the parent is accepted."""
-        reach = chance if parent == ROOT else chance * self.reach[parent]
+        acceptance = chance if parent == ROOT else chance * self.acceptance[parent]
         siblings = self.children.setdefault(parent, {})
         node = siblings.get(token)
         if node is None:
             node = siblings[token] = len(self.tokens)
             self.tokens.append(token)
             self.parents.append(parent)
-            self.reach.append(reach)
+            self.acceptance.append(acceptance)
             self.sources.append(source)
-            self.keys.append((key,))
+            self.buckets.append((bucket,))
         else:
-            self.keys[node] += (key,)
-            self.reach[node] = max(self.reach[node], reach)
+            self.buckets[node] += (bucket,)
+            self.acceptance[node] = max(self.acceptance[node], acceptance)
         return node
 
     def add_chain(
-        self, parent: int, tokens: Sequence[int], source: str, key: Hashable, chance: float
+        self, parent: int, tokens: Sequence[int], source: str, bucket: Hashable, chance: float
     ) -> None:
-        """`add` for each token in turn, below a guess that has no children yet."""
+        """`add` for each token in turn, below a node that has no children yet."""
         first = len(self.tokens)
         parents = [parent, *range(first, first + len(tokens))][:-1]
         self.tokens += tokens
         self.parents += parents
-        self.reach += islice(
-            accumulate([chance] * len(tokens), mul, initial=self.reach[parent]), 1, None
+        self.acceptance += islice(
+            accumulate([chance] * len(tokens), mul, initial=self.acceptance[parent]), 1, None
         )
         self.sources += [source] * len(tokens)
-        self.keys += [(key,)] * len(tokens)
+        self.buckets += [(bucket,)] * len(tokens)
         for node, (above, token) in enumerate(zip(parents, tokens, strict=True), first):
             self.children[above] = {token: node}
 
@@ -68,12 +94,12 @@ class Draft:
 
     def likeliest_child(self, parent: int) -> int | None:
         siblings = self.children.get(parent)
-        return max(siblings.values(), key=self.reach.__getitem__) if siblings else None
+        return max(siblings.values(), key=self.acceptance.__getitem__) if siblings else None
 
     def likeliest_chain(self, limit: int) -> list[int]:
         chain: list[int] = []
         node = self.likeliest_child(ROOT)
-        while node is not None and len(chain) < limit and self.reach[node] > 0:
+        while node is not None and len(chain) < limit and self.acceptance[node] > 0:
             chain.append(node)
             node = self.likeliest_child(node)
         return chain
@@ -104,7 +130,7 @@ class Draft:
             part.children.setdefault(parent, {})[self.tokens[node]] = len(part.tokens)
             part.tokens.append(self.tokens[node])
             part.parents.append(parent)
-            part.reach.append(self.reach[node])
+            part.acceptance.append(self.acceptance[node])
             part.sources.append(self.sources[node])
-            part.keys.append(self.keys[node])
+            part.buckets.append(self.buckets[node])
         return part

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.runner import Runner, State
-from foredraft.llama.batch import Features
-from foredraft.llama.taps import Taps
-from foredraft.speculation.kv_memory import Kept
-from foredraft.speculation.saved_state import common_prefix
-from foredraft.speculation.session import Session
+from foredraft.contracts.runner import Features, Runner, State
+from foredraft.kv_cache.cache import AcceptedRows
+from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.speculation.drafter import SequenceView
 
 _log = logging.getLogger("foredraft.engine")
 
@@ -66,8 +65,8 @@ class _Trail:
 
 
 class FeatureFeed:
-    """A `Follower` that only copies features. The head sees them when it is about to draft, so
-    one that sits out costs no passes.
+    """A `HiddenStateConsumer` that only copies features. The head sees them when it is about to
+    draft, so one that sits out costs no passes.
 
     Where features were never kept, or had to be dropped, the head starts again after the gap. It
     then knows less of the context, which can cost it acceptance and nothing else.
@@ -76,53 +75,53 @@ class FeatureFeed:
     def __init__(
         self,
         head: Runner,
-        taps: Taps,
+        aux: AuxHiddenStates,
         held: Sequence[list[int]],
         write: Callable[[Sequence[Rows]], None],
         offset: int,
     ) -> None:
         """`held` is the target's tokens by slot. `write` puts row n at position n + `offset`."""
         self._head = head
-        self._taps = taps
+        self._aux = aux
         self._held = held
         self._write = write
         self._offset = offset
         self._chunk = head.limits.batch_rows - offset
         self._trails = [_Trail() for _ in held]
-        self._most_rows = max(1, min(_BACKLOG_ROWS, _BACKLOG_BYTES // len(held) // taps.width // 4))
+        self._most_rows = max(1, min(_BACKLOG_ROWS, _BACKLOG_BYTES // len(held) // aux.width // 4))
         # The running requests that have this head turned on.
-        self.sessions: set[Session] = set()
+        self.sequences: set[SequenceView] = set()
         # Whether a backlog that outgrows its bound is fed to the head, or dropped.
         self.in_use = True
 
-    def behind(self, session: Session) -> int:
+    def behind(self, sequence: SequenceView) -> int:
         """The rows to feed before the head can draft. 0 if the latest ones are missing."""
-        trail = self._trails[session.slot]
-        return trail.end - trail.fed if trail.end == len(session.tokens) - 1 else 0
+        trail = self._trails[sequence.slot]
+        return trail.end - trail.fed if trail.end == len(sequence.tokens) - 1 else 0
 
-    def catch_up(self, session: Session, leave: int) -> None:
+    def catch_up(self, sequence: SequenceView, leave: int) -> None:
         """Feeds all but the last `leave` rows."""
-        trail = self._trails[session.slot]
+        trail = self._trails[sequence.slot]
         if trail.end - trail.fed > leave + _WORTH_SHARING:
-            self._share_with_family(session, trail.end - leave)
+            self._share_with_family(sequence, trail.end - leave)
         while (count := min(trail.end - trail.fed - leave, self._chunk)) > 0:
-            self._write([self.take(session, count)])
+            self._write([self.take(sequence, count)])
 
-    def take(self, session: Session, count: int | None = None) -> Rows:
+    def take(self, sequence: SequenceView, count: int | None = None) -> Rows:
         """The oldest rows of the backlog, or all of them, which the caller must write."""
-        trail = self._trails[session.slot]
+        trail = self._trails[sequence.slot]
         start = trail.fed
         features = np.concatenate(trail.take(count or trail.end - start))
-        return Rows(session.slot, start, features, session.tokens)
+        return Rows(sequence.slot, start, features, sequence.tokens)
 
-    def drop_guesses(self, slot: int) -> None:
+    def drop_draft(self, slot: int) -> None:
         trail = self._trails[slot]
         self._head.truncate(slot, trail.fed + self._offset if trail.fed > trail.first else 0)
 
-    def recover(self, failed: Sequence[Session], error: ModelFailedError) -> None:
+    def recover(self, failed: Sequence[SequenceView], error: ModelFailedError) -> None:
         """After a failed pass, which usually means a full cache: frees what can be spared."""
         _log.warning("The draft head failed, and goes on without its context: %s", error)
-        spared = {session.slot for session in self.sessions.difference(failed)}
+        spared = {sequence.slot for sequence in self.sequences.difference(failed)}
         for slot in set(range(len(self._trails))) - spared:
             self._forget_cells(slot)
 
@@ -130,22 +129,22 @@ class FeatureFeed:
         self._trails[slot].first = self._trails[slot].fed
         self._head.truncate(slot, 0)
 
-    def _share_with_family(self, session: Session, most: int) -> None:
+    def _share_with_family(self, sequence: SequenceView, most: int) -> None:
         """Slots that were forked before the head saw their prefix should not each feed it."""
-        trail = self._trails[session.slot]
+        trail = self._trails[sequence.slot]
         for slot, other in enumerate(self._trails):
             if other.family is not trail.family or other.first > trail.first:
                 continue
             # A row may be paired with the token after it.
-            fed = min(other.fed, common_prefix(self._held[slot], session.tokens) - 1, most)
+            fed = min(other.fed, common_prefix(self._held[slot], sequence.tokens) - 1, most)
             if fed > trail.fed:
-                self._head.truncate(session.slot, 0)
-                self._head.share(slot, session.slot, fed + self._offset)
+                self._head.truncate(sequence.slot, 0)
+                self._head.share(slot, sequence.slot, fed + self._offset)
                 trail.first = other.first
                 trail.take(fed - trail.fed)
 
-    def absorb(self, kept: Sequence[Kept]) -> None:
-        served = {session.slot: session for session in self.sessions}
+    def absorb(self, kept: Sequence[AcceptedRows]) -> None:
+        served = {sequence.slot: sequence for sequence in self.sequences}
         for part in kept:
             if part.slot not in served:
                 continue
@@ -154,28 +153,28 @@ class FeatureFeed:
                 trail = self._trails[part.slot] = _Trail(part.start, part.start, part.start)
                 self._head.truncate(part.slot, 0)
             if rows := part.rows[trail.end - part.start :]:
-                trail.backlog.append(self._taps.read(rows))
+                trail.backlog.append(self._aux.read(rows))
                 trail.end += len(rows)
             if trail.end - trail.fed > self._most_rows:
                 self._shorten_backlog(served[part.slot])
 
-    def _shorten_backlog(self, session: Session) -> None:
-        trail = self._trails[session.slot]
+    def _shorten_backlog(self, sequence: SequenceView) -> None:
+        trail = self._trails[sequence.slot]
         if not self.in_use:
             trail.take(trail.end - trail.fed - (self._most_rows + 1) // 2)
-            self._forget_cells(session.slot)
+            self._forget_cells(sequence.slot)
             return
         try:
-            self.catch_up(session, 1)
+            self.catch_up(sequence, 1)
         except ModelFailedError as error:
-            self.recover([session], error)
+            self.recover([sequence], error)
 
     def rewind(self, slot: int, length: int) -> None:
         """A head that pairs a row with the next token keeps one cell of the old continuation:
         that row's features are gone, and one cell is not worth a pass of the target."""
         trail = self._trails[slot]
         trail.cut(length)
-        self.drop_guesses(slot)
+        self.drop_draft(slot)
         if not length:
             trail.family = object()
 
@@ -201,7 +200,7 @@ class FeatureFeed:
     def restore(self, slot: int, states: Sequence[State]) -> None:
         cells, marks, *backlog = states
         first, fed, end = marks.view(int).tolist()
-        parts = deque(part.view(np.float32).reshape(-1, self._taps.width) for part in backlog)
+        parts = deque(part.view(np.float32).reshape(-1, self._aux.width) for part in backlog)
         self._trails[slot] = _Trail(first, fed, end, parts)
         if fed > first and not self._head.restore(slot, cells, partial=False):
             self._forget_cells(slot)

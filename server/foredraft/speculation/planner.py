@@ -1,18 +1,19 @@
-"""Picks the guesses that maximise expected tokens per second, across all requests."""
+"""Picks the draft tokens that maximise expected tokens per second, across all requests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foredraft.contracts.runner import ROOT, RunnerLimits
+from foredraft.kv_cache.capabilities import Capabilities
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.session import Prices, Session
+from foredraft.speculation.drafter import DraftRequest, Prices
 
 # Estimates are noisy, and picking the best of them is optimistic: a plan must beat plain
 # decoding by this much.
 _MARGIN = 1.01
-# One request's guess slows the others' steps, and a group is done only when its slowest member is.
-# So each further request discounts what an accepted guess is worth, down to a floor.
+# One request's draft slows the others' steps, and a group is done only when its slowest member is.
+# So each further request discounts what an accepted token is worth, down to a floor.
 _DISCOUNT_PER_REQUEST, _LEAST_WORTH = 0.12, 0.65
 
 
@@ -24,7 +25,7 @@ class StepCosts:
     fixed: float = 0.0
     # Drafting, planning and learning for one sequence.
     draft: float = 0.0
-    # Drawing and emitting one token.
+    # Sampling and emitting one token.
     token: float = 0.0
     # Opening and closing one extra branch of a tree.
     branch: float = 0.0
@@ -38,7 +39,7 @@ class StepCosts:
 
 @dataclass(frozen=True)
 class Plan:
-    # For each session: the guesses to verify, and the rows of padding after them.
+    # For each request: the tokens to verify, and the rows of padding after them.
     drafts: list[Draft]
     padding: list[int]
 
@@ -51,7 +52,7 @@ class _Pass:
     cells: int = 0
     row_cells: int = 0
     tokens: float = 0.0
-    # What an accepted guess adds to `tokens`.
+    # What an accepted token adds to `tokens`.
     worth: float = 1.0
     extra_seconds: float = 0.0
     spare_branches: int = 0
@@ -62,10 +63,16 @@ class Planner:
     def __init__(self, curve: CostCurve, limits: RunnerLimits) -> None:
         self.curve = curve
         self.costs = StepCosts()
+        self.can_branch = limits.spare_branches > 0
         self._limits = limits
-        # The width of the last pass, and the share of recent passes that held no guess.
+        self._can = Capabilities.of(limits)
+        # The width of the last pass, and the share of recent passes that held no draft.
         self.last_rows = 0
         self._plain_share = 1.0
+
+    def most_draft_tokens(self, rows_per_token: int) -> int:
+        """What one pass can verify for a sequence that runs alone."""
+        return max(0, self._limits.output_rows // rows_per_token - 1)
 
     def note_pass(self, rows: int, *, plain: bool) -> None:
         self.last_rows = rows
@@ -76,176 +83,185 @@ class Planner:
         changes = (rows != self.last_rows) + self._plain_share * (rows != plain_rows)
         return changes * self.curve.reshape_seconds
 
-    def prices(self, sessions: Sequence[Session]) -> Prices:
-        plain = self._plain(sessions)
+    def prices(self, requests: Sequence[DraftRequest]) -> Prices:
+        plain = self._plain(requests)
         row = (self.curve.seconds(plain.rows + 3) - self.curve.seconds(plain.rows)) / 3
         row = max(row, 0.0) + self.curve.row_seconds(plain.cells / plain.rows)
         row -= self.curve.row_seconds()
         seconds, tokens = self._seconds(plain), plain.tokens
         worthwhile = row * tokens / seconds / plain.worth
-        for session in sessions:
-            likely = [reach for reach in session.draft.reach if reach > worthwhile]
+        for request in requests:
+            likely = [chance for chance in request.draft.acceptance if chance > worthwhile]
             tokens += plain.worth * sum(likely)
             seconds += row * len(likely)
         return Prices(plain.worth * seconds / tokens, row)
 
-    def plan(self, sessions: Sequence[Session], spare_rows: int, *, prefilling: bool) -> Plan:
-        if not any(session.draft for session in sessions):
-            return Plan([session.draft for session in sessions], [0] * len(sessions))
-        current = self._plain(sessions)
+    def plan(self, requests: Sequence[DraftRequest], spare_rows: int, *, prefilling: bool) -> Plan:
+        if not any(request.draft for request in requests):
+            return Plan([request.draft for request in requests], [0] * len(requests))
+        current = self._plain(requests)
         current.spare_branches = self._limits.spare_branches
         spare_rows += current.rows
-        for index, session in enumerate(sessions):
-            if not session.measured:
-                self._follow_schedule(current, index, session, spare_rows)
-        padding = [0] * len(sessions)
-        if any(session.measured and session.draft for session in sessions):
-            if self._limits.recurrent:
-                padding = self._choose_length(current, sessions, spare_rows)
+        for index, request in enumerate(requests):
+            if not request.measured:
+                self._follow_schedule(current, index, request, spare_rows)
+        padding = [0] * len(requests)
+        if any(request.measured and request.draft for request in requests):
+            if self._can.splits_uneven_batches:
+                padding = self._choose_length(current, requests, spare_rows)
             else:
-                self._choose_nodes(current, sessions, spare_rows, prefilling)
-        drafts = [s.draft.subtree(nodes) for s, nodes in zip(sessions, current.nodes, strict=True)]
+                self._choose_nodes(current, requests, spare_rows, prefilling)
+        drafts = [r.draft.subtree(nodes) for r, nodes in zip(requests, current.nodes, strict=True)]
         return Plan(drafts, padding)
 
-    def _plain(self, sessions: Sequence[Session]) -> _Pass:
-        worth = max(_LEAST_WORTH, 1 - _DISCOUNT_PER_REQUEST * (len(sessions) - 1))
-        plain = _Pass(tokens=len(sessions), worth=worth, nodes=[[] for _ in sessions])
-        for session in sessions:
-            context = len(session.tokens) * session.lanes
-            plain.rows += session.pending * session.lanes
+    def _plain(self, requests: Sequence[DraftRequest]) -> _Pass:
+        worth = max(_LEAST_WORTH, 1 - _DISCOUNT_PER_REQUEST * (len(requests) - 1))
+        plain = _Pass(tokens=len(requests), worth=worth, nodes=[[] for _ in requests])
+        for request in requests:
+            context = len(request.sequence.tokens) * request.sequence.rows_per_token
+            plain.rows += request.sequence.pending * request.sequence.rows_per_token
             plain.cells += context
-            plain.row_cells += session.pending * context
+            plain.row_cells += request.sequence.pending * context
         return plain
 
     def _seconds(self, current: _Pass) -> float:
         seconds = self.curve.seconds(current.rows, current.cells, current.row_cells)
-        seconds *= self.curve.hope(current.rows)
+        seconds *= self.curve.exploration_bonus(current.rows)
         return (
             seconds + current.extra_seconds + self.costs.fixed + self.costs.token * current.tokens
         )
 
-    def _take(self, current: _Pass, index: int, session: Session, node: int) -> None:
+    def _take(self, current: _Pass, index: int, request: DraftRequest, node: int) -> None:
         current.nodes[index].append(node)
-        current.rows += session.lanes
-        current.row_cells += len(session.tokens) * session.lanes
-        current.tokens += current.worth * session.draft.reach[node]
+        current.rows += request.sequence.rows_per_token
+        current.row_cells += len(request.sequence.tokens) * request.sequence.rows_per_token
+        current.tokens += current.worth * request.draft.acceptance[node]
 
-    def _follow_schedule(self, current: _Pass, index: int, session: Session, rows: int) -> None:
+    def _follow_schedule(
+        self, current: _Pass, index: int, request: DraftRequest, rows: int
+    ) -> None:
         """`fixed` and `heuristic` send all that their limit allows, whatever it costs."""
-        draft = session.draft
-        limit = min(session.limit, (rows - current.rows) // session.lanes)
+        draft = request.draft
+        limit = min(request.limit, (rows - current.rows) // request.sequence.rows_per_token)
         nodes = draft.likeliest_chain(limit)
         if not draft.is_chain and len(set(draft.sources)) == 1:
-            tree = sorted(range(len(draft)), key=lambda node: -draft.reach[node])[:limit]
-            tree = [node for node in tree if draft.reach[node] > 0]
-            branches = (len(draft.subtree(tree).leaves()) - 1) * session.lanes
+            tree = sorted(range(len(draft)), key=lambda node: -draft.acceptance[node])[:limit]
+            tree = [node for node in tree if draft.acceptance[node] > 0]
+            branches = (len(draft.subtree(tree).leaves()) - 1) * request.sequence.rows_per_token
             if 0 <= branches <= current.spare_branches:
                 current.spare_branches -= branches
                 nodes = tree
-        if len(nodes) >= session.config.draft_min:
+        if len(nodes) >= request.config.draft_min:
             for node in nodes:
-                self._take(current, index, session, node)
+                self._take(current, index, request, node)
 
     def _choose_nodes(
-        self, current: _Pass, sessions: Sequence[Session], rows: int, prefilling: bool
+        self, current: _Pass, requests: Sequence[DraftRequest], rows: int, prefilling: bool
     ) -> None:
-        """Adds guesses from the likeliest down, and keeps the prefix with the best rate.
+        """Adds nodes from the likeliest down, and keeps the prefix with the best rate.
 
-        A guess is never likelier than its parent, so every prefix is a set of whole trees.
+        A node is never likelier than its parent, so every prefix is a set of whole trees.
         """
         candidates = sorted(
-            (-reach, node, index)
-            for index, session in enumerate(sessions)
-            if session.measured
-            for node, reach in enumerate(session.draft.reach)
-            if reach > 0
+            (-chance, node, index)
+            for index, request in enumerate(requests)
+            if request.measured
+            for node, chance in enumerate(request.draft.acceptance)
+            if chance > 0
         )
         base_rows = current.rows
         base_seconds = self._seconds(current) + self._reshaping(base_rows, base_rows)
         best_rate = _MARGIN * current.tokens / base_seconds
         best = [len(nodes) for nodes in current.nodes]
-        # By session: the nodes taken so far, and whether each has a child yet.
-        forked: list[dict[int, bool]] = [{ROOT: False} for _ in sessions]
+        # By request: the nodes taken so far, and whether each has a child yet.
+        forked: list[dict[int, bool]] = [{ROOT: False} for _ in requests]
         for _, node, index in candidates:
-            session, taken = sessions[index], forked[index]
-            parent = session.draft.parents[node]
-            if parent not in taken or len(taken) > session.limit:
+            request, taken = requests[index], forked[index]
+            parent = request.draft.parents[node]
+            if parent not in taken or len(taken) > request.limit:
                 continue
-            if current.rows + session.lanes > rows:
+            if current.rows + request.sequence.rows_per_token > rows:
                 break
             if taken[parent]:
-                if current.spare_branches < session.lanes:
+                if current.spare_branches < request.sequence.rows_per_token:
                     continue
-                current.spare_branches -= session.lanes
-                current.extra_seconds += self.costs.branch * session.lanes
+                current.spare_branches -= request.sequence.rows_per_token
+                current.extra_seconds += self.costs.branch * request.sequence.rows_per_token
             taken[parent], taken[node] = True, False
-            self._take(current, index, session, node)
+            self._take(current, index, request, node)
             seconds = self._seconds(current) + self._reshaping(current.rows, base_rows)
             if prefilling:
                 # The prefill has used up the rows that hide behind the weights.
                 added = (current.rows - base_rows) * self.curve.row_seconds()
                 seconds = max(seconds, base_seconds + added)
             if current.tokens > best_rate * seconds and (
-                len(sessions) > 1 or len(taken) > session.config.draft_min
+                len(requests) > 1 or len(taken) > request.config.draft_min
             ):
                 best_rate, best = current.tokens / seconds, [len(n) for n in current.nodes]
-        for session, nodes, count in zip(sessions, current.nodes, best, strict=True):
-            del nodes[count if count >= session.config.draft_min else 0 :]
+        for request, nodes, count in zip(requests, current.nodes, best, strict=True):
+            del nodes[count if count >= request.config.draft_min else 0 :]
 
-    def _choose_length(self, current: _Pass, sessions: Sequence[Session], rows: int) -> list[int]:
-        """For recurrent models: tries each span length, with short drafts padded to it or not."""
+    def _choose_length(
+        self, current: _Pass, requests: Sequence[DraftRequest], rows: int
+    ) -> list[int]:
+        """For recurrent models: tries each entry length, with short drafts padded to it or not."""
         chains = [
-            session.draft.likeliest_chain(session.limit) if session.measured else nodes
-            for session, nodes in zip(sessions, current.nodes, strict=True)
+            request.draft.likeliest_chain(request.limit) if request.measured else nodes
+            for request, nodes in zip(requests, current.nodes, strict=True)
         ]
-        padding = [0] * len(sessions)
-        best_rate = _MARGIN * self._recurrent_rate(current, sessions, current.nodes, padding)
+        padding = [0] * len(requests)
+        best_rate = _MARGIN * self._recurrent_rate(current, requests, current.nodes, padding)
         for length in range(
-            2, max(s.pending + len(c) for s, c in zip(sessions, chains, strict=True)) + 1
+            2, max(r.sequence.pending + len(c) for r, c in zip(requests, chains, strict=True)) + 1
         ):
             cut = [
-                chain[: max(0, length - session.pending)] if session.measured else chain
-                for session, chain in zip(sessions, chains, strict=True)
+                chain[: max(0, length - request.sequence.pending)] if request.measured else chain
+                for request, chain in zip(requests, chains, strict=True)
             ]
             cut = [
-                c if len(c) >= s.config.draft_min else []
-                for s, c in zip(sessions, cut, strict=True)
+                c if len(c) >= r.config.draft_min else []
+                for r, c in zip(requests, cut, strict=True)
             ]
-            lengths = [s.pending + len(c) for s, c in zip(sessions, cut, strict=True)]
-            options = [[0] * len(sessions)]
-            if length <= self._limits.snapshot_rows and min(lengths) < length:
+            lengths = [r.sequence.pending + len(c) for r, c in zip(requests, cut, strict=True)]
+            options = [[0] * len(requests)]
+            if self._can.can_undo(length) and min(lengths) < length:
                 options.append([max(0, length - own) for own in lengths])
             for pads in options:
                 total = sum(
-                    (n + p) * s.lanes for n, p, s in zip(lengths, pads, sessions, strict=True)
+                    (n + p) * r.sequence.rows_per_token
+                    for n, p, r in zip(lengths, pads, requests, strict=True)
                 )
-                rate = self._recurrent_rate(current, sessions, cut, pads) if total <= rows else 0
+                rate = self._recurrent_rate(current, requests, cut, pads) if total <= rows else 0
                 if rate > best_rate:
                     best_rate, current.nodes, padding = rate, cut, pads
         return padding
 
     def _recurrent_rate(
-        self, plain: _Pass, sessions: Sequence[Session], chains: list[list[int]], pads: list[int]
+        self,
+        plain: _Pass,
+        requests: Sequence[DraftRequest],
+        chains: list[list[int]],
+        pads: list[int],
     ) -> float:
         tokens, seconds, row_cells = 0.0, self.costs.fixed, 0
         lengths: list[int] = []
-        for session, chain, pad in zip(sessions, chains, pads, strict=True):
-            expected = 1 + sum(session.draft.reach[node] for node in chain)
-            length = session.pending + len(chain) + pad
+        for request, chain, pad in zip(requests, chains, pads, strict=True):
+            expected = 1 + sum(request.draft.acceptance[node] for node in chain)
+            length = request.sequence.pending + len(chain) + pad
             tokens += 1 + plain.worth * (expected - 1)
-            lengths += [length] * session.lanes
-            row_cells += length * len(session.tokens) * session.lanes
-            if chain and length > self._limits.snapshot_rows:
+            lengths += [length] * request.sequence.rows_per_token
+            row_cells += length * len(request.sequence.tokens) * request.sequence.rows_per_token
+            if chain and not self._can.can_undo(length):
                 # A miss restores the state, and the next pass computes the kept tokens again.
-                miss = 1 - session.draft.reach[chain[-1]]
-                again = session.pending - 1 + expected - (1 - miss) * (len(chain) + 1)
-                replay = max(0.0, again) * self.curve.row_seconds(len(session.tokens))
-                seconds += session.lanes * (self.costs.save * (1 + miss) + replay)
+                miss = 1 - request.draft.acceptance[chain[-1]]
+                again = request.sequence.pending - 1 + expected - (1 - miss) * (len(chain) + 1)
+                replay = max(0.0, again) * self.curve.row_seconds(len(request.sequence.tokens))
+                seconds += request.sequence.rows_per_token * (self.costs.save * (1 + miss) + replay)
         # llama.cpp runs one pass for each distinct length.
         done = 0
         for length in sorted(set(lengths)):
             rows = (length - done) * sum(own >= length for own in lengths)
-            seconds += self.curve.seconds(rows) * self.curve.hope(rows)
+            seconds += self.curve.seconds(rows) * self.curve.exploration_bonus(rows)
             done = length
         seconds += self.curve.seconds(0, plain.cells, row_cells) + self.costs.token * tokens
         return tokens / (seconds + self._reshaping(sum(lengths), plain.rows))

@@ -6,6 +6,7 @@ verified against.
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
@@ -13,17 +14,16 @@ from foredraft.contracts.runner import ROOT, Logits, RunnerLimits
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.speculation.cost_curve import CostCurve
+from foredraft.speculation.drafter import DraftState
 from foredraft.speculation.drafters.registry import retrieval_drafters
 from foredraft.speculation.planner import Planner
-from foredraft.speculation.session import Session
 from foredraft.speculation.speculator import Speculator
-from foredraft.speculation.tally import Tally
 
 _LIMITS = RunnerLimits(cells=1 << 30, slots=1, batch_rows=512, output_rows=128, spare_branches=12)
 
 
-class _NoForesight:
-    def guess(self, logits: Logits, ahead: Sequence[int]) -> tuple[int, float]:
+class _Unconstrained:
+    def sample_draft(self, logits: Logits, ahead: Sequence[int]) -> tuple[int, float]:
         return int(logits.argmax()), 0.0
 
     def forced(self) -> list[int]:
@@ -31,6 +31,24 @@ class _NoForesight:
 
     def permitted(self, draft: Sequence[int]) -> int:
         return len(draft)
+
+
+@dataclass(eq=False)
+class _Recorded:
+    """Stands in for the engine's sequence."""
+
+    request: GenerationRequest
+    tokens: list[int]
+    draft_state: DraftState
+    sampler: _Unconstrained = field(default_factory=_Unconstrained)
+    remaining: int = 0
+    slot: int = 0
+    pending: int = 1
+    rows_per_token: int = 1
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
 
 
 class Replay:
@@ -45,44 +63,41 @@ class Replay:
         """Without a vocabulary, `suffix` cannot index escaped or line-numbered text."""
         self._curve = CostCurve(cost_curve)
         planner = Planner(self._curve, _LIMITS)
-        self._speculator = Speculator(
-            retrieval_drafters(vocabulary), config, planner, branches=True
-        )
+        self._speculator = Speculator(retrieval_drafters(vocabulary), config, planner)
 
     def run(self, prompt: Sequence[int], output: Sequence[int]) -> SpeculationStats:
         """Passes take the curve's time; drafting takes the time that it really does here."""
         request = GenerationRequest(
             f"replay-{time.perf_counter_ns()}", tuple(prompt), use_history=False
         )
-        session = self._speculator.session(request, list(prompt), _NoForesight())
-        for drafter in session.drafters:
-            drafter.begin(session)
-        session.tokens += output[:1]
-        tally = Tally()
-        while session.generated < len(output):
-            self._step(session, output[session.generated :], tally)
-        for drafter in session.drafters:
-            drafter.end(session)
-        return tally.stats()
+        sequence = _Recorded(request, list(prompt), self._speculator.draft_state(request))
+        for drafter in sequence.draft_state.drafters:
+            drafter.begin(sequence)
+        sequence.tokens += output[:1]
+        while sequence.generated < len(output):
+            self._step(sequence, output[sequence.generated :])
+        for drafter in sequence.draft_state.drafters:
+            drafter.end(sequence)
+        return sequence.draft_state.tally.stats()
 
-    def _step(self, session: Session, coming: Sequence[int], tally: Tally) -> None:
+    def _step(self, sequence: _Recorded, coming: Sequence[int]) -> None:
         spare_rows = _LIMITS.output_rows - 1
         # A live request does not know where its answer will end.
-        session.remaining = len(coming) + spare_rows
-        drafting = self._speculator.draft([session], spare_rows).get(session, {})
-        sent = self._speculator.planner.plan([session], spare_rows, prefilling=False).drafts[0]
-        path: list[int] = []
+        sequence.remaining = len(coming) + spare_rows
+        (proposal,) = self._speculator.propose([sequence], spare_rows, prefilling=False)
+        sent, tally = proposal.draft, sequence.draft_state.tally
+        accepted: list[int] = []
         for token in coming:
-            node = sent.child(path[-1] if path else ROOT, token)
+            node = sent.child(accepted[-1] if accepted else ROOT, token)
             if node is None:
                 break
-            path.append(node)
-        committed = coming[: len(path) + 1]
-        session.tokens += committed
-        self._speculator.learn(session, sent, path, committed)
+            accepted.append(node)
+        committed = coming[: len(accepted) + 1]
+        sequence.tokens += committed
+        self._speculator.learn(sequence, proposal, accepted, committed)
         seconds = self._curve.seconds(1 + len(sent))
-        tally.count(sent, path, len(committed))
-        tally.charge(
-            drafting, sent, path, max(0.0, seconds - self._curve.seconds(1 + len(path))), 0.0
-        )
-        tally.add_time(seconds + sum(drafting.values()), len(committed) * self._curve.seconds(1))
+        waste = max(0.0, seconds - self._curve.seconds(1 + len(accepted)))
+        tally.count(sent, accepted, len(committed))
+        tally.charge(proposal.seconds, sent, accepted, waste, 0.0)
+        seconds += sum(proposal.seconds.values())
+        tally.add_time(seconds, len(committed) * self._curve.seconds(1))

@@ -1,50 +1,59 @@
-"""Runs the drafters that each request asks for."""
+"""Runs the drafters that each request asks for, and has the planner choose among their tokens."""
 
+import logging
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import Drafter, DraftRequest, DraftState, Prices, SequenceView
+from foredraft.speculation.drafters.registry import DRAFTERS
 from foredraft.speculation.planner import Planner
-from foredraft.speculation.session import Drafter, Foresight, Prices, Session
+from foredraft.speculation.tally import Tally
+
+_log = logging.getLogger("foredraft.engine")
 
 # A model that rolls back by restoring replays its kept tokens. Past this many, one pass without
-# guesses lets it catch up.
+# a draft lets it catch up.
 _MOST_PENDING = 32
 
-# For each session, the seconds that each drafter spent on it.
-DraftingTimes = Mapping[Session, Mapping[str, float]]
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    """One sequence's draft for one step."""
+
+    # What is verified, and the rows of padding after it.
+    draft: Draft
+    padding: int
+    # All that the drafters offered, and the seconds that each of them took. None if none was asked.
+    offered: Draft | None
+    seconds: Mapping[str, float]
+
+
+NO_PROPOSAL = Proposal(Draft(), 0, None, {})
 
 
 class Speculator:
     def __init__(
-        self,
-        drafters: Sequence[Drafter],
-        config: SpeculativeConfig,
-        planner: Planner,
-        *,
-        branches: bool,
+        self, drafters: Sequence[Drafter], config: SpeculativeConfig, planner: Planner
     ) -> None:
         """`drafters` run in the order given: cheap ones first, so that the others can stand by."""
         self.planner = planner
         self._drafters = drafters
         self._config = config
-        self._branches = branches
         self._rates = AcceptanceRates()
-        # Those of this step, before any guess was made.
+        # Those of this step, before anything was drafted.
         self._plain_prices = Prices(1.0, 0.0)
 
-    def select(self, config: SpeculativeConfig) -> list[Drafter]:
-        """The drafters that a configuration turns on."""
+    def select(self, config: SpeculativeConfig, *, grammar: bool = False) -> list[Drafter]:
+        """The drafters that a configuration turns on, for a request with or without a grammar."""
         names = set(config.spec_types) - {"none"}
-        if not names or not config.draft_max:
-            return []
         known = {drafter.name for drafter in self._drafters}
-        if missing := sorted(names - known - {"auto"}):
+        if config.draft_max and (missing := sorted(names - known - {"auto"})):
             raise InvalidRequestError(
                 f"spec_type '{missing[0]}' is not loaded for this model. Name it, with its "
                 "draft_model, in the model's recipe.",
@@ -53,71 +62,129 @@ class Speculator:
         return [
             drafter
             for drafter in self._drafters
-            if drafter.name in names
-            or drafter.name == "grammar"
-            or ("auto" in names and not drafter.name.startswith("ngram-"))
+            if DRAFTERS[drafter.name].runs(names, grammar=grammar)
+            and config.for_drafter(drafter.name).draft_max
         ]
 
-    def session(self, request: GenerationRequest, tokens: list[int], sampler: Foresight) -> Session:
+    def draft_state(self, request: GenerationRequest) -> DraftState:
         config = request.speculation or self._config
-        drafters = [d for d in self.select(config) if request.grammar or d.name != "grammar"]
-        return Session(request, config, tokens, sampler, AcceptanceRates(self._rates), drafters)
+        chosen = self.select(config, grammar=request.grammar is not None)
+        drafters = {drafter: config.for_drafter(drafter.name) for drafter in chosen}
+        if config.drafters and drafters:
+            bounds = {
+                "draft_min": min(own.draft_min for own in drafters.values()),
+                "draft_max": max(own.draft_max for own in drafters.values()),
+            }
+            config = config.model_copy(update=bounds)
+        cap, tally = self.planner.most_draft_tokens(2 if request.guidance else 1), Tally()
+        if drafters and config.draft_max > cap:
+            tally.draft_max_capped_at = cap
+            # The recipe's own value is no news at every request.
+            if config.draft_max > self._config.draft_max:
+                _log.warning(
+                    "draft_max %d is capped at %d, the most that this load verifies in a step. "
+                    "Raise draft_max and batch_size in the recipe.",
+                    config.draft_max,
+                    cap,
+                )
+        return DraftState(config, drafters, AcceptanceRates(self._rates), tally)
 
-    def draft(self, sessions: Sequence[Session], spare_rows: int) -> DraftingTimes:
-        """Fills each session's `draft`."""
-        for session in sessions:
-            session.draft = Draft()
-            session.limit = self._limit(session, spare_rows)
-            session.branches = self._branches
-        times: dict[Session, dict[str, float]] = defaultdict(dict)
+    def propose(
+        self, sequences: Sequence[SequenceView], spare_rows: int, *, prefilling: bool
+    ) -> list[Proposal]:
+        """`spare_rows` is for all of them together."""
+        if not any(sequence.draft_state.drafters for sequence in sequences):
+            return [NO_PROPOSAL] * len(sequences)
+        branching = self.planner.can_branch
+        requests = [
+            DraftRequest(s, s.draft_state.config, _limit(s, spare_rows), branching, Draft())
+            for s in sequences
+        ]
+        seconds: list[dict[str, float]] = [{} for _ in requests]
         for drafter in self._drafters:
-            served = [s for s in sessions if s.limit and drafter in s.drafters]
-            if not served:
-                continue
-            started = time.perf_counter()
-            prices = self.planner.prices(sessions)
-            if not times:
-                self._plain_prices = prices
-            drafter.propose(served, prices)
-            share = (time.perf_counter() - started) / len(served)
-            for session in served:
-                times[session][drafter.name] = share
-        for session in sessions:
-            if session.request.grammar:
-                _cut_forbidden(session)
-        return times
+            self._run(drafter, requests, seconds)
+        for request in requests:
+            if request.sequence.request.grammar:
+                _cut_forbidden(request)
+        plan = self.planner.plan(requests, spare_rows, prefilling=prefilling)
+        return [
+            Proposal(draft, padding, request.draft if request.limit else None, own)
+            for request, draft, padding, own in zip(
+                requests, plan.drafts, plan.padding, seconds, strict=True
+            )
+        ]
 
-    @staticmethod
-    def _limit(session: Session, spare_rows: int) -> int:
-        if session.pending > _MOST_PENDING or session.rest.takes_step():
-            return 0
-        config = session.config
-        # The pass always yields one token of its own, after the last guess.
-        limit = min(config.draft_max, session.remaining - 1, spare_rows // session.lanes)
-        if config.schedule == "heuristic":
-            limit = min(limit, max(session.heuristic_length, config.draft_min))
-        return limit if limit >= max(1, config.draft_min) else 0
+    def _run(
+        self, drafter: Drafter, requests: list[DraftRequest], seconds: list[dict[str, float]]
+    ) -> None:
+        """Replaces each request that the drafter serves with one that holds its tokens too."""
+        served = {
+            index: _with_own_bounds(request, request.sequence.draft_state.drafters[drafter])
+            for index, request in enumerate(requests)
+            if request.limit and drafter in request.sequence.draft_state.drafters
+        }
+        if not served:
+            return
+        started = time.perf_counter()
+        prices = self.planner.prices(requests)
+        if not any(seconds):
+            self._plain_prices = prices
+        drafts = drafter.propose(list(served.values()), prices)
+        share = (time.perf_counter() - started) / len(served)
+        for (index, own), draft in zip(served.items(), drafts, strict=True):
+            whole, least = requests[index], own.config.draft_min
+            seconds[index][drafter.name] = share
+            if least <= whole.config.draft_min or draft.proposed_since(whole.draft) >= least:
+                requests[index] = DraftRequest(
+                    whole.sequence, whole.config, whole.limit, whole.branching, draft
+                )
 
     def learn(
-        self, session: Session, sent: Draft, path: Sequence[int], committed: Sequence[int]
+        self,
+        sequence: SequenceView,
+        proposal: Proposal,
+        accepted: Sequence[int],
+        committed: Sequence[int],
     ) -> None:
-        if not session.limit:
+        """`accepted` are the verified nodes that held, and `committed` all the sampled tokens."""
+        if proposal.offered is None:
             return
-        session.learn(committed)
-        if session.measured:
+        state, sent = sequence.draft_state, proposal.draft
+        for bucket, hit in proposal.offered.outcomes(committed):
+            state.rates.record(bucket, hit)
+        if state.config.schedule == "measured":
             token, row = self._plain_prices.token_seconds, self._plain_prices.row_seconds
-            verifying = len(sent) * session.lanes * row
-            session.rest.settle(len(path), self.planner.costs.draft / token, verifying / token)
+            verifying = len(sent) * sequence.rows_per_token * row
+            state.backoff.settle(len(accepted), self.planner.costs.draft / token, verifying / token)
         elif sent:
-            matched = bool(path) and path[-1] not in sent.children
-            length = session.heuristic_length + (2 if matched else -1)
-            session.heuristic_length = max(1, min(length, session.config.draft_max))
+            matched = bool(accepted) and accepted[-1] not in sent.children
+            length = state.heuristic_length + (2 if matched else -1)
+            state.heuristic_length = max(1, min(length, state.config.draft_max))
 
 
-def _cut_forbidden(session: Session) -> None:
-    """Guesses that the grammar rules out get no chance, so they never cost a row."""
-    draft = session.draft
+def _limit(sequence: SequenceView, spare_rows: int) -> int:
+    state = sequence.draft_state
+    if not state.drafters or sequence.pending > _MOST_PENDING or state.backoff.skips_step():
+        return 0
+    config = state.config
+    # The pass always yields one token of its own, after the last draft token.
+    limit = min(config.draft_max, sequence.remaining - 1, spare_rows // sequence.rows_per_token)
+    if config.schedule == "heuristic":
+        limit = min(limit, max(state.heuristic_length, config.draft_min))
+    return limit if limit >= max(1, config.draft_min) else 0
+
+
+def _with_own_bounds(request: DraftRequest, config: SpeculativeConfig) -> DraftRequest:
+    if config is request.config:
+        return request
+    limit = min(request.limit, config.draft_max)
+    return DraftRequest(request.sequence, config, limit, request.branching, request.draft)
+
+
+def _cut_forbidden(request: DraftRequest) -> None:
+    """Draft tokens that the grammar rules out get no chance, so they never cost a row."""
+    draft, sampler = request.draft, request.sequence.sampler
     for leaf in draft.leaves():
         path = draft.path_to(leaf)
-        for node in path[session.sampler.permitted([draft.tokens[node] for node in path]) :]:
-            draft.reach[node] = 0.0
+        for node in path[sampler.permitted([draft.tokens[node] for node in path]) :]:
+            draft.acceptance[node] = 0.0

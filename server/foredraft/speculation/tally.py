@@ -21,18 +21,21 @@ class _Account:
 class Tally:
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = defaultdict(_Account)
+        self.draft_max_capped_at: int | None = None
         self._decode_seconds = 0.0
         self._plain_seconds = 0.0
 
-    def count(self, sent: Draft, path: Sequence[int], emitted: int) -> None:
+    def count(self, sent: Draft, accepted: Sequence[int], emitted: int) -> None:
         if not sent:
             return
-        self._accounts[sent.sources[path[0] if path else 0]].drafts += 1
-        # When the sequence ends on an accepted guess, those after it were never judged.
-        judged = sent.sources if emitted > len(path) else [sent.sources[node] for node in path]
+        self._accounts[sent.sources[accepted[0] if accepted else 0]].drafts += 1
+        # When the sequence ends on an accepted token, those after it were never judged.
+        judged = (
+            sent.sources if emitted > len(accepted) else [sent.sources[node] for node in accepted]
+        )
         for source in judged:
             self._accounts[source].draft_tokens += 1
-        for position, node in enumerate(path):
+        for position, node in enumerate(accepted):
             counts = self._accounts[sent.sources[node]].accepted_per_position
             counts += [0] * (position + 1 - len(counts))
             counts[position] += 1
@@ -41,15 +44,15 @@ class Tally:
         self,
         drafting: Mapping[str, float],
         sent: Draft,
-        path: Sequence[int],
+        accepted: Sequence[int],
         verify_seconds: float,
         rollback_seconds: float,
     ) -> None:
-        """Shares the waste among the drafters, by their rejected guesses."""
+        """Shares the waste among the drafters, by their rejected tokens."""
         for name, seconds in drafting.items():
             self._accounts[name].draft_seconds += seconds
-        rejected = [source for node, source in enumerate(sent.sources) if node not in path]
-        # Padding and saved states cost time even where no guess was rejected.
+        rejected = [source for node, source in enumerate(sent.sources) if node not in accepted]
+        # Padding and saved states cost time even where no token was rejected.
         blamed = rejected or sent.sources or list(drafting)
         for name in set(blamed):
             share = blamed.count(name) / len(blamed)
@@ -72,4 +75,6 @@ class Tally:
             )
             for name, account in self._accounts.items()
         }
-        return SpeculationStats(by_drafter, self._decode_seconds, self._plain_seconds)
+        return SpeculationStats(
+            by_drafter, self._decode_seconds, self._plain_seconds, self.draft_max_capped_at
+        )

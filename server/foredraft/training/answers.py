@@ -24,7 +24,7 @@ _LOOP_TOKENS = 12
 
 @dataclass(frozen=True)
 class Answer:
-    """Row n of each array belongs to the pass from which token n was drawn."""
+    """Row n of each array belongs to the pass from which token n was sampled."""
 
     prompt: int
     tokens: NDArray[np.int32]

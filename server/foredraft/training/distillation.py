@@ -26,13 +26,13 @@ _WHITENING_ROWS = 20_000
 class Distilled:
     # As `write_heads` takes them.
     tensors: dict[str, NDArray[Any]]
-    # At how many held-out positions the first head's best guess was the model's likeliest token.
+    # At how many held-out positions the first head's best token was the model's likeliest token.
     hits: int
     trials: int
 
 
 class _Examples:
-    """Each token but an answer's last, with the state that it was drawn from."""
+    """Each token but an answer's last, with the state that it was sampled from."""
 
     def __init__(self, answers: Sequence[Answer]) -> None:
         self.states = np.concatenate([answer.states[:-1] for answer in answers])
@@ -83,7 +83,7 @@ def distil(
         network.learn(inputs(training, rows), labels, training.shares[rows] * (labels >= 0), rate)
         on_progress(step + 1, len(batches))
 
-    guesses = [
+    drafted = [
         network.first_guesses(inputs(held_out, rows)) for rows in _batches(np.arange(len(held_out)))
     ]
     tensors: dict[str, NDArray[Any]] = {
@@ -93,7 +93,7 @@ def distil(
         "embeddings": embeddings,
         "tokens": tokens,
     }
-    hits = int((tokens[np.concatenate(guesses)] == held_out.labels[:, 0, 0]).sum())
+    hits = int((tokens[np.concatenate(drafted)] == held_out.labels[:, 0, 0]).sum())
     return Distilled(tensors | network.tensors(), hits, len(held_out))
 
 

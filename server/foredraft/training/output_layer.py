@@ -7,8 +7,7 @@ import numpy as np
 from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
-from foredraft.catalog.checkpoint import parts
-from foredraft.catalog.gguf_header import read_header
+from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.llama.medusa_file import Floats
 from foredraft.training.errors import TrainingError
 

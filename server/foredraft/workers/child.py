@@ -4,20 +4,22 @@ It runs as `python -m`, so it never imports the server's `__main__`, FastAPI or 
 """
 
 import contextlib
-import ctypes
 import logging
 import os
 import pkgutil
 import select
-import signal
 import socket
 import sys
 import threading
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
+from foredraft import platform
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
-from foredraft.contracts.events import Delta, Failed
+from foredraft.contracts.events import Delta, Event, Failed
 from foredraft.contracts.model import EngineInfo, ModelEngine
+from foredraft.contracts.overlapping import OverlappingEngine
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
@@ -41,27 +43,43 @@ _STATUS_SECONDS = 0.5
 # Waking the server costs far more than what it then does for a token. Where it has no core of its
 # own, steps this close together share a report.
 _SHARING_SECONDS = 0.02
-_PR_SET_PDEATHSIG = 1
+# How long a step waits for the GIL while another thread runs Python. It asks many times.
+_SWITCH_SECONDS = 1e-4
+# llguidance recurses as deep as a grammar nests.
+_STACK_BYTES = 32 << 20
 
 
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._reader = FrameReader()
-        self._poll = select.poll()
-        self._poll.register(connection, select.POLLIN)
+        self._alarm, self._alarm_sender = socket.socketpair()
 
     def receive(self, *, wait: bool) -> list[Command]:
         commands: list[Command] = []
-        while self._poll.poll(None if wait and not commands else 0):
-            data = self._connection.recv(1 << 16)
+        sources = (self._connection, self._alarm)
+        while ready := select.select(sources, (), (), None if wait and not commands else 0)[0]:
+            data = ready[0].recv(1 << 16)
             if not data:
                 raise ConnectionResetError
+            if ready[0] is self._alarm:
+                break
             commands += self._reader.feed(data)
         return commands
 
+    def wake(self) -> None:
+        """Ends a wait for commands. Any thread may call it."""
+        self._alarm_sender.send(b"!")
+
     def send(self, report: Report) -> None:
         self._connection.sendall(frame(report))
+
+
+@dataclass
+class _Preparing:
+    command: Submit
+    done: Future[None]
+    cancelled: bool = False
 
 
 class StepLoop:
@@ -77,13 +95,19 @@ class StepLoop:
         self._sharing_seconds = sharing_seconds
         self._reported_at = 0.0
         self._awaited = False
+        self._step_seconds = 0.0
+        self._preparer = ThreadPoolExecutor(2, "prepare")
+        self._preparing: dict[str, _Preparing] = {}
+        self._overlapping = engine if isinstance(engine, OverlappingEngine) else None
+        if self._overlapping:
+            self._overlapping.stream_to(self._forward)
 
     def run(self) -> None:
         while True:
             commands = self._channel.receive(wait=not self._engine.busy)
-            if commands:
-                for command in commands:
-                    self._obey(command)
+            for command in commands:
+                self._obey(command)
+            if (self._preparing and self._submit_prepared()) or commands:
                 self._report(status=True)
                 # The next step admits what was just queued, which the gauges should show.
                 self._status_due = 0.0
@@ -94,21 +118,51 @@ class StepLoop:
         if isinstance(command, Shutdown):
             os._exit(0)
         elif isinstance(command, Cancel):
+            if preparing := self._preparing.get(command.request_id):
+                preparing.cancelled = True
             self._engine.cancel(command.request_id)
         elif isinstance(command, Submit):
-            request = command.request
-            try:
-                self._engine.submit(request)
-            except ForedraftError as error:
-                self._outbox.append(Failed(request.id, error))
-                return
-            self._outbox.append(Accepted(request.id))
-            if not command.streamed:
-                self._unstreamed[request.id] = request.choices
+            if self._overlapping and self._overlapping.needs_preparing(command.request):
+                done = self._preparer.submit(self._overlapping.prepare, command.request)
+                self._preparing[command.request.id] = _Preparing(command, done)
+                done.add_done_callback(lambda _: self._channel.wake())
+            else:
+                self._submit(command)
+
+    def _submit_prepared(self) -> bool:
+        ready = [name for name, preparing in self._preparing.items() if preparing.done.done()]
+        for name in ready:
+            preparing = self._preparing.pop(name)
+            self._submit(preparing.command, preparing.done)
+            if preparing.cancelled:
+                self._engine.cancel(name)
+        return bool(ready)
+
+    def _submit(self, command: Submit, preparation: Future[None] | None = None) -> None:
+        request = command.request
+        try:
+            if preparation:
+                preparation.result()
+            self._engine.submit(request)
+        except ForedraftError as error:
+            self._outbox.append(Failed(request.id, error))
+            return
+        self._outbox.append(Accepted(request.id))
+        if not command.streamed:
+            self._unstreamed[request.id] = request.choices
 
     def _step(self) -> None:
-        began, ended = time.monotonic(), False
-        for event in self._engine.step():
+        began = time.monotonic()
+        events = self._engine.step()
+        now = time.monotonic()
+        self._step_seconds = now - began
+        # A step with no events must still show that it ended, and what is held back must go out.
+        if events or self._awaited or now >= self._status_due:
+            self._forward(events)
+
+    def _forward(self, events: list[Event]) -> None:
+        ended = False
+        for event in events:
             self._outbox.append(pack(event))
             if isinstance(event, Delta):
                 self._awaited = self._awaited or event.request_id not in self._unstreamed
@@ -119,7 +173,7 @@ class StepLoop:
                 self._unstreamed[event.request_id] = left
         now = time.monotonic()
         status = ended or now >= self._status_due
-        next_step_ends = now + (now - began)
+        next_step_ends = now + self._step_seconds
         if status or (
             self._awaited and next_step_ends >= self._reported_at + self._sharing_seconds
         ):
@@ -133,25 +187,8 @@ class StepLoop:
         self._outbox, self._awaited, self._reported_at = [], False, time.monotonic()
 
 
-def _follow_the_server() -> None:
-    """Ends this process with the server, even when the server is killed in mid-step."""
-
-    def exit_when_stdin_closes() -> None:
-        os.read(0, 1)
-        os._exit(0)
-
-    threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
-    if sys.platform == "linux":
-        # This also covers a process that is stopped, or stuck with the GIL held.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # When memory runs out, the kernel should take a model and leave the server to say so.
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
-            score.write("1000")
-
-
 def _fills_every_core(info: EngineInfo) -> bool:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return info.gpu_layers == 0 and info.threads >= cores
+    return info.gpu_layers == 0 and info.threads >= platform.usable_cores()
 
 
 def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
@@ -183,9 +220,11 @@ def _serve(channel: Channel) -> None:
 
 
 def main() -> None:
-    _follow_the_server()
+    platform.end_with_parent()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
     with contextlib.suppress(ConnectionError):
-        _serve(Channel(socket.socket(fileno=int(sys.argv[1]))))
+        _serve(Channel(platform.inherited_socket(sys.argv[1])))
     # Freeing a model piece by piece is slower than leaving it to the system, and can abort.
     os._exit(0)
 

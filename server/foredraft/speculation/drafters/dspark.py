@@ -1,27 +1,29 @@
-"""`draft-dspark`: DFlash in which each guess sees the one before it, and states its confidence."""
+"""`draft-dspark`: DFlash in which each token sees the one before it, and states its confidence."""
 
 from collections.abc import Sequence
 
 from foredraft.contracts.runner import Logits
+from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.taps import Taps
+from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.speculation.drafter import Prices
+from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.dflash import DflashDrafter
-from foredraft.speculation.drafters.trained_head import Chain
-from foredraft.speculation.kv_memory import KvMemory
-from foredraft.speculation.session import Prices
 
 
 class DsparkDrafter(DflashDrafter):
     name = "draft-dspark"
 
-    def __init__(self, head: HeadRunner, taps: Taps, memory: KvMemory, *, confident: bool) -> None:
-        """Without a confidence head, a guess's own probability stands in."""
+    def __init__(
+        self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache, *, confident: bool
+    ) -> None:
+        """Without a confidence head, a draft token's own probability stands in."""
         self._confident = confident
-        super().__init__(head, taps, memory)
+        super().__init__(head, aux, kv_cache)
 
     @staticmethod
-    def _rows_before_guesses(head: HeadRunner) -> int:
-        """Unless the file says otherwise, the anchor's own row holds the first guess."""
+    def _rows_before_draft(head: HeadRunner) -> int:
+        """Unless the file says otherwise, the anchor's own row holds the first draft token."""
         return int(head.model.vocabulary.metadata("dflash.sample_from_anchor") == "false")
 
     def _read_blocks(self, chains: Sequence[Chain], blocks: Logits, prices: Prices) -> None:

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from foredraft.contracts.runner import Span
-from foredraft.llama.batch import Features
+from foredraft.contracts.runner import BatchEntry, Features
 from foredraft.speculation.drafters.chained_head import ChainedHead
 from foredraft.speculation.feature_feed import Rows
 
@@ -13,6 +12,6 @@ class Eagle3Drafter(ChainedHead):
 
     name = "draft-eagle3"
 
-    def _pairs(self, rows: Sequence[Rows]) -> tuple[list[Span], Features]:
-        spans, features = super()._pairs(rows)
-        return spans, self.head.encode(features)
+    def _pairs(self, rows: Sequence[Rows]) -> tuple[list[BatchEntry], Features]:
+        entries, features = super()._pairs(rows)
+        return entries, self.head.encode(features)

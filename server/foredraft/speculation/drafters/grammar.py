@@ -3,21 +3,26 @@
 from collections.abc import Sequence
 
 from foredraft.contracts.runner import ROOT
-from foredraft.speculation.session import Prices, Session
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 
 
 class GrammarDrafter:
     name = "grammar"
 
-    def begin(self, session: Session) -> None:
+    def begin(self, sequence: SequenceView) -> None:
         """The sampler holds all the state."""
 
-    def end(self, session: Session) -> None:
+    def end(self, sequence: SequenceView) -> None:
         """The sampler holds all the state."""
 
-    def propose(self, sessions: Sequence[Session], prices: Prices) -> None:
-        for session in sessions:
-            node = ROOT
-            # The grammar forces bytes, and the model may still spell them with other tokens.
-            for token in session.sampler.forced()[: session.limit]:
-                node = session.guess(node, token, self.name, self.name, 0.95)
+    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
+        return [self._draft(request) for request in requests]
+
+    def _draft(self, request: DraftRequest) -> Draft:
+        draft, node = request.draft.copy(), ROOT
+        # The grammar forces bytes, and the model may still spell them with other tokens.
+        chance = request.chance(self.name, 0.95)
+        for token in request.sequence.sampler.forced()[: request.limit]:
+            node = draft.add(node, token, self.name, self.name, chance)
+        return draft

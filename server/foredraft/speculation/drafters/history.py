@@ -1,11 +1,11 @@
-"""Earlier outputs, bounded in memory and kept apart by scope."""
+"""Earlier outputs, bounded in memory and kept apart by cache salt."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from foredraft.speculation.drafters.corpus import SEPARATOR, Corpus
 
-_MOST_TOKENS, _MOST_SCOPES = 120_000, 8
+_MOST_TOKENS, _MOST_SALTS = 120_000, 8
 
 
 class History:
@@ -13,11 +13,11 @@ class History:
         self._sizes = sizes
         self._corpora: OrderedDict[str, Corpus] = OrderedDict()
 
-    def of(self, scope: str) -> Corpus | None:
-        return self._corpora.get(scope)
+    def of(self, salt: str) -> Corpus | None:
+        return self._corpora.get(salt)
 
-    def add(self, scope: str, tokens: Sequence[int]) -> None:
-        corpus = self._corpora.pop(scope, None) or Corpus(self._sizes)
+    def add(self, salt: str, tokens: Sequence[int]) -> None:
+        corpus = self._corpora.pop(salt, None) or Corpus(self._sizes)
         corpus.extend([SEPARATOR, *tokens])
         if len(corpus) > _MOST_TOKENS:
             # A new corpus, since running requests hold positions in the old one.
@@ -25,6 +25,6 @@ class History:
             corpus = Corpus(self._sizes)
             corpus.extend(latest)
         corpus.update_index()
-        self._corpora[scope] = corpus
-        if len(self._corpora) > _MOST_SCOPES:
+        self._corpora[salt] = corpus
+        if len(self._corpora) > _MOST_SALTS:
             self._corpora.popitem(last=False)

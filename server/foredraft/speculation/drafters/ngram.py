@@ -1,11 +1,12 @@
-"""What the `ngram-*` drafters share: a lookup of the last n tokens, and a chain of m guesses."""
+"""What the `ngram-*` drafters share: a lookup of the last n tokens, and a chain of m more."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from foredraft.contracts.runner import ROOT
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.corpus import SEPARATOR, Corpus, gram_hashes
-from foredraft.speculation.session import Prices, Session
 
 _MOST_OCCURRENCES = 16
 
@@ -17,42 +18,45 @@ class NgramDrafter(ABC):
     default_m = 48
 
     def __init__(self) -> None:
-        self._corpora: dict[Session, Corpus] = {}
+        self._corpora: dict[SequenceView, Corpus] = {}
 
-    def begin(self, session: Session) -> None:
-        self._corpora[session] = Corpus([self.size_n(session)])
-        self._catch_up(session)
+    def begin(self, sequence: SequenceView) -> None:
+        self._corpora[sequence] = Corpus([self.size_n(sequence)])
+        self._catch_up(sequence)
 
-    def end(self, session: Session) -> None:
-        del self._corpora[session]
+    def end(self, sequence: SequenceView) -> None:
+        del self._corpora[sequence]
 
-    def size_n(self, session: Session) -> int:
-        return session.config.ngram_size_n or self.default_n
+    def size_n(self, sequence: SequenceView) -> int:
+        return sequence.draft_state.drafters[self].ngram_size_n or self.default_n
 
     @abstractmethod
-    def continuation(self, session: Session, size_m: int) -> Sequence[int]:
-        """The tokens to guess next, if any."""
+    def continuation(self, request: DraftRequest, size_m: int) -> Sequence[int]:
+        """The tokens to draft, if any."""
 
-    def propose(self, sessions: Sequence[Session], prices: Prices) -> None:
-        for session in sessions:
-            self._catch_up(session)
-            tokens = self.continuation(session, session.config.ngram_size_m or self.default_m)
-            node, size_n = ROOT, self.size_n(session)
-            for depth, token in enumerate(tokens[: session.limit]):
-                if token == SEPARATOR:
-                    break
-                matched = min(size_n + depth, 32).bit_length()
-                prior = 1 - 0.8 / min(size_n + depth, 16)
-                node = session.guess(node, token, self.name, (self.name, matched), prior)
+    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
+        return [self._draft(request) for request in requests]
 
-    def _catch_up(self, session: Session) -> None:
-        corpus = self._corpora[session]
-        corpus.extend(session.tokens[len(corpus) :])
+    def _draft(self, request: DraftRequest) -> Draft:
+        self._catch_up(request.sequence)
+        tokens = self.continuation(request, request.config.ngram_size_m or self.default_m)
+        draft, node, size_n = request.draft.copy(), ROOT, self.size_n(request.sequence)
+        for depth, token in enumerate(tokens[: request.limit]):
+            if token == SEPARATOR:
+                break
+            bucket = self.name, min(size_n + depth, 32).bit_length()
+            prior = 1 - 0.8 / min(size_n + depth, 16)
+            node = draft.add(node, token, self.name, bucket, request.chance(bucket, prior))
+        return draft
+
+    def _catch_up(self, sequence: SequenceView) -> None:
+        corpus = self._corpora[sequence]
+        corpus.extend(sequence.tokens[len(corpus) :])
         corpus.update_index()
 
-    def occurrences(self, session: Session, corpus: Corpus | None = None) -> list[int]:
+    def occurrences(self, sequence: SequenceView, corpus: Corpus | None = None) -> list[int]:
         """Where the sequence's last n tokens were followed by another, latest first."""
-        own = self._corpora[session]
+        own = self._corpora[sequence]
         corpus, size = corpus or own, own.sizes[0]
         key = own.tokens[-size:]
         return [

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.speculation.drafter import DraftRequest, SequenceView
 from foredraft.speculation.drafters.ngram import NgramDrafter
-from foredraft.speculation.saved_state import common_prefix
-from foredraft.speculation.session import Session
 
 _Key = tuple[int, ...]
 
@@ -26,30 +26,31 @@ class NgramMapDrafter(NgramDrafter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._records: dict[Session, _Record] = {}
+        self._records: dict[SequenceView, _Record] = {}
 
-    def end(self, session: Session) -> None:
-        super().end(session)
-        self._records.pop(session, None)
+    def end(self, sequence: SequenceView) -> None:
+        super().end(sequence)
+        self._records.pop(sequence, None)
 
-    def continuation(self, session: Session, size_m: int) -> Sequence[int]:
-        tokens, record = session.tokens, self._records.setdefault(session, _Record())
+    def continuation(self, request: DraftRequest, size_m: int) -> Sequence[int]:
+        sequence = request.sequence
+        tokens, record = sequence.tokens, self._records.setdefault(sequence, _Record())
         if record.latest:
-            key, start, guessed = record.latest
-            came = tokens[start : start + len(guessed)]
-            if (held := common_prefix(guessed, came)) < len(came):
+            key, start, drafted = record.latest
+            came = tokens[start : start + len(drafted)]
+            if (held := common_prefix(drafted, came)) < len(came):
                 record.held[key] = held
             record.latest = None
         # Only an occurrence with a whole m-gram after it counts.
         values = [
-            tokens[p : p + size_m] for p in self.occurrences(session) if p + size_m <= len(tokens)
+            tokens[p : p + size_m] for p in self.occurrences(sequence) if p + size_m <= len(tokens)
         ]
-        if len(values) < (session.config.ngram_min_hits or 1):
+        if len(values) < (request.config.ngram_min_hits or 1):
             return ()
-        key = tuple(tokens[-self.size_n(session) :])
-        guessed = self.choose(values)[: record.held.get(key)]
-        record.latest = key, len(tokens), guessed
-        return guessed
+        key = tuple(tokens[-self.size_n(sequence) :])
+        drafted = self.choose(values)[: record.held.get(key)]
+        record.latest = key, len(tokens), drafted
+        return drafted
 
     def choose(self, values: list[list[int]]) -> list[int]:
         """Picks among the m-grams that followed the key, given latest first."""

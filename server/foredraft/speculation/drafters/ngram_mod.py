@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from foredraft.speculation.drafter import DraftRequest, SequenceView
 from foredraft.speculation.drafters.ngram import NgramDrafter
-from foredraft.speculation.session import Session
 
 _SHARED_BITS = 22
 # A table this full answers most lookups with another n-gram's token, so it starts again.
@@ -14,7 +14,7 @@ _FULLEST = 0.25
 
 class _Table:
     def __init__(self, bits: int) -> None:
-        # Hashes are compared too, so that a collision never shows one scope another's text.
+        # Hashes are compared too, so that a collision never shows one cache salt another's text.
         self._hashes = np.zeros(1 << bits, np.int32).data
         self._tokens = np.zeros(1 << bits, np.int32).data
         self._used = 0
@@ -40,30 +40,33 @@ class NgramModDrafter(NgramDrafter):
     def __init__(self) -> None:
         super().__init__()
         self._table: _Table | None = None
-        # By session: the salt of its hashes, and how many of its tokens are in the table.
-        self._added: dict[Session, tuple[int, int]] = {}
+        # By sequence: the salt of its hashes, and how many of its tokens are in the table.
+        self._added: dict[SequenceView, tuple[int, int]] = {}
 
-    def begin(self, session: Session) -> None:
-        request = session.request
-        salt = hash(("scope", request.scope) if request.use_history else ("request", request.id))
-        self._added[session] = salt, 0
-        self._catch_up(session)
+    def begin(self, sequence: SequenceView) -> None:
+        request = sequence.request
+        salt = hash(
+            ("salt", request.cache_salt) if request.use_history else ("request", request.id)
+        )
+        self._added[sequence] = salt, 0
+        self._catch_up(sequence)
 
-    def end(self, session: Session) -> None:
-        self._catch_up(session)
-        del self._added[session]
+    def end(self, sequence: SequenceView) -> None:
+        self._catch_up(sequence)
+        del self._added[sequence]
 
-    def _catch_up(self, session: Session) -> None:
+    def _catch_up(self, sequence: SequenceView) -> None:
         table = self._table = self._table or _Table(_SHARED_BITS)
-        (salt, added), tokens, size = self._added[session], session.tokens, self.size_n(session)
+        (salt, added), tokens, size = self._added[sequence], sequence.tokens, self.size_n(sequence)
         for position in range(max(added, size), len(tokens)):
             table.put(hash((salt, *tokens[position - size : position])), tokens[position])
-        self._added[session] = salt, len(tokens)
+        self._added[sequence] = salt, len(tokens)
 
-    def continuation(self, session: Session, size_m: int) -> Sequence[int]:
-        size, (salt, _) = self.size_n(session), self._added[session]
-        window = session.tokens[-size:]
-        while self._table and size <= len(window) < size + min(size_m, session.limit):
+    def continuation(self, request: DraftRequest, size_m: int) -> Sequence[int]:
+        sequence = request.sequence
+        size, (salt, _) = self.size_n(sequence), self._added[sequence]
+        window = sequence.tokens[-size:]
+        while self._table and size <= len(window) < size + min(size_m, request.limit):
             token = self._table.get(hash((salt, *window[-size:])))
             if token is None:
                 break

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+from foredraft.speculation.drafter import DraftRequest
 from foredraft.speculation.drafters.ngram import NgramDrafter
-from foredraft.speculation.session import Session
 
 
 class NgramSimpleDrafter(NgramDrafter):
     name = "ngram-simple"
 
-    def continuation(self, session: Session, size_m: int) -> Sequence[int]:
-        positions = self.occurrences(session)
-        if len(positions) < (session.config.ngram_min_hits or 1):
+    def continuation(self, request: DraftRequest, size_m: int) -> Sequence[int]:
+        sequence = request.sequence
+        positions = self.occurrences(sequence)
+        if len(positions) < (request.config.ngram_min_hits or 1):
             return ()
-        return session.tokens[positions[0] : positions[0] + size_m]
+        return sequence.tokens[positions[0] : positions[0] + size_m]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from foredraft.contracts.runner import ROOT
-from foredraft.speculation.session import Prices, Session
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 
 # A drafter that does not pay may still spend this share of decoding time to find out whether
 # that has changed.
@@ -24,40 +25,43 @@ class Payoff:
     """Only the `measured` schedule asks; under the others the answer is always yes."""
 
     def __init__(self, name: str) -> None:
-        self._key = (name, "any")
-        self._accounts: dict[Session, _Account] = {}
+        self._bucket = (name, "any")
+        self._accounts: dict[SequenceView, _Account] = {}
         self._credit = 0.0
 
-    def forget(self, session: Session) -> None:
-        self._accounts.pop(session, None)
+    def forget(self, sequence: SequenceView) -> None:
+        self._accounts.pop(sequence, None)
 
-    def track(self, session: Session, node: int) -> None:
-        """Counts this guess towards the drafter's overall acceptance rate."""
-        session.draft.keys[node] += (self._key,)
+    def track(self, draft: Draft, node: int) -> None:
+        """Counts this draft token towards the drafter's overall acceptance rate."""
+        draft.buckets[node] += (self._bucket,)
 
-    def gain(self, session: Session, parent: int, prices: Prices, seconds: float) -> float:
-        """The time that one more guess after `parent` should save, less the `seconds` it takes."""
-        draft = session.draft
-        reach = 1.0 if parent == ROOT else draft.reach[parent]
+    def gain(
+        self, request: DraftRequest, draft: Draft, parent: int, prices: Prices, seconds: float
+    ) -> float:
+        """The time that one more token after `parent` should save, less the `seconds` it takes."""
+        reached = 1.0 if parent == ROOT else draft.acceptance[parent]
         rival = draft.likeliest_child(parent)
-        unclaimed = reach - (0.0 if rival is None else draft.reach[rival])
-        chance = session.rates.chance(self._key, _FIRST_ESTIMATE)
+        unclaimed = reached - (0.0 if rival is None else draft.acceptance[rival])
+        chance = request.chance(self._bucket, _FIRST_ESTIMATE)
         # Where another drafter is right, this one mostly is too, and adds nothing.
-        added = chance * unclaimed * (unclaimed / reach if reach else 0.0)
-        return added * prices.token_seconds - seconds - prices.row_seconds * session.lanes
+        added = chance * unclaimed * (unclaimed / reached if reached else 0.0)
+        verifying = prices.row_seconds * request.sequence.rows_per_token
+        return added * prices.token_seconds - seconds - verifying
 
     def should_start(
-        self, session: Session, prices: Prices, seconds: float, catch_up_seconds: float
+        self, request: DraftRequest, prices: Prices, seconds: float, catch_up_seconds: float
     ) -> bool:
-        """`seconds` is the cost of one guess; `catch_up_seconds` that of the tokens it missed."""
-        if not session.measured:
+        """`seconds` is the cost of one draft token; `catch_up_seconds` that of those it missed."""
+        if not request.measured:
             return True
-        account = self._accounts.setdefault(session, _Account(since=session.generated))
-        gain = self.gain(session, ROOT, prices, seconds)
+        sequence = request.sequence
+        account = self._accounts.setdefault(sequence, _Account(since=sequence.generated))
+        gain = self.gain(request, request.draft, ROOT, prices, seconds)
         if gain > 0:
             account.missed_seconds += gain
-            waited = session.generated - account.since
-            horizon = min(session.remaining, max(session.generated, _LEAST_HORIZON))
+            waited = sequence.generated - account.since
+            horizon = min(sequence.remaining, max(sequence.generated, _LEAST_HORIZON))
             # Catching up is paid for once, and must pay back over the rest of the answer.
             expected = account.missed_seconds / (waited + 4) * horizon
             if gain < catch_up_seconds and expected < 1.5 * catch_up_seconds:
@@ -67,8 +71,10 @@ class Payoff:
             if self._credit < seconds + catch_up_seconds:
                 return False
             self._credit -= seconds + catch_up_seconds
-        account.missed_seconds, account.since = 0.0, session.generated
+        account.missed_seconds, account.since = 0.0, sequence.generated
         return True
 
-    def should_go_on(self, session: Session, parent: int, prices: Prices, seconds: float) -> bool:
-        return not session.measured or self.gain(session, parent, prices, seconds) > 0
+    def should_go_on(
+        self, request: DraftRequest, draft: Draft, parent: int, prices: Prices, seconds: float
+    ) -> bool:
+        return not request.measured or self.gain(request, draft, parent, prices, seconds) > 0

@@ -1,20 +1,100 @@
-"""The drafters that need no weights, and so are at hand for every model."""
+"""Every drafter: when it runs, and how it is made."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from foredraft.contracts.vocabulary import Vocabulary
+from foredraft.llama.contents import Contents
+from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.grammar import GrammarDrafter
 from foredraft.speculation.drafters.ngram_map import NgramMapDrafter, NgramMapValuesDrafter
 from foredraft.speculation.drafters.ngram_mod import NgramModDrafter
 from foredraft.speculation.drafters.ngram_simple import NgramSimpleDrafter
 from foredraft.speculation.drafters.suffix import SuffixDrafter
-from foredraft.speculation.session import Drafter
+
+# Gemma 4's MTP head.
+ASSISTANT = "gemma4-assistant"
+HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", ASSISTANT)
+
+
+@dataclass(frozen=True)
+class Weights:
+    # "module:function", called with a `LoadContext`. It is a name, since loading lies above.
+    loader: str
+    # Whether a GGUF can be this drafter's file.
+    recognizes: Callable[[Contents], bool]
+    # Whether the target's own file may hold them.
+    in_main_file: bool = False
+
+
+@dataclass(frozen=True)
+class DrafterSpec:
+    name: str
+    # A drafter that needs no weights is at hand for every model.
+    source: Callable[[Vocabulary | None], Drafter] | Weights
+    in_auto: bool = True
+    # It has no `spec_type`, and runs beside any other drafter when the request has a grammar.
+    follows_grammar: bool = False
+
+    def runs(self, spec_types: Collection[str], *, grammar: bool) -> bool:
+        if self.follows_grammar:
+            return grammar and bool(spec_types)
+        return self.name in spec_types or (self.in_auto and "auto" in spec_types)
+
+
+def is_head(file: Contents) -> bool:
+    """Whether the GGUF is of use only beside the model that it was trained for."""
+    return file.architecture in HEAD_ARCHITECTURES or bool(file.mtp_bytes and not file.has_trunk)
+
+
+_HEADS = "foredraft.loading.heads"
+
+# Cheap ones first, which is the order in which they run. A file that two of them recognize goes
+# to the first, unless the recipe names only the other.
+_SPECS = (
+    DrafterSpec("grammar", lambda _: GrammarDrafter(), follows_grammar=True),
+    DrafterSpec("suffix", SuffixDrafter),
+    DrafterSpec("ngram-simple", lambda _: NgramSimpleDrafter(), in_auto=False),
+    DrafterSpec("ngram-map-k", lambda _: NgramMapDrafter(), in_auto=False),
+    DrafterSpec("ngram-map-k4v", lambda _: NgramMapValuesDrafter(), in_auto=False),
+    DrafterSpec("ngram-mod", lambda _: NgramModDrafter(), in_auto=False),
+    DrafterSpec(
+        "draft-simple",
+        Weights("foredraft.loading.draft_model:load_draft_model", lambda file: not is_head(file)),
+    ),
+    DrafterSpec(
+        "draft-mtp",
+        Weights(
+            f"{_HEADS}:load_mtp",
+            lambda file: file.architecture == ASSISTANT or bool(file.mtp_bytes),
+            in_main_file=True,
+        ),
+    ),
+    DrafterSpec(
+        "draft-eagle3", Weights(f"{_HEADS}:load_eagle3", lambda file: file.architecture == "eagle3")
+    ),
+    DrafterSpec(
+        "draft-dflash",
+        Weights(
+            f"{_HEADS}:load_dflash",
+            lambda file: file.architecture == "dflash" and not file.is_dspark,
+        ),
+    ),
+    DrafterSpec("draft-dspark", Weights(f"{_HEADS}:load_dspark", lambda file: file.is_dspark)),
+    DrafterSpec(
+        "draft-medusa",
+        Weights("foredraft.loading.medusa:load_medusa", lambda file: file.architecture == "medusa"),
+    ),
+)
+DRAFTERS = {spec.name: spec for spec in _SPECS}
+WEIGHTS = {spec.name: spec.source for spec in _SPECS if isinstance(spec.source, Weights)}
 
 
 def retrieval_drafters(vocabulary: Vocabulary | None) -> list[Drafter]:
-    return [
-        GrammarDrafter(),
-        SuffixDrafter(vocabulary),
-        NgramSimpleDrafter(),
-        NgramMapDrafter(),
-        NgramMapValuesDrafter(),
-        NgramModDrafter(),
-    ]
+    return [spec.source(vocabulary) for spec in _SPECS if not isinstance(spec.source, Weights)]
+
+
+def drafter_for(file: Contents, spec_types: Collection[str] = ()) -> str:
+    """The name of the drafter that would run this GGUF."""
+    able = [name for name, weights in WEIGHTS.items() if weights.recognizes(file)]
+    return next((name for name in able if name in spec_types), able[0])

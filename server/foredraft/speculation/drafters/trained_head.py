@@ -1,23 +1,23 @@
-"""What the drafters that read the target's features share: when to run, and how to guess."""
+"""What the drafters that read the target's features share: when to run, and how to draft."""
 
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import ROOT, Logits
+from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.taps import Taps
+from foredraft.llama.hidden_states import AuxHiddenStates
 from foredraft.speculation.cost_curve import CostCurve
-from foredraft.speculation.drafters.confidence import confident_guess
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.payoff import Payoff
 from foredraft.speculation.feature_feed import FeatureFeed, Rows
-from foredraft.speculation.kv_memory import KvMemory
-from foredraft.speculation.session import Prices, Session
 
 # A head that has not been worth running for this many steps is no longer fed long prompts.
 _PATIENCE = 256
@@ -25,112 +25,104 @@ _PATIENCE = 256
 _RUNNER_UP_PRIOR = 0.3
 
 
-@dataclass
-class Chain:
-    """One session's guesses in this step, and the node of the last one."""
-
-    session: Session
-    ahead: list[int] = field(default_factory=list)
-    node: int = ROOT
-
-
 class TrainedHead(ABC):
     name: str
     # The head's position for a row of features, less that row's.
     offset = 0
 
-    def __init__(self, head: HeadRunner, taps: Taps, memory: KvMemory) -> None:
+    def __init__(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> None:
         self.head = head
-        self.feed = FeatureFeed(head, taps, memory.tokens, self._feed, self.offset)
+        self.feed = FeatureFeed(head, aux, kv_cache.tokens, self._feed, self.offset)
         self._payoff = Payoff(self.name)
         self._idle_steps = 0
-        # The rows that each session may bring to a pass that they all share.
+        # The rows that each sequence may bring to a pass that they all share.
         self._few = min(16, head.limits.batch_rows // head.limits.slots - self.offset)
-        features = np.random.default_rng(0).standard_normal((16, taps.width), np.float32)
+        features = np.random.default_rng(0).standard_normal((16, aux.width), np.float32)
         self._feed_curve = self._measure(
             lambda rows: self._write([Rows(0, 0, features[:rows], [0] * (rows + 1))])
         )
-        self._guess_curve = self._measure(self._try_guessing)
-        memory.followers.append(self.feed)
+        self._draft_curve = self._measure(self._try_drafting)
+        kv_cache.consumers.append(self.feed)
 
     @abstractmethod
     def _write(self, rows: Sequence[Rows]) -> None:
         """Puts the rows into the head's cache."""
 
     @abstractmethod
-    def _guess(self, chains: Sequence[Chain], prices: Prices) -> None:
-        """Feeds each session's last few rows, and drafts."""
+    def _draft(self, chains: Sequence[Chain], prices: Prices) -> None:
+        """Feeds each sequence's last few rows, and drafts."""
 
     @abstractmethod
-    def _try_guessing(self, rows: int) -> None:
+    def _try_drafting(self, rows: int) -> None:
         """A drafting pass of about this many rows in the empty slot 0, to be timed."""
 
     @abstractmethod
-    def _guess_seconds(self, session: Session, sharing: int) -> float:
-        """What a session's first guess costs, when this many share the passes."""
+    def _token_seconds(self, request: DraftRequest, sharing: int) -> float:
+        """What a sequence's first draft token costs, when this many share the passes."""
 
-    def begin(self, session: Session) -> None:
-        self.feed.sessions.add(session)
+    def begin(self, sequence: SequenceView) -> None:
+        self.feed.sequences.add(sequence)
 
-    def end(self, session: Session) -> None:
-        self.feed.sessions.discard(session)
-        self._payoff.forget(session)
+    def end(self, sequence: SequenceView) -> None:
+        self.feed.sequences.discard(sequence)
+        self._payoff.forget(sequence)
 
-    def propose(self, sessions: Sequence[Session], prices: Prices) -> None:
+    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         self._idle_steps += 1
-        ready = [s for s in sessions if self._is_worth_it(s, prices, len(sessions))]
+        chains = [Chain(request, self.name, self._payoff) for request in requests]
+        ready = [chain for chain in chains if self._is_worth_it(chain.request, prices, len(chains))]
         self.feed.in_use = self._idle_steps < _PATIENCE
-        if not ready:
-            return
-        try:
-            for session in ready:
-                if self.feed.behind(session) > self._few:
-                    self.feed.catch_up(session, 1)
-            self._guess([Chain(session) for session in ready], prices)
-        except ModelFailedError as error:
-            self.feed.recover(ready, error)
-        for session in ready:
-            self.feed.drop_guesses(session.slot)
+        if ready:
+            self._run(ready, prices)
+        return [chain.draft for chain in chains]
 
-    def _is_worth_it(self, session: Session, prices: Prices, sharing: int) -> bool:
-        behind = self.feed.behind(session)
+    def _run(self, chains: Sequence[Chain], prices: Prices) -> None:
+        sequences = [chain.sequence for chain in chains]
+        try:
+            for sequence in sequences:
+                if self.feed.behind(sequence) > self._few:
+                    self.feed.catch_up(sequence, 1)
+            self._draft(chains, prices)
+        except ModelFailedError as error:
+            self.feed.recover(sequences, error)
+        for sequence in sequences:
+            self.feed.drop_draft(sequence.slot)
+
+    def _is_worth_it(self, request: DraftRequest, prices: Prices, sharing: int) -> bool:
+        behind = self.feed.behind(request.sequence)
         if not behind:
             return False
-        # Every token that a guess gains is also a row to feed.
+        # Every token that a draft gains is also a row to feed.
         row_seconds = self._feed_curve.row_seconds()
-        seconds = self._guess_seconds(session, sharing) + row_seconds
-        if not session.measured or self._payoff.gain(session, ROOT, prices, seconds) > 0:
+        seconds = self._token_seconds(request, sharing) + row_seconds
+        if self._payoff.should_go_on(request, request.draft, ROOT, prices, seconds):
             self._idle_steps = 0
-        return self._payoff.should_start(session, prices, seconds, (behind - 1) * row_seconds)
+        return self._payoff.should_start(request, prices, seconds, (behind - 1) * row_seconds)
 
     def _extend(
         self, chain: Chain, row: Logits, prices: Prices, confidence: float | None = None
     ) -> bool:
-        """Adds the guess for this row, and returns whether another may follow it."""
-        session, parent = chain.session, chain.node
-        token, probability = session.sampler.guess(row, chain.ahead)
-        confidence = probability if confidence is None else confidence
-        if confidence < session.config.draft_p_min:
+        """Adds the token for this row, and returns whether another may follow it."""
+        if not chain.extend(row, confidence):
             return False
-        chain.node = confident_guess(session, parent, token, self.name, confidence)
-        self._payoff.track(session, chain.node)
-        if session.measured and session.branches:
-            self._add_runner_up(chain, parent, row, prices)
-        chain.ahead.append(token)
-        return len(chain.ahead) < session.limit
+        if chain.request.measured and chain.request.branching:
+            self._add_runner_up(chain, row, prices)
+        return not chain.full
 
-    def _add_runner_up(self, chain: Chain, parent: int, row: Logits, prices: Prices) -> None:
-        """A second branch, where the first guess leaves enough room for it to pay for its row."""
-        session, draft = chain.session, chain.session.draft
-        reach = 1.0 if parent == ROOT else draft.reach[parent]
-        left = 1 - draft.reach[chain.node] / reach if reach else 0.0
-        key, prior = (self.name, "runner-up", int(left * 5)), left * _RUNNER_UP_PRIOR
-        gain = reach * min(left, session.rates.chance(key, prior)) * prices.token_seconds
-        if gain > prices.row_seconds * session.lanes:
+    def _add_runner_up(self, chain: Chain, row: Logits, prices: Prices) -> None:
+        """A second branch, where the first token leaves enough room for it to pay for its row."""
+        sequence, draft = chain.sequence, chain.draft
+        parent = draft.parents[chain.node]
+        reached = 1.0 if parent == ROOT else draft.acceptance[parent]
+        left = 1 - draft.acceptance[chain.node] / reached if reached else 0.0
+        bucket = (self.name, "runner-up", int(left * 5))
+        chance = chain.request.chance(bucket, left * _RUNNER_UP_PRIOR)
+        gain = reached * min(left, chance) * prices.token_seconds
+        if gain > prices.row_seconds * sequence.rows_per_token:
             others = row.copy()
-            others[draft.tokens[chain.node]] = -np.inf
-            token, _ = session.sampler.guess(others, chain.ahead)
-            session.guess(parent, token, self.name, key, prior)
+            others[chain.ahead[-1]] = -np.inf
+            token, _ = sequence.sampler.sample_draft(others, chain.ahead[:-1])
+            draft.add(parent, token, self.name, bucket, chance)
 
     def _feed(self, rows: Sequence[Rows]) -> None:
         with self._timed(self._feed_curve, sum(len(part.features) for part in rows)):

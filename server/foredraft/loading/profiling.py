@@ -5,9 +5,9 @@ import statistics
 import time
 from itertools import pairwise
 
-from foredraft.contracts.runner import Runner, Span
-from foredraft.engine.placement import Placement
+from foredraft.contracts.runner import BatchEntry, Runner
 from foredraft.llama.model import LlamaModel
+from foredraft.loading.placement import Placement
 from foredraft.speculation.cost_curve import KNOTS, CostCurve
 
 # Every estimate is relative to one row, so that is timed most often, and twice running: the second
@@ -20,7 +20,7 @@ _ROUNDS = (
     (1, *KNOTS[:10]),
 )
 _BUDGET_SECONDS = 3.0
-# First guesses, which live steps correct: how many quantized products take as long as one of
+# First estimates, which live steps correct: how many quantized products take as long as one of
 # attention's, and the time to build a graph for each layer.
 _ATTENTION_PRICE = 3
 _RESHAPE_SECONDS_PER_LAYER = 40e-6
@@ -59,7 +59,7 @@ def _time_passes(runner: Runner, vocabulary_size: int) -> list[tuple[int, float]
     def timed(rows: int) -> float:
         tokens = [pick(vocabulary_size) for _ in range(rows)]
         started = time.perf_counter()
-        runner.decode([Span(0, 0, tokens[:1], outputs=True, guesses=tokens[1:])])
+        runner.decode([BatchEntry(0, 0, tokens[:1], outputs=True, draft=tokens[1:])])
         seconds = time.perf_counter() - started
         runner.truncate(0, 0)
         return seconds

@@ -19,13 +19,13 @@ class SavedSlot:
     tokens: list[int]
     state: State
     checkpoints: tuple[Checkpoint, ...]
-    # One for each follower of the memory that it came from.
-    follower_states: tuple[Sequence[State], ...]
+    # One for each consumer of the memory that it came from.
+    consumer_states: tuple[Sequence[State], ...]
 
     @property
     def size(self) -> int:
         states = [self.state, *(checkpoint.state for checkpoint in self.checkpoints)]
-        states += [state for follower in self.follower_states for state in follower]
+        states += [state for consumer in self.consumer_states for state in consumer]
         return sum(state.size for state in states)
 
 

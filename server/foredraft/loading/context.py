@@ -4,21 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.contracts.model import ModelSpec
-from foredraft.engine.placement import Placement
+from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.devices import Device
 from foredraft.llama.runner import LlamaRunner
-from foredraft.speculation.kv_memory import KvMemory
+from foredraft.loading.placement import Placement
 
 
 @dataclass(frozen=True)
-class DraftSite:
+class LoadContext:
     spec: ModelSpec
     # The drafter's GGUF. For MTP layers inside the main one, that one.
     path: Path
     # Where the draft may go, with the memory that the target has left. Empty means the CPU.
     devices: list[Device]
     target: LlamaRunner
-    memory: KvMemory
+    kv_cache: KvCache
     placed: Placement
     # The loader adds a sentence for each thing that runs worse than the recipe asked.
     degraded: list[str]

@@ -5,13 +5,13 @@ from functools import cache
 from pathlib import Path
 
 from foredraft.contracts.recipe import RecipeOptions
-from foredraft.engine.fitting import Fit, Needs, fit
-from foredraft.engine.static_runner import static_width
-from foredraft.engine.tuning import thread_counts
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.devices import Device, free_host_bytes
 from foredraft.llama.footprint import Footprint
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import ContextSettings
+from foredraft.loading.fitting import Fit, MemoryEstimate, fit
+from foredraft.loading.static_runner import static_width
+from foredraft.loading.tuning import thread_counts
 
 # Slots beyond the running requests', for finished conversations; and spare ids for trees.
 _IDLE_SLOTS, _SPARE_BRANCHES = 8, 12
@@ -21,7 +21,7 @@ _ASSUMED_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LoadConfig:
     """What a recipe asks for one of its models."""
 
     options: RecipeOptions
@@ -61,49 +61,51 @@ class Placement:
         return LlamaModel(self.path, devices, self.fit.gpu_layers, load_mtp=load_mtp)
 
 
-def place(path: Path, wishes: Wishes) -> Placement:
+def place(path: Path, config: LoadConfig) -> Placement:
     footprint = Footprint(path)
     try:
         model = footprint.model
         model.check_generates_text()
-        settings = _with_snapshots(footprint, _context_settings(model, wishes), wishes.draft_max)
+        settings = _with_snapshots(footprint, _context_settings(model, config), config.draft_max)
         # Static passes write their padding into cells of their own.
-        padding = settings.batch_rows if wishes.static else 0
+        padding = settings.batch_rows if config.static else 0
 
         @cache
         def context_bytes(context: int) -> int:
             return footprint.context_bytes(replace(settings, cells=context + padding))
 
         trained = model.trained_context or _ASSUMED_CONTEXT
-        trained = min(trained, wishes.most_context or trained)
-        needs = Needs(path.name, model.weight_bytes, model.layers + 1, trained, context_bytes)
-        gpu_free = sum(device.free_bytes for device in wishes.devices)
-        gpu_layers = wishes.gpu_layers
-        if wishes.devices and (not gpu_free or wishes.static):
+        trained = min(trained, config.most_context or trained)
+        estimate = MemoryEstimate(
+            path.name, model.weight_bytes, model.layers + 1, trained, context_bytes
+        )
+        gpu_free = sum(device.free_bytes for device in config.devices)
+        gpu_layers = config.gpu_layers
+        if config.devices and (not gpu_free or config.static):
             # The device does not say what it has free, or cannot share a model with the CPU.
             gpu_free, gpu_layers = free_host_bytes(), -1 if gpu_layers is None else gpu_layers
         fitted = fit(
-            needs,
-            free_host_bytes() - wishes.reserved_host_bytes,
-            gpu_free - wishes.reserved_gpu_bytes if wishes.devices else None,
-            wishes.options.ctx_size,
+            estimate,
+            free_host_bytes() - config.reserved_host_bytes,
+            gpu_free - config.reserved_gpu_bytes if config.devices else None,
+            config.options.ctx_size,
             gpu_layers,
         )
         return Placement(
             path,
-            wishes.devices,
+            config.devices,
             fitted,
             replace(settings, cells=fitted.context_size + padding),
-            wishes.options.ctx_size or trained,
-            needs.layers,
+            config.options.ctx_size or trained,
+            estimate.layers,
             footprint.cell_bytes(settings),
         )
     finally:
         footprint.close()
 
 
-def _context_settings(model: LlamaModel, wishes: Wishes) -> ContextSettings:
-    options = wishes.options
+def _context_settings(model: LlamaModel, config: LoadConfig) -> ContextSettings:
+    options = config.options
     parallel = options.parallel
     if model.recurrent or model.window:
         # Here each slot costs a state or a window of its own. Guidance needs two.
@@ -114,11 +116,11 @@ def _context_settings(model: LlamaModel, wishes: Wishes) -> ContextSettings:
     least_rows = max(4 * parallel, slots + branches, 8)
     batch_rows = max(options.batch_size or options.ubatch_size or default_rows, least_rows)
     ubatch_rows = min(batch_rows, max(options.ubatch_size or default_rows, least_rows))
-    output_rows = max(128, 4 * parallel, 2 * (wishes.draft_max + 1))
-    if wishes.static:
+    output_rows = max(128, 4 * parallel, 2 * (config.draft_max + 1))
+    if config.static:
         slots, branches = 1, 0
         batch_rows = ubatch_rows = static_width(options)
-        output_rows = batch_rows if wishes.draft_max else 1
+        output_rows = batch_rows if config.draft_max else 1
     threads = options.threads or thread_counts()[0]
     return ContextSettings(
         cells=1024,

@@ -7,7 +7,7 @@ SYSTEM = list(range(257, 357))
 ANSWER = list(range(600, 610))
 MEMORIES = {
     "in the pool": {},
-    "parked": {"idle_cells_are_free": False},
+    "swapped out": {"idle_cells_are_free": False},
     "recurrent": {"rollback": "restore", "slots": 2},
     "sliding window": {"rollback": "window", "window": 16, "slots": 2},
 }
@@ -18,7 +18,7 @@ def text(seed, length=60):
 
 
 def computed(server, since=0):
-    return sum(len(span.tokens) for spans in server.runner.passes[since:] for span in spans)
+    return sum(len(entry.tokens) for entries in server.runner.passes[since:] for entry in entries)
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
@@ -44,7 +44,7 @@ def test_another_conversation_reuses_the_system_prompt_and_leaves_the_first_whol
     assert server.answer(SYSTEM + text(1), ANSWER, boundaries=ends).finished.cached_tokens == 159
 
 
-def test_nothing_is_reused_without_cache_prompt_or_across_scopes():
+def test_nothing_is_reused_without_cache_prompt_or_across_salts():
     server = Reciter()
     server.answer(SYSTEM, ANSWER, scope="a")
     assert server.answer(SYSTEM, ANSWER, scope="a", cache_prompt=False).finished.cached_tokens == 0
@@ -52,13 +52,13 @@ def test_nothing_is_reused_without_cache_prompt_or_across_scopes():
     assert server.answer(SYSTEM, ANSWER, scope="a").finished.cached_tokens == 99
 
 
-def test_parked_conversations_stay_within_the_budget_and_the_continued_one_stays():
+def test_swapped_out_conversations_stay_within_the_budget_and_the_continued_one_stays():
     server = Reciter({"idle_cells_are_free": False}, cache_bytes=1200)
     server.answer(SYSTEM, ANSWER)
     server.answer(SYSTEM + ANSWER + text(1), ANSWER)
     for side in range(20):
         server.answer(text(side + 2), ANSWER)
-        assert 0 < server.engine.cache.parked_bytes <= 1200
+        assert 0 < server.engine.prefix_cache.swapped_bytes <= 1200
     assert server.answer(text(2), ANSWER).finished.cached_tokens < 5
     assert server.answer(SYSTEM + ANSWER + text(1), ANSWER).finished.cached_tokens == 169
 

@@ -8,12 +8,12 @@ from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.engine import placement, tuning
-from foredraft.engine.loading import load_engine
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.footprint import Footprint
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import ContextSettings
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading import placement, tuning
+from foredraft.loading.engine import load_engine
 from tests.support.scripted_model import generate
 
 # Keys and values of 3 heads of 64, in 30 layers, at 2 bytes each.

@@ -16,7 +16,7 @@ _LEAST_CONTEXT = 256
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryEstimate:
     name: str
     weight_bytes: int
     # The output layer counts as one.
@@ -34,7 +34,7 @@ class Fit:
 
 
 def fit(
-    needs: Needs,
+    estimate: MemoryEstimate,
     host_free: int,
     gpu_free: int | None,
     context_size: int | None,
@@ -42,22 +42,22 @@ def fit(
 ) -> Fit:
     """`gpu_free` is None without a GPU. What the recipe sets is kept, and the rest is fitted."""
     host_room, gpu_room = host_free - _HOST_MARGIN, max(0, (gpu_free or 0) - _GPU_MARGIN)
-    wanted = context_size or needs.trained_context
+    wanted = context_size or estimate.trained_context
 
     def place(context: int, layers: int) -> Fit:
-        total = needs.weight_bytes + needs.context_bytes(context)
-        on_gpu = total * layers // needs.layers
+        total = estimate.weight_bytes + estimate.context_bytes(context)
+        on_gpu = total * layers // estimate.layers
         return Fit(context, layers, total - on_gpu, on_gpu)
 
     if gpu_free is None:
         layers = 0
     elif gpu_layers is not None:
-        layers = needs.layers if gpu_layers < 0 else min(gpu_layers, needs.layers)
+        layers = estimate.layers if gpu_layers < 0 else min(gpu_layers, estimate.layers)
     else:
-        least = place(context_size or min(wanted, _COMFORTABLE_CONTEXT), needs.layers)
-        layers = min(needs.layers, gpu_room * needs.layers // least.gpu_bytes)
+        least = place(context_size or min(wanted, _COMFORTABLE_CONTEXT), estimate.layers)
+        layers = min(estimate.layers, gpu_room * estimate.layers // least.gpu_bytes)
 
-    host_weights = needs.weight_bytes * (needs.layers - layers) / needs.layers
+    host_weights = estimate.weight_bytes * (estimate.layers - layers) / estimate.layers
     modest_room = host_weights + _HOST_SHARE * (host_room - host_weights)
     low, high = 1, -(-wanted // _LEAST_CONTEXT)
     while context_size is None and low < high:
@@ -71,20 +71,22 @@ def fit(
     chosen = place(context_size or min(wanted, low * _LEAST_CONTEXT), layers)
     # The recipe's own gpu_layers may use the margin too.
     if chosen.gpu_bytes > (gpu_free or 0):
-        raise _too_little(needs, chosen, "GPU memory", chosen.gpu_bytes, gpu_free or 0)
+        raise _too_little(estimate, chosen, "GPU memory", chosen.gpu_bytes, gpu_free or 0)
     if chosen.host_bytes > host_room:
-        raise _too_little(needs, chosen, "memory", chosen.host_bytes + _HOST_MARGIN, host_free)
+        raise _too_little(estimate, chosen, "memory", chosen.host_bytes + _HOST_MARGIN, host_free)
     return chosen
 
 
-def _too_little(needs: Needs, chosen: Fit, what: str, needed: int, free: int) -> ModelLoadError:
+def _too_little(
+    estimate: MemoryEstimate, chosen: Fit, what: str, needed: int, free: int
+) -> ModelLoadError:
     fixes = ["Free some memory", "use a smaller quantization"]
     if chosen.context_size > _LEAST_CONTEXT:
         fixes.append("lower ctx_size")
     if chosen.gpu_layers:
         fixes.append("change gpu_layers")
     return ModelLoadError(
-        f"Too little {what} for {needs.name}: with a context of {chosen.context_size} tokens it "
+        f"Too little {what} for {estimate.name}: with a context of {chosen.context_size} tokens it "
         f"needs {needed / _GIBIBYTE:.1f} GiB, and {free / _GIBIBYTE:.1f} GiB is free. "
         f"{', or '.join(fixes)}."
     )

@@ -1,27 +1,31 @@
 """Checks that a trained head fits its target. llama.cpp aborts, or reads out of bounds, if not."""
 
-from foredraft.llama.contents import Contents
-from foredraft.llama.head_runner import mask_token, tapped_layers
-from foredraft.llama.model import LlamaModel
-from foredraft.llama.taps import HIDDEN, MTP_ARCHITECTURES, Tap, missing_tap
+from collections.abc import Callable
+from dataclasses import dataclass
 
-ASSISTANT = "gemma4-assistant"
+from foredraft.llama.contents import Contents
+from foredraft.llama.head_runner import mask_token, target_layers
+from foredraft.llama.hidden_states import HIDDEN, MTP_ARCHITECTURES, AuxLayer, missing_layer
+from foredraft.llama.model import LlamaModel
+from foredraft.speculation.drafters.registry import ASSISTANT
+
 _SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")
 
 
-def taps_for(kind: str, head: LlamaModel, target: LlamaModel) -> list[Tap]:
-    if kind == "draft-mtp":
-        return [HIDDEN]
-    layers = tapped_layers(head)
-    if kind == "draft-eagle3":
-        return [HIDDEN if layer == target.layers else layer for layer in layers]
-    return [*layers]
+@dataclass(frozen=True)
+class HeadKind:
+    name: str
+    # Given the head and its target: the target's hidden states that it reads.
+    aux_layers: Callable[[LlamaModel, LlamaModel], list[AuxLayer]]
+    check: Callable[[Contents, LlamaModel, LlamaModel], str | None]
+    # Whether its weights are MTP layers, which llama.cpp loads and runs only when asked.
+    mtp: bool = False
 
 
-def misfit(kind: str, contents: Contents, head: LlamaModel, target: LlamaModel) -> str | None:
+def misfit(kind: HeadKind, contents: Contents, head: LlamaModel, target: LlamaModel) -> str | None:
     """Why the head cannot run on this target, if it cannot."""
-    check = {"draft-mtp": _mtp_misfit, "draft-eagle3": _eagle3_misfit}.get(kind, _block_misfit)
-    if reason := check(contents, head, target) or missing_tap(target, taps_for(kind, head, target)):
+    reason = kind.check(contents, head, target)
+    if reason := reason or missing_layer(target, kind.aux_layers(head, target)):
         return reason
     if head.vocabulary.size != target.vocabulary.size:
         return (
@@ -59,7 +63,7 @@ def _eagle3_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> 
     widths = [int(head.vocabulary.metadata("eagle3.target_hidden_size") or 0)]
     if not {"token_embd.weight", "output.weight"} <= contents.tensor_bytes.keys():
         widths.append(head.width)
-    if target.layers in tapped_layers(head) and target.hidden_width != target.width:
+    if target.layers in target_layers(head) and target.hidden_width != target.width:
         return _other_width(widths[0], target.hidden_width)
     return next(filter(None, (_other_width(width, target.width) for width in widths)), None)
 
@@ -68,7 +72,7 @@ def _block_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> s
     dspark = contents.is_dspark
     if not dspark and any(n.startswith(("selector_", "lilicorr")) for n in contents.tensor_bytes):
         return "it is a DFlash2 or LiliCorr head, and only DFlash and DSpark are supported"
-    if not tapped_layers(head):
+    if not target_layers(head):
         return "it names no target_layers"
     if mask_token(head) is None:
         return "its vocabulary has no mask token"
@@ -76,3 +80,13 @@ def _block_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> s
     if (dspark and block is None) or int(block or 2) < 2:
         return "its block_size is missing, or below 2"
     return _other_width(head.width, target.width)
+
+
+def _eagle3_layers(head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
+    return [HIDDEN if layer == target.layers else layer for layer in target_layers(head)]
+
+
+MTP = HeadKind("draft-mtp", lambda *_: [HIDDEN], _mtp_misfit, mtp=True)
+EAGLE3 = HeadKind("draft-eagle3", _eagle3_layers, _eagle3_misfit)
+DFLASH = HeadKind("draft-dflash", lambda head, _: [*target_layers(head)], _block_misfit)
+DSPARK = HeadKind("draft-dspark", DFLASH.aux_layers, _block_misfit)

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from foredraft.contracts.runner import Logits, Runner, Span, State
-from foredraft.speculation.cell_ledger import CellLedger
-from foredraft.speculation.saved_state import Checkpoint, SavedSlot
+from foredraft.contracts.runner import BatchEntry, PendingPass, Runner, State
+from foredraft.kv_cache.capabilities import Capabilities
+from foredraft.kv_cache.cell_ledger import CellLedger
+from foredraft.kv_cache.saved_state import Checkpoint, SavedSlot
 
 _CHECKPOINTS_PER_SLOT = 6
 
 
 @dataclass(frozen=True)
-class Kept:
+class AcceptedRows:
     """The tokens that a slot kept from the last pass, and the rows of the batch that they had."""
 
     slot: int
@@ -21,14 +22,14 @@ class Kept:
     rows: list[int]
 
 
-class Follower(Protocol):
+class HiddenStateConsumer(Protocol):
     """State that shadows the slots, such as a trained head's own cache."""
 
-    def absorb(self, kept: Sequence[Kept]) -> None:
+    def absorb(self, kept: Sequence[AcceptedRows]) -> None:
         """Called after every pass, prefill included, while the pass's features can be read.
 
         A model that rolls back by restoring computes tokens again, so `start` may lie before
-        the end of what the follower has already seen.
+        the end of what the consumer has already seen.
         """
 
     def rewind(self, slot: int, length: int) -> None: ...
@@ -42,16 +43,17 @@ class Follower(Protocol):
     def restore(self, slot: int, states: Sequence[State]) -> None: ...
 
 
-class KvMemory:
+class KvCache:
     def __init__(self, runner: Runner, checkpoint_bytes_per_slot: int = 0) -> None:
         self.runner = runner
         self.limits = runner.limits
-        self.followers: list[Follower] = []
+        self.capabilities = Capabilities.of(runner.limits)
+        self.consumers: list[HiddenStateConsumer] = []
         self.tokens: list[list[int]] = [[] for _ in range(self.limits.slots)]
         self.checkpoints: list[list[Checkpoint]] = [[] for _ in range(self.limits.slots)]
         self._checkpoint_bytes = checkpoint_bytes_per_slot
         self._ledger = CellLedger(self.limits.slots)
-        self._before_guesses: dict[int, Checkpoint] = {}
+        self._before_draft: dict[int, Checkpoint] = {}
 
     def used_cells(self, slots: list[int] | None = None) -> int:
         return self._ledger.used(slots)
@@ -60,56 +62,57 @@ class KvMemory:
     def free_cells(self) -> int:
         return self.limits.cells - self._ledger.used()
 
-    def needs_saving(self, rows: int) -> bool:
-        """Whether part of a span of this many rows can only be undone from a saved state."""
-        return self.limits.recurrent and rows > self.limits.snapshot_rows
-
-    def prepare(self, spans: Sequence[Span]) -> None:
+    def prepare(self, entries: Sequence[BatchEntry]) -> None:
         """Saves what `commit` may have to go back to."""
-        self._before_guesses = {
-            span.slot: self._take_checkpoint(span.slot)
-            for span in spans
-            if span.rows > len(span.tokens) and span.start and self.needs_saving(span.rows)
+        self._before_draft = {
+            entry.slot: self._take_checkpoint(entry.slot)
+            for entry in entries
+            if entry.rows > len(entry.tokens)
+            and entry.start
+            and not self.capabilities.can_undo(entry.rows)
         }
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
-        return self.runner.decode(spans)
+    def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
+        return self.runner.submit(entries)
 
-    def notify(self, spans: Sequence[Span], paths: Mapping[int, Sequence[int]]) -> None:
-        """Shows the followers what `commit` is about to keep."""
-        if not self.followers:
+    def notify(
+        self, entries: Sequence[BatchEntry], accepted_by_slot: Mapping[int, Sequence[int]]
+    ) -> None:
+        """Shows the consumers what `commit` is about to keep."""
+        if not self.consumers:
             return
         kept, first = [], 0
-        for span in spans:
-            path, guesses = paths.get(span.slot, ()), first + len(span.tokens)
-            tokens = [*span.tokens, *(span.guesses[node] for node in path)]
-            rows = [*range(first, guesses), *(guesses + node for node in path)]
-            kept.append(Kept(span.slot, span.start, tokens, rows))
-            first += span.rows
-        for follower in self.followers:
-            follower.absorb(kept)
+        for entry in entries:
+            accepted, drafted = accepted_by_slot.get(entry.slot, ()), first + len(entry.tokens)
+            tokens = [*entry.tokens, *(entry.draft[node] for node in accepted)]
+            rows = [*range(first, drafted), *(drafted + node for node in accepted)]
+            kept.append(AcceptedRows(entry.slot, entry.start, tokens, rows))
+            first += entry.rows
+        for consumer in self.consumers:
+            consumer.absorb(kept)
 
-    def commit(self, span: Span, path: Sequence[int] = ()) -> None:
-        """Keeps the span's certain tokens and the guesses in `path`.
+    def commit(self, entry: BatchEntry, accepted: Sequence[int] = ()) -> int:
+        """Keeps the entry's committed tokens and the accepted nodes. Returns the slot's length.
 
         Where that takes a restore, the slot ends up shorter, and the next pass catches up.
         """
-        held = self.tokens[span.slot]
-        held += span.tokens
-        held += [span.guesses[node] for node in path]
-        self._ledger.append(span.slot, len(held) - span.start)
-        saved = self._before_guesses.pop(span.slot, None)
-        if span.parents is not None:
-            self.runner.keep_branch(span, path)
-        elif len(held) < span.start + span.rows:
-            self._go_back(span.slot, len(held), saved)
+        held = self.tokens[entry.slot]
+        held += entry.tokens
+        held += [entry.draft[node] for node in accepted]
+        self._ledger.append(entry.slot, len(held) - entry.start)
+        saved = self._before_draft.pop(entry.slot, None)
+        if entry.parents is not None:
+            self.runner.keep_branch(entry, accepted)
+        elif len(held) < entry.start + entry.rows:
+            self._go_back(entry.slot, len(held), saved)
+        return len(held)
 
     def rewind(self, slot: int, length: int) -> int:
         """Keeps at most `length` tokens, and returns how many that came to."""
         if length < len(self.tokens[slot]) or length == 0:
             self._go_back(slot, length)
-        for follower in self.followers:
-            follower.rewind(slot, len(self.tokens[slot]))
+        for consumer in self.consumers:
+            consumer.rewind(slot, len(self.tokens[slot]))
         return len(self.tokens[slot])
 
     def _go_back(self, slot: int, length: int, saved: Checkpoint | None = None) -> None:
@@ -131,11 +134,8 @@ class KvMemory:
 
     def reachable(self, held: int, checkpoints: Sequence[Checkpoint], length: int) -> int:
         """How much `rewind(length)` is sure to keep of `held` tokens."""
-        rollback = self.limits.rollback
-        if length >= held or rollback == "truncate":
+        if length >= held or self.capabilities.can_trim or held < self.capabilities.trims_below:
             return min(length, held)
-        if rollback == "window" and held < self.limits.window:
-            return length
         return max((point.length for point in checkpoints if point.length <= length), default=0)
 
     def checkpoint(self, slot: int) -> None:
@@ -156,20 +156,20 @@ class KvMemory:
         self.runner.share(source, target, length)
         self.tokens[target] = self.tokens[source][:length]
         self._ledger.share(source, target, length)
-        for follower in self.followers:
-            follower.share(source, target, length)
+        for consumer in self.consumers:
+            consumer.share(source, target, length)
 
     def saved_bytes(self, slot: int) -> int:
         """The size of what `save` would return."""
         size = self.runner.state_size(slot) + sum(p.state.size for p in self.checkpoints[slot])
-        return size + sum(follower.saved_bytes(slot) for follower in self.followers)
+        return size + sum(consumer.saved_bytes(slot) for consumer in self.consumers)
 
     def save(self, slot: int) -> SavedSlot:
         return SavedSlot(
             list(self.tokens[slot]),
             self.runner.save(slot, partial=False),
             tuple(self.checkpoints[slot]),
-            tuple(follower.save(slot) for follower in self.followers),
+            tuple(consumer.save(slot) for consumer in self.consumers),
         )
 
     def restore(self, slot: int, saved: SavedSlot) -> None:
@@ -180,5 +180,5 @@ class KvMemory:
         self.tokens[slot] = list(saved.tokens)
         self.checkpoints[slot] = list(saved.checkpoints)
         self._ledger.append(slot, len(saved.tokens))
-        for follower, states in zip(self.followers, saved.follower_states, strict=True):
-            follower.restore(slot, states)
+        for consumer, states in zip(self.consumers, saved.consumer_states, strict=True):
+            consumer.restore(slot, states)

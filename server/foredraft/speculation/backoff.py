@@ -1,23 +1,23 @@
-"""Lets a sequence's drafters rest while they cost more than they save.
+"""Backs off from drafting for a sequence while that costs more than it saves.
 
 Even a lookup takes a few tenths of a millisecond, which matters where a step takes five.
 """
 
-_LONGEST_REST = 7
+_MOST_SKIPPED = 7
 # The balance is a mean over about this many steps, and starts this many tokens in credit.
 _MEMORY, _FIRST_CREDIT = 32, 0.05
-# Drafting that takes less than this share of a token's time is never worth a missed guess.
+# Drafting that takes less than this share of a token's time is never worth a missed draft.
 _NEGLIGIBLE = 0.01
 
 
-class Rest:
+class Backoff:
     def __init__(self) -> None:
         # Tokens gained in a step that drafts, less its costs in tokens' time.
         self._balance = _FIRST_CREDIT
         self._length = 0
         self._left = 0
 
-    def takes_step(self) -> bool:
+    def skips_step(self) -> bool:
         """Whether this step passes without drafting."""
         if not self._left:
             return False
@@ -30,4 +30,4 @@ class Rest:
         if accepted or self._balance >= 0 or drafting < _NEGLIGIBLE:
             self._length = 0
         else:
-            self._length = self._left = min(2 * self._length + 1, _LONGEST_REST)
+            self._length = self._left = min(2 * self._length + 1, _MOST_SKIPPED)

@@ -1,12 +1,12 @@
-"""Reads what a target's layers made of each row of its last pass."""
+"""Auxiliary hidden states: what a target's layers made of each row of its last pass."""
 
 from collections.abc import Sequence
 
 import llama_cpp
 import numpy as np
 
+from foredraft.contracts.runner import Features
 from foredraft.llama import library
-from foredraft.llama.batch import Features
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 
@@ -31,41 +31,45 @@ MTP_ARCHITECTURES = frozenset({
 })  # fmt: skip
 _HIDDEN_STATE = MTP_ARCHITECTURES | {"gemma4", "gpt-oss", "nemotron_h"}
 
-# In a list of taps: the last hidden state, in place of a layer's input.
+# In a list of auxiliary layers: the last hidden state, in place of a layer's input.
 HIDDEN = None
-Tap = int | None
+AuxLayer = int | None
 
 
-def missing_tap(model: LlamaModel, taps: Sequence[Tap]) -> str | None:
+def missing_layer(model: LlamaModel, layers: Sequence[AuxLayer]) -> str | None:
     """Why the model cannot supply these features, if it cannot."""
     architecture = model.vocabulary.architecture
-    for tap in taps:
-        if architecture not in (_HIDDEN_STATE if tap is HIDDEN else _LAYER_INPUTS):
-            what = "last hidden state" if tap is HIDDEN else "layers"
-            return f"llama.cpp cannot tap the {what} of a {architecture} model"
-        if tap is not None and not 0 <= tap < model.layers + (architecture in _LAST_LAYER_OUTPUT):
-            return f"it reads layer {tap}, and the target has layers 0 to {model.layers - 1}"
+    for layer in layers:
+        if architecture not in (_HIDDEN_STATE if layer is HIDDEN else _LAYER_INPUTS):
+            what = "last hidden state" if layer is HIDDEN else "layers"
+            return f"llama.cpp cannot read the {what} of a {architecture} model"
+        if layer is not None and not 0 <= layer < model.layers + (
+            architecture in _LAST_LAYER_OUTPUT
+        ):
+            return f"it reads layer {layer}, and the target has layers 0 to {model.layers - 1}"
     return None
 
 
-class Taps:
+class AuxHiddenStates:
     """They stay on: turning one on or off makes llama.cpp plan all its buffers again."""
 
-    def __init__(self, target: LlamaRunner, taps: Sequence[Tap]) -> None:
+    def __init__(self, target: LlamaRunner, layers: Sequence[AuxLayer]) -> None:
         self._target, self._context, model = target, target.native, target.model
-        self._widths = [(tap, model.hidden_width if tap is HIDDEN else model.width) for tap in taps]
+        self._widths = [
+            (layer, model.hidden_width if layer is HIDDEN else model.width) for layer in layers
+        ]
         self.width = sum(width for _, width in self._widths)
         # The rows of a pass that took several calls. Its pages stay untouched until then.
         self._gathered = np.empty((target.limits.batch_rows, self.width), np.float32)
         target.part_readers.append(self._gather)
-        for tap in taps:
-            if tap is None:
+        for layer in layers:
+            if layer is None:
                 llama_cpp.llama_set_embeddings_nextn(self._context, True, False)
             else:
-                llama_cpp.llama_set_embeddings_layer_inp(self._context, tap, True)
+                llama_cpp.llama_set_embeddings_layer_inp(self._context, layer, True)
 
     def read(self, rows: Sequence[int]) -> Features:
-        """A copy of these rows, which ascend, with the taps side by side."""
+        """A copy of these rows, which ascend, with the layers side by side."""
         return self._gathered[list(rows)] if self._target.was_split else self._read_buffers(rows)
 
     def _gather(self, rows: list[int]) -> None:
@@ -73,11 +77,11 @@ class Taps:
 
     def _read_buffers(self, rows: Sequence[int]) -> Features:
         parts = []
-        for tap, width in self._widths:
-            if tap is None:
+        for layer, width in self._widths:
+            if layer is None:
                 buffer = llama_cpp.llama_get_embeddings_nextn(self._context)
             else:
-                buffer = llama_cpp.llama_get_embeddings_layer_inp(self._context, tap)
+                buffer = llama_cpp.llama_get_embeddings_layer_inp(self._context, layer)
             whole = library.floats(buffer, rows[-1] + 1, width)
             adjacent = rows[-1] - rows[0] == len(rows) - 1
             parts.append(whole[rows[0] :] if adjacent else whole[list(rows)])

@@ -7,7 +7,8 @@ import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.recipe import RecipeOptions
-from foredraft.contracts.runner import Logits, Runner, RunnerLimits, Span, State
+from foredraft.contracts.runner import BatchEntry, Logits, Runner, State
+from foredraft.kv_cache.capabilities import Capabilities
 from foredraft.llama.devices import Device
 
 _DEFAULT_WIDTH, _LEAST_WIDTH = 32, 4
@@ -23,7 +24,7 @@ def static_width(options: RecipeOptions) -> int:
     return max(options.ubatch_size or _DEFAULT_WIDTH, _LEAST_WIDTH)
 
 
-class StaticRunner:
+class StaticRunner(Runner):
     """Every pass holds one sequence and has `output_rows` outputs, since OpenVINO fails when their
     number changes. Its rows are padded to `batch_rows`, and the padding is trimmed at once.
 
@@ -31,14 +32,14 @@ class StaticRunner:
     """
 
     def __init__(self, inner: Runner, model_name: str) -> None:
-        if inner.limits.recurrent:
+        if Capabilities.of(inner.limits).undoable_rows is not None:
             raise ModelLoadError(
                 f"{model_name} cannot run with static shapes: padding cannot be trimmed from a "
                 "recurrent state. Set static_shapes to false, or use an attention model."
             )
         self._inner = inner
         self._width = inner.limits.batch_rows
-        self.limits: RunnerLimits = replace(
+        self.limits = replace(
             inner.limits,
             cells=inner.limits.cells - self._width,
             spare_branches=0,
@@ -46,35 +47,35 @@ class StaticRunner:
         )
         # Compiles the graphs now, and not inside a timed pass.
         try:
-            self.decode([Span(0, 0, [0] * self._width)])
+            self.decode([BatchEntry(0, 0, [0] * self._width)])
         except ModelFailedError as error:
             raise ModelLoadError(f"{model_name} cannot run with static shapes: {error}") from error
         inner.truncate(0, 0)
 
-    def decode(self, spans: Sequence[Span]) -> Logits:
-        return np.concatenate([self._decode_alone(span) for span in spans])
+    def decode(self, entries: Sequence[BatchEntry]) -> Logits:
+        return np.concatenate([self._decode_alone(entry) for entry in entries])
 
-    def _decode_alone(self, span: Span) -> Logits:
-        slot, start, tokens = span.slot, span.start, [*span.tokens, *span.guesses]
+    def _decode_alone(self, entry: BatchEntry) -> Logits:
+        slot, start, tokens = entry.slot, entry.start, [*entry.tokens, *entry.draft]
         padding = self._width - len(tokens)
         if self.limits.output_rows > 1:
             rest = tokens[1:] + tokens[-1:] * padding
-            logits = self._inner.decode([Span(slot, start, tokens[:1], True, rest)])
-            logits = logits[len(span.tokens) - 1 :]
+            logits = self._inner.decode([BatchEntry(slot, start, tokens[:1], True, rest)])
+            logits = logits[len(entry.tokens) - 1 :]
         else:
             padding = padding if len(tokens) > 1 else 0
-            logits = self._inner.decode([Span(slot, start, tokens, True, padding=padding)])
-        self._inner.truncate(slot, start + span.rows)
-        return logits[: span.output_rows].copy()
+            logits = self._inner.decode([BatchEntry(slot, start, tokens, True, padding=padding)])
+        self._inner.truncate(slot, start + entry.rows)
+        return logits[: entry.output_rows].copy()
 
-    def keep_branch(self, span: Span, path: Sequence[int]) -> None:
-        self._inner.keep_branch(span, path)
+    def keep_branch(self, entry: BatchEntry, accepted: Sequence[int]) -> None:
+        self._inner.keep_branch(entry, accepted)
 
-    def truncate(self, slot: int, length: int) -> bool:
-        return self._inner.truncate(slot, length)
+    def truncate(self, slot: int, position: int) -> bool:
+        return self._inner.truncate(slot, position)
 
-    def share(self, source: int, target: int, length: int) -> None:
-        self._inner.share(source, target, length)
+    def share(self, source: int, target: int, position: int) -> None:
+        self._inner.share(source, target, position)
 
     def state_size(self, slot: int) -> int:
         return self._inner.state_size(slot)

@@ -3,10 +3,11 @@
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.engine import draft_loading, loading, placement
 from foredraft.llama.devices import Device, choose_devices, kind_of
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
+from foredraft.loading import draft_loader, placement
+from foredraft.loading import engine as loading
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import exact, fixed, load_tiny, tiny_request, without_speculation
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
@@ -61,7 +62,7 @@ def load(tmp_path, monkeypatch):
         return LlamaModel(path, **keywords)
 
     monkeypatch.setattr(placement, "LlamaModel", on_the_cpu)
-    for module in (loading, draft_loading):
+    for module in (loading, draft_loader):
         monkeypatch.setattr(module, "list_devices", lambda: stated(*KINDS))
     main, draft = (write_tiny_model(tmp_path, "llama", seed) for seed in (0, 1))
     return lambda device, **config: (load_tiny(main, draft, config, device=device), asked)
@@ -87,9 +88,9 @@ def test_main_and_draft_models_take_their_own_devices(load, device, config, expe
 def test_only_the_model_on_an_npu_gets_static_shapes(load, monkeypatch, device, draft_device):
     widths, decode = {}, LlamaRunner.decode
 
-    def watched(runner, spans):
-        widths.setdefault(runner, set()).add(sum(span.rows for span in spans))
-        return decode(runner, spans)
+    def watched(runner, entries):
+        widths.setdefault(runner, set()).add(sum(entry.rows for entry in entries))
+        return decode(runner, entries)
 
     monkeypatch.setattr(LlamaRunner, "decode", watched)
     engine, _ = load(device, draft_device=draft_device)

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from foredraft.contracts.runner import Span
+from foredraft.contracts.runner import BatchEntry
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import ContextSettings, LlamaRunner
+from foredraft.llama.runner import LlamaRunner
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
 _CONTEXT, _CHUNK, _FILL_SECONDS = 512, 64, 3.0
@@ -153,5 +154,5 @@ class _Trial:
         rows = min(rows, runner.limits.batch_rows)
         tokens = [self._pick(self._model.vocabulary.size) for _ in range(rows)]
         started = time.perf_counter()
-        runner.decode([Span(0, runner.held(0), tokens, outputs=True)])
+        runner.decode([BatchEntry(0, runner.held(0), tokens, outputs=True)])
         return time.perf_counter() - started

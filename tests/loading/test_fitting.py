@@ -3,11 +3,11 @@
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.engine.fitting import Needs, fit
+from foredraft.loading.fitting import MemoryEstimate, fit
 
 GIB = 1 << 30
 # 8 GiB of weights in 32 layers, and 1 GiB for every 8,192 tokens of context.
-MODEL = Needs("model.gguf", 8 * GIB, 32, 131_072, lambda context: context * GIB // 8192)
+MODEL = MemoryEstimate("model.gguf", 8 * GIB, 32, 131_072, lambda context: context * GIB // 8192)
 
 
 def test_with_room_the_context_is_the_trained_length():

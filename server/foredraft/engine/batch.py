@@ -1,0 +1,95 @@
+"""The values that pass through a step."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.runner import BatchEntry
+from foredraft.engine.sequence import Sequence
+from foredraft.speculation.speculator import NO_PROPOSAL, Proposal
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduledSequence:
+    """A sequence that samples from this step's pass."""
+
+    sequence: Sequence
+    # One for each of its branches, with the same draft.
+    entries: tuple[BatchEntry, ...]
+    # False in the step that ends the prompt and samples the first token.
+    decoding: bool
+    proposal: Proposal = NO_PROPOSAL
+
+    def with_proposal(self, proposal: Proposal) -> "ScheduledSequence":
+        draft, entries = proposal.draft, self.entries
+        if draft or proposal.padding:
+            parents = None if draft.is_chain else draft.parents
+            entries = tuple(
+                BatchEntry(e.slot, e.start, e.tokens, True, draft.tokens, parents, proposal.padding)
+                for e in entries
+            )
+        return ScheduledSequence(self.sequence, entries, self.decoding, proposal)
+
+
+@dataclass(frozen=True, slots=True)
+class PrefillChunk:
+    """Part of a prompt that ends before its last token."""
+
+    sequence: Sequence
+    entry: BatchEntry
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerOutput:
+    sampling: list[ScheduledSequence]
+    chunks: list[PrefillChunk]
+    # The rows that are left for drafts.
+    spare_rows: int
+
+    @property
+    def decoding(self) -> list[Sequence]:
+        return [scheduled.sequence for scheduled in self.sampling if scheduled.decoding]
+
+    @property
+    def prefilling(self) -> bool:
+        return bool(self.chunks) or not all(scheduled.decoding for scheduled in self.sampling)
+
+    @property
+    def entries(self) -> list[BatchEntry]:
+        """In the order of the pass's rows."""
+        entries = [entry for scheduled in self.sampling for entry in scheduled.entries]
+        return entries + [chunk.entry for chunk in self.chunks]
+
+    def with_proposals(self, proposals: Iterable[Proposal]) -> "SchedulerOutput":
+        """Takes one for each of `decoding`."""
+        coming = iter(proposals)
+        sampling = [s.with_proposal(next(coming)) if s.decoding else s for s in self.sampling]
+        return SchedulerOutput(sampling, self.chunks, self.spare_rows)
+
+
+@dataclass(frozen=True, slots=True)
+class Verified:
+    """What a scheduled sequence sampled."""
+
+    scheduled: ScheduledSequence
+    # The draft's nodes that held, and all the tokens that were sampled.
+    accepted: list[int]
+    committed: list[int]
+    error: ForedraftError | None = None
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.scheduled.sequence
+
+    @property
+    def rejected_rows(self) -> int:
+        return sum(e.rows - len(e.tokens) - len(self.accepted) for e in self.scheduled.entries)
+
+    @property
+    def replayed_rows(self) -> int:
+        """Tokens that are computed a second time, after a state was restored."""
+        return sum(len(entry.tokens) - 1 for entry in self.scheduled.entries)
+
+
+def accepted_by_slot(results: Iterable[Verified]) -> dict[int, list[int]]:
+    return {e.slot: result.accepted for result in results for e in result.scheduled.entries}

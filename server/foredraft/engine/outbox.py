@@ -1,0 +1,82 @@
+"""Turns what sequences have done into events, after the step in which they did it."""
+
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+
+from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.events import Delta, Event, Failed, Finished, FinishReason
+from foredraft.engine.prediction import predicted_tokens
+from foredraft.engine.sequence import Sequence
+
+# How long an engine with nothing else to do waits for a diff, before it looks for new commands.
+_IDLE_WAIT_SECONDS = 0.01
+
+
+class Outbox:
+    def __init__(self) -> None:
+        # Those with news, in order.
+        self._sequences: dict[Sequence, None] = {}
+        self._failures: list[Event] = []
+        # Comparing a long output with its prediction takes seconds.
+        self._differ = ThreadPoolExecutor(1, "prediction")
+        self._diffs: list[Future[Finished]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._sequences or self._failures or self._diffs)
+
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[sequence] = None
+
+    def fail(self, request_id: str, error: ForedraftError) -> None:
+        self._failures.append(Failed(request_id, error))
+
+    def take(self, *, idle: bool) -> list[Event]:
+        events: list[Event] = []
+        for sequence in self._sequences:
+            request, reason = sequence.request, sequence.finish_reason
+            text, tokens = sequence.detokenizer.take(last=reason is not None)
+            if text or tokens:
+                events.append(Delta(request.id, sequence.choice, text, tokens))
+            if reason and request.prediction:
+                finished = _finished(sequence, reason)
+                self._diffs.append(self._differ.submit(_with_prediction, finished, sequence))
+            elif reason:
+                events.append(_finished(sequence, reason))
+        events += self._failures
+        self._sequences, self._failures = {}, []
+        if self._diffs:
+            patience = _IDLE_WAIT_SECONDS if idle and not events else 0
+            done, _ = wait(self._diffs, patience, FIRST_COMPLETED)
+            events += [diff.result() for diff in self._diffs if diff in done]
+            self._diffs = [diff for diff in self._diffs if diff not in done]
+        return events
+
+
+def _finished(sequence: Sequence, reason: FinishReason) -> Finished:
+    finished_at = sequence.finished_at or time.perf_counter()
+    admitted_at = sequence.admitted_at or finished_at
+    first_token_at = sequence.first_token_at or finished_at
+    return Finished(
+        request_id=sequence.request.id,
+        choice=sequence.choice,
+        reason=reason,
+        stop=sequence.detokenizer.stop,
+        prompt_tokens=sequence.prompt_length,
+        cached_tokens=sequence.cached_tokens,
+        completion_tokens=sequence.generated,
+        queue_seconds=admitted_at - sequence.submitted_at,
+        prefill_seconds=first_token_at - admitted_at,
+        decode_seconds=finished_at - first_token_at,
+        speculation=sequence.draft_state.tally.stats(),
+    )
+
+
+def _with_prediction(finished: Finished, sequence: Sequence) -> Finished:
+    prediction = sequence.request.prediction
+    found = predicted_tokens(prediction, sequence.tokens[sequence.prompt_length :])
+    return replace(
+        finished,
+        accepted_prediction_tokens=found,
+        rejected_prediction_tokens=len(prediction) - found,
+    )

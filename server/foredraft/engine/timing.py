@@ -1,0 +1,58 @@
+"""Times a step's phases from outside, by wrapping the functions that it calls."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+Phase = Literal["draft", "save", "verify", "feed", "commit"]
+
+
+@dataclass(frozen=True, slots=True)
+class StepTimes:
+    """Seconds. `total` runs from the end of the last step, so nothing goes uncounted."""
+
+    total: float
+    decode: float
+    # Drafting, planning and learning.
+    draft: float = 0.0
+    # Saving the recurrent states that a draft may have to go back to.
+    save: float = 0.0
+    verify: float = 0.0
+    # Handing hidden states to trained heads.
+    feed: float = 0.0
+    commit: float = 0.0
+
+    @property
+    def other(self) -> float:
+        """Scheduling, and whatever the device had to wait for between two steps."""
+        phases = self.decode + self.draft + self.save + self.verify + self.feed + self.commit
+        return max(0.0, self.total - phases)
+
+
+class StepTimer:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._since = time.perf_counter()
+
+    def timed(
+        self, phase: Phase, function: Callable[_Arguments, _Result]
+    ) -> Callable[_Arguments, _Result]:
+        def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+            started = time.perf_counter()
+            result = function(*arguments, **keywords)
+            self._seconds[phase] += time.perf_counter() - started
+            return result
+
+        return wrapper
+
+    def lap(self, decode_seconds: float) -> StepTimes:
+        """Ends a step."""
+        now = time.perf_counter()
+        times = StepTimes(now - self._since, decode_seconds, **self._seconds)
+        self._seconds.clear()
+        self._since = now
+        return times

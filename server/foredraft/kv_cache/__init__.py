@@ -1,0 +1,1 @@
+"""The KV cache: slots, rollback, checkpoints, and prefixes that were computed before."""

@@ -1,0 +1,52 @@
+"""Has the device pick each row's highest logits, so that only those cross to the host."""
+
+import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.contracts.runner import Logits
+
+CANDIDATES = 64
+
+
+class TopCandidates:
+    """Each change of a slot's sampler makes llama.cpp plan its buffers again, so they stay on
+    until a pass needs otherwise."""
+
+    def __init__(self, context: llama_cpp.llama_context_p) -> None:
+        self._context = context
+        self._chains: dict[int, llama_cpp.llama_sampler_p] = {}
+        self._refused = False
+
+    def turn_on(self, slots: set[int]) -> bool:
+        """False if this context cannot sample on its device."""
+        if self._refused or slots <= self._chains.keys():
+            return not self._refused
+        # Every sampler adds to the graph of every pass.
+        self.turn_off(self._chains.keys() - slots)
+        for slot in slots - self._chains.keys():
+            params = llama_cpp.llama_sampler_chain_default_params()
+            chain = self._chains[slot] = llama_cpp.llama_sampler_chain_init(params)
+            llama_cpp.llama_sampler_chain_add(chain, llama_cpp.llama_sampler_init_top_k(CANDIDATES))
+            self._refused |= not llama_cpp.llama_set_sampler(self._context, slot, chain)
+        return not self._refused
+
+    def turn_off(self, slots: set[int]) -> None:
+        for slot in slots & self._chains.keys():
+            llama_cpp.llama_set_sampler(self._context, slot, None)
+            llama_cpp.llama_sampler_free(self._chains.pop(slot))
+
+    def read(self, rows: list[int], count: int) -> tuple[Logits, NDArray[np.int32]]:
+        """The logits and token ids for these rows of the batch. Waits for the device."""
+        llama_cpp.llama_synchronize(self._context)
+        logits = np.empty((len(rows), count), np.float32)
+        ids = np.empty((len(rows), count), np.int32)
+        for index, row in enumerate(rows):
+            logits[index] = llama_cpp.llama_get_sampled_logits_ith(self._context, row)[:count]
+            ids[index] = llama_cpp.llama_get_sampled_candidates_ith(self._context, row)[:count]
+        return logits, ids
+
+    def close(self) -> None:
+        """After the context has been freed."""
+        while self._chains:
+            llama_cpp.llama_sampler_free(self._chains.popitem()[1])

@@ -1,0 +1,123 @@
+"""What a drafter is, and what it is shown of a sequence."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from foredraft.contracts.recipe import SpeculativeConfig
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import Logits
+from foredraft.speculation.acceptance import AcceptanceRates
+from foredraft.speculation.backoff import Backoff
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.tally import Tally
+
+_HEURISTIC_START = 5
+
+# Is shown the target's row for each token that is sampled. The row is valid only during the call.
+RowReader = Callable[[Logits], None]
+
+
+class DraftSampler(Protocol):
+    """What the sampler can tell a drafter without changing its own state."""
+
+    def sample_draft(self, logits: Logits, ahead: Sequence[int]) -> tuple[int, float]: ...
+
+    def forced(self) -> list[int]: ...
+
+    def permitted(self, draft: Sequence[int]) -> int: ...
+
+
+@dataclass(eq=False)
+class DraftState:
+    """What speculation remembers of one sequence from step to step."""
+
+    # The widest of its drafters' bounds, which hold for a step's draft as a whole.
+    config: SpeculativeConfig
+    # In the order in which they run, each with its own settings.
+    drafters: Mapping["Drafter", SpeculativeConfig]
+    rates: AcceptanceRates
+    tally: Tally = field(default_factory=Tally)
+    row_readers: list[RowReader] = field(default_factory=list)
+    heuristic_length: int = _HEURISTIC_START
+    backoff: Backoff = field(default_factory=Backoff)
+
+
+class SequenceView(Protocol):
+    """The engine's sequence, for reading. It hashes by identity."""
+
+    @property
+    def request(self) -> GenerationRequest: ...
+
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt and the committed output."""
+
+    @property
+    def slot(self) -> int: ...
+
+    @property
+    def generated(self) -> int: ...
+
+    @property
+    def remaining(self) -> int:
+        """The tokens that it may still emit."""
+
+    @property
+    def pending(self) -> int:
+        """The tokens that the target has yet to compute: one, unless a state was restored."""
+
+    @property
+    def rows_per_token(self) -> int:
+        """Guidance verifies each token in two branches."""
+
+    @property
+    def sampler(self) -> DraftSampler: ...
+
+    @property
+    def draft_state(self) -> DraftState: ...
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRequest:
+    """One sequence's call for a draft, in one step."""
+
+    sequence: SequenceView
+    config: SpeculativeConfig
+    # The most draft tokens that may be verified, and so the greatest depth worth drafting.
+    limit: int
+    # Whether alternatives can be verified, and so are worth proposing.
+    branching: bool
+    # What the drafters so far have proposed.
+    draft: Draft
+
+    @property
+    def measured(self) -> bool:
+        return self.config.schedule == "measured"
+
+    def chance(self, bucket: Hashable, prior: float) -> float:
+        """The acceptance rate of a bucket of draft tokens, which starts from `prior`."""
+        return self.sequence.draft_state.rates.chance(bucket, prior)
+
+
+@dataclass(frozen=True)
+class Prices:
+    """What time is worth in this step, for a drafter whose own work takes time."""
+
+    # What a token takes at the pace of the drafts made so far; an accepted one saves this.
+    token_seconds: float
+    # What verifying one more draft token takes.
+    row_seconds: float
+
+
+class Drafter(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def begin(self, sequence: SequenceView) -> None:
+        """Called once, before the first token."""
+
+    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> Sequence[Draft]:
+        """For each request: its `draft` as it is, or a copy with this drafter's tokens added."""
+
+    def end(self, sequence: SequenceView) -> None: ...
