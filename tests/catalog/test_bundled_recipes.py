@@ -5,7 +5,7 @@ import pytest
 
 from foredraft.catalog.recipe_reader import CHECKPOINT_KEYS, OPTION_KEYS, TOP_KEYS
 from foredraft.catalog.schema import recipe_schema
-from foredraft.catalog.speculation_spelling import KEYS
+from foredraft.catalog.spellings.speculation import KEYS
 from foredraft.contracts.bundled import bundled_folder
 
 SCHEMA = bundled_folder("recipes") / "recipe.schema.json"

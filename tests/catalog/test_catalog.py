@@ -64,11 +64,15 @@ def test_a_split_gguf_with_a_missing_part_names_it(catalog, tmp_path, gguf_bytes
         catalog.fetch(entry.recipe)
 
 
-def test_a_draft_is_needed_only_when_a_drafter_would_run_it(catalog, gguf_bytes):
+def test_a_missing_draft_stops_only_a_recipe_that_names_its_drafter(catalog, gguf_bytes):
     main = write(catalog.home / "models/main.gguf", gguf_bytes)
     entry = catalog.save("m", {"checkpoints": {"main": str(main), "draft": "org/small:Q4_0"}})
-    assert not catalog.is_downloaded(entry.recipe)
-    assert catalog.locate(catalog.save("m", OFF).recipe).draft_path is None
+    (note,) = catalog.locate(entry.recipe).notes
+    assert "org/small:Q4_0 is not on disk" in note
+    insisting = catalog.save("m", {"speculative_config": {"spec_type": "draft-simple"}})
+    assert not catalog.is_downloaded(insisting.recipe)
+    spec = catalog.locate(catalog.save("m", OFF).recipe)
+    assert (spec.draft_path, spec.notes) == (None, ())
 
 
 def test_saving_shadows_a_bundled_recipe_and_leaves_it_alone(catalog):

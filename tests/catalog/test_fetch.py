@@ -86,7 +86,7 @@ def test_a_kill_during_a_download_leaves_no_file_in_use(hub, catalog, gguf_bytes
         # Both hold this pipe, so its end shows that neither outlived the other.
         errors = command.communicate(timeout=120)[1]
 
-    assert victim == "command" or "killed by signal 9" in errors
+    assert victim == "command" or "killed by SIGKILL" in errors
     assert catalog.locate_checkpoint("org/m:Q4_0") is None
     hub.fault = None
     assert catalog.fetch_checkpoint("org/m:Q4_0").read_bytes() == gguf_bytes
@@ -102,7 +102,8 @@ def test_an_exception_from_the_callback_cancels(hub, catalog, gguf_bytes, tmp_pa
     with pytest.raises(InterruptedError):
         catalog.fetch_checkpoint("org/m:Q4_0", cancel)
 
-    assert list((tmp_path / "hub").glob("*/blobs/*")) == []
+    assert {path.suffix for path in (tmp_path / "hub").glob("*/blobs/*")} <= {".partial"}
+    assert catalog.local_ggufs() == []
 
 
 def test_a_kill_during_a_conversion_leaves_no_file_in_use(hub, catalog):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from foredraft.catalog.faults import KeyFault
 from foredraft.catalog.recipe_folders import load_recipe
 from foredraft.catalog.recipe_reader import OPTION_KEYS, TOP_KEYS, read_recipe
-from foredraft.catalog.speculation_spelling import KEYS
+from foredraft.catalog.spellings.speculation import KEYS
 from foredraft.contracts.errors import RecipeError
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 
@@ -122,10 +122,9 @@ def test_paths_start_at_the_recipes_folder(load, tmp_path):
 
 def test_what_has_no_meaning_here_is_named_in_a_warning(load):
     entry = load(
-        checkpoints={"main": "org/repo:Q4_0", "mmproj": "org/repo:mmproj.gguf"},
         recipe_options={"llamacpp_backend": "vulkan", "llamacpp_args": "--keep 0 --top-pp 1"},
     )
-    names = ["mmproj", "llamacpp_backend", "--keep", "Did you mean --top-p?"]
+    names = ["llamacpp_backend", "--keep", "Did you mean --top-p?"]
     assert all(name in warning for name, warning in zip(names, entry.warnings, strict=True))
 
 
@@ -146,7 +145,7 @@ def test_what_has_no_meaning_here_is_named_in_a_warning(load):
         ({"recipe_options": {"llamacpp_args": "--temp NaN"}}, "--temp", "finite"),
         ({"recipe_options": {"llamacpp_args": "--temp"}}, "--temp", "takes one value"),
         ({"recipe_options": {"llamacpp_args": "-md 'a"}}, "llamacpp_args", "quotes"),
-        ({"recipe_options": {"chat_template": "chatml"}}, "chat_template", "Jinja template"),
+        ({"recipe_options": {"chat_template": "chatmk"}}, "chat_template", "Jinja template"),
         ({"sampling": {"watermark": {"key": [1]}}}, "sampling.watermark.key", '"keys"'),
         ({"sampling": []}, "sampling", "should be an object"),
         ({"checkpoints": {}}, "checkpoints.main", "is missing"),
@@ -203,7 +202,8 @@ def test_any_value_anywhere_is_a_fault_or_resolves_to_a_recipe_that_loads_again(
     with suppress(KeyFault):
         recipe = read_recipe({"checkpoint": "org/repo"} | value, Path("/"), "mine").recipe
     if recipe is not None:
-        assert read_recipe(recipe.model_dump(mode="json"), Path("/"), "other").recipe == recipe
+        resolved = recipe.model_dump(mode="json")
+        assert read_recipe(resolved, Path("/"), "other").recipe.model_dump(mode="json") == resolved
 
 
 def test_lemonades_recipes_load_unchanged(public_data):
@@ -211,7 +211,7 @@ def test_lemonades_recipes_load_unchanged(public_data):
     assert len(entries) == 9
     for entry in entries.values():
         for warning in entry.warnings:
-            assert any(name in warning for name in ("llamacpp_backend", "mmproj", "--keep"))
+            assert any(name in warning for name in ("llamacpp_backend", "--keep"))
 
     glm = entries["GLM-4.7-Flash-GGUF-NoThinking"].recipe
     options = glm.recipe_options

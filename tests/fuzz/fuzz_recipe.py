@@ -12,11 +12,11 @@ import atheris
 
 with atheris.instrument_imports(include=["foredraft"]):
     from foredraft.catalog.faults import KeyFault
-    from foredraft.catalog.llamacpp_args import FLAGS
     from foredraft.catalog.recipe_file import parse_document
     from foredraft.catalog.recipe_patch import moved, patched
     from foredraft.catalog.recipe_reader import CHECKPOINT_KEYS, OPTION_KEYS, TOP_KEYS, read_recipe
-    from foredraft.catalog.speculation_spelling import KEYS, VLLM_METHODS
+    from foredraft.catalog.spellings.llamacpp_flags import FLAGS, SWITCHES
+    from foredraft.catalog.spellings.speculation import KEYS, VLLM_METHODS
     from foredraft.contracts.recipe import SamplingConfig
 
 SECTIONS = {
@@ -26,7 +26,18 @@ SECTIONS = {
     "speculative_config": KEYS,
     "sampling": tuple(SamplingConfig.model_fields),
 }
-WORDS = [*FLAGS, *VLLM_METHODS, "auto", "none", "a/b:Q4_0", "m.gguf", "~", "NaN", "'{\"a\":NaN}'"]
+WORDS = [
+    *FLAGS,
+    *SWITCHES,
+    *VLLM_METHODS,
+    "auto",
+    "none",
+    "a/b:Q4_0",
+    "m.gguf",
+    "~",
+    "NaN",
+    "'{\"a\":NaN}'",
+]
 
 
 def value_from(source, depth=0):

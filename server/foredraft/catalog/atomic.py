@@ -4,18 +4,15 @@ import os
 import tempfile
 from pathlib import Path
 
+from foredraft import platform
+
 
 def publish(finished: Path, destination: Path) -> None:
     """Both paths must be on one file system."""
     with finished.open("rb+") as file:
         os.fsync(file.fileno())
     finished.replace(destination)
-    if os.name == "posix":
-        folder = os.open(destination.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+    platform.sync_folder(destination.parent)
 
 
 def write_atomically(destination: Path, data: bytes) -> None:

@@ -1,26 +1,22 @@
 """The recipes that this machine knows, and their model files."""
 
+import copy
 import json
 import os
-import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+from filelock import FileLock
 
+from foredraft.catalog import remote
 from foredraft.catalog.atomic import write_atomically
-from foredraft.catalog.checkpoint import (
-    FORMS,
-    HubCheckpoint,
-    absolute_path,
-    model_id_of,
-    parse_checkpoint,
-    parts,
-)
-from foredraft.catalog.faults import nearest, shown
-from foredraft.catalog.fetch import fetch_in_child
+from foredraft.catalog.checkpoint import FORMS, HubCheckpoint, absolute_path, model_id_of
+from foredraft.catalog.faults import KeyFault, nearest, shown
+from foredraft.catalog.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.progress import OnProgress
 from foredraft.catalog.recipe_file import check_values, within_limit
 from foredraft.catalog.recipe_folders import (
@@ -30,17 +26,20 @@ from foredraft.catalog.recipe_folders import (
     load_recipe,
     scan,
     unused_path,
+    with_flags,
 )
-from foredraft.catalog.recipe_patch import moved, patched
+from foredraft.catalog.recipe_patch import layer_of, moved, patched
 from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_template_text
+from foredraft.catalog.removal import Removal, carry_out, plan_removal
+from foredraft.catalog.spellings.layers import Layer
+from foredraft.catalog.spellings.llamacpp_args import Flag, map_command_line
 from foredraft.catalog.store import LocalGguf, Store, hub_cache_folder
 from foredraft.contracts.bundled import bundled_folder
 from foredraft.contracts.errors import InvalidRequestError, RecipeError, UnknownModelError
-from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import ModelSpec
-from foredraft.contracts.recipe import Recipe
+from foredraft.contracts.recipe import ANY_MODEL, Recipe
 
-__all__ = ["STARTER", "BrokenRecipe", "Catalog", "Entry", "LocalGguf", "default_home"]
+__all__ = ["STARTER", "BrokenRecipe", "Catalog", "Entry", "LocalGguf", "Removal", "default_home"]
 
 STARTER = "smollm2-1.7b"
 
@@ -61,8 +60,10 @@ class Catalog:
                 raise RecipeError(f"{folder} is not a folder of recipes.")
         self._user_folder = self.home / "recipes"
         self._store = Store(self.home / "models", hub_cache_folder())
+        self._files = ModelFiles(self._store, self.home)
         self._arguments: dict[str, Entry] = {}
-        self._saving = threading.Lock()
+        # llama-server's flags for each model that the command line named, by id.
+        self._flags: dict[str, Layer] = {}
 
     def entries(self) -> list[Entry]:
         return sorted(self._known().values(), key=lambda entry: entry.id.lower())
@@ -71,21 +72,44 @@ class Catalog:
         return self._scan()[1]
 
     def find(self, model_id: str) -> Entry:
-        """By id alone. Letter case and Lemonade's `user.` prefix may differ."""
+        """By id or alias. Letter case and Lemonade's `user.` prefix may differ."""
         known = self._known()
-        if entry := _lookup(known, model_id):
+        if entry := _lookup(known, model_id) or self._aliased(known, model_id):
             return entry
-        close = nearest(model_id, known, 0.6)
-        hint = f"Did you mean {shown(close)}?" if close else "`foredraft list` shows the recipes."
-        raise UnknownModelError(f"The model {shown(model_id)} does not exist. {hint}")
+        raise _unknown(model_id, known)
+
+    def answering(self, model_id: str) -> Entry:
+        """The model for a request: as `find`, or else the one whose aliases hold "*"."""
+        known = self._known()
+        entry = _lookup(known, model_id)
+        # An alias may be the very name of a bundled recipe that the user never pulled.
+        if entry is None or (entry.origin == "bundled" and not self.is_downloaded(entry.recipe)):
+            entry = self._aliased(known, model_id) or entry
+        if entry := entry or self._aliased(known, ANY_MODEL):
+            return entry
+        raise _unknown(model_id, known)
 
     def starter(self) -> Entry:
         return self.resolve(STARTER)
 
-    def resolve(self, model: str) -> Entry:
-        """Any MODEL of the command line. The result is known by its id from then on."""
+    def resolve(self, model: str, flags: Sequence[Flag] = ()) -> Entry:
+        """Any MODEL of the command line. The result is known by its id from then on.
+
+        `flags` are llama-server's, as (flag, values). They win over the recipe from then on too.
+        """
+        entry = self._resolve(model)
+        try:
+            layer = map_command_line(flags) if flags else self._flags.get(entry.id, Layer())
+        except KeyFault as fault:
+            raise RecipeError(str(fault)) from None
+        entry = with_flags(entry, layer)
+        self._flags = self._flags | {entry.id: layer}
+        return entry
+
+    def _resolve(self, model: str) -> Entry:
         entries, broken = self._scan()
-        entry = _lookup(entries | self._arguments, model)
+        entries |= self._arguments
+        entry = _lookup(entries, model)
         for fault in broken:
             if fault.path.stem == model and (entry is None or entry.origin == "bundled"):
                 raise RecipeError(fault.message)
@@ -94,8 +118,10 @@ class Catalog:
         path = absolute_path(model, Path())
         if model.lower().endswith(".json"):
             entry = load_recipe(path)
+        elif os.path.isfile(path):  # noqa: PTH113
+            entry = self._for_checkpoint(str(path))
         else:
-            entry = self._for_checkpoint(str(path) if os.path.isfile(path) else model)  # noqa: PTH113
+            entry = self._aliased(entries, model) or self._for_checkpoint(model)
         if entry.origin == "argument":
             earlier = self._arguments.setdefault(entry.id, entry)
             if earlier.recipe != entry.recipe:
@@ -107,7 +133,8 @@ class Catalog:
 
     def resolve_remote(self, model: str) -> Entry:
         """A MODEL named over HTTP: an id, a Hub checkpoint, or a GGUF in the configured folders."""
-        if entry := _lookup(self._known(), model):
+        known = self._known()
+        if entry := _lookup(known, model) or self._aliased(known, model):
             return entry
         if "/" not in model and not model.lower().endswith(".gguf"):
             return self.find(model)
@@ -116,107 +143,139 @@ class Catalog:
 
     def check_remote_checkpoint(self, checkpoint: str) -> None:
         """Refuses a path unless it lies in a configured folder or a recipe already names it."""
-        path = _parse(checkpoint)
+        path = parsed(checkpoint)
         if isinstance(path, HubCheckpoint):
             return
         folders = (self.home, self._store.hub_cache, *self._folders)
         if path.suffix.lower() == ".gguf" and any(map(path.is_relative_to, folders)):
             return
-        if not any(str(path) in _checkpoints(entry.recipe) for entry in self.entries()):
+        if not any(str(path) in named_checkpoints(entry.recipe) for entry in self.entries()):
             raise InvalidRequestError(
                 f"{shown(checkpoint)} is not a GGUF in the server's model folders. Put it in "
                 "`models` under FOREDRAFT_HOME, or in a --recipes folder."
             )
 
     def is_downloaded(self, recipe: Recipe) -> bool:
-        return self.locate(recipe) is not None
+        """Whether it can load. It may still lack a draft that `auto` would use."""
+        return self._files.has_required(recipe)
 
     def locate(self, recipe: Recipe) -> ModelSpec | None:
-        """None unless every file is on disk. Never touches the network."""
-        found = [self.locate_checkpoint(checkpoint) for checkpoint in _needed(recipe)]
-        paths = [path for path in found if path is not None]
-        return self._spec(recipe, paths) if len(paths) == len(found) else None
+        """None unless it can load. Never touches the network.
+
+        The spec's recipe has the GGUF's own defaults where this one is silent.
+        """
+        return self._files.locate(recipe)
 
     def locate_checkpoint(self, checkpoint: str) -> Path | None:
-        return self._store.locate(_parse(checkpoint))
+        return self._files.locate_checkpoint(checkpoint)
 
     def fetch(self, recipe: Recipe, on_progress: OnProgress | None = None) -> ModelSpec:
         """Blocks while it downloads what is missing. An exception from `on_progress` cancels."""
-        paths = [self.fetch_checkpoint(checkpoint, on_progress) for checkpoint in _needed(recipe)]
-        return self._spec(recipe, paths)
+        return self._files.fetch(recipe, on_progress)
 
     def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None = None) -> Path:
-        source = _parse(checkpoint)
-        if isinstance(source, HubCheckpoint):
-            source = self._store.locate(source) or fetch_in_child(source, self._store, on_progress)
-        for part in parts(str(source)):
-            read_header(Path(part))
-        return source
+        return self._files.fetch_checkpoint(checkpoint, on_progress)
 
     def local_ggufs(self) -> list[LocalGguf]:
         return self._store.ggufs(self._folders)
 
     def document(self, model_id: str) -> dict[str, Any]:
         """The recipe as its file spells it."""
-        entry = self.find(model_id)
-        if entry.path is not None:
-            return load_document(entry.path)
-        return {"model_name": entry.id, "checkpoints": {"main": entry.recipe.checkpoints.main}}
+        return copy.deepcopy(self.find(model_id).document)
 
     def preview(self, model_id: str, changes: Mapping[str, Any]) -> Entry:
         """What `save` would give, with the same checks, writing nothing."""
         return self._changed(model_id, changes)[0]
 
     def save(self, model_id: str, changes: Mapping[str, Any]) -> Entry:
-        """Applies a JSON merge patch, and writes the result to the user's folder."""
-        with self._saving:
-            entry, data = self._changed(model_id, changes)
+        """Applies a JSON merge patch. A file that the command line named is changed in place.
+
+        Any other recipe is written to the user's folder.
+        """
+        with self._turn():
+            entry, data, flags = self._changed(model_id, changes)
             assert entry.path is not None
             try:
-                write_atomically(entry.path, data)
+                write_atomically(entry.path.resolve(), data)
             except OSError as error:
                 raise RecipeError(f"{entry.path}: cannot be saved: {error.strerror}.") from error
-            self._arguments.pop(entry.id, None)
+            if entry.origin == "argument":
+                self._arguments[entry.id] = load_recipe(entry.path)
+            else:
+                self._arguments.pop(entry.id, None)
+            if entry.id in self._flags:
+                self._flags[entry.id] = flags
         return entry
 
-    def _changed(self, model_id: str, changes: Mapping[str, Any]) -> tuple[Entry, bytes]:
-        current = _lookup(self._known(), model_id)
+    def removal(self, model_id: str) -> Removal:
+        """What `remove` would do, deleting nothing."""
+        entry = self.find(model_id)
+        folders = self._scan_folders()
+        visible = [other for other in self._known().values() if other.id != entry.id]
+        # What this recipe hides comes back. Only a bundled one does not lay claim to its files.
+        hidden = [scan(some)[0].get(entry.id) for some in (folders, folders[:-1])]
+        others = [e for e in hidden if e and e.origin != "bundled" and e.path != entry.path]
+        return plan_removal(entry, visible + others, self.faults(), self._files)
+
+    def remove(self, model_id: str) -> Removal:
+        """Deletes a user's recipe, and the files that Foredraft fetched for a recipe alone."""
+        with self._turn():
+            removal = self.removal(model_id)
+            carry_out(removal)
+            self._arguments.pop(removal.id, None)
+            self._flags = {name: kept for name, kept in self._flags.items() if name != removal.id}
+        return removal
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One change at a time, over all the threads and servers that share the home."""
+        lock = FileLock(self.home / ".recipes.lock")
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except OSError as error:
+            raise RecipeError(f"{self.home}: cannot be written to: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _changed(self, model_id: str, changes: Mapping[str, Any]) -> tuple[Entry, bytes, Layer]:
+        known = self._known()
+        current = _lookup(known, model_id) or self._aliased(known, model_id)
         model_id = current.id if current else model_id
-        saved = self._scan()[0].get(model_id)
-        path = saved.path if saved and saved.origin == "user" else None
-        if path and saved and current and saved.recipe.checkpoints != current.recipe.checkpoints:
-            raise RecipeError(f"{path} has this name for another model. Rename one of the two.")
         with faults_of(shown(model_id)):
             check_values({"model_name": model_id, "changes": dict(changes)})
-            path = path or unused_path(self._user_folder, model_id)
-            document, before = {}, None
+            origin, path = self._destination(model_id, current)
+            old, before = {}, None
             if current is not None:
-                document = self.document(model_id)
-                before = read_recipe(document, (current.path or path).parent, model_id)
-                if current.path != path:
-                    document = moved(document, before)
-            document = patched(document, changes) | {"model_name": model_id}
-            entry = read_recipe(document, path.parent, model_id)
-            self._check_remote_changes(before, entry)
-            data = json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n"
-            within_limit(data)
-            return replace(with_template_text(entry), origin="user", path=path), data
+                old = load_document(current.path) if current.path else current.document
+                before = read_recipe(old, (current.path or path).parent, model_id)
+                old = old if current.path == path else moved(old, before)
+            document = patched(old, changes) | {"model_name": model_id}
+            after = read_recipe(document, path.parent, model_id)
+            remote.check_template(before, after)
+            remote.check_rpc_servers(old, document)
+            named = named_checkpoints(before.recipe) if before else []
+            for checkpoint in set(named_checkpoints(after.recipe)).difference(named):
+                self.check_remote_checkpoint(checkpoint)
+            data = within_limit(json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n")
+            # The latest word on a setting holds, also against the command line's flag.
+            flags = self._flags.get(model_id, Layer()).without(remote.settable(layer_of(changes)))
+            entry = with_template_text(read_recipe(document, path.parent, model_id, flags))
+            return replace(entry, origin=origin, path=path), data, flags
 
-    def _check_remote_changes(self, before: Entry | None, after: Entry) -> None:
-        template = before.recipe.recipe_options.chat_template if before else None
-        if after.recipe.recipe_options.chat_template not in (None, template):
-            raise InvalidRequestError(
-                "A request cannot set a chat template. Edit the recipe's file.",
-                "recipe_options.chat_template",
+    def _destination(self, model_id: str, current: Entry | None) -> tuple[Origin, Path]:
+        if current and current.origin == "argument" and current.path:
+            return "argument", current.path
+        saved = self._scan()[0].get(model_id)
+        if saved is None or saved.origin != "user" or saved.path is None:
+            return "user", unused_path(self._user_folder, model_id)
+        if current and saved.recipe.checkpoints.main != current.recipe.checkpoints.main:
+            raise RecipeError(
+                f"{saved.path} has this name for another model. Rename one of the two."
             )
-        servers = before.recipe.recipe_options.rpc_servers if before else ()
-        if after.recipe.recipe_options.rpc_servers != servers:
-            raise InvalidRequestError(
-                "A request cannot set RPC servers. Edit the recipe's file.",
-                "recipe_options.rpc_servers",
-            )
-        for checkpoint in _checkpoints(after.recipe):
-            self.check_remote_checkpoint(checkpoint)
+        return "user", saved.path
 
     def _for_checkpoint(self, model: str) -> Entry:
         if "/" not in model and not model.lower().endswith(".gguf"):
@@ -224,27 +283,37 @@ class Catalog:
                 return self.find(model)
             except UnknownModelError as error:
                 raise UnknownModelError(f"{error} A model can also be {FORMS}.") from None
-        checkpoint = _parse(model)
+        checkpoint = parsed(model)
         if isinstance(checkpoint, Path) and not os.path.exists(checkpoint):  # noqa: PTH110
             raise UnknownModelError(f"{checkpoint} does not exist.")
         with faults_of(model):
             name = model_id_of(checkpoint) if isinstance(checkpoint, Path) else model
-            entry = read_recipe({"checkpoint": str(checkpoint)}, Path(), name)
+            entry = read_recipe(
+                {"model_name": name, "checkpoints": {"main": str(checkpoint)}}, Path(), name
+            )
         # Settings that were saved for this very checkpoint still hold.
         saved = self._scan()[0].get(entry.id)
-        return saved if saved and saved.recipe.checkpoints == entry.recipe.checkpoints else entry
+        is_same = saved and saved.recipe.checkpoints.main == entry.recipe.checkpoints.main
+        return saved if saved and is_same else entry
 
-    def _spec(self, recipe: Recipe, paths: list[Path]) -> ModelSpec:
-        draft = paths[1] if len(paths) > 1 else None
-        return ModelSpec(recipe, paths[0], draft, self.home / "tuning")
+    def _aliased(self, known: Mapping[str, Entry], alias: str) -> Entry | None:
+        """A model that the command line named wins, and then the latest folder's."""
+        claiming = [e for e in known.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
+        return max(reversed(claiming), key=lambda entry: entry.id in self._flags, default=None)
 
     def _known(self) -> dict[str, Entry]:
-        return self._scan()[0] | self._arguments
+        entries, flags = self._scan()[0] | self._arguments, self._flags
+        return entries | {
+            id_: with_flags(entries[id_], flags[id_]) for id_ in flags.keys() & entries
+        }
 
     def _scan(self) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
+        return scan(self._scan_folders())
+
+    def _scan_folders(self) -> list[tuple[Origin, Path]]:
         folders: list[tuple[Origin, Path]] = [("bundled", bundled_folder("recipes"))]
         folders += [("folder", folder) for folder in self._folders if folder != self._user_folder]
-        return scan([*folders, ("user", self._user_folder)])
+        return [*folders, ("user", self._user_folder)]
 
 
 def _lookup(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
@@ -257,20 +326,7 @@ def _lookup(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def _parse(checkpoint: str) -> HubCheckpoint | Path:
-    try:
-        return parse_checkpoint(checkpoint)
-    except ValueError as error:
-        raise UnknownModelError(str(error)) from None
-
-
-def _checkpoints(recipe: Recipe) -> list[str]:
-    draft = recipe.speculative_config.draft_model
-    return [recipe.checkpoints.main, *([draft] if draft else [])]
-
-
-def _needed(recipe: Recipe) -> list[str]:
-    """A draft model that no chosen drafter would run is neither fetched nor loaded."""
-    chosen = recipe.speculative_config.spec_types
-    runs_draft = any(name == "auto" or name.startswith("draft-") for name in chosen)
-    return _checkpoints(recipe) if runs_draft else [recipe.checkpoints.main]
+def _unknown(model_id: str, known: Mapping[str, Entry]) -> UnknownModelError:
+    close = nearest(model_id, known, 0.6)
+    hint = f"Did you mean {shown(close)}?" if close else "`foredraft list` shows the recipes."
+    return UnknownModelError(f"The model {shown(model_id)} does not exist. {hint}")

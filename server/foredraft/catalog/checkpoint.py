@@ -4,19 +4,21 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from foredraft.catalog.companions import companion_kind
+from foredraft.catalog.faults import KeyFault, text_of
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts as parts
 from foredraft.contracts.gguf_header import unsplit
 
 DEFAULT_QUANT = "Q4_K_M"
+ANY_QUANT = "*"
 FORMS = "org/repo:QUANT, org/repo:file.gguf or the path of a .gguf file"
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB = re.compile(rf"({_NAME}/{_NAME})(?::(.+))?")
-_QUANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-_COMPANION = re.compile(r"(mmproj|imatrix)|^(mtp|eagle3|dflash|dspark)[-_.]", re.IGNORECASE)
+_QUANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*|\*")
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,28 @@ class HubCheckpoint:
         return f"{self.repo}:{variant}" if variant else self.repo
 
     @property
+    def converted_quant(self) -> str:
+        return DEFAULT_QUANT if self.quant in (None, ANY_QUANT) else str(self.quant)
+
+    @property
     def repos(self) -> tuple[str, ...]:
         """Where a published GGUF may be. Publishers keep theirs in a sibling repository."""
         if self.repo.upper().endswith("-GGUF"):
             return (self.repo,)
         return self.repo, f"{self.repo}-GGUF"
 
-    def select(self, names: Iterable[str]) -> list[str]:
-        """The GGUF's parts, in order; empty if it is not whole among `names`."""
+    def select(self, names: Iterable[str], *, is_complete: bool = True) -> list[str]:
+        """The GGUF's parts, in order; empty if it is not whole among `names`.
+
+        A second choice is taken only if `names` are all that the repository has.
+        """
         present = set(names)
         whole = sorted(
             name
             for name in present
             if is_gguf(name) and parts(name)[0] == name and present.issuperset(parts(name))
         )
-        matches = self._by_file(whole) if self.file else self._by_quant(whole)
+        matches = self._by_file(whole) if self.file else self._by_quant(whole, is_complete)
         # Some publishers offer the same weights both in one file and split.
         matches = [name for name in matches if unsplit(name) not in set(matches) - {name}]
         if len(matches) > 1:
@@ -62,18 +71,21 @@ class HubCheckpoint:
             return [wanted]
         return [name for name in names if f"/{name}".lower().endswith(f"/{wanted}".lower())]
 
-    def _by_quant(self, names: list[str]) -> list[str]:
-        models = [name for name in names if not self._is_companion(name)]
+    def _by_quant(self, names: list[str], is_complete: bool) -> list[str]:
+        models = [name for name in names if not companion_kind(name)]
+        if not models:
+            # The repository may be a head's own.
+            models = [name for name in names if str(companion_kind(name)) in self.repo.lower()]
+        if self.quant == ANY_QUANT:
+            return models[:1] if is_complete or len(models) == 1 else []
         # UD-Q4_K_M and Q4_K_M are different files, as are Q4_K and Q4_K_M.
-        quant = re.escape(self.quant or DEFAULT_QUANT)
-        tag = re.compile(rf"(?:^|[-_./])(?<!UD-){quant}[-./]", re.IGNORECASE)
-        matches = [name for name in models if tag.search(name)]
-        return models if not self.quant and len(models) == 1 else matches
-
-    def _is_companion(self, name: str) -> bool:
-        """Vision projectors and draft heads lie beside the model and carry the same tags."""
-        found = _COMPANION.search(PurePosixPath(name).name)
-        return found is not None and (found[1] or found[2]).lower() not in self.repo.lower()
+        quant = self.quant or DEFAULT_QUANT
+        tags = [quant, f"UD-{quant}", *(() if self.quant else ("Q8_0",))]
+        for tag in tags if is_complete else tags[:1]:
+            pattern = re.compile(rf"(?:^|[-_./])(?<!UD-){re.escape(tag)}[-./]", re.IGNORECASE)
+            if matches := [name for name in models if pattern.search(name)]:
+                return matches
+        return models[:1] if not self.quant and (is_complete or len(models) == 1) else []
 
 
 def is_gguf(name: str) -> bool:
@@ -102,6 +114,14 @@ def parse_checkpoint(text: str, folder: Path = Path()) -> HubCheckpoint | Path:
     elif is_gguf(text) or text.startswith(("/", "./", "../", "~")):
         return Path(parts(str(absolute_path(text, folder)))[0])
     raise ValueError(f"{text[:200]!r} is not a checkpoint. Write {FORMS}.")
+
+
+def checkpoint_at(value: object, key: str, folder: Path) -> str:
+    """A recipe's value in its one spelling. Raises `KeyFault`."""
+    try:
+        return str(parse_checkpoint(text_of(value, key), folder))
+    except ValueError as error:
+        raise KeyFault(key, str(error)) from None
 
 
 def model_id_of(path: Path) -> str:

@@ -57,6 +57,12 @@ class UnknownKey(KeyFault):
         self.name = name
 
 
+def text_of(value: object, where: str) -> str:
+    if not isinstance(value, str):
+        raise KeyFault(where, f"is {shown(value)}, but should be text in double quotes.")
+    return value.strip()
+
+
 def choice_of(value: object, where: str, choices: Collection[str]) -> str:
     """Forgives letter case, blanks, and a hyphen in place of an underscore or the reverse."""
     if not isinstance(value, str):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from foredraft import platform
 from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.catalog.store import Store
@@ -17,7 +18,7 @@ def fetch_in_child(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgr
     arguments = [str(checkpoint), str(store.models), str(store.hub_cache)]
     outcome: dict[str, str] = {}
     with subprocess.Popen(
-        [*job, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        [*job, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE, **platform.detached()
     ) as child:
         assert child.stdout is not None
         for line in child.stdout:
@@ -30,9 +31,7 @@ def fetch_in_child(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgr
         return Path(outcome["path"])
     if "error" in outcome:
         raise DownloadError(outcome["error"])
-    ending = (
-        f"was killed by signal {-child.returncode}, as happens when memory runs out"
-        if child.returncode < 0
-        else f"failed with status {child.returncode}"
-    )
+    ending = platform.describe_ending(child.returncode)
+    if child.returncode < 0:
+        ending += ", as happens when memory runs out"
     raise DownloadError(f"Cannot fetch {checkpoint}: the process {ending}.")

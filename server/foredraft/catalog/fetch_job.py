@@ -14,8 +14,9 @@ from typing import Any
 
 from filelock import FileLock
 
+from foredraft import platform
 from foredraft.catalog.atomic import scratch_folder
-from foredraft.catalog.checkpoint import DEFAULT_QUANT, HubCheckpoint, is_gguf, parse_checkpoint
+from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf, parse_checkpoint
 from foredraft.catalog.hub import Repository, UnavailableError
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.catalog.store import Store
@@ -41,7 +42,7 @@ def fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> P
         published += [f"{sibling.name}:{name}" for name in sibling.files if is_gguf(name)]
     offer = f" Published: {', '.join(published[:30])}." if published else ""
     if checkpoint.file or not any(name.endswith(".safetensors") for name in own.files):
-        wanted = checkpoint.file or f"{checkpoint.quant or DEFAULT_QUANT} GGUF"
+        wanted = checkpoint.file or f"{checkpoint.converted_quant} GGUF"
         raise DownloadError(f"{checkpoint.repo} has no {wanted}.{offer}")
 
     from foredraft.catalog.conversion.pipeline import convert
@@ -50,7 +51,7 @@ def fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> P
     destination.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(destination.with_name(f".{destination.stem}.lock")):
         if not destination.is_file():
-            convert(own, checkpoint.quant or DEFAULT_QUANT, destination, on_progress)
+            convert(own, checkpoint.converted_quant, destination, on_progress)
     return destination
 
 
@@ -77,8 +78,8 @@ class _Channel:
 
 def _stop_with_parent(scratch: Path) -> None:
     """Stdin closes when the parent cancels or dies."""
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    platform.wait_for_stdin_to_close()
+    signal.raise_signal(signal.SIGTERM)
     # Native code, while it quantizes or downloads, does not run Python's signal handlers.
     time.sleep(_GRACE_SECONDS)
     shutil.rmtree(scratch, ignore_errors=True)

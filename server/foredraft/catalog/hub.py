@@ -1,7 +1,9 @@
 """A repository on the Hugging Face Hub."""
 
 import errno
+import hashlib
 import logging
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -10,15 +12,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from filelock import FileLock
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+)
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
+from foredraft.catalog.atomic import publish
+from foredraft.catalog.checkpoint import is_gguf
 from foredraft.catalog.progress import OnProgress, Progress
+from foredraft.catalog.receipts import changing_receipt
 from foredraft.catalog.store import Store
 from foredraft.contracts.errors import DownloadError, ModelLoadError
 from foredraft.contracts.gguf_header import read_header
 
 _LISTING_SECONDS = 30
 _ABANDONED_SECONDS = 600
+_WEIGHTS = (".gguf", ".safetensors")
 
 
 class UnavailableError(DownloadError):
@@ -54,13 +70,26 @@ class Repository:
         files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         return cls(name, info.sha or "main", files, store, on_progress)
 
+    @property
+    def _snapshot(self) -> Path:
+        return self.store.repo_folder(self.name) / "snapshots" / self.revision
+
     def download(self, names: list[str]) -> list[Path]:
         folder = self.store.repo_folder(self.name)
         _remove_abandoned(folder / "blobs")
-        snapshot = folder / "snapshots" / self.revision
-        missing = sum(self.files[name] for name in names if not (snapshot / name).is_file())
-        require_space(self.store.hub_cache, missing, self.name)
-        return [self._download(name) for name in names]
+        snapshot = self._snapshot
+        missing = [name for name in names if not (snapshot / name).is_file()]
+        begun = sum(path.stat().st_size for path in (folder / "blobs").glob("*.partial"))
+        require_space(
+            self.store.hub_cache, sum(map(self.files.__getitem__, missing)) - begun, self.name
+        )
+        with changing_receipt(self.store.receipt_path(snapshot)) as receipt:
+            receipt.published = {name: size for name, size in self.files.items() if is_gguf(name)}
+        for name in missing:
+            path = self._download(name)
+            with changing_receipt(self.store.receipt_path(snapshot)) as receipt:
+                receipt.downloaded[name] = path.stat().st_mtime_ns
+        return [snapshot / name for name in names]
 
     def download_gguf(self, names: list[str]) -> Path:
         paths = self.download(names)
@@ -74,15 +103,61 @@ class Repository:
         return paths[0]
 
     def _download(self, name: str) -> Path:
+        bar = _bar_class(name, self.files[name], self.on_progress)
         with _explained(f"{self.name}:{name}"):
+            # Larger files are served only through Xet.
+            if (
+                name.lower().endswith(_WEIGHTS)
+                and self.files[name] <= constants.MAX_HTTP_DOWNLOAD_SIZE
+            ):
+                self._download_blob(name, bar)
             path = hf_hub_download(
                 self.name,
                 name,
                 revision=self.revision,
                 cache_dir=self.store.hub_cache,
-                tqdm_class=_bar_class(name, self.files[name], self.on_progress),
+                tqdm_class=bar,
             )
         return Path(path)
+
+    def _download_blob(self, name: str, bar: Any) -> None:
+        """Goes on from where a cut download stopped, which `hf_hub_download` does not.
+
+        That then finds the blob in the cache, and only links to it.
+        """
+        url = hf_hub_url(self.name, name, revision=self.revision)
+        about = get_hf_file_metadata(url)
+        if not re.fullmatch(r"\w+", etag := about.etag or ""):
+            return
+        blob = self.store.repo_folder(self.name) / "blobs" / etag
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        partial = blob.with_suffix(".partial")
+        with FileLock(self.store.receipt_path(self._snapshot).with_name(f"{etag}.lock")):
+            if blob.exists():
+                return
+            with partial.open("ab") as file:
+                if about.size is not None and file.tell() > about.size:
+                    file.seek(file.truncate(0))
+                begun = file.tell()
+                http_get(
+                    url,
+                    file,
+                    resume_size=begun,
+                    headers=build_hf_headers(),
+                    expected_size=about.size,
+                    displayed_filename=name,
+                    tqdm_class=bar,
+                )
+            # A power cut can leave a file longer than what was written to it.
+            if begun and len(etag) == 64 and _sha256(partial) != etag:
+                partial.unlink()
+                raise ValueError("its first part was damaged, and is discarded. Pull it again.")
+            publish(partial, blob)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _bar_class(name: str, size: int, on_progress: OnProgress) -> Any:

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from foredraft.catalog.faults import KeyFault, validated
-from foredraft.catalog.speculation_spelling import VLLM_KEYS, read_speculation
+from foredraft.catalog.spellings.layers import Layer
+from foredraft.catalog.spellings.speculation import VLLM_IGNORED, VLLM_KEYS, read_speculation
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 
@@ -30,12 +31,18 @@ def override_speculation(
                     f"{_SECTION}.{key}",
                     "a request cannot name a path or a device. Set it in the recipe.",
                 )
+            if key in VLLM_IGNORED and value is not None:
+                raise KeyFault(f"{_SECTION}.{key}", "is vLLM's, and has no meaning here.")
+        asked = Layer.of({_SECTION: fields})
         # A bound that the request moves takes the recipe's other bound along.
         least, most = fields.get("draft_min"), fields.get("draft_max")
         if least is None and isinstance(most, int) and most >= 0:
             fields["draft_min"] = min(base.draft_min, most)
         if most is None and isinstance(least, int):
             fields["draft_max"] = max(base.draft_max, least)
+        own = {name: config.model_dump(exclude_none=True) for name, config in base.drafters.items()}
+        merged = Layer.of({_SECTION: {"drafters": own}}).under(asked).document()[_SECTION]
+        fields["drafters"] = merged.get("drafters")
         return validated(SpeculativeConfig, {**dict(base), **fields}, _SECTION)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from foredraft.catalog.faults import KeyFault
 from foredraft.catalog.recipe_file import parse_document, read_bytes
 from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_template_text
+from foredraft.catalog.spellings.layers import Layer
 from foredraft.contracts.errors import RecipeError
 
 
@@ -39,6 +40,16 @@ def load_recipe(path: Path, origin: Origin = "argument") -> Entry:
     with faults_of(path):
         entry = with_template_text(read_recipe(document, path.absolute().parent, path.stem))
     return replace(entry, origin=origin, path=path.absolute())
+
+
+def with_flags(entry: Entry, flags: Layer) -> Entry:
+    """The recipe under the command line's flags."""
+    if flags == Layer():
+        return entry
+    folder = entry.path.parent if entry.path else Path()
+    with faults_of(entry.id):
+        flagged = with_template_text(read_recipe(entry.document, folder, entry.id, flags))
+    return replace(flagged, origin=entry.origin, path=entry.path)
 
 
 def scan(folders: Sequence[tuple[Origin, Path]]) -> tuple[dict[str, Entry], list[BrokenRecipe]]:

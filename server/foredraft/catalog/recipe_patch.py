@@ -4,9 +4,10 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from foredraft.catalog.llamacpp_args import map_llamacpp_args
 from foredraft.catalog.recipe_reader import Entry, gather_speculation, template_file
-from foredraft.catalog.speculation_spelling import read_speculation
+from foredraft.catalog.spellings.layers import Layer
+from foredraft.catalog.spellings.llamacpp_args import map_llamacpp_args
+from foredraft.catalog.spellings.speculation import read_speculation
 
 _SPECULATION = "speculative_config"
 
@@ -23,12 +24,21 @@ def patched(document: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     options = result.get("recipe_options")
     args = map_llamacpp_args(options.get("llamacpp_args") if isinstance(options, dict) else None)
     # Only a null that stays in the file can cancel one of llamacpp_args' flags.
-    for section, fields in args.sections.items():
-        if isinstance(changed := changes.get(section), dict):
-            for key in fields.keys() & changed.keys():
-                if changed[key] is None:
-                    result[section][key] = None
+    nulls = {key: None for key, value in Layer.of(changes).values.items() if value is None}
+    for key in nulls:
+        if args.without(Layer({key: None})).values != args.values and len(key) == 2:
+            result[key[0]][key[1]] = None
+    if ("checkpoints", "mmproj") in nulls:
+        result.pop("mmproj", None)
     return result
+
+
+def layer_of(changes: Mapping[str, Any]) -> Layer:
+    """The keys that a patch names, in our spelling."""
+    changes = copy.deepcopy(dict(changes))
+    _fold_speculation(changes)
+    given = {key: value for key, value in changes.items() if value is not None or key == "aliases"}
+    return Layer.of(given)
 
 
 def moved(document: dict[str, Any], entry: Entry) -> dict[str, Any]:
@@ -36,8 +46,15 @@ def moved(document: dict[str, Any], entry: Entry) -> dict[str, Any]:
     changes: dict[str, Any] = {"checkpoints": {"main": entry.recipe.checkpoints.main}}
     if draft := entry.recipe.speculative_config.draft_model:
         changes[_SPECULATION] = {"draft_model": draft}
+    if mmproj := entry.recipe.checkpoints.mmproj:
+        changes["checkpoints"]["mmproj"] = mmproj
+    options: dict[str, Any] = {}
     if template := template_file(entry):
-        changes["recipe_options"] = {"chat_template": str(template)}
+        options["chat_template"] = str(template)
+    if adapters := entry.recipe.recipe_options.lora:
+        options["lora"] = [adapter.model_dump() for adapter in adapters]
+    if options:
+        changes["recipe_options"] = options
     return patched({k: v for k, v in document.items() if k != "$schema"}, changes)
 
 

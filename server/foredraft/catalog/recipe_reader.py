@@ -1,23 +1,36 @@
 """Turns a recipe document, in any accepted spelling, into a `Recipe`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from foredraft.catalog import llamacpp_args
-from foredraft.catalog.checkpoint import absolute_path, parse_checkpoint
+from foredraft.catalog.checkpoint import checkpoint_at
 from foredraft.catalog.faults import (
     KeyFault,
     UnknownKey,
     choice_of,
     section_of,
     shown,
+    text_of,
     validated,
 )
 from foredraft.catalog.recipe_file import read_bytes
-from foredraft.catalog.speculation_spelling import merge_agreeing, read_speculation
+from foredraft.catalog.spellings import lemonade
+from foredraft.catalog.spellings.layers import Layer
+from foredraft.catalog.spellings.llamacpp_args import map_llamacpp_args
+from foredraft.catalog.spellings.options import (
+    is_template_file,
+    listed,
+    settle_automatic,
+    settle_options,
+)
+from foredraft.catalog.spellings.speculation import (
+    VLLM_IGNORED,
+    merge_agreeing,
+    place_flag_bounds,
+    read_speculation,
+)
 from foredraft.contracts.recipe import (
-    CacheType,
     ProcessorConfig,
     Recipe,
     RecipeOptions,
@@ -29,40 +42,15 @@ from foredraft.contracts.text import decode_text
 
 Origin = Literal["bundled", "folder", "user", "argument"]
 
-_LEMONADE_KEYS = ("id", "checkpoint", "recipe", "size", "mmproj", "source", "suggested")
-TOP_KEYS = (*Recipe.model_fields, "$schema", "description", *_LEMONADE_KEYS)
+_OWN_KEYS = [name for name, info in Recipe.model_fields.items() if not info.exclude]
+TOP_KEYS = (*_OWN_KEYS, "$schema", "description", *lemonade.TOP_KEYS)
 CHECKPOINT_KEYS = ("main", "draft", "mmproj")
-OPTION_KEYS = (
-    *RecipeOptions.model_fields,
-    "speculative_config",
-    "llamacpp_args",
-    "llamacpp_backend",
-    "llamacpp_device",
-    "merge_args",
-)
+OPTION_KEYS = (*RecipeOptions.model_fields, "speculative_config", *lemonade.OPTION_KEYS)
 _SECTIONS: dict[str, type[RecipeOptions | SamplingConfig | SpeculativeConfig]] = {
     "recipe_options": RecipeOptions,
     "sampling": SamplingConfig,
     "speculative_config": SpeculativeConfig,
 }
-_CHOICES = {
-    "cache_type_k": get_args(CacheType),
-    "cache_type_v": get_args(CacheType),
-    "kernels": ("auto", "stock"),
-}
-# What, besides "auto", leaves the choice to the engine.
-_AUTOMATIC = {
-    "ctx_size": ("0", "-1"),
-    "threads": ("0", "-1"),
-    "gpu_layers": ("-1",),
-    "draft_gpu_layers": ("-1",),
-    "device": ("",),
-    "draft_device": (),
-    "flash_attn": (),
-    "batch_invariant": (),
-    "static_shapes": (),
-}
-_ALL_LAYERS = 999
 _NEED_A_FILE = ("draft-simple", "draft-eagle3", "draft-dflash", "draft-dspark")
 
 
@@ -76,16 +64,23 @@ class Entry:
     warnings: tuple[str, ...] = ()
     description: str = ""
     size_gb: float | None = None
+    # The recipe as it was written.
+    document: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def id(self) -> str:
         return self.recipe.model_name
 
 
-def read_recipe(document: dict[str, Any], folder: Path, default_name: str) -> Entry:
-    """Relative paths start at `folder`. A template file is named, not read. Raises `KeyFault`."""
+def read_recipe(
+    document: dict[str, Any], folder: Path, default_name: str, flags: Layer | None = None
+) -> Entry:
+    """Relative paths start at `folder`. A template file is named, not read. Raises `KeyFault`.
+
+    `flags` are the command line's, which win over the document.
+    """
     try:
-        return _read(document, folder, default_name)
+        return _read(document, folder, default_name, flags or Layer())
     except UnknownKey as fault:
         for section, model in _SECTIONS.items():
             if fault.name in model.model_fields and fault.key.count(".") < 2:
@@ -95,7 +90,7 @@ def read_recipe(document: dict[str, Any], folder: Path, default_name: str) -> En
 
 def template_file(entry: Entry) -> Path | None:
     template = entry.recipe.recipe_options.chat_template
-    return None if template is None or _is_jinja(template) else Path(template)
+    return Path(template) if template and is_template_file(template) else None
 
 
 def with_template_text(entry: Entry) -> Entry:
@@ -105,7 +100,7 @@ def with_template_text(entry: Entry) -> Entry:
     try:
         text = decode_text(read_bytes(path))
     except (KeyFault, ValueError) as fault:
-        problem = f"{path} {fault} Give a Jinja template, or the path of one."
+        problem = f"{path} {fault} Give a Jinja template, the path of one, or chatml."
         raise KeyFault("recipe_options.chat_template", problem) from None
     options = entry.recipe.recipe_options.model_copy(update={"chat_template": text})
     return replace(entry, recipe=entry.recipe.model_copy(update={"recipe_options": options}))
@@ -123,77 +118,115 @@ def gather_speculation(document: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _read(document: dict[str, Any], folder: Path, default_name: str) -> Entry:
+def _read(document: dict[str, Any], folder: Path, default_name: str, flags: Layer) -> Entry:
     top = section_of(document, "", TOP_KEYS)
     if top.get("recipe") is not None:
         choice_of(top["recipe"], "recipe", ("llamacpp",))
+    written = _layers(top, folder)
+    layer = written.under(flags)
+    warnings = [*layer.warnings, *_overruled(written, flags)]
+    fields = layer.document()
+    name, labels = _name(top, default_name), _labels(top.get("labels"))
+    try:
+        _settle_checkpoints(fields["checkpoints"], folder)
+        is_bare = name.lower() == fields["checkpoints"]["main"].lower()
+        settle_options(fields["recipe_options"], folder, labels, is_bare=is_bare)
+        warnings += _settle_speculation(fields["speculative_config"], labels, folder)
+        warnings += _settle_bounds(fields["speculative_config"], layer)
+        fields |= {key: validated(model, fields[key], key) for key, model in _SECTIONS.items()}
+        fields["aliases"] = _aliases(fields.get("aliases"))
+    except KeyFault as fault:
+        raise KeyFault(_source(fault.key, layer), fault.problem) from None
+    fields |= {"model_name": name, "labels": labels, "dropped": layer.dropped}
+    return Entry(
+        validated(Recipe, fields, ""),
+        warnings=tuple(warnings),
+        description=text_of(top.get("description") or "", "description"),
+        size_gb=_size(top),
+        document=document,
+    )
+
+
+def _layers(top: dict[str, Any], folder: Path) -> Layer:
+    """The recipe's own keys over the flags in its llamacpp_args."""
     checkpoints = section_of(top.get("checkpoints"), "checkpoints", CHECKPOINT_KEYS)
     merge_agreeing(checkpoints, {"main": top.get("checkpoint")}, "checkpoint")
+    if top.get("mmproj") and "mmproj" not in checkpoints:
+        checkpoints["mmproj"] = lemonade.projector(top["mmproj"], checkpoints["main"], folder)
+    checkpoints.pop("draft", None)
     options = section_of(top.get("recipe_options"), "recipe_options", OPTION_KEYS)
     if device := options.get("llamacpp_device"):
         merge_agreeing(options, {"device": device}, "recipe_options.llamacpp_device")
-    args = llamacpp_args.map_llamacpp_args(options.get("llamacpp_args"))
-    labels = _labels(top.get("labels"))
-    structured = {
+    speculation = gather_speculation(top)
+    vllm = tuple(
+        f"speculative_config.{key}: ignored, since it has a meaning only in vLLM."
+        for key in VLLM_IGNORED
+        if speculation.pop(key, None) is not None
+    )
+    own = {
+        "checkpoints": checkpoints,
         "recipe_options": {k: v for k, v in options.items() if k in RecipeOptions.model_fields},
         "sampling": _sampling(top.get("sampling")),
-        "speculative_config": gather_speculation(top),
+        "speculative_config": speculation,
     }
-    sections = {name: args.sections[name] | given for name, given in structured.items()}
-    warnings = [*_ignored(top, checkpoints, options), *args.warnings]
-    try:
-        _settle_options(sections["recipe_options"], folder)
-        warnings += _settle_speculation(sections["speculative_config"], labels, folder)
-        parts = {name: validated(_SECTIONS[name], sections[name], name) for name in sections}
-    except KeyFault as fault:
-        section, _, key = fault.key.partition(".")
-        if fault.key in args.flags and key not in structured[section]:
-            raise KeyFault(
-                f"{llamacpp_args.WHERE} {args.flags[fault.key]}", fault.problem
-            ) from None
-        raise
-    main = _checkpoint(checkpoints["main"], "checkpoints.main", folder)
-    fields: dict[str, Any] = {"model_name": _name(top, default_name), "checkpoints": {"main": main}}
-    fields["aliases"] = top.get("aliases")
-    recipe = validated(Recipe, {**fields, "labels": labels, **parts}, "")
-    description = _text(top.get("description") or "", "description")
-    return Entry(recipe, warnings=tuple(warnings), description=description, size_gb=_size(top))
+    if "aliases" in top:
+        own["aliases"] = top["aliases"]
+    args = map_llamacpp_args(options.get("llamacpp_args"))
+    return lemonade.ignored(top, options).under(args).under(replace(Layer.of(own), warnings=vllm))
 
 
-def _ignored(
-    top: dict[str, Any], checkpoints: dict[str, Any], options: dict[str, Any]
-) -> list[str]:
-    reasons = (
-        (top, "mmproj", "only text is served"),
-        (top, "source", "downloads come from Hugging Face"),
-        (checkpoints, "checkpoints.mmproj", "only text is served"),
-        (options, "recipe_options.llamacpp_backend", "the back end is chosen at install time"),
-        (options, "recipe_options.merge_args", "there are no global flags to merge"),
-    )
+def _overruled(written: Layer, flags: Layer) -> list[str]:
     return [
-        f"{key}: ignored, since {reason}."
-        for section, key, reason in reasons
-        if section.get(key.rpartition(".")[2])
+        f"{'.'.join(key)}: {flags.sources[key]} on the command line replaces the recipe's value."
+        for key, value in flags.values.items()
+        if written.values.get(key) not in (None, value)
     ]
 
 
-def _settle_options(options: dict[str, Any], folder: Path) -> None:
-    _settle_automatic(options)
-    for key, choices in _CHOICES.items():
-        if options.get(key) is not None:
-            options[key] = choice_of(options[key], f"recipe_options.{key}", choices)
-    template = options.get("chat_template")
-    if isinstance(template, str) and not _is_jinja(template):
-        if not template.isprintable():
-            raise KeyFault("recipe_options.chat_template", "is neither Jinja nor a path.")
-        options["chat_template"] = str(absolute_path(template, folder)) if template else None
+def _source(dotted_key: str, layer: Layer) -> str:
+    """The flag that set a key, or else the key."""
+    key = tuple(dotted_key.split("."))
+    for flagged, flag in layer.sources.items():
+        # A drafter's flag may have moved to another drafter, or to the shared settings.
+        moved = len(flagged) == 4 and (flagged[0], flagged[-1]) == (key[0], key[-1])
+        if key[: len(flagged)] == flagged or (moved and key not in layer.values):
+            return flag
+    return dotted_key
+
+
+def _settle_checkpoints(checkpoints: dict[str, Any], folder: Path) -> None:
+    checkpoints["main"] = _main(checkpoints["main"], folder)
+    mmproj = checkpoints.get("mmproj")
+    checkpoints["mmproj"] = checkpoint_at(mmproj, "checkpoints.mmproj", folder) if mmproj else None
+
+
+def _main(value: object, folder: Path) -> str:
+    if value is None:
+        advice = 'Add "checkpoints": {"main": "org/repo:Q4_0"}.'
+        raise KeyFault("checkpoints.main", f"is missing. {advice}")
+    return checkpoint_at(value, "checkpoints.main", folder)
+
+
+def _settle_bounds(fields: dict[str, Any], layer: Layer) -> list[str]:
+    flagged = [key for key in layer.sources if key[0] == "speculative_config"]
+    warnings = place_flag_bounds(fields, [(key[2], key[3]) for key in flagged if len(key) == 4])
+    # llama-server's n-gram drafters may draft more than our default, and its users rely on that.
+    names = {key[-1] for key in flagged}
+    for settings in (fields, *fields["drafters"].values()):
+        if "draft_max" not in settings | fields:
+            least, length = settings.get("draft_min"), settings.get("ngram_size_m")
+            if "draft_min" in names and isinstance(least, int) and least > 32:
+                settings["draft_max"] = max(least, 64)
+            elif "ngram_size_m" in names and isinstance(length, int) and 32 < length <= 1024:
+                settings["draft_max"] = length
+    return warnings
 
 
 def _settle_speculation(fields: dict[str, Any], labels: list[str], folder: Path) -> list[str]:
-    _settle_automatic(fields)
+    settle_automatic(fields)
     draft = fields.get("draft_model")
     if draft is not None:
-        fields["draft_model"] = _checkpoint(draft, "speculative_config.draft_model", folder)
+        fields["draft_model"] = checkpoint_at(draft, "speculative_config.draft_model", folder)
     if fields.get("spec_type") is not None:
         chosen = fields["spec_type"]
         for drafter in _NEED_A_FILE:
@@ -211,17 +244,6 @@ def _settle_speculation(fields: dict[str, Any], labels: list[str], folder: Path)
     return []
 
 
-def _settle_automatic(fields: dict[str, Any]) -> None:
-    for key in fields.keys() & _AUTOMATIC.keys():
-        word = str(fields[key]).strip().lower()
-        if word == "auto" or word in _AUTOMATIC[key]:
-            fields[key] = None
-        elif word == "all" and key.endswith("gpu_layers"):
-            fields[key] = _ALL_LAYERS
-        elif isinstance(fields[key], str):
-            fields[key] = fields[key].strip()
-
-
 def _sampling(value: object) -> dict[str, Any]:
     sampling = section_of(value, "sampling", SamplingConfig.model_fields)
     section_of(sampling.get("watermark"), "sampling.watermark", WatermarkConfig.model_fields)
@@ -233,7 +255,17 @@ def _sampling(value: object) -> dict[str, Any]:
 
 def _name(top: dict[str, Any], default: str) -> str:
     key = "id" if top.get("model_name") is None else "model_name"
-    name = default if top.get(key) is None else _text(top[key], key)
+    return _checked_id(default if top.get(key) is None else text_of(top[key], key), key)
+
+
+def _aliases(value: object) -> list[str]:
+    names = listed(value) if isinstance(value, str) else value or []
+    if not isinstance(names, list):
+        raise KeyFault("aliases", f"is {shown(value)}, but should be a list of names.")
+    return list(dict.fromkeys(_checked_id(text_of(name, "aliases"), "aliases") for name in names))
+
+
+def _checked_id(name: str, key: str) -> str:
     if not name or len(name) > 200 or not name.isprintable():
         raise KeyFault(key, f"is {shown(name)}, but should be 1 to 200 printable characters.")
     if name == "default":
@@ -245,16 +277,7 @@ def _labels(value: object) -> list[str]:
     if value is None:
         return []
     labels = value if isinstance(value, list) else [value]
-    return [_text(label, "labels").lower() for label in labels]
-
-
-def _checkpoint(value: object, key: str, folder: Path) -> str:
-    if value is None:
-        raise KeyFault(key, 'is missing. Add "checkpoints": {"main": "org/repo:Q4_0"}.')
-    try:
-        return str(parse_checkpoint(_text(value, key), folder))
-    except ValueError as error:
-        raise KeyFault(key, str(error)) from None
+    return [text_of(label, "labels").lower() for label in labels]
 
 
 def _size(top: dict[str, Any]) -> float | None:
@@ -265,13 +288,3 @@ def _size(top: dict[str, Any]) -> float | None:
     except (TypeError, ValueError, OverflowError):
         pass
     raise KeyFault("size", f"is {shown(size)}, but should be a number of gigabytes.")
-
-
-def _text(value: object, key: str) -> str:
-    if not isinstance(value, str):
-        raise KeyFault(key, f"is {shown(value)}, but should be text in double quotes.")
-    return value.strip()
-
-
-def _is_jinja(template: str) -> bool:
-    return "{{" in template or "{%" in template

@@ -3,7 +3,8 @@
 import json
 from typing import Any, get_args
 
-from foredraft.catalog.speculation_spelling import VLLM_KEYS, VLLM_METHODS
+from foredraft.catalog.spellings import lemonade
+from foredraft.catalog.spellings.speculation import VLLM_IGNORED, VLLM_KEYS, VLLM_METHODS
 from foredraft.contracts.recipe import Recipe, SpecType
 
 
@@ -13,13 +14,15 @@ def recipe_schema() -> dict[str, Any]:
     parts = schema["$defs"]
     _widen_options(parts["RecipeOptions"]["properties"])
     _widen_speculation(parts["SpeculativeConfig"]["properties"])
+    for key in ("max_tokens", "reasoning_budget"):
+        parts["SamplingConfig"]["properties"][key]["anyOf"].append({"const": -1})
     del schema["required"], parts["Checkpoints"]["required"]
     parts["Checkpoints"]["properties"] |= {
         "draft": _text("The same as speculative_config.draft_model."),
     }
     for section in ("recipe_options", "sampling", "speculative_config"):
         del schema["properties"][section]["default"]
-    schema["properties"] |= {
+    schema["properties"] |= _ignored(lemonade.TOP_KEYS, "Lemonade") | {
         "$schema": _text("Where an editor finds this schema."),
         "id": _text("The same as model_name."),
         "checkpoint": _text("The same as checkpoints.main."),
@@ -27,8 +30,6 @@ def recipe_schema() -> dict[str, Any]:
         "recipe": {"const": "llamacpp", "description": "Lemonade's name for the engine."},
         "size": {"type": "number", "minimum": 0, "description": "The download, in gigabytes."},
         "mmproj": _text("Lemonade's spelling of checkpoints.mmproj: a file beside the model."),
-        "source": _text("Lemonade's model hub. Ignored: downloads come from Hugging Face."),
-        "suggested": {"type": "boolean", "description": "Lemonade's listing hint. Ignored."},
     }
     schema["anyOf"] = [
         {"required": ["checkpoint"]},
@@ -42,25 +43,32 @@ def recipe_schema() -> dict[str, Any]:
 
 
 def _widen_options(options: dict[str, Any]) -> None:
-    for key in ("ctx_size", "threads"):
+    options |= _ignored(lemonade.OPTION_KEYS, "Lemonade")
+    for key in ("tensor_overrides", "tensor_split", "rpc_servers"):
+        options[key]["type"] = ["array", "string"]
+    for key in ("ctx_size", "threads", "idle_unload_seconds"):
+        options[key]["anyOf"][0].pop("exclusiveMinimum", None)
         options[key]["anyOf"][0]["minimum"] = -1
     for key in ("ctx_size", "threads", "flash_attn", "batch_invariant", "static_shapes"):
         options[key]["anyOf"].append({"const": "auto"})
     options["gpu_layers"]["anyOf"].append({"enum": ["auto", "all"]})
     options["speculative_config"] = {"$ref": "#/$defs/SpeculativeConfig"}
     options["llamacpp_args"] = _text("llama-server's flags. The structured fields win over them.")
-    options["llamacpp_backend"] = _text("Ignored: the back end is chosen at install time.")
     options["llamacpp_device"] = _text("The same as device.")
-    options["merge_args"] = {"type": "boolean", "description": "Lemonade's. Ignored."}
 
 
 def _widen_speculation(fields: dict[str, Any]) -> None:
     fields["draft_gpu_layers"]["anyOf"].append({"enum": ["auto", "all"]})
+    fields |= _ignored(VLLM_IGNORED, "vLLM")
     for key, ours in VLLM_KEYS.items():
         kind = {name: value for name, value in fields[ours].items() if name != "default"}
         fields[key] = kind | {"description": f"vLLM's spelling of {ours}."}
     methods = {"enum": [*VLLM_METHODS, *get_args(SpecType)]}
     fields["method"]["anyOf"] = [methods, {"type": "string", "pattern": "_mtp$"}]
+
+
+def _ignored(keys: tuple[str, ...], tool: str) -> dict[str, Any]:
+    return {key: {"description": f"{tool}'s. Ignored."} for key in keys}
 
 
 def _text(description: str) -> dict[str, str]:

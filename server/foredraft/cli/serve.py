@@ -49,7 +49,7 @@ def serve(
         _ACCESS, None, False, "Serve /metrics without the key.", "--open-metrics",
     )] = None,
     max_loaded_models: Annotated[int | None, _option(
-        _LIMITS, "N", "2", "Past this, the least recently used idle model is unloaded.",
+        _LIMITS, "N", "2", "For each of chat, embedding and reranking. Past it, one is unloaded.",
     )] = None,
     max_queue: Annotated[int | None, _option(
         _LIMITS, "N", "128", "Requests that one model holds, running or waiting.",
@@ -58,7 +58,7 @@ def serve(
         _LIMITS, "MIB", "16", "The largest request body.",
     )] = None,
     hang_timeout: Annotated[float | None, _option(
-        _LIMITS, "SECONDS", "300", "A model whose step takes longer is restarted.",
+        _LIMITS, "SECONDS", "300", "A model that makes no progress for this long is restarted.",
     )] = None,
     load_timeout: Annotated[float | None, _option(
         _LIMITS, "SECONDS", "1800", "A load that takes longer fails.",
@@ -68,6 +68,9 @@ def serve(
     )] = None,
     drain_timeout: Annotated[float | None, _option(
         _LIMITS, "SECONDS", "30", "How long requests may go on after SIGTERM.",
+    )] = None,
+    flush_timeout: Annotated[float | None, _option(
+        _LIMITS, "SECONDS", "60", "How long an unloading model may write its disk cache.",
     )] = None,
     heartbeat_interval: Annotated[float | None, _option(
         _LIMITS, "SECONDS", "10", "The longest silence in a stream.",

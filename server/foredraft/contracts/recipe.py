@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 SpecType = Literal[
     "auto",
@@ -138,7 +139,7 @@ class SpeculativeConfig(Section):
         return self
 
 
-class LoraAdapter(Section):
+class LoraConfig(Section):
     """A LoRA adapter, applied to every request."""
 
     path: str
@@ -176,7 +177,7 @@ class RecipeOptions(Section):
     """Whether the weights are mapped from the file, or read into memory."""
     mlock: bool = False
     """Keeps the weights from being swapped out."""
-    lora: tuple[LoraAdapter, ...] = Field((), max_length=64)
+    lora: tuple[LoraConfig, ...] = Field((), max_length=64)
     """LoRA adapters."""
     rope_scaling: RopeScaling | None = None
     """How RoPE stretches the context. Absent, like each RoPE and YaRN setting: the GGUF's."""
@@ -194,6 +195,9 @@ class RecipeOptions(Section):
     """YaRN's low correction dimension."""
     yarn_beta_slow: float | None = Field(None, gt=0)
     """YaRN's high correction dimension."""
+    mmproj_auto: bool = False
+    """Uses the projector published beside the model. Absent: on for the label vision, or for a
+    checkpoint that has no recipe."""
     task: Task = "generate"
     """Whether the model writes text, embeds or reranks. Absent: as its labels or its GGUF say."""
     pooling: Pooling | None = None
@@ -217,7 +221,7 @@ class RecipeOptions(Section):
     idle_unload_seconds: float | None = Field(None, gt=0, le=_INT32)
     """The model is unloaded after this long without a request. Absent or -1: never."""
     chat_template: str | None = None
-    """A Jinja template, or the path of a .jinja file, to use in place of the GGUF's."""
+    """A Jinja template, the path of a .jinja file, or chatml, to use in place of the GGUF's."""
     chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as enable_thinking."""
     kernels: Literal["auto", "stock"] = "auto"
@@ -318,3 +322,5 @@ class Recipe(Section):
     recipe_options: RecipeOptions = RecipeOptions()
     sampling: SamplingConfig = SamplingConfig()
     speculative_config: SpeculativeConfig = SpeculativeConfig()
+    dropped: SkipJsonSchema[tuple[str, ...]] = Field((), exclude=True)
+    """A sentence for each setting that was left out, and would change the answer or placement."""

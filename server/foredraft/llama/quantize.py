@@ -9,6 +9,7 @@ from pathlib import Path
 
 import llama_cpp
 
+from foredraft import platform
 from foredraft.contracts.errors import DownloadError
 from foredraft.llama import library
 
@@ -43,8 +44,7 @@ def quantize(
     kind = "ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{kind}")
     params.max_buf_size = _BUFFER_BYTES
-    if hasattr(os, "sched_getaffinity"):
-        params.nthread = len(os.sched_getaffinity(0))
+    params.nthread = platform.usable_cores()
     log, counter = logging.getLogger("foredraft.llama"), _TensorCounter(on_tensor)
     level = log.level
     log.setLevel(logging.DEBUG)

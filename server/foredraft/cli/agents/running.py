@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 from urllib.parse import urlsplit
 
+from foredraft import platform
 from foredraft.cli.agents.settings import Settings, SettingsFile
 from foredraft.contracts.errors import ForedraftError
 
@@ -67,8 +68,7 @@ def _leaving_signals_to(agent: subprocess.Popen[bytes]) -> Iterator[None]:
         if number != signal.SIGINT:
             agent.send_signal(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    before = {number: signal.signal(number, pass_on) for number in numbers}
+    before = {number: signal.signal(number, pass_on) for number in platform.TERMINAL_SIGNALS}
     try:
         yield
     finally:

@@ -1,10 +1,11 @@
 """Reads a speculative_config, in our spelling or vLLM's, into our keys and values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
 from foredraft.catalog.faults import KeyFault, choice_of, dotted, section_of, shown
-from foredraft.contracts.recipe import Schedule, SpecType, SpeculativeConfig
+from foredraft.catalog.spellings.llamacpp_flags import MODEL_DRAFTERS
+from foredraft.contracts.recipe import DrafterConfig, Schedule, SpecType, SpeculativeConfig
 
 VLLM_KEYS = {
     "method": "spec_type",
@@ -15,6 +16,7 @@ VLLM_KEYS = {
 }
 VLLM_METHODS = {
     "ngram": "ngram-simple",
+    "ngram_gpu": "ngram-simple",
     "draft_model": "draft-simple",
     "mtp": "draft-mtp",
     "eagle3": "draft-eagle3",
@@ -22,7 +24,20 @@ VLLM_METHODS = {
     "dspark": "draft-dspark",
     "medusa": "draft-medusa",
 }
-KEYS = (*SpeculativeConfig.model_fields, *VLLM_KEYS)
+# They tune vLLM's own machinery, and a draft decides no token, so none changes the answer.
+VLLM_IGNORED = (
+    "attention_backend", "code_revision", "disable_by_batch_size", "disable_logprobs",
+    "disable_padded_drafter_batch", "draft_load_config", "draft_sample_method",
+    "draft_tensor_parallel_size", "enforce_eager", "max_model_len", "moe_backend",
+    "parallel_drafting", "quantization", "rejection_sample_method", "revision",
+    "speculative_token_tree", "suffix_decoding_max_cached_requests",
+    "suffix_decoding_max_spec_factor", "suffix_decoding_max_tree_depth",
+    "suffix_decoding_min_token_prob", "synthetic_acceptance_length", "synthetic_acceptance_rate",
+    "synthetic_acceptance_rates", "tensor_parallel_size", "use_local_argmax_reduction",
+    "acceptance_method", "disable_log_stats", "disable_mqa_scorer", "posterior_alpha",
+    "posterior_threshold",
+)  # fmt: skip
+KEYS = (*SpeculativeConfig.model_fields, *VLLM_KEYS, *VLLM_IGNORED)
 
 
 def read_speculation(value: object, where: str) -> dict[str, Any]:
@@ -53,6 +68,35 @@ def merge_agreeing(fields: dict[str, Any], more: Mapping[str, Any], where: str) 
             )
 
 
+def drafters_named(names: Iterable[object], where: str) -> list[str]:
+    return list(dict.fromkeys(_drafter(name, where) for name in names))
+
+
+def place_flag_bounds(fields: dict[str, Any], flagged: Iterable[tuple[str, str]]) -> list[str]:
+    """Settles the (drafter, key) pairs that flags set, once `spec_type` is known. Gives warnings.
+
+    A lone drafter's become the shared settings, which is where a user looks for them.
+    """
+    drafters = fields.get("drafters") or {}
+    chosen = fields.get("spec_type") or "auto"
+    chosen = [chosen] if isinstance(chosen, str) else chosen
+    runnable = get_args(SpecType) if "auto" in chosen else chosen
+    warnings = []
+    for owner, key in flagged:
+        value, names = drafters[owner].pop(key), [owner]
+        if owner == MODEL_DRAFTERS:
+            names = [name for name in runnable if name.startswith("draft-")]
+        if not names:
+            warnings.append(f"The {key} flag of draft models is ignored, since none is chosen.")
+        for name in names:
+            drafters[name] = drafters.get(name) or {}
+            settings = fields if chosen == [name] else drafters[name]
+            if settings is fields or key not in settings:
+                settings[key] = value
+    fields["drafters"] = {name: own for name, own in drafters.items() if own}
+    return warnings
+
+
 def _check_lookup_range(least: object, most: object, where: str) -> None:
     if most is None or not isinstance(least, int):
         return
@@ -68,6 +112,8 @@ def _value(name: str, value: Any, where: str) -> Any:
         return None
     if name == "spec_type":
         return _spec_type(value, where)
+    if name == "drafters":
+        return _own_settings(value, where)
     if name == "schedule":
         return choice_of(value, where, get_args(Schedule))
     if name in ("draft_model", "draft_device") and isinstance(value, str):
@@ -75,9 +121,21 @@ def _value(name: str, value: Any, where: str) -> Any:
     return value
 
 
+def _own_settings(value: object, where: str) -> dict[str, dict[str, Any] | None]:
+    """A null stays, since a patch removes a drafter's settings with it."""
+    if not isinstance(value, Mapping):
+        raise KeyFault(where, f"is {shown(value)}, but should be an object: {{...}}.")
+    return {
+        _drafter(name, where): None
+        if own is None
+        else section_of(own, dotted(where, name), DrafterConfig.model_fields)
+        for name, own in value.items()
+    }
+
+
 def _spec_type(value: object, where: str) -> str | list[str]:
     if isinstance(value, list | tuple):
-        return list(dict.fromkeys(_drafter(item, where) for item in value))
+        return drafters_named(value, where)
     if isinstance(value, str) and "," in value:
         return _spec_type(value.split(","), where)
     return _drafter(value, where)

@@ -1,0 +1,123 @@
+"""The files that a recipe runs from: finds them, fetches them, and makes the `ModelSpec`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from foredraft.catalog.checkpoint import HubCheckpoint, parse_checkpoint
+from foredraft.catalog.companions import HEADS, PROJECTOR
+from foredraft.catalog.fetch import fetch_in_child
+from foredraft.catalog.gguf_defaults import defaults_of
+from foredraft.catalog.progress import OnProgress
+from foredraft.catalog.store import Store
+from foredraft.contracts.errors import DownloadError, UnknownModelError
+from foredraft.contracts.gguf_header import read_model_header
+from foredraft.contracts.model import LoraAdapter, ModelSpec
+from foredraft.contracts.recipe import Recipe
+
+_WITHOUT = {"draft": "speculation runs without it", "projector": "images are refused"}
+
+
+def parsed(checkpoint: str) -> HubCheckpoint | Path:
+    try:
+        return parse_checkpoint(checkpoint)
+    except ValueError as error:
+        raise UnknownModelError(str(error)) from None
+
+
+def named_checkpoints(recipe: Recipe) -> list[str]:
+    """All that the recipe names, whether or not it would load them."""
+    others = (recipe.speculative_config.draft_model, recipe.checkpoints.mmproj)
+    adapters = (adapter.path for adapter in recipe.recipe_options.lora)
+    return [recipe.checkpoints.main, *filter(None, others), *adapters]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    store: Store
+    home: Path
+
+    def locate_checkpoint(self, checkpoint: str) -> Path | None:
+        return self.store.locate(parsed(checkpoint))
+
+    def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None) -> Path:
+        source = parsed(checkpoint)
+        if isinstance(source, HubCheckpoint):
+            source = self.store.locate(source) or fetch_in_child(source, self.store, on_progress)
+        read_model_header(source)
+        return source
+
+    def has_required(self, recipe: Recipe) -> bool:
+        return all(map(self.locate_checkpoint, _required(recipe)))
+
+    def locate(self, recipe: Recipe) -> ModelSpec | None:
+        found = {name: self.locate_checkpoint(name) for name in _required(recipe)}
+        paths = {name: path for name, path in found.items() if path is not None}
+        return self._spec(recipe, paths, {}) if len(paths) == len(found) else None
+
+    def fetch(self, recipe: Recipe, on_progress: OnProgress | None) -> ModelSpec:
+        paths = {name: self.fetch_checkpoint(name, on_progress) for name in _required(recipe)}
+        failures = {}
+        for name in self.optional(recipe, paths[recipe.checkpoints.main]).values():
+            if isinstance(parsed(name), HubCheckpoint) or self.locate_checkpoint(name):
+                try:
+                    self.fetch_checkpoint(name, on_progress)
+                except DownloadError as error:
+                    failures[name] = str(error)
+        return self._spec(recipe, paths, failures)
+
+    def optional(self, recipe: Recipe, main: Path) -> dict[str, str]:
+        """The draft and the projector that the model would use, and can run without."""
+        config, wanted = recipe.speculative_config, {}
+        is_auto = "auto" in config.spec_types
+        if config.draft_model is None:
+            kinds = [kind for kind in HEADS if is_auto or f"draft-{kind}" in config.spec_types]
+            if (head := self.store.companion(main, kinds)) and not defaults_of(main).has_mtp_layers:
+                wanted["draft"] = str(head)
+        elif is_auto and not _insists_on_draft(recipe):
+            wanted["draft"] = config.draft_model
+        looks = recipe.checkpoints.mmproj is None and recipe.recipe_options.mmproj_auto
+        if looks and (projector := self.store.companion(main, [PROJECTOR])):
+            wanted["projector"] = str(projector)
+        return wanted
+
+    def _spec(self, recipe: Recipe, paths: dict[str, Path], failures: dict[str, str]) -> ModelSpec:
+        main = paths[recipe.checkpoints.main]
+        defaults = defaults_of(main)
+        notes = [*recipe.dropped, *defaults.dropped]
+        draft = recipe.speculative_config.draft_model if _insists_on_draft(recipe) else None
+        extras = {
+            "draft": paths.get(draft or ""),
+            "projector": paths.get(recipe.checkpoints.mmproj or ""),
+        }
+        for role, name in self.optional(recipe, main).items():
+            extras[role] = self.locate_checkpoint(name)
+            if extras[role] is None:
+                why = failures.get(name) or _advice(recipe, name)
+                notes.append(f"The {role} {name} is not on disk, so {_WITHOUT[role]}. {why}")
+        return ModelSpec(
+            defaults.under(recipe),
+            main,
+            draft_path=extras["draft"],
+            tuning_folder=self.home / "tuning",
+            mmproj_path=extras["projector"],
+            lora=tuple(LoraAdapter(paths[a.path], a.scale) for a in recipe.recipe_options.lora),
+            notes=tuple(notes),
+            cache_folder=self.home / "kv-cache",
+        )
+
+
+def _advice(recipe: Recipe, checkpoint: str) -> str:
+    if isinstance(parsed(checkpoint), Path):
+        return "Put it back, or take it out of the recipe."
+    return f"Run `foredraft pull {recipe.model_name}`."
+
+
+def _insists_on_draft(recipe: Recipe) -> bool:
+    return any(name.startswith("draft-") for name in recipe.speculative_config.spec_types)
+
+
+def _required(recipe: Recipe) -> list[str]:
+    if _insists_on_draft(recipe):
+        return named_checkpoints(recipe)
+    config = recipe.speculative_config.model_copy(update={"draft_model": None})
+    return named_checkpoints(recipe.model_copy(update={"speculative_config": config}))
