@@ -11,8 +11,8 @@ services:
       FOREDRAFT_ALLOWED_HOSTS: foredraft
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["models:/data"]
-    # Longer than the 30 s that the server gives running requests.
-    stop_grace_period: 40s
+    # Longer than 30 s for running requests and 60 s for the disk cache.
+    stop_grace_period: 100s
     restart: unless-stopped
 
   prometheus:

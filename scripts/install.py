@@ -1,7 +1,7 @@
 """Installs what is missing into .venv. It runs before anything is installed: stdlib only.
 
-llama.cpp takes minutes to compile, and pip's cache cannot tell one build from another. So each
-build is kept in the user's cache folder, under a key made of all that went into it.
+llama.cpp takes minutes to compile, so a prebuilt wheel is tried first. pip's cache cannot tell one
+build from another, so each is kept in the user's cache folder, under a key of its inputs.
 """
 
 import argparse
@@ -11,14 +11,18 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
+import tarfile
 import tempfile
-from pathlib import Path
+from collections import deque
+from pathlib import Path, PurePosixPath
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
-PYTHON = VENV / "bin" / "python"
+BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
+PYTHON = BIN / ("python.exe" if sys.platform == "win32" else "python")
 STATE = VENV / "foredraft-install.json"
 
 # LLAVA_BUILD is mtmd, which reads images. RDMA would tie the wheel to the builder's libibverbs.
@@ -40,6 +44,19 @@ TOOLS = {"cuda": "nvcc", "rocm": "hipconfig", "vulkan": "glslc"}
 TOOLKIT_FOLDERS = ("/usr/local/cuda/bin", "/opt/rocm/bin")
 GPU_VENDORS = ("0x1002", "0x10de", "0x8086")
 
+# The bindings' own wheels. FOREDRAFT_WHEEL_INDEX names a mirror, or is "none" to always compile.
+WHEEL_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
+# The index's folder for each back end, and the CUDA versions that have one.
+PREBUILT = {
+    "cpu": "cpu",
+    "metal": "metal",
+    "vulkan": "vulkan",
+    "rocm": "hip-radeon" if sys.platform == "win32" else "rocm72",
+}
+PREBUILT_CUDA = ((11, 8), (12, 1), (12, 2), (12, 3), (12, 4), (12, 5), (13, 0), (13, 2))
+# How Ninja and make report their progress.
+BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\]|\[ *(\d+)%\]")
+
 
 def say(message: str) -> None:
     print(f"foredraft: {message}", file=sys.stderr, flush=True)
@@ -57,6 +74,10 @@ def backends_for_devices(root: Path = Path("/")) -> list[str]:
     """The back ends that could drive a GPU of this machine, best first."""
     if sys.platform == "darwin":
         return ["metal"] if platform.machine() == "arm64" else []
+    if sys.platform == "win32":
+        system = Path(os.environ.get("SYSTEMROOT", ""), "System32")
+        drivers = {"cuda": "nvcuda.dll", "vulkan": "vulkan-1.dll"}
+        return [backend for backend, driver in drivers.items() if (system / driver).exists()]
     found = []
     # WSL shows an NVIDIA card through its driver library, not through a device file.
     if any(root.glob("dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
@@ -94,7 +115,7 @@ def cpu_features() -> str:
 
 
 def requirement() -> str:
-    pinned = re.search(r'"(llama-cpp-python==[^"]+)"', (ROOT / "pyproject.toml").read_text())
+    pinned = re.search(r'"(llama-cpp-python==[^"]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
     assert pinned is not None
     return pinned[1]
 
@@ -107,12 +128,41 @@ def build_key(backend: str) -> str:
 
 def wheel_cache() -> Path:
     default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    if sys.platform == "win32":
+        default = os.environ.get("LOCALAPPDATA", default)
     return Path(os.environ.get("XDG_CACHE_HOME") or default).expanduser() / "foredraft" / "wheels"
 
 
-def pip(*arguments: str, **variables: str) -> None:
-    command = [str(PYTHON), "-m", "pip", "--disable-pip-version-check", *arguments]
-    subprocess.run(command, check=True, cwd=ROOT, env={**os.environ, **variables})
+def pip_command(*arguments: str) -> list[str]:
+    return [str(PYTHON), "-m", "pip", "--disable-pip-version-check", *arguments]
+
+
+def pip(*arguments: str) -> None:
+    subprocess.run(pip_command(*arguments), check=True, cwd=ROOT)
+
+
+def pip_with_progress(*arguments: str, **variables: str) -> None:
+    """Shows how far the compiler is, and pip's own output only if it fails."""
+    command, shown = pip_command(*arguments, "--verbose"), 0
+    tail: deque[str] = deque(maxlen=60)
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env={**os.environ, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    ) as process:
+        for line in process.stdout or ():
+            tail.append(line)
+            if step := BUILD_STEP.match(line.strip()):
+                percent = int(step[3] or 100 * int(step[1]) // int(step[2]))
+                if percent // 5 > shown // 5:
+                    shown = percent
+                    say(f"compiling llama.cpp: {percent}%")
+    if process.returncode:
+        sys.stderr.writelines(tail)
+        raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def llama_wheel(backend: str) -> Path:
@@ -123,7 +173,7 @@ def llama_wheel(backend: str) -> Path:
         say(f"compiling llama.cpp for {backend}. This happens once, and takes several minutes.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            pip(
+            pip_with_progress(
                 *("wheel", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python"),
                 *("--wheel-dir", scratch, requirement()),
                 CMAKE_ARGS=cmake_args(backend),
@@ -132,6 +182,83 @@ def llama_wheel(backend: str) -> Path:
             built = next(Path(scratch).glob("*.whl"))
             built.replace(folder / built.name)
     return next(folder.glob("*.whl"))
+
+
+def cuda_version() -> tuple[int, ...]:
+    """The toolkit's, whose libraries a wheel needs, or else the newest that the driver runs."""
+    for tool, *arguments in (("nvcc", "--version"), ("nvidia-smi",)):
+        if program := shutil.which(tool, path=tool_path()):
+            said = subprocess.run([program, *arguments], capture_output=True, errors="replace")
+            if found := re.search(r"(?:release|CUDA Version:) (\d+)\.(\d+)", said.stdout):
+                return tuple(map(int, found.groups()))
+    return ()
+
+
+def prebuilt_folder(backend: str) -> str | None:
+    if backend == "cuda":
+        have = cuda_version()
+        fitting = [each for each in PREBUILT_CUDA if each[:1] == have[:1] and each <= have]
+        return "cu{}{}".format(*fitting[-1]) if fitting else None
+    # The x86-64 wheels for the CPU and for Vulkan need AVX2, and would crash only at a first pass.
+    features = cpu_features().split()
+    return None if "sse2" in features and "avx2" not in features else PREBUILT.get(backend)
+
+
+def put_in_place(wheel: Path, state: dict[str, str]) -> None:
+    # If the install is interrupted, neither the old build nor the new one is in place.
+    state.pop("llama", None)
+    STATE.write_text(json.dumps(state))
+    pip("install", "--quiet", "--force-reinstall", "--no-deps", str(wheel))
+
+
+def try_prebuilt(backend: str, index: str, state: dict[str, str]) -> bool:
+    """Installs the index's wheel, if it has one that starts on this machine. Says why not."""
+    if (folder := prebuilt_folder(backend)) is None:
+        say(f"no prebuilt llama.cpp for {backend} suits this machine.")
+        return False
+    page = f"{index.rstrip('/')}/{folder}/llama-cpp-python/"
+    say(f"looking for a prebuilt llama.cpp at {page}")
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            pip(
+                *("download", "--no-deps", "--only-binary=:all:", "--retries=1", "--timeout=15"),
+                *("--no-index", "--find-links", page, "--dest", scratch, requirement()),
+            )
+        except subprocess.CalledProcessError:
+            say(f"got no prebuilt {requirement()} for {backend} from there.")
+            return False
+        wheel = next(Path(scratch).glob("*.whl"))
+        put_in_place(wheel, state)
+        pip("install", "--quiet", str(wheel))
+    start = [str(PYTHON), "-c", "import llama_cpp; llama_cpp.llama_backend_init()"]
+    started = subprocess.run(start, capture_output=True, errors="replace")
+    if started.returncode:
+        cause = started.stderr.strip().rpartition("\n")[2] or f"status {started.returncode}"
+        say(f"the prebuilt llama.cpp for {backend} does not start here: {cause}")
+        return False
+    say(f"installed a prebuilt llama.cpp for {backend}. `make install` compiles for this CPU.")
+    return True
+
+
+def install_prebuilt(state: dict[str, str]) -> bool:
+    """False if llama.cpp has to be compiled, or already has been."""
+    index = os.environ.get("FOREDRAFT_WHEEL_INDEX") or WHEEL_INDEX
+    if index == "none" or os.environ.get("CMAKE_ARGS"):
+        return False
+    key = f"prebuilt {requirement()} {state['backend']}"
+    if state.get("llama") == key:
+        return True
+    wanted = [*backends_for_devices(), "cpu"] if state["backend"] == "auto" else [state["backend"]]
+    for backend in wanted:
+        compiled = build_key(backend)
+        if state.get("llama") == compiled or any((wheel_cache() / compiled).glob("*.whl")):
+            return False
+        if try_prebuilt(backend, index, state):
+            state["llama"] = key
+            return True
+        if has_toolkit(backend):
+            return False
+    return False
 
 
 def install_llama(state: dict[str, str]) -> None:
@@ -147,11 +274,31 @@ def install_llama(state: dict[str, str]) -> None:
         backend = state["backend"] = "cpu"
         wheel = llama_wheel(backend)
     say(f"installing llama.cpp for {backend}.")
-    # If the install is interrupted, neither the old build nor the new one is in place.
-    state.pop("llama", None)
-    STATE.write_text(json.dumps(state))
-    pip("install", "--quiet", "--force-reinstall", "--no-deps", str(wheel))
+    put_in_place(wheel, state)
     state["llama"] = build_key(backend)
+
+
+def install_headers() -> None:
+    """The wheel lacks ggml's internal headers, with which a test compares the kernels' own."""
+    kept = wheel_cache() / f"{requirement().replace('==', '-')}-headers"
+    if not kept.is_dir():
+        say("fetching ggml's headers.")
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+            pip(
+                *("download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"),
+                *("--dest", scratch, requirement()),
+            )
+            headers = Path(scratch, "headers")
+            headers.mkdir()
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as source:
+                for member in source:
+                    path = PurePosixPath(member.name)
+                    wanted = path.match("ggml/include/*.h") or path.match("ggml/src/*.h")
+                    if wanted and (file := source.extractfile(member)):
+                        (headers / path.name).write_bytes(file.read())
+            headers.replace(kept)
+    shutil.copytree(kept, VENV / "include" / "ggml", dirs_exist_ok=True)
 
 
 def project_key() -> str:
@@ -184,7 +331,8 @@ def read_state() -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="", help="empty: as last time, or else auto")
-    parser.add_argument("--test-tools", action="store_true")
+    parser.add_argument("--test-tools", action="store_true", help="also compiles llama.cpp")
+    parser.add_argument("--serve", nargs=argparse.REMAINDER, help="then serve, with these flags")
     options = parser.parse_args()
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("foredraft: needs Python 3.11 or later. Name one: make PYTHON=python3.11")
@@ -194,14 +342,25 @@ def main() -> None:
     if state["backend"] not in ("auto", *FLAGS):
         sys.exit(f"foredraft: BACKEND={asked} is not one of auto, {', '.join(FLAGS)}.")
     try:
-        if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
+        if not (PYTHON.exists() and any(BIN.glob("pip*"))):
             subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
-        install_llama(state)
+        # The tests need the RPC back end, which the prebuilt wheels lack.
+        if options.test_tools or not install_prebuilt(state):
+            install_llama(state)
         STATE.write_text(json.dumps(state))
         install_project(state, options.test_tools)
         STATE.write_text(json.dumps(state))
+        if options.test_tools:
+            install_headers()
     except subprocess.CalledProcessError:
         sys.exit("foredraft: the install failed; the cause is above. See docs/install.md.")
+    if options.serve is not None:
+        server = subprocess.Popen(
+            [str(PYTHON), "-m", "foredraft.cli.main", "serve", *options.serve]
+        )
+        # The terminal sends Ctrl-C to the server too, which takes its time to stop.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        sys.exit(server.wait())
 
 
 if __name__ == "__main__":

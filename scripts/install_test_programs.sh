@@ -7,6 +7,12 @@ missing=
 for pair in chromium:chromium prometheus:prometheus promtool:prometheus; do
   command -v "${pair%:*}" >/dev/null || missing="$missing ${pair#*:}"
 done
+# One test compiles the kernels for Arm, and runs them in an emulator.
+if [ "$(uname -m)" = x86_64 ]; then
+  command -v aarch64-linux-gnu-gcc >/dev/null ||
+    missing="$missing gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
+  command -v qemu-aarch64 >/dev/null || missing="$missing qemu-user"
+fi
 [ -n "$missing" ] || exit 0
 
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then

@@ -34,7 +34,7 @@ spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
       # Longer than the server's 30 s drain.
-      terminationGracePeriodSeconds: 40
+      terminationGracePeriodSeconds: 100
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001

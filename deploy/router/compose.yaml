@@ -13,7 +13,7 @@ x-replica: &replica
   volumes:
     - models:/data
   # Longer than the server's 30 s drain.
-  stop_grace_period: 40s
+  stop_grace_period: 100s
   restart: unless-stopped
 
 services:

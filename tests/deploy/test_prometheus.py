@@ -149,8 +149,12 @@ def test_requests_cannot_add_labels(prometheus, server):
         lines = server.http.get("/metrics").text.splitlines()
         return {line.rpartition(" ")[0] for line in lines if not line.startswith("#")}
 
+    def ask_for(name):
+        for route in ("completions", "load", "unload", "pull", name):
+            body = {"model": name, "model_name": name, "prompt": "x"}
+            assert server.http.post(f"/v1/{route}", json=body).status_code == 404
+
+    ask_for("first")
     before = series()
-    for route in ("completions", "load", "unload", "pull"):
-        body = {"model": "made-up", "model_name": "made-up", "prompt": "x"}
-        assert server.http.post(f"/v1/{route}", json=body).status_code == 404
+    ask_for("made-up")
     assert series() == before

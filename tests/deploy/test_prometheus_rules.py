@@ -11,7 +11,25 @@ DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 ALERTS = DEPLOY / "prometheus" / "alerts.yml"
 
 PLAIN, DECODE = "spec_decode_plain_seconds_total", "spec_decode_decode_seconds_total"
+
+
+def failing(code, failures):
+    """Beside ten requests a minute that succeed."""
+    return {
+        f'request_failures_by_code_total,code="{code}"': failures,
+        "request_failures_total": failures,
+        'request_success_total,finished_reason="stop"': "0+10x30",
+    }
+
+
+LOADS = "model_load_failures_total"
 CASES = {
+    "full queue": (failing("overloaded", "0+2x30"), "RequestsAreFailing"),
+    "rare failures": (failing("model_failed", "0+0.4x30"), None),
+    "clients' mistakes": (failing("context_length_exceeded", "0+9x30"), None),
+    "failed reload": ({LOADS: "0x24 1x5"}, "ModelFailsToLoad"),
+    "failed first load": ({LOADS: "_x24 1x6"}, "ModelFailsToLoad"),
+    "load that failed long ago": ({LOADS: "_x4 1x26"}, None),
     "losing": ({PLAIN: "0+24x30", DECODE: "0+30x30"}, "SpeculationIsLosing"),
     "paying": ({PLAIN: "0+60x30", DECODE: "0+30x30"}, None),
     "losing on little work": ({PLAIN: "0+0.5x30", DECODE: "0+1x30"}, None),
@@ -46,7 +64,11 @@ def test_an_alert_fires_only_for_its_trouble(case, tmp_path):
         "eval_time": "30m",
         "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}] if alert else [],
     }
-    given = [{"series": f'foredraft_{n}{{model_name="m"}}', "values": v} for n, v in series.items()]
+    given = []
+    for key, values in series.items():
+        name, comma, label = key.partition(",")
+        selector = f'foredraft_{name}{{model_name="m"{comma}{label}}}'
+        given.append({"series": selector, "values": values})
     test = {"interval": "1m", "input_series": given, "promql_expr_test": [firing]}
     (tmp_path / "test.yml").write_text(yaml.dump({"rule_files": [str(ALERTS)], "tests": [test]}))
     promtool("test", "rules", tmp_path / "test.yml")

@@ -1,0 +1,104 @@
+"""The command doctor."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from foredraft.cli.models import print_columns
+
+Facts = dict[str, Any]
+
+_PARTS = {"images": "images", "rpc": "RPC"}
+
+
+def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Say what was found, which back end and kernels will run, and how to get faster ones."""
+    facts = _gather()
+    facts["advice"] = advise(facts)
+    if as_json:
+        typer.echo(json.dumps(facts, indent=2))
+    else:
+        print_columns(_rows(facts))
+        for sentence in facts["advice"] or ["Nothing here calls for another build."]:
+            typer.echo(f"\n{sentence}")
+    if facts["llama_cpp"] is None:
+        raise typer.Exit(1)
+
+
+def _gather() -> Facts:
+    import platform as machine
+    import shutil
+    from importlib.metadata import version
+
+    import numpy as np
+
+    from foredraft import platform
+    from foredraft.catalog.catalog import default_home
+    from foredraft.contracts.errors import ForedraftError
+    from foredraft.workers.isolation import call_isolated
+
+    build, fault = None, None
+    try:
+        build = call_isolated("started llama.cpp", "foredraft.llama.build_info:build_info")
+    except ForedraftError as error:
+        fault = str(error)
+    simd = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    home = default_home().absolute()
+    existing = next(folder for folder in (home, *home.parents) if folder.exists())
+    return {
+        "foredraft": version("foredraft"),
+        "python": machine.python_version(),
+        "system": f"{machine.system()} {machine.machine()}",
+        "cores": platform.usable_cores(),
+        "has_avx2": bool({"AVX2", "X86_V3"} & {*simd.get("baseline", ()), *simd.get("found", ())}),
+        "free_memory_bytes": platform.available_memory(),
+        "gpu_backend": platform.gpu_backend_hint(),
+        "home": str(home),
+        "free_disk_bytes": shutil.disk_usage(existing).free,
+        "llama_cpp": build,
+        "fault": fault,
+    }
+
+
+def advise(facts: Facts) -> list[str]:
+    build, gpu = facts["llama_cpp"], facts["gpu_backend"]
+    if build is None:
+        return [f"{facts['fault']} Compile llama.cpp for this machine with `make install`."]
+    advice = []
+    if gpu and not build["accelerators"]:
+        advice.append(
+            f"A GPU sits unused, since llama.cpp finds none that it can drive. Check its driver, "
+            f"and run `make install BACKEND={gpu}`."
+        )
+    if facts["has_avx2"] and "AVX2" not in build["cpu_features"]:
+        advice.append(
+            "This CPU has AVX2, and this build of llama.cpp does not use it, so layers and "
+            "experts on the CPU run slowly. `make install` compiles it for this CPU."
+        )
+    if reason := build["kernels_reason"]:
+        advice.append(
+            f"Foredraft's CPU kernels are off ({reason}), so checking drafts on a CPU costs more."
+        )
+    if not build["images"]:
+        advice.append("This build cannot read images. `make install` compiles one that can.")
+    return advice
+
+
+def _rows(facts: Facts) -> list[tuple[str, str]]:
+    rows = [
+        ("Foredraft", f"{facts['foredraft']}, on Python {facts['python']}, {facts['system']}"),
+        ("Machine", f"{facts['cores']} cores, {facts['free_memory_bytes'] / 1e9:.1f} GB free"),
+        ("Home", f"{facts['home']}, {facts['free_disk_bytes'] / 1e9:.1f} GB free"),
+    ]
+    if (build := facts["llama_cpp"]) is None:
+        return [*rows, ("llama.cpp", "does not start")]
+    parts = [f"{'with' if build[key] else 'no'} {name}" for key, name in _PARTS.items()]
+    return [
+        *rows,
+        ("llama.cpp", f"llama-cpp-python {build['version']}, {', '.join(parts)}"),
+        ("Its CPU code", " ".join(build["cpu_features"]) or "no vector instructions"),
+        *(("Device", device) for device in build["devices"]),
+        ("Models run on", ", ".join(build["accelerators"]) or "CPU"),
+        ("CPU kernels", build["kernels"]),
+    ]

@@ -1,0 +1,158 @@
+"""The install script with a real pip and a new environment, against indexes on loopback.
+
+The bindings and the project are stand-ins that say how they were built.
+"""
+
+import functools
+import http.server
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import threading
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from scripts import install
+
+VERSION = install.requirement().partition("==")[2]
+BINDINGS = f"llama_cpp_python-{VERSION}"
+HEADERS = ("include/ggml.h", "src/ggml-impl.h")
+BACKEND = """
+import pathlib, shutil
+def build_wheel(folder, *_, **__):
+    (wheel,) = pathlib.Path().glob("*.whl")
+    print("[1/4] Building C object", "[2/4] Building C object", "[4/4] Linking", sep="\\n")
+    return pathlib.Path(shutil.copy(wheel, folder)).name
+build_editable = build_wheel
+"""
+PYPROJECT = f"""# "{install.requirement()}"
+[build-system]
+requires = []
+build-backend = "hatch_build"
+backend-path = ["."]
+"""
+
+
+def wheel(stem, files):
+    name, version = stem.split("-")
+    files |= {
+        f"{stem}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{stem}.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{stem}.dist-info/RECORD": "",
+    }
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+    return f"{stem}-py3-none-any.whl", data.getvalue()
+
+
+def bindings(origin, start="pass"):
+    module = f"ORIGIN = {origin!r}\ndef llama_backend_init(): {start}\n"
+    return wheel(BINDINGS, {"llama_cpp.py": module})
+
+
+def source_tree(built):
+    return dict(
+        [built, ("pyproject.toml", PYPROJECT.encode()), ("hatch_build.py", BACKEND.encode())]
+    )
+
+
+def write(folder, files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    """`simple` has the source. `good` and `broken` have a prebuilt wheel, and `empty` none."""
+    folder = tmp_path_factory.mktemp("index")
+    write(folder / "good/cpu/llama-cpp-python", dict([bindings("prebuilt")]))
+    unfit = bindings("prebuilt", "raise OSError('libcudart.so.12 is missing')")
+    write(folder / "broken/cpu/llama-cpp-python", dict([unfit]))
+    write(source := folder / "simple/llama-cpp-python", {})
+    files = source_tree(bindings("compiled"))
+    files |= {f"vendor/llama.cpp/ggml/{name}": b"" for name in (*HEADERS, "src/ggml-cpu/ops.h")}
+    with tarfile.open(source / f"{BINDINGS}.tar.gz", "w:gz") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(f"{BINDINGS}/{name}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """The tests share it, since making its environment takes seconds."""
+    folder = tmp_path_factory.mktemp("checkout")
+    main = "import sys, llama_cpp; print('serving on', llama_cpp.ORIGIN, *sys.argv[1:])"
+    write(folder, source_tree(wheel("foredraft-1", {"foredraft/cli/main.py": main})))
+    write(folder / "scripts", {"install.py": Path(install.__file__).read_bytes()})
+    return folder
+
+
+@pytest.fixture
+def run(checkout, index, tmp_path):
+    """Installs and serves. Returns where the bindings came from, and the script's messages."""
+    script, state = checkout / "scripts/install.py", checkout / ".venv" / install.STATE.name
+    if state.exists():
+        state.write_text(json.dumps(json.loads(state.read_text()) | {"llama": ""}))
+
+    def run(prebuilt, *flags):
+        environment = {
+            "PATH": os.defpath,
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_INDEX_URL": f"{index}/simple",
+            "FOREDRAFT_WHEEL_INDEX": f"{index}/{prebuilt}",
+            "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        }
+        command = [sys.executable, script, "--backend=cpu", *flags, "--serve", "--port", "9"]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        origin, _, arguments = done.stdout.rpartition("serving on ")[2].partition(" ")
+        assert arguments == "serve --port 9\n"
+        return origin, done.stderr
+
+    return run
+
+
+def test_a_prebuilt_wheel_is_taken_once_and_the_test_tools_compile(run, checkout):
+    origin, said = run("good")
+    assert (origin, "compiling" in said) == ("prebuilt", False)
+    assert run("empty") == ("prebuilt", "")
+    assert run("good", "--test-tools")[0] == "compiled"
+    kept = {path.name for path in (checkout / ".venv/include/ggml").iterdir()}
+    assert kept == {Path(name).name for name in HEADERS}
+    assert run("good") == ("compiled", "")
+
+
+@pytest.mark.parametrize(
+    ("prebuilt", "cause"), [("empty", "got no prebuilt"), ("broken", "libcudart.so.12 is missing")]
+)
+def test_without_a_wheel_that_starts_it_says_why_and_compiles_with_progress(run, prebuilt, cause):
+    origin, said = run(prebuilt)
+    assert origin == "compiled"
+    for words in (cause, "llama.cpp: 25%", "llama.cpp: 50%", "llama.cpp: 100%"):
+        assert words in said
+
+
+@pytest.mark.parametrize(
+    ("version", "folder"), [((12, 8), "cu125"), ((13, 1), "cu130"), ((12, 0), None), ((), None)]
+)
+def test_a_cuda_wheel_is_of_the_same_major_version_and_no_newer(monkeypatch, version, folder):
+    monkeypatch.setattr(install, "cuda_version", lambda: version)
+    assert install.prebuilt_folder("cuda") == folder
+
+
+def test_an_x86_cpu_without_avx2_gets_no_prebuilt_wheel(monkeypatch):
+    monkeypatch.setattr(install, "cpu_features", lambda: "avx flags sse2")
+    assert install.prebuilt_folder("cpu") is None
