@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     # The command line imports this module, and pydantic would slow every command down.
     from foredraft.contracts.recipe import Recipe
 
-DEFAULT_ENGINE_FACTORY = "foredraft.engine.loading:load_engine"
+DEFAULT_ENGINE_FACTORY = "foredraft.loading.engine:load_engine"
 POOLING_ENGINE_FACTORY = "foredraft.pooling.loading:load_pooling_engine"
 
 # numpy's BLAS would start a thread for each core, and they would spin against llama.cpp's.
