@@ -5,7 +5,12 @@ import socket
 import psutil
 import pytest
 
-from foredraft.contracts.errors import ModelFailedError, ModelLoadError, OverloadedError
+from foredraft.contracts.errors import (
+    ModelFailedError,
+    ModelLoadError,
+    OverloadedError,
+    UnknownModelError,
+)
 from foredraft.contracts.recipe import RecipeOptions, SamplingConfig, SpeculativeConfig
 from tests.support.server import write_recipe
 from tests.workers.pools import answer, ask, on_a_loop, states, until
@@ -179,6 +184,19 @@ async def test_a_trial_changes_no_status_and_a_forgotten_model_leaves_none(new_p
     await pool.load("a")
     await pool.forget("a")
     assert (states(pool), pool.activity.totals) == ({}, {})
+
+
+@on_a_loop
+async def test_an_alias_reaches_the_loaded_model_and_the_wildcard_only_answers_requests(
+    new_pool, tmp_path, small_model
+):
+    write_recipe(tmp_path / "recipes", "a", small_model, aliases=["other", "*"])
+    pool = new_pool()
+    assert await answer(await ask(pool, "gpt-9", "<<me>>")) == "me"
+    assert await pool.open("other") is await pool.open("a")
+    with pytest.raises(UnknownModelError):
+        await pool.load("gpt-9")
+    assert states(pool) == {"a": "ready"}
 
 
 def test_a_process_starts_and_stops_as_on_windows(new_pool, monkeypatch):

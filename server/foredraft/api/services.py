@@ -32,7 +32,7 @@ class Services:
         """From here on, an error counts as a failed request of that model."""
         if self.phase == "draining":
             raise OverloadedError("The server is shutting down.")
-        name = (await self.pool.recipe(name)).model_name
+        name = (await self.pool.recipe(name, any_name=True)).model_name
         try:
             model = await self.pool.open(name)
         except NotDownloadedError:

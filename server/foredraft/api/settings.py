@@ -37,6 +37,7 @@ class ServerSettings(BaseSettings):
     load_timeout: Seconds = PoolSettings.load_seconds
     client_timeout: Seconds = 60
     drain_timeout: Seconds = 30
+    flush_timeout: Seconds = PoolSettings.flush_seconds
     heartbeat_interval: Seconds = 10
     log_level: Annotated[Literal["debug", "info", "warning", "error"], _LOWER] = "info"
     log_format: Annotated[Literal["text", "json"], _LOWER] = "text"
@@ -69,4 +70,5 @@ class ServerSettings(BaseSettings):
             max_queue=self.max_queue,
             hang_seconds=self.hang_timeout,
             load_seconds=self.load_timeout,
+            flush_seconds=self.flush_timeout,
         )

@@ -63,12 +63,15 @@ class ModelPool:
         """Every model that has been loaded, or tried, since the server started."""
         return [supervisor.status() for supervisor in self._supervisors.values()]
 
-    async def recipe(self, name: str) -> Recipe:
-        """The settings in force if the model is loaded, and otherwise those of its next load."""
+    async def recipe(self, name: str, *, any_name: bool = False) -> Recipe:
+        """The settings in force if the model is loaded, and otherwise those of its next load.
+
+        With `any_name`, an unknown name means the model whose aliases hold "*".
+        """
         name = self.canonical(name)
         if model := self._in_use(name):
             return model.given
-        saved = await asyncio.to_thread(self._find, name)
+        saved = await asyncio.to_thread(self._find, name, any_name)
         if model := self._in_use(saved.model_name):
             return model.given
         saved_then, loaded = self._unsaved.get(saved.model_name, (saved, saved))
@@ -79,7 +82,7 @@ class ModelPool:
 
         A loaded model whose file has been written over is loaded again, as its weights changed.
         """
-        recipe = await self.recipe(name)
+        recipe = await self.recipe(name, any_name=True)
         if (model := self._in_use(recipe.model_name)) is None:
             return await self._open(recipe)
         supervisor = self._supervisors[model.name]
@@ -184,9 +187,10 @@ class ModelPool:
     def _in_use(self, name: str) -> OpenModel | None:
         return self._supervisors[name].model if name in self._supervisors else None
 
-    def _find(self, name: str) -> Recipe:
+    def _find(self, name: str, any_name: bool = False) -> Recipe:
+        answering = any_name and name not in self.served
         try:
-            return self._catalog.find(name).recipe
+            return (self._catalog.answering if answering else self._catalog.find)(name).recipe
         except UnknownModelError:
             if name in self.served:
                 return self.served[name]
