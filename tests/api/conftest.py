@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.retrieval_server import retrieval_server
 from tests.support.server import PUPPET_ENGINE, serve_model, write_recipe
 
 _THINKING_TEMPLATE = (
@@ -28,4 +29,11 @@ def puppet_server(tmp_path_factory, small_model):
         api_key="first",
         env={"FOREDRAFT_MAX_BODY_MB": "4", "FOREDRAFT_MAX_QUEUE": "6"},
     ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def retrieval(tmp_path_factory, small_model, embedding_model, reranking_model, moe_model):
+    home = tmp_path_factory.mktemp("retrieval")
+    with retrieval_server(home, small_model, embedding_model, reranking_model, moe_model) as server:
         yield server

@@ -9,6 +9,7 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.pooling import Pooled, PoolerLimits, PoolingRequest
 from foredraft.contracts.recipe import Checkpoints, Recipe, RecipeOptions
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import DeferredPass
 from foredraft.pooling.engine import PoolingEngine
 from foredraft.pooling.loading import load_pooling_engine
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
@@ -25,14 +26,17 @@ class MeanPooler:
     def __init__(self):
         self.passes = []
 
-    def pool(self, inputs, start=0):
+    def submit(self, entries):
+        return DeferredPass(lambda: self._pool([each.tokens for each in entries], entries[0].start))
+
+    def _pool(self, inputs, start):
         assert len(inputs) <= self.limits.inputs
         assert sum(map(len, inputs)) <= self.limits.batch_size
         assert not start or len(inputs) == 1
         self.passes.append(inputs)
         if any(POISON in tokens for tokens in inputs):
             raise ModelFailedError("poisoned")
-        return [np.float32([mean_of(tokens, start)]) for tokens in inputs]
+        return np.float32([mean_of(tokens, start) for tokens in inputs])
 
 
 def mean_of(tokens, start=0):

@@ -6,14 +6,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from foredraft.api import messages, operations, rendering, responses, webui
+from foredraft.api import lemonade, messages, operations, rendering, responses, webui
 from foredraft.api.body import BodyMiddleware
 from foredraft.api.call import Call, CallMiddleware
 from foredraft.api.faults import ERROR_RESPONSES, fault_response
 from foredraft.api.guard import GuardMiddleware, allowed_origins
+from foredraft.api.llama_server import completion, props, tokens
 from foredraft.api.management import routes as management
 from foredraft.api.metrics import Metrics
+from foredraft.api.ollama import inference as ollama_inference
+from foredraft.api.ollama import models as ollama_models
 from foredraft.api.openai import chat, completions, models
+from foredraft.api.paths import PathMiddleware
+from foredraft.api.pooling import embeddings, rerank
 from foredraft.api.services import Services
 from foredraft.api.settings import ServerSettings
 
@@ -23,6 +28,14 @@ _ROUTERS: tuple[APIRouter, ...] = (
     models.router,
     responses.router,
     messages.router,
+    embeddings.router,
+    rerank.router,
+    completion.router,
+    tokens.router,
+    props.router,
+    ollama_inference.router,
+    ollama_models.router,
+    lemonade.router,
     rendering.router,
     *management.ROUTERS,
     operations.router,
@@ -51,6 +64,7 @@ def create_app(services: Services) -> FastAPI:
 def _middleware(settings: ServerSettings) -> list[Middleware]:
     """Outermost first. All are plain ASGI, so a streamed chunk crosses no task or queue."""
     stack = [
+        Middleware(PathMiddleware, bool(settings.api_key)),
         Middleware(CallMiddleware),
         Middleware(GuardMiddleware, settings),
         Middleware(BodyMiddleware, int(settings.max_body_mb * 2**20), settings.client_timeout),

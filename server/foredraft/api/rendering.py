@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 
 from foredraft.api import conversing, generating
 from foredraft.api.openai.chat_request import ChatCompletionRequest
-from foredraft.api.openai.completions import CompletionRequest, prompt_tokens
+from foredraft.api.openai.completions import CompletionRequest, tokenize_prompts
 from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.sse import compact_json
 
@@ -31,8 +31,8 @@ async def render_response(request: Request, body: ResponsesRequest) -> Response:
 @router.post("/v1/completions/render")
 async def render_completion(request: Request, body: CompletionRequest) -> Response:
     """A list with one `{"token_ids": [...]}` for each prompt."""
-    raw, model = body.prompts(), await generating.open_model(request, body.model)
-    prompts = await generating.in_thread(request, lambda: [prompt_tokens(p, model) for p in raw])
+    model = await generating.open_model(request, body.model)
+    prompts = await generating.in_thread(request, lambda: tokenize_prompts(request, model, body))
     return _json([{"token_ids": tokens} for tokens in prompts])
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from foredraft.contracts.events import Finished
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import BatchEntry, PendingPass
 
 PoolingType = Literal["none", "mean", "cls", "last", "rank"]
 # In the order of llama.cpp's `llama_pooling_type`, which GGUFs store too.
@@ -57,8 +58,8 @@ class Pooler(Protocol):
     @property
     def limits(self) -> PoolerLimits: ...
 
-    def pool(self, inputs: Sequence[Sequence[int]], start: int = 0) -> list[Vectors]:
-        """One pass. Each input gives one row, or one for each token where the pooling is `none`.
+    def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
+        """Its values have a row for each entry, or for each token where the pooling is `none`.
 
-        With `start`, the only input goes on from the last pass's, which ended at that position.
+        An entry with a `start` is the only one, and goes on from the last pass's.
         """

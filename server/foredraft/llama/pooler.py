@@ -2,13 +2,13 @@
 
 import ctypes
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 import llama_cpp
 import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, Vectors
+from foredraft.contracts.runner import BatchEntry, DeferredPass, PendingPass
 from foredraft.llama import library
 from foredraft.llama.model import LlamaModel
 
@@ -58,21 +58,24 @@ class LlamaPooler:
             logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
 
-    def pool(self, inputs: Sequence[Sequence[int]], start: int = 0) -> list[Vectors]:
-        bounds = list(pairwise([0, *accumulate(map(len, inputs))]))
-        for index, (first, end) in enumerate(bounds):
-            self._tokens[first:end] = inputs[index]
-            self._positions[first:end] = self._counting[start : start + end - first]
-            self._ids[first:end] = index
-        self._batch.n_tokens = rows = bounds[-1][1]
-        if self._memory and not start:
+    def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
+        return DeferredPass(lambda: self._pool(entries))
+
+    def _pool(self, entries: Sequence[BatchEntry]) -> Vectors:
+        rows = 0
+        for entry in entries:
+            place = slice(rows, rows := rows + entry.rows)
+            self._tokens[place] = entry.tokens
+            self._positions[place] = self._counting[entry.start : entry.start + entry.rows]
+            self._ids[place] = entry.slot
+        self._batch.n_tokens = rows
+        if self._memory and not entries[0].start:
             llama_cpp.llama_memory_clear(self._memory, False)
         # An encoder has no KV cache.
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
         if status := run(self._native, self._batch):
             raise ModelFailedError(f"llama.cpp failed to embed ({status}): {library.take_errors()}")
         if self.pooling == "none":
-            states = library.floats(llama_cpp.llama_get_embeddings(self._native), rows, self._width)
-            return [states[first:end].copy() for first, end in bounds]
-        pooled = [llama_cpp.llama_get_embeddings_seq(self._native, i) for i in range(len(inputs))]
-        return [library.floats(vector, 1, self._width).copy() for vector in pooled]
+            return library.floats(llama_cpp.llama_get_embeddings(self._native), rows, self._width)
+        pooled = [llama_cpp.llama_get_embeddings_seq(self._native, each.slot) for each in entries]
+        return np.concatenate([library.floats(vector, 1, self._width) for vector in pooled])

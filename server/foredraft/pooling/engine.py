@@ -12,6 +12,7 @@ from foredraft.contracts.events import Event, Failed, Finished, FinishReason
 from foredraft.contracts.model import EngineInfo, EngineLoad
 from foredraft.contracts.pooling import Pooled, Pooler, PoolingRequest, Vectors
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import BatchEntry
 from foredraft.contracts.speculation_stats import SpeculationStats
 
 
@@ -109,7 +110,7 @@ class PoolingEngine:
             if len(inputs[0]) > self._pooler.limits.batch_size:
                 results = self._run_chunk(jobs[0], inputs[0])
             else:
-                results = self._pooler.pool(inputs)
+                results = self._pool(inputs)
         except ModelFailedError as error:
             for job in jobs:
                 self._end(job, Failed(job.request.id, error))
@@ -128,7 +129,7 @@ class PoolingEngine:
         start = sum(length for length, _ in self._chunks)
         chunk = tokens[start : start + self._pooler.limits.batch_size]
         self._chunking = job
-        self._chunks.append((len(chunk), self._pooler.pool([chunk], start)[0]))
+        self._chunks.append((len(chunk), self._pool([chunk], start)[0]))
         if start + len(chunk) < len(tokens):
             return []
         lengths, parts = zip(*self._chunks, strict=True)
@@ -143,6 +144,12 @@ class PoolingEngine:
             case _:
                 # A causal reranker reads its score from the last token too.
                 return [parts[-1]]
+
+    def _pool(self, inputs: Sequence[Sequence[int]], start: int = 0) -> list[Vectors]:
+        entries = [BatchEntry(slot, start, tokens) for slot, tokens in enumerate(inputs)]
+        values = self._pooler.submit(entries).wait().values.copy()
+        rows = [len(tokens) if self._pooler.pooling == "none" else 1 for tokens in inputs]
+        return np.split(values, list(accumulate(rows))[:-1])
 
     def _end(self, job: _Job, event: Event) -> None:
         del self._jobs[job.request.id]

@@ -5,12 +5,12 @@ from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import EngineInfo, ModelSpec
 from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, pooling_context
 from foredraft.contracts.recipe import RecipeOptions
-from foredraft.engine.tuning import thread_counts
 from foredraft.llama import kernels
 from foredraft.llama.devices import Device, choose_devices, list_devices
 from foredraft.llama.kernels import KernelStatus
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pooler import LlamaPooler
+from foredraft.loading.tuning import thread_counts
 from foredraft.pooling.engine import PoolingEngine
 
 # Attention in a pass pays for every pair of its tokens, even those of different inputs.

@@ -71,6 +71,7 @@ def test_legacy_logprobs_line_up_with_the_echoed_text(client):
         ({"prompt": ["a"] * 65}, "prompt"),
         ({"prompt": ["a"] * 5, "n": 64}, "n"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
+        ({"prompt": "a", "suffix": "b", "echo": True}, "echo"),
         ({"prompt": "a", "best_of": 3}, "best_of"),
     ],
 )

@@ -1,6 +1,7 @@
 """POST /v1/completions."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import cast
 
 from fastapi import APIRouter, Request, Response
@@ -8,40 +9,40 @@ from pydantic import Field, StrictInt
 
 from foredraft.api import generating, limits
 from foredraft.api.fields import Items
+from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai import envelope
 from foredraft.api.openai.envelope import Json
 from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.prompts import PlainPrompt, Prompts
+from foredraft.api.prompts import Prompts
+from foredraft.api.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
 from foredraft.api.reply import Reply, ReplyStep
 from foredraft.api.sse import EventStream, compact_json
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.errors import InvalidRequestError
-from foredraft.contracts.events import Token
+from foredraft.contracts.events import Logprobs, Token
 from foredraft.workers.opening import OpenModel
 
 router = APIRouter(tags=["OpenAI"])
 
-RawPrompt = str | list[int]
+_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(OpenAIFields):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
-    max_tokens: int | None = Field(16, ge=0, description="Null runs until the context is full.")
+    max_tokens: int | None = Field(
+        None, ge=-1, description="Absent: the recipe's, or 16. -1 runs until the context is full."
+    )
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
-    echo: bool | None = None
-    suffix: str | None = Field(None, description="Refused: put the model's markers in `prompt`.")
+    echo: bool | None = Field(None, description="With `logprobs`, the prompt is scored too.")
+    suffix: str | None = Field(None, description="The reply fills in between `prompt` and this.")
     best_of: int | None = Field(None, description="Refused unless it equals `n`.")
 
     def prompts(self) -> Sequence[RawPrompt]:
-        if self.suffix:
-            raise InvalidRequestError(
-                "'suffix' is not supported. Write the model's fill-in-the-middle tokens into "
-                "'prompt'.",
-                "suffix",
-            )
         if self.best_of not in (None, 1, self.n):
             raise InvalidRequestError("'best_of' is not supported. Use 'n'.", "best_of")
+        if self.suffix and self.echo:
+            raise InvalidRequestError("'echo' cannot go with 'suffix'.", "echo")
         given = self.prompt
         if isinstance(given, str) or not given or isinstance(given[0], int):
             return [cast(RawPrompt, given)]
@@ -49,44 +50,40 @@ class CompletionRequest(OpenAIFields):
         limits.check(len(given) * (self.n or 1), limits.CHOICES, "choices over all prompts", "n")
         return cast(Sequence[RawPrompt], given)
 
+    def reply_options(self, model: OpenModel) -> ReplyOptions:
+        max_tokens = self.max_tokens
+        if "max_tokens" not in self.model_fields_set:
+            max_tokens = model.recipe.sampling.max_tokens or _DEFAULT_MAX_TOKENS
+        return self.options(None if max_tokens == -1 else max_tokens, self.logprobs)
+
 
 @router.post("/v1/completions")
 async def create_completion(request: Request, body: CompletionRequest) -> Response:
     raw, grammar = body.prompts(), body.constraint()
+    options = body.reply_options(await generating.open_model(request, body.model))
 
     def tokenize(model: OpenModel) -> Prompts:
-        prompts = [PlainPrompt(prompt_tokens(each, model), grammar) for each in raw]
-        if not generating.wants_guidance(body):
-            return Prompts(prompts)
-        if body.negative_prompt:
-            return Prompts(prompts, [prompt_tokens(body.negative_prompt, model)] * len(prompts))
-        # With nothing to steer away from, the second sequence has as little context as it can.
-        return Prompts(prompts, [prompt.tokens[-1:] for prompt in prompts])
+        tokenized = tokenize_prompts(request, model, body)
+        return plain_prompts(RawTokenizer(request, model), body, tokenized, grammar)
 
-    options = body.options(body.max_tokens, body.logprobs)
     reply = await generating.start(request, body, options, tokenize)
     choices = _Choices(reply, body, raw)
     head = envelope.header(reply, "cmpl", "text_completion")
     if not body.stream:
-        wholes = [
-            choices.choice(index, each.message.content, each.tokens, each.finish)
-            for index, each in enumerate(await reply.collect())
-        ]
-        return envelope.whole(reply, head, wholes)
+        return envelope.whole(reply, head, await choices.collect())
     return EventStream(
         envelope.chunks(reply, head, (), choices.step, include_usage=body.includes_usage)
     )
 
 
-def prompt_tokens(prompt: RawPrompt, model: OpenModel) -> tuple[int, ...]:
-    if not isinstance(prompt, str):
-        generating.check_tokens(prompt, model, "prompt")
-        return tuple(prompt)
-    vocabulary = model.vocabulary
-    tokens = vocabulary.encode(prompt, special=True)
-    if vocabulary.bos is not None and vocabulary.adds_bos and tokens[:1] != [vocabulary.bos]:
-        tokens.insert(0, vocabulary.bos)
-    return tuple(tokens)
+def tokenize_prompts(
+    request: Request, model: OpenModel, body: CompletionRequest
+) -> list[tuple[int, ...]]:
+    """Blocks."""
+    tokenizer = RawTokenizer(request, model)
+    if body.suffix:
+        return [tokenizer.between(each, body.suffix) for each in body.prompts()]
+    return [tokenizer.prompt(each) for each in body.prompts()]
 
 
 class _Choices:
@@ -97,16 +94,40 @@ class _Choices:
         self._ids = bool(body.return_token_ids)
         self._unintroduced = set(range(reply.choices) if self._ids else ())
         self._details = [TokenDetails(reply.pieces) for _ in range(reply.choices)]
-        each = body.n or 1
+        self._each = each = body.n or 1
         self._unechoed = {i: raw[i // each] for i in range(reply.choices)} if body.echo else {}
+        # By prompt, for each of its tokens but the first.
+        self._prompt_logprobs: list[list[Logprobs]] = [[] for _ in raw]
+
+    async def collect(self) -> list[Json]:
+        steps: list[list[ReplyStep]] = [[] for _ in range(self._reply.choices)]
+        async for step in self._reply:
+            if not self._is_of_the_prefill(step):
+                steps[step.choice].append(step)
+        return [
+            self._choice(
+                index,
+                "".join(map(_text, each)),
+                [token for step in each for token in step.tokens],
+                each[-1].finish,
+            )
+            for index, each in enumerate(steps)
+        ]
 
     def step(self, step: ReplyStep) -> str | None:
-        text = "".join([part.text for part in step.parts if isinstance(part, ContentText)])
+        if self._is_of_the_prefill(step):
+            empty = {"index": step.choice, "text": "", "logprobs": None, "finish_reason": None}
+            return compact_json(empty)
+        text = _text(step)
         if not (text or step.finish or self._logprobs or self._sources or self._ids):
             return None
-        return compact_json(self.choice(step.choice, text, step.tokens, step.finish))
+        return compact_json(self._choice(step.choice, text, step.tokens, step.finish))
 
-    def choice(self, index: int, text: str, tokens: Sequence[Token], finish: str | None) -> Json:
+    def _is_of_the_prefill(self, step: ReplyStep) -> bool:
+        """Keeps the prompt's logprobs for the echo."""
+        return False
+
+    def _choice(self, index: int, text: str, tokens: Sequence[Token], finish: str | None) -> Json:
         details = self._details[index]
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": finish}
         if self._sources:
@@ -126,10 +147,16 @@ class _Choices:
 
     def _echo(self, index: int) -> tuple[str, list[Token]]:
         raw, pieces = self._unechoed.pop(index), self._reply.pieces
-        tokens = self._reply.prompts[index].tokens
+        ids = self._reply.prompts[index].tokens
+        scores = [None, *self._prompt_logprobs[index // self._each]]
+        tokens = [Token(each, logprobs=score) for each, score in zip_longest(ids, scores)]
         if not isinstance(raw, str):
-            raw = b"".join(pieces[token] for token in tokens).decode(errors="replace")
-        elif not raw.encode().lstrip().startswith(pieces[tokens[0]].lstrip()):
+            raw = b"".join(pieces[token] for token in ids).decode(errors="replace")
+        elif not raw.encode().lstrip().startswith(pieces[ids[0]].lstrip()):
             # The start token that was added is no part of the text.
             tokens = tokens[1:]
-        return raw, [Token(token) for token in tokens] if self._logprobs else []
+        return raw, tokens if self._logprobs else []
+
+
+def _text(step: ReplyStep) -> str:
+    return "".join([part.text for part in step.parts if isinstance(part, ContentText)])

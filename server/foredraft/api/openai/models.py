@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from foredraft.api.model_facts import downloaded_models
 from foredraft.api.services import Services
 from foredraft.contracts.recipe import Recipe
 
@@ -15,35 +16,45 @@ _STARTED = int(time.time())
 
 
 @router.get("/v1/models")
-async def list_models(request: Request) -> dict[str, Any]:
-    """The models that can answer now, or after a load. Those named at startup come first."""
+async def list_models(request: Request, show_all: bool = False) -> dict[str, Any]:
+    """The models that can answer now, or after a load. Those named at startup come first.
+
+    Lemonade's `show_all` adds the recipes whose files are not downloaded.
+    """
     services = Services.of(request)
-    catalog = services.catalog
-
-    def downloaded() -> dict[str, Recipe]:
-        entries = catalog.entries()
-        return {each.id: each.recipe for each in entries if catalog.is_downloaded(each.recipe)}
-
-    on_disk = await asyncio.to_thread(downloaded)
+    on_disk = {name: spec.recipe for name, spec in (await downloaded_models(services)).items()}
     loaded = {each.name: each.recipe for each in services.pool.statuses() if each.recipe}
-    recipes = services.pool.served | on_disk | loaded
-    return {"object": "list", "data": [_card(services, each) for each in recipes.values()]}
+    recipes = services.pool.served | on_disk
+    recipes |= {name: each for name, each in loaded.items() if name not in on_disk}
+    if show_all:
+        for entry in await asyncio.to_thread(services.catalog.entries):
+            recipes.setdefault(entry.id, entry.recipe)
+    cards = [_card(services, each, name in on_disk) for name, each in recipes.items()]
+    return {"object": "list", "data": cards}
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(request: Request, model: str) -> dict[str, Any]:
     services = Services.of(request)
-    return _card(services, await services.pool.recipe(model))
+    recipe = await services.pool.recipe(model)
+    spec = await asyncio.to_thread(services.catalog.locate, recipe)
+    return _card(services, spec.recipe if spec else recipe, spec is not None)
 
 
-def _card(services: Services, recipe: Recipe) -> dict[str, Any]:
+def _card(services: Services, recipe: Recipe, downloaded: bool) -> dict[str, Any]:
     status = services.pool.status(recipe.model_name)
     return {
         "id": recipe.model_name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "foredraft",
+        "aliases": recipe.aliases,
         "labels": recipe.labels,
+        "task": recipe.recipe_options.task,
+        # Lemonade's three.
+        "checkpoint": recipe.checkpoints.main,
+        "recipe": "llamacpp",
+        "downloaded": downloaded,
         "state": status.state,
         # vLLM's name, which agents read to size their history.
         "max_model_len": status.info.context_size

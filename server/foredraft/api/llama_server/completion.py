@@ -1,0 +1,106 @@
+"""POST /completion and /infill."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from typing import Annotated, TypeVar
+
+from fastapi import APIRouter, Body, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+
+from foredraft.api import generating
+from foredraft.api.call import Call
+from foredraft.api.llama_server.request import (
+    InfillRequest,
+    Json,
+    NativeCompletionRequest,
+    NativeFields,
+)
+from foredraft.api.llama_server.results import Results
+from foredraft.api.model_facts import context_in_force
+from foredraft.api.openai.completions import CompletionRequest, create_completion
+from foredraft.api.prompts import Prompts
+from foredraft.api.raw_prompts import RawTokenizer, Snippet, plain_prompts
+from foredraft.api.services import Services
+from foredraft.api.sse import EventStream, compact_json, event
+from foredraft.workers.opening import OpenModel
+
+router = APIRouter(tags=["llama-server"])
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# What other files leave free for an answer of no stated length.
+_ANSWER_TOKENS = 128
+
+# The prompts' tokens, and whether context was left out of them.
+_Tokenize = Callable[[RawTokenizer, OpenModel], tuple[list[tuple[int, ...]], bool]]
+
+
+@router.post("/completion")
+async def create_native_completion(request: Request, body: NativeCompletionRequest) -> Response:
+    raw = body.prompts()
+    return await _answer(request, body, lambda tokenizer, _: ([*map(tokenizer.prompt, raw)], False))
+
+
+@router.post("/completions")
+async def create_either_completion(request: Request, body: Annotated[Json, Body()]) -> Response:
+    """OpenAI's for a body with `model` and without `n_predict`, and otherwise /completion."""
+    if "model" in body and "n_predict" not in body:
+        return await create_completion(request, _validated(CompletionRequest, body))
+    return await create_native_completion(request, _validated(NativeCompletionRequest, body))
+
+
+@router.post("/infill")
+async def create_infill(request: Request, body: InfillRequest) -> Response:
+    pool, answer_tokens = Services.of(request).pool, body.reply_options().max_tokens
+
+    def tokenize(tokenizer: RawTokenizer, model: OpenModel) -> tuple[list[tuple[int, ...]], bool]:
+        prefix = tokenizer.encode(body.input_prefix, "input_prefix")
+        prefix += tokenizer.encode(body.prompt or "", "prompt")
+        suffix = tokenizer.encode(body.input_suffix, "input_suffix")
+        needed = len(tokenizer.infill(prefix, suffix, "input_suffix", []))
+        room = context_size - needed - max(answer_tokens or 0, _ANSWER_TOKENS)
+        snippets: list[list[int]] = []
+        for extra in reversed(body.input_extra or ()):
+            tokens = tokenizer.snippet(Snippet(extra.filename, extra.text), "input_extra")
+            if (room := room - len(tokens)) < 0:
+                break
+            snippets.insert(0, tokens)
+        truncated = len(snippets) < len(body.input_extra or ())
+        return [tokenizer.infill(prefix, suffix, "input_suffix", snippets)], truncated
+
+    context_size = context_in_force(pool, await generating.open_model(request, body.model))
+    return await _answer(request, body, tokenize)
+
+
+async def _answer(request: Request, body: NativeFields, tokenize: _Tokenize) -> Response:
+    options, grammar, truncated = body.reply_options(), body.constraint(), False
+
+    def prompts(model: OpenModel) -> Prompts:
+        nonlocal truncated
+        tokenizer = RawTokenizer(request, model)
+        tokens, truncated = tokenize(tokenizer, model)
+        return plain_prompts(tokenizer, body, tokens, grammar)
+
+    # The limits on lines must see the text as it is written.
+    live = body.n_indent or body.t_max_predict_ms
+    fields = body.model_copy(update={"stream": True}) if live else body
+    reply = await generating.start(request, fields, options, prompts)
+    results = Results(reply, body, Call.of(request.scope).generations, truncated)
+    if body.stream:
+        return EventStream(_events(results))
+    return Response(compact_json(await results.whole()), media_type="application/json")
+
+
+async def _events(results: Results) -> AsyncGenerator[bytes, None]:
+    async with contextlib.aclosing(results.stream()) as stream:
+        async for result in stream:
+            yield event(result)
+
+
+def _validated(kind: type[Model], body: Json) -> Model:
+    try:
+        return kind.model_validate(body)
+    except ValidationError as error:
+        problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors()]
+        raise RequestValidationError(problems) from None

@@ -1,0 +1,49 @@
+"""GET /props."""
+
+from importlib.metadata import version
+
+from fastapi import APIRouter, Request
+
+from foredraft.api import generating
+from foredraft.api.llama_server.request import Json
+from foredraft.api.llama_server.results import sampling_params
+from foredraft.api.model_facts import context_in_force
+from foredraft.api.services import Services
+
+router = APIRouter(tags=["llama-server"])
+
+_BUILD = f"foredraft-{version('foredraft')}"
+
+
+@router.get("/props")
+async def props(request: Request, model: str = "default") -> Json:
+    """A model's settings. It loads nothing."""
+    pool = Services.of(request).pool
+    opened = await generating.open_model(request, model)
+    recipe, vocabulary, info = opened.recipe, opened.vocabulary, pool.status(opened.name).info
+    bos, eos = (
+        "" if token is None else vocabulary.decode([token])
+        for token in (vocabulary.bos, vocabulary.eos)
+    )
+    return {
+        "default_generation_settings": {
+            "params": sampling_params(recipe.sampling, recipe.sampling.max_tokens),
+            "n_ctx": context_in_force(pool, opened),
+        },
+        "total_slots": info.parallel if info else recipe.recipe_options.parallel,
+        "model_alias": opened.name,
+        "model_path": str(opened.spec.main_path),
+        "modalities": {
+            "vision": opened.spec.mmproj_path is not None,
+            "video": False,
+            "audio": False,
+        },
+        "endpoint_slots": False,
+        "endpoint_props": False,
+        "endpoint_metrics": True,
+        "chat_template": recipe.recipe_options.chat_template or vocabulary.chat_template or "",
+        "bos_token": bos,
+        "eos_token": eos,
+        "build_info": _BUILD,
+        "is_sleeping": info is None,
+    }

@@ -1,0 +1,76 @@
+"""The bodies of /completion and /infill."""
+
+from typing import Any
+
+from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
+
+from foredraft.api import limits
+from foredraft.api.fields import Body, Items
+from foredraft.api.generating import ReplyOptions
+from foredraft.api.openai.options import OpenAIFields
+from foredraft.api.raw_prompts import AnyPrompts, RawPrompt, split_prompts
+from foredraft.contracts.errors import InvalidRequestError
+
+_RANDOM_SEEDS = (-1, 2**32 - 1)
+# Going on without one of these would give an answer that the caller did not ask for.
+_REFUSED = {
+    "lora": "Adapters are chosen by the recipe: give each mix a recipe of its own.",
+    "post_sampling_probs": "'n_probs' gives the model's own logprobs.",
+    "grammar_lazy": "Use 'tools' on /v1/chat/completions.",
+}
+
+
+class NativeFields(OpenAIFields):
+    model_config = ConfigDict(extra="allow")
+
+    n: int | None = Field(
+        None, ge=1, le=limits.CHOICES, validation_alias=AliasChoices("n", "n_cmpl")
+    )
+    max_tokens: int | None = Field(None, ge=-1, description="Another name for `n_predict`.")
+    n_probs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
+    return_tokens: bool | None = None
+    response_fields: Items[str] | None = Field(
+        None, max_length=256, description="Keeps only these. `a/b` names a nested one."
+    )
+    n_indent: int | None = Field(None, ge=0, description="Ends at a line that is indented less.")
+    t_max_predict_ms: float | None = Field(
+        None, description="Ends at the first line break this long after the first token."
+    )
+
+    @field_validator("seed")
+    @classmethod
+    def _read_random_seed(cls, seed: int | None) -> int | None:
+        return None if seed in _RANDOM_SEEDS else seed
+
+    def reply_options(self) -> ReplyOptions:
+        for name, advice in _REFUSED.items():
+            if (self.model_extra or {}).get(name):
+                raise InvalidRequestError(f"'{name}' is not supported. {advice}", name)
+        return self.options(self.max_tokens, self.n_probs or None)
+
+
+class NativeCompletionRequest(NativeFields):
+    prompt: AnyPrompts
+
+    def prompts(self) -> list[RawPrompt]:
+        prompts = split_prompts(self.prompt, "prompt")
+        limits.check(len(prompts), limits.PROMPTS, "prompts", "prompt")
+        limits.check(len(prompts) * (self.n or 1), limits.CHOICES, "choices over all prompts", "n")
+        return prompts
+
+
+class ExtraFile(Body):
+    filename: str = "tmp"
+    text: str
+
+
+class InfillRequest(NativeFields):
+    input_prefix: str | Items[StrictInt | str]
+    input_suffix: str | Items[StrictInt | str]
+    input_extra: Items[ExtraFile] | None = Field(
+        None, max_length=1024, description="Other files. The first are left out if they do not fit."
+    )
+    prompt: str | None = Field(None, description="Follows `input_prefix`.")
+
+
+Json = dict[str, Any]

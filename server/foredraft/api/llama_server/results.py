@@ -1,0 +1,170 @@
+"""A reply as llama-server's results: partial ones as it is written, and a last for each choice."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+
+from foredraft.api.figures import figures
+from foredraft.api.ignored import ignored_settings
+from foredraft.api.llama_server.line_limits import LineLimits
+from foredraft.api.llama_server.request import Json, NativeFields
+from foredraft.api.openai.token_details import TokenDetails
+from foredraft.api.reply import Reply, ReplyStep
+from foredraft.chat.reply import ContentText
+from foredraft.contracts.events import Token
+from foredraft.contracts.recipe import SamplingConfig
+from foredraft.workers.generation import Generation
+
+
+@dataclass
+class _Choice:
+    limits: LineLimits
+    text: list[str] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    # Empty until the choice has ended.
+    stop_type: str = ""
+    stopping_word: str = ""
+
+
+def sampling_params(sampling: SamplingConfig, max_tokens: int | None) -> Json:
+    """In llama-server's names. A watermark's keys are a secret, so they stay out."""
+    values = sampling.model_dump(exclude={"watermark", "processors", "max_tokens"})
+    limit = -1 if max_tokens is None else max_tokens
+    seed = -1 if sampling.seed is None else sampling.seed
+    return values | {"n_predict": limit, "max_tokens": limit, "seed": seed}
+
+
+class Results:
+    """`generations` has one for each prompt. `truncated` says that context was left out."""
+
+    def __init__(
+        self, reply: Reply, body: NativeFields, generations: Sequence[Generation], truncated: bool
+    ) -> None:
+        self._reply = reply
+        self._body = body
+        self._generations = generations
+        self._truncated = truncated
+        self._details = TokenDetails(reply.pieces)
+        seconds = (body.t_max_predict_ms or 0) / 1000
+        self._choices = [
+            _Choice(LineLimits(body.n_indent or 0, seconds)) for _ in range(reply.choices)
+        ]
+
+    async def whole(self) -> Json | list[Json]:
+        async with contextlib.aclosing(self._partial_results()) as results:
+            async for _ in results:
+                pass
+        lasts = [self._last(index) for index in range(len(self._choices))]
+        return lasts[0] if len(lasts) == 1 else lasts
+
+    async def stream(self) -> AsyncGenerator[Json, None]:
+        async with contextlib.aclosing(self._partial_results()) as results:
+            async for result in results:
+                yield result
+        for index in range(len(self._choices)):
+            yield self._last(index)
+
+    async def _partial_results(self) -> AsyncGenerator[Json, None]:
+        async for step in self._reply:
+            if not self._choices[step.choice].stop_type:
+                for result in self._take(step):
+                    yield result
+            if all(choice.stop_type for choice in self._choices):
+                break
+        # The engine knows nothing of the limits on lines, and reports its counts when cancelled.
+        for generation in self._generations:
+            generation.cancel()
+        await asyncio.gather(*(generation.ended.wait() for generation in self._generations))
+
+    def _take(self, step: ReplyStep) -> list[Json]:
+        choice = self._choices[step.choice]
+        written = "".join([part.text for part in step.parts if isinstance(part, ContentText)])
+        text = choice.limits.feed(written)
+        if choice.limits.reached:
+            choice.stop_type = "limit"
+        elif step.finish:
+            text += choice.limits.finish()
+            choice.stop_type = (
+                "limit" if step.finish == "length" else "word" if step.stop else "eos"
+            )
+            choice.stopping_word = step.stop or ""
+        choice.text.append(text)
+        # With probabilities, clients expect one token in a result.
+        early = step.tokens[:-1] if self._body.n_probs else ()
+        results = [self._partial(step.choice, "", [token]) for token in early]
+        if text or step.tokens:
+            results.append(self._partial(step.choice, text, step.tokens[len(early) :]))
+        return results
+
+    def _partial(self, index: int, text: str, tokens: Sequence[Token]) -> Json:
+        written = self._choices[index].tokens
+        written += tokens
+        result = {
+            "index": index,
+            "content": text,
+            "tokens": [token.id for token in tokens],
+            "stop": False,
+            "id_slot": -1,
+            "tokens_predicted": len(written),
+            "tokens_evaluated": len(self._reply.prompts[index].tokens),
+        }
+        return result | (self._probabilities(tokens) if self._body.stream else {})
+
+    def _last(self, index: int) -> Json:
+        body, choice = self._body, self._choices[index]
+        generation = self._generations[index // (body.n or 1)]
+        request, summary = generation.request, generation.summary
+        assert summary is not None
+        text = "".join(choice.text)
+        tokens = [] if body.stream else choice.tokens
+        prompt = b"".join([self._reply.pieces[token] for token in request.prompt])
+        settings = sampling_params(request.sampling, request.max_tokens) | {
+            "stop": request.stop,
+            "ignore_eos": request.ignore_eos,
+            "stream": bool(body.stream),
+            "n_probs": body.n_probs or 0,
+        }
+        result = {
+            "index": index,
+            "content": "" if body.stream else text,
+            "tokens": [token.id for token in tokens] if body.return_tokens else [],
+            "id_slot": -1,
+            "stop": True,
+            "model": self._reply.model,
+            "tokens_predicted": len(choice.tokens) + (choice.stop_type == "eos"),
+            "tokens_evaluated": len(request.prompt),
+            "generation_settings": settings,
+            "prompt": prompt.decode(errors="replace"),
+            "has_new_line": "\n" in text,
+            "truncated": self._truncated,
+            "stop_type": choice.stop_type,
+            "stopping_word": choice.stopping_word,
+            "tokens_cached": len(request.prompt) + len(choice.tokens),
+            **figures(summary),
+            **self._probabilities(tokens),
+            **ignored_settings(body.model_extra),
+        }
+        return _selected(result, body.response_fields) if body.response_fields else result
+
+    def _probabilities(self, tokens: Sequence[Token]) -> Json:
+        if not (self._body.n_probs and tokens):
+            return {}
+        entries = self._details.chat_logprobs(tokens)["content"]
+        for entry, token in zip(entries, tokens, strict=True):
+            assert token.logprobs is not None
+            entry["id"] = token.id
+            for rival, (rival_id, _) in zip(entry["top_logprobs"], token.logprobs.top, strict=True):
+                rival["id"] = rival_id
+        return {"completion_probabilities": entries}
+
+
+def _selected(result: Json, paths: Sequence[str]) -> Json:
+    selected = {}
+    for path in paths:
+        value = result
+        with contextlib.suppress(KeyError, TypeError):
+            for key in path.split("/"):
+                value = value[key]
+            selected[path] = value
+    return selected

@@ -1,0 +1,81 @@
+"""The routes that need a model's vocabulary and none of its weights."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, StrictInt
+
+from foredraft.api import conversing, generating
+from foredraft.api.fields import Body, Items
+from foredraft.api.llama_server.request import Json
+from foredraft.api.openai.chat_request import ChatCompletionRequest
+from foredraft.api.raw_prompts import RawTokenizer, starts_with_text
+from foredraft.api.sse import compact_json
+
+router = APIRouter(tags=["llama-server"])
+
+
+class TokenizeRequest(Body):
+    model: str = Field("default", max_length=512)
+    content: str | Items[StrictInt | str] = ""
+    add_special: bool = Field(False, description="Adds what the model puts around a text.")
+    parse_special: bool = Field(True, description="Text may spell control tokens.")
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str = Field("default", max_length=512)
+    tokens: Items[StrictInt] = Field(default_factory=list)
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request, body: TokenizeRequest) -> Response:
+    model = await generating.open_model(request, body.model)
+    vocabulary = model.vocabulary
+
+    def work() -> str:
+        tokens = RawTokenizer(request, model).encode(
+            body.content, "content", special=body.parse_special
+        )
+        if body.add_special and starts_with_text(body.content):
+            tokens = [*vocabulary.opening, *tokens, *vocabulary.closing]
+        if not body.with_pieces:
+            return compact_json({"tokens": tokens})
+        # One object for each token of the vocabulary, however long the text.
+        pieces = {
+            each: {"id": each, "piece": _piece(vocabulary.pieces[each])} for each in {*tokens}
+        }
+        return compact_json({"tokens": [pieces[token] for token in tokens]})
+
+    return Response(await generating.in_thread(request, work), media_type="application/json")
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request, body: DetokenizeRequest) -> Json:
+    model = await generating.open_model(request, body.model)
+
+    def work() -> str:
+        generating.check_tokens(body.tokens, model, "tokens")
+        return model.vocabulary.decode(body.tokens)
+
+    return {"content": await generating.in_thread(request, work)}
+
+
+@router.post("/apply-template")
+async def apply_template(request: Request, body: ChatCompletionRequest) -> Json:
+    """The prompt that a chat completion would have, without the model's start token."""
+    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
+    vocabulary = (await generating.open_model(request, body.model)).vocabulary
+    return {"prompt": vocabulary.decode(tokens[len(vocabulary.opening) :])}
+
+
+@router.post("/v1/chat/completions/input_tokens")
+async def count_chat_tokens(request: Request, body: ChatCompletionRequest) -> Json:
+    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+
+def _piece(piece: bytes) -> str | list[int]:
+    """A part of a character is given as its bytes."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

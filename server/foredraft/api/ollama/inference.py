@@ -1,0 +1,112 @@
+"""POST /api/chat, /api/generate and /api/embed."""
+
+import time
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from foredraft.api import generating
+from foredraft.api.conversing import start_reply
+from foredraft.api.fields import Body, Items
+from foredraft.api.ollama.request import (
+    OllamaChatRequest,
+    OllamaFields,
+    OllamaGenerateRequest,
+    model_id,
+)
+from foredraft.api.ollama.writer import Writer, nanoseconds
+from foredraft.api.pooling import running
+from foredraft.api.pooling.embeddings import EmbeddingRequest, embed, numbers
+from foredraft.api.prompts import Prompts
+from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
+from foredraft.api.services import Services
+from foredraft.workers.opening import OpenModel
+
+router = APIRouter(tags=["Ollama"])
+
+
+class OllamaEmbedRequest(Body):
+    model: str = Field("default", max_length=512)
+    input: str | Items[str] | None = None
+    truncate: bool | None = Field(True, description="False refuses an input that is too long.")
+    dimensions: int | None = Field(None, ge=0)
+
+
+class OllamaEmbeddingsRequest(Body):
+    model: str = Field("default", max_length=512)
+    prompt: str = ""
+
+
+@router.post("/api/chat")
+async def chat(request: Request, body: OllamaChatRequest) -> Response:
+    """Without messages it loads the model."""
+    writer, name = Writer(body), await model_id(request, body.model)
+    if not body.messages:
+        return writer.without_reply(await _load_or_unload(request, name, body))
+    reply = await start_reply(request, body.fields(name), body.conversation(), body.reply_options())
+    return await writer.respond(reply)
+
+
+@router.post("/api/generate")
+async def generate(request: Request, body: OllamaGenerateRequest) -> Response:
+    """Without a prompt it loads the model."""
+    body.check()
+    writer, name = Writer(body), await model_id(request, body.model)
+    if not (body.prompt or body.suffix or body.images):
+        return writer.without_reply(await _load_or_unload(request, name, body))
+    fields, options = body.fields(name), body.reply_options()
+    if not (body.raw or body.suffix):
+        return await writer.respond(
+            await start_reply(request, fields, body.conversation(), options)
+        )
+
+    def tokenize(model: OpenModel) -> Prompts:
+        tokenizer, text = RawTokenizer(request, model), body.prompt or ""
+        tokens = tokenizer.between(text, body.suffix) if body.suffix else tokenizer.prompt(text)
+        return plain_prompts(tokenizer, fields, [tokens], body.constraint())
+
+    return await writer.respond(await generating.start(request, fields, options, tokenize))
+
+
+@router.post("/api/embed")
+async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
+    """Without input it loads the model."""
+    began, name = time.monotonic(), await model_id(request, body.model)
+    if not body.input:
+        model = await running.open_pooling_model(request, name, "embed")
+        await Services.of(request).pool.load(model.name)
+        return await running.json_response(lambda: {"model": body.model, "embeddings": []}, 0)
+    asked = EmbeddingRequest(
+        model=name,
+        input=[body.input] if isinstance(body.input, str) else [*body.input],
+        truncate=body.truncate is not False,
+        dimensions=body.dimensions or None,
+    )
+    _, result = await embed(request, asked)
+    counts = {
+        "total_duration": nanoseconds(time.monotonic() - began),
+        "load_duration": nanoseconds(result.summary.queue_seconds),
+        "prompt_eval_count": sum(result.input_lengths),
+    }
+    return await running.json_response(
+        lambda: {"model": body.model, "embeddings": numbers(result.vectors), **counts},
+        result.vectors.size,
+    )
+
+
+@router.post("/api/embeddings")
+async def embed_prompt(request: Request, body: OllamaEmbeddingsRequest) -> dict[str, list[float]]:
+    """The older route, for one text. Its vector is not normalized."""
+    name = await model_id(request, body.model)
+    asked = EmbeddingRequest(model=name, input=body.prompt, truncate=True, embd_normalize=-1)
+    _, result = await embed(request, asked)
+    return {"embedding": numbers(result.vectors[0])}
+
+
+async def _load_or_unload(request: Request, name: str, body: OllamaFields) -> str:
+    pool = Services.of(request).pool
+    if body.unloads:
+        await pool.unload((await pool.recipe(name)).model_name)
+        return "unload"
+    await pool.load((await generating.open_model(request, name)).name)
+    return "load"

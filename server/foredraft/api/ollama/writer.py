@@ -1,0 +1,120 @@
+"""A reply as Ollama's objects: one, or a line for each step."""
+
+import json
+import time
+from collections.abc import AsyncGenerator, Sequence
+from datetime import UTC, datetime
+
+from starlette.responses import Response
+
+from foredraft.api.faults import ollama_error
+from foredraft.api.figures import speculation
+from foredraft.api.ignored import ignored_settings
+from foredraft.api.ollama.request import Json, OllamaChatRequest, OllamaFields
+from foredraft.api.openai.token_details import TokenDetails
+from foredraft.api.reply import Reply
+from foredraft.api.sse import EventStream, compact_json
+from foredraft.chat.conversation import ToolCall
+from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, assemble
+from foredraft.contracts.events import Token
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+class Writer:
+    def __init__(self, body: OllamaFields) -> None:
+        self._body = body
+        self._began = time.monotonic()
+
+    def without_reply(self, reason: str) -> Response:
+        """The answer to a request that only loads or unloads."""
+        return _json(self._object() | {"done": True, "done_reason": reason})
+
+    async def respond(self, reply: Reply) -> Response:
+        if self._body.streams:
+            return EventStream(
+                self._lines(reply),
+                heartbeat=lambda: _line(self._object()),
+                on_error=lambda fault: _line(ollama_error(fault)),
+                media_type="application/x-ndjson",
+            )
+        (choice,) = await reply.collect()
+        said = choice.message
+        whole = self._object(said.content, said.reasoning, said.tool_calls)
+        return _json(whole | self._logprobs(reply, choice.tokens) | self._end(reply, choice.finish))
+
+    async def _lines(self, reply: Reply) -> AsyncGenerator[bytes, None]:
+        """A call's arguments are an object, so calls are sent whole, before the last line."""
+        call_parts: list[CallStart | CallArguments] = []
+        async for step in reply:
+            content = "".join([p.text for p in step.parts if isinstance(p, ContentText)])
+            thinking = "".join([p.text for p in step.parts if isinstance(p, ReasoningText)])
+            call_parts += [p for p in step.parts if isinstance(p, CallStart | CallArguments)]
+            logprobs = self._logprobs(reply, step.tokens)
+            if content or thinking or logprobs:
+                yield _line(self._object(content, thinking) | logprobs)
+            if step.finish:
+                if call_parts:
+                    yield _line(self._object(calls=assemble(call_parts).tool_calls))
+                yield _line(self._object() | self._end(reply, step.finish))
+
+    def _object(
+        self, content: str = "", thinking: str = "", calls: Sequence[ToolCall] = ()
+    ) -> Json:
+        head = {"model": self._body.model, "created_at": timestamp(time.time())}
+        said: Json = {"thinking": thinking} if thinking else {}
+        if not isinstance(self._body, OllamaChatRequest):
+            return head | {"response": content, **said, "done": False}
+        for index, call in enumerate(calls):
+            if (arguments := _arguments(call)) is None:
+                # A call that was cut short has no object to give, but its text is not lost.
+                content += f"{call.name}({call.arguments}"
+                continue
+            function = {"index": index, "name": call.name, "arguments": arguments}
+            said.setdefault("tool_calls", []).append({"id": call.id, "function": function})
+        return head | {"message": {"role": "assistant", "content": content, **said}, "done": False}
+
+    def _logprobs(self, reply: Reply, tokens: Sequence[Token]) -> Json:
+        if not (self._body.logprobs and tokens):
+            return {}
+        return {"logprobs": TokenDetails(reply.pieces).chat_logprobs(tokens)["content"]}
+
+    def _end(self, reply: Reply, finish: str) -> Json:
+        summary, options = reply.summary, self._body.options
+        ignored = ignored_settings(options.model_extra if options else None)
+        if self._body.keep_alive is not None:
+            ignored.setdefault("ignored", []).append("keep_alive")
+        return {
+            "done": True,
+            "done_reason": "length" if finish == "length" else "stop",
+            "total_duration": nanoseconds(time.monotonic() - self._began),
+            "load_duration": nanoseconds(summary.queue_seconds),
+            "prompt_eval_count": summary.prompt_tokens,
+            "prompt_eval_duration": nanoseconds(summary.prefill_seconds),
+            "eval_count": summary.completion_tokens,
+            "eval_duration": nanoseconds(summary.decode_seconds),
+            "speculation": speculation(summary.speculation),
+            **ignored,
+        }
+
+
+def _arguments(call: ToolCall) -> Json | None:
+    try:
+        arguments = json.loads(call.arguments or "{}")
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _line(value: Json) -> bytes:
+    return f"{compact_json(value)}\n".encode()
+
+
+def _json(value: Json) -> Response:
+    return Response(compact_json(value), media_type="application/json")

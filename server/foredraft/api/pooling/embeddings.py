@@ -1,0 +1,147 @@
+"""POST /v1/embeddings, and llama-server's /embeddings."""
+
+import base64
+import dataclasses
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from foredraft.api import limits
+from foredraft.api.fields import Body
+from foredraft.api.pooling import running
+from foredraft.api.pooling.running import PooledInputs
+from foredraft.api.raw_prompts import (
+    AnyPrompts,
+    RawPrompt,
+    RawTokenizer,
+    split_prompts,
+    starts_with_text,
+)
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.pooling import Vectors
+from foredraft.workers.opening import OpenModel
+
+router = APIRouter(tags=["Embeddings"])
+
+# Without pooling, every token has a vector in the answer.
+MAX_UNPOOLED_TOKENS = 8192
+
+
+class EmbeddingRequest(Body):
+    model: str = Field("default", max_length=512)
+    input: AnyPrompts | None = Field(None, description="A text or token ids, or a list of them.")
+    content: AnyPrompts | None = Field(None, description="llama-server's name for `input`.")
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, ge=1, description="Keeps the first so many.")
+    truncate: bool | None = Field(None, description="Cuts the end off an input that is too long.")
+    embd_normalize: int = Field(
+        2, ge=-1, le=8, description="The norm that becomes 1. -1: none. 0: scaled to fill 16 bits."
+    )
+
+    def inputs(self) -> list[RawPrompt]:
+        given = self.content if self.input is None else self.input
+        if given is None:
+            raise InvalidRequestError("'input' is required.", "input")
+        return split_prompts(given, "input")
+
+
+@router.post("/v1/embeddings")
+async def create_embeddings(request: Request, body: EmbeddingRequest) -> Response:
+    model, result = await embed(request, body)
+
+    def whole() -> dict[str, Any]:
+        data = [
+            {"object": "embedding", "index": index, "embedding": _encoded(row, body)}
+            for index, row in enumerate(result.vectors)
+        ]
+        return {"object": "list", "data": data, "model": model.name, "usage": result.usage}
+
+    return await running.json_response(whole, result.vectors.size)
+
+
+@router.post("/embedding", include_in_schema=False)
+@router.post("/embeddings")
+async def create_native_embeddings(request: Request, body: EmbeddingRequest) -> Response:
+    """llama-server's list, with a matrix for each input. With `model` and `input`, OpenAI's."""
+    if {"model", "input"} <= body.model_fields_set:
+        return await create_embeddings(request, body)
+    model, result = await embed(request, body, by_token=True)
+    rows = result.input_lengths if _is_unpooled(model) else [1] * len(result.input_lengths)
+
+    def whole() -> list[dict[str, Any]]:
+        matrices = np.split(result.vectors, list(accumulate(rows))[:-1])
+        return [{"index": i, "embedding": numbers(each)} for i, each in enumerate(matrices)]
+
+    return await running.json_response(whole, result.vectors.size)
+
+
+async def embed(
+    request: Request, body: EmbeddingRequest, *, by_token: bool = False
+) -> tuple[OpenModel, PooledInputs]:
+    """`by_token` says that the caller can take a row for each token."""
+    inputs = body.inputs()
+    limits.check(len(inputs), running.MAX_INPUTS, "inputs", "input")
+    model = await running.open_pooling_model(request, body.model, "embed")
+    if _is_unpooled(model) and not by_token:
+        raise InvalidRequestError(
+            f"'{model.name}' has the pooling 'none', so it gives a vector for each token. Use "
+            "/embedding, or set recipe_options.pooling.",
+            "model",
+        )
+    result = await running.run_inputs(
+        request, model, lambda: _tokenize(request, model, inputs, bool(body.truncate))
+    )
+    width = result.vectors.shape[1]
+    if body.dimensions and body.dimensions > width:
+        message = f"'dimensions' is {body.dimensions}, but '{model.name}' has only {width}."
+        raise InvalidRequestError(message, "dimensions")
+    vectors = result.vectors[:, : body.dimensions]
+    if not _is_unpooled(model):
+        vectors = _normalized(vectors, body.embd_normalize)
+    return model, dataclasses.replace(result, vectors=vectors)
+
+
+def numbers(vectors: Vectors) -> Any:
+    """As nested lists, without the digits that 32 bits never held."""
+    return vectors.astype(np.float64).round(9).tolist()
+
+
+def _tokenize(
+    request: Request, model: OpenModel, inputs: Sequence[RawPrompt], truncate: bool
+) -> list[list[int]]:
+    tokenizer, vocabulary = RawTokenizer(request, model), model.vocabulary
+    tokenized = []
+    for index, raw in enumerate(inputs):
+        param = f"input[{index}]"
+        opening, closing = vocabulary.opening, vocabulary.closing
+        if not starts_with_text(raw):
+            opening = closing = ()
+        room = max(0, running.context_of(model) - len(opening) - len(closing))
+        tokens = [*opening, *tokenizer.encode(raw, param)[: room if truncate else None], *closing]
+        running.check_length(tokens, model, param)
+        tokenized.append(tokens)
+    if _is_unpooled(model):
+        limits.check(sum(map(len, tokenized)), MAX_UNPOOLED_TOKENS, "unpooled tokens", "input")
+    return tokenized
+
+
+def _is_unpooled(model: OpenModel) -> bool:
+    return model.recipe.recipe_options.pooling == "none"
+
+
+def _normalized(vectors: Vectors, order: int) -> Vectors:
+    if order < 0:
+        return vectors
+    norms = np.linalg.norm(vectors.astype(np.float64), order or np.inf, axis=1, keepdims=True)
+    scale = (1 if order else 32760) / np.where(norms > 0, norms, 1)
+    return np.asarray(vectors * scale, np.float32)
+
+
+def _encoded(vector: Vectors, body: EmbeddingRequest) -> Any:
+    if body.encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return numbers(vector)

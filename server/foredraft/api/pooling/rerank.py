@@ -1,0 +1,99 @@
+"""POST /v1/rerank, in Jina's and Cohere's shape or in that of Text Embeddings Inference."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from foredraft.api import limits
+from foredraft.api.fields import Body, Items
+from foredraft.api.pooling import running
+from foredraft.api.raw_prompts import RawTokenizer, TextPart
+from foredraft.contracts.errors import InvalidRequestError
+from foredraft.workers.opening import OpenModel
+
+router = APIRouter(tags=["Embeddings"])
+
+_PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
+
+
+class RerankRequest(Body):
+    model: str = Field("default", max_length=512)
+    query: str
+    documents: Items[str | TextPart] | None = None
+    texts: Items[str] | None = Field(None, description="TEI's name. The answer has TEI's shape.")
+    top_n: int | None = Field(None, ge=0)
+    return_documents: bool | None = None
+    return_text: bool | None = Field(None, description="TEI's `return_documents`.")
+    truncate: bool | None = Field(None, description="Cuts the end off a document that is too long.")
+    max_tokens_per_doc: int | None = Field(None, ge=1, description="Cuts documents to this length.")
+
+
+@router.post("/v1/reranking", include_in_schema=False)
+@router.post("/v1/rerank")
+async def rerank(request: Request, body: RerankRequest) -> Response:
+    """Best first. A score is the model's own output, usually a logit."""
+    param = "documents" if body.texts is None else "texts"
+    given = body.documents if body.texts is None else body.texts
+    if not given:
+        raise InvalidRequestError(f"'{param}' must hold at least one text.", param)
+    limits.check(len(given), running.MAX_INPUTS, "documents", param)
+    texts = [each if isinstance(each, str) else each.text for each in given]
+    model = await running.open_pooling_model(request, body.model, "rerank")
+    result = await running.run_inputs(
+        request, model, lambda: _pairs(RawTokenizer(request, model), model, body, texts, param)
+    )
+    scores = result.vectors[:, 0].tolist()
+    order = sorted(range(len(texts)), key=scores.__getitem__, reverse=True)[: body.top_n]
+    with_text = body.return_documents or body.return_text
+
+    def tei() -> list[dict[str, Any]]:
+        return [
+            {"index": i, "score": scores[i]} | ({"text": texts[i]} if with_text else {})
+            for i in order
+        ]
+
+    def jina() -> dict[str, Any]:
+        results = [
+            {"index": i, "relevance_score": scores[i]}
+            | ({"document": {"text": texts[i]}} if with_text else {})
+            for i in order
+        ]
+        return {"model": model.name, "object": "list", "usage": result.usage, "results": results}
+
+    return await running.json_response(jina if body.texts is None else tei, len(order))
+
+
+def _pairs(
+    tokenizer: RawTokenizer, model: OpenModel, body: RerankRequest, texts: Sequence[str], param: str
+) -> list[list[int]]:
+    pair_with = _layout(tokenizer, model, tokenizer.encode(body.query, "query"))
+    running.check_length(pair_with([0]), model, "query")
+    room = running.context_of(model) - len(pair_with([]))
+    pairs = []
+    for index, text in enumerate(texts):
+        tokens = tokenizer.encode(text, param)[: body.max_tokens_per_doc]
+        pairs.append(pair_with(tokens[:room] if body.truncate else tokens))
+        running.check_length(pairs[-1], model, f"{param}[{index}]")
+    return pairs
+
+
+def _layout(
+    tokenizer: RawTokenizer, model: OpenModel, query: list[int]
+) -> Callable[[list[int]], list[int]]:
+    """Puts a document beside the query: in the GGUF's `rerank` template, or as a pair of texts."""
+    vocabulary = model.vocabulary
+    template = vocabulary.metadata("tokenizer.chat_template.rerank")
+    if template is None:
+        before = [*vocabulary.opening, *query, *vocabulary.separator]
+        return lambda document: [*before, *document, *vocabulary.closing]
+    parts = _PLACEHOLDER.split(template)
+    fixed = {part: tokenizer.encode(part, "model", special=True) for part in parts[::2]}
+
+    def fill(document: list[int]) -> list[int]:
+        tokens = fixed | {"{query}": query, "{document}": document}
+        return [token for part in parts for token in tokens[part]]
+
+    return fill

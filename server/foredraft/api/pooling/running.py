@@ -1,0 +1,144 @@
+"""What the embedding and reranking routes share: choosing the model, and running its inputs."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Literal
+
+import numpy as np
+from pydantic_core import to_json
+from starlette.requests import Request
+from starlette.responses import Response
+
+from foredraft.api import generating
+from foredraft.api.call import Call
+from foredraft.api.services import Services
+from foredraft.contracts.errors import (
+    InvalidRequestError,
+    ModelFailedError,
+    RequestCancelledError,
+    UnknownModelError,
+)
+from foredraft.contracts.events import Failed
+from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors, pooling_context
+from foredraft.contracts.recipe import ANY_MODEL, Recipe
+from foredraft.workers.activity import RequestSummary
+from foredraft.workers.generation import Inbox
+from foredraft.workers.opening import OpenModel
+from foredraft.workers.pool import DEFAULT_MODEL
+
+Task = Literal["embed", "rerank"]
+
+# In one request.
+MAX_INPUTS = 2048
+MAX_TOKENS = 1 << 20
+
+_NAMES = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a reranking model"}
+_STARTERS = {"embed": "all-minilm-l6-v2", "rerank": "ms-marco-minilm-l6-v2"}
+
+
+@dataclass(frozen=True)
+class PooledInputs:
+    vectors: Vectors
+    input_lengths: tuple[int, ...]
+    summary: RequestSummary
+
+    @property
+    def usage(self) -> dict[str, int]:
+        tokens = sum(self.input_lengths)
+        return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+async def open_pooling_model(request: Request, name: str, task: Task) -> OpenModel:
+    """`default`, and an id that only the alias `*` answers to, mean a model for this task."""
+    services = Services.of(request)
+    if name == DEFAULT_MODEL or await _only_wildcard_knows(services, name):
+        found = await asyncio.to_thread(_first_for, services, _at_hand(services), task)
+        name = found or name
+    hint = f"`foredraft pull {_STARTERS[task]}` fetches one."
+    try:
+        model = await generating.open_model(request, name)
+    except UnknownModelError:
+        if name != DEFAULT_MODEL:
+            raise
+        raise UnknownModelError(f"Name {_NAMES[task]} in 'model'. {hint}") from None
+    if (actual := model.task) != task:
+        message = f"'{model.name}' is {_NAMES[actual]}, and this route needs {_NAMES[task]}. {hint}"
+        raise InvalidRequestError(message, "model")
+    return model
+
+
+async def _only_wildcard_knows(services: Services, name: str) -> bool:
+    recipe = await services.pool.recipe(name)
+    known = {each.lower().removeprefix("user.") for each in (recipe.model_name, *recipe.aliases)}
+    return ANY_MODEL in known and name.lower().removeprefix("user.") not in known
+
+
+def _at_hand(services: Services) -> list[Recipe]:
+    """Those named at startup come first."""
+    loaded = {each.name: each.recipe for each in services.pool.statuses() if each.recipe}
+    return list((services.pool.served | loaded).values())
+
+
+def _first_for(services: Services, recipes: Sequence[Recipe], task: Task) -> str | None:
+    for recipe in recipes:
+        spec = None if recipe.recipe_options.task == task else services.catalog.locate(recipe)
+        if (spec.recipe if spec else recipe).recipe_options.task == task:
+            return recipe.model_name
+    return None
+
+
+def context_of(model: OpenModel) -> int:
+    return pooling_context(model.recipe.recipe_options.ctx_size, model.vocabulary.trained_context)
+
+
+def check_length(tokens: Sequence[int], model: OpenModel, param: str) -> None:
+    if not tokens:
+        raise InvalidRequestError(f"'{param}' is empty.", param)
+    if len(tokens) > (limit := context_of(model)):
+        raise InvalidRequestError(
+            f"'{param}' is too large: it has {len(tokens)} tokens, and '{model.name}' reads "
+            f'{limit}. Split it, or send "truncate": true.',
+            param,
+        )
+
+
+async def run_inputs(
+    request: Request, model: OpenModel, tokenize: Callable[[], Sequence[Sequence[int]]]
+) -> PooledInputs:
+    """`tokenize` runs in a thread."""
+    pool, call = Services.of(request).pool, Call.of(request.scope)
+    pool.check_queue(model.name, 1)
+
+    def prepare() -> PoolingRequest:
+        inputs = tokenize()
+        lengths = tuple(map(len, inputs))
+        if sum(lengths) > MAX_TOKENS:
+            raise InvalidRequestError(
+                f"The inputs have {sum(lengths)} tokens in all; the limit is {MAX_TOKENS}."
+            )
+        return PoolingRequest(call.id, tuple(chain.from_iterable(inputs)), input_lengths=lengths)
+
+    prepared, inbox = await generating.in_thread(request, prepare), Inbox()
+    generation = pool.generate(model, prepared, inbox, streamed=False)
+    call.adopt(generation)
+    event = await inbox.get()
+    if isinstance(event, Failed):
+        raise event.error
+    if not isinstance(event, Pooled):
+        raise RequestCancelledError("The request was cancelled.")
+    if not np.isfinite(event.vectors).all():
+        raise ModelFailedError(f"Model '{model.name}' computed a value that is not a number.")
+    assert generation.summary is not None
+    return PooledInputs(event.vectors, prepared.input_lengths, generation.summary)
+
+
+async def json_response(make_body: Callable[[], object], numbers: int) -> Response:
+    """A large body is built on a thread, where it holds up no stream."""
+
+    def encode() -> bytes:
+        return to_json(make_body())
+
+    content = await asyncio.to_thread(encode) if numbers > 20_000 else encode()
+    return Response(content, media_type="application/json")
