@@ -83,3 +83,12 @@ def test_models_lists_what_can_answer_with_the_served_one_first(client):
     assert [model.id for model in client.models.list()] == ["small", "thinker"]
     card = client.models.retrieve("default")
     assert (card.id, card.state, card.max_model_len) == ("small", "ready", 1024)
+
+
+def test_a_suffix_makes_a_fill_in_the_middle_prompt(retrieval):
+    request = {"model": "coder", "prompt": "[describe]", "suffix": "<fim_middle>", "max_tokens": -1}
+    with retrieval.openai() as client:
+        asked = json.loads(client.completions.create(**request).choices[0].text)
+    assert asked["prompt_text"] == "<fim_prefix>[describe]<fim_suffix><fim_middle><fim_middle>"
+    assert asked["prompt"].count(asked["prompt"][-1]) == 1
+    assert asked["max_tokens"] is None

@@ -61,7 +61,9 @@ async def list_running(request: Request) -> Json:
     specs = await downloaded_models(services)
     loaded = {each.name: each for each in services.pool.statuses() if each.info}
     cards = await asyncio.to_thread(_cards, {name: specs[name] for name in specs if name in loaded})
-    return {"models": [card | _residence(loaded[name]) for name, card in cards.items()]}
+    return {
+        "models": [card | _residence(loaded[name], card["size"]) for name, card in cards.items()]
+    }
 
 
 @router.post("/api/show")
@@ -98,13 +100,18 @@ def _capabilities(services: Services, model: OpenModel) -> list[str]:
     return ["completion", "tools", *(name for name, has in optional.items() if has)]
 
 
-def _residence(status: ModelStatus) -> Json:
+def _residence(status: ModelStatus, weight_bytes: int) -> Json:
     assert status.info is not None and status.recipe is not None
     idle = status.recipe.recipe_options.idle_unload_seconds
+    size, on_gpu = weight_bytes, weight_bytes if status.info.gpu_layers else 0
+    if placement := status.info.placement:
+        size = sum(device.used_bytes for device in placement.devices)
+        on_gpu = sum(device.used_bytes for device in placement.devices if device.kind != "cpu")
     return {
         "expires_at": timestamp(status.last_used + idle) if idle and status.last_used else _NEVER,
         "context_length": status.info.context_size,
-        "size_vram": 0,
+        "size": size,
+        "size_vram": on_gpu,
     }
 
 
