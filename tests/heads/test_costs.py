@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
+from foredraft.llama.head_runner import HeadRunner
 from foredraft.llama.hidden_states import AuxHiddenStates
 from foredraft.loading import heads
 from foredraft.speculation import feature_feed
@@ -81,10 +82,11 @@ def test_a_prompt_longer_than_the_backlog_reaches_a_head_in_use_whole(
 def test_a_head_with_too_few_cells_drafts_from_the_latest_tokens(
     files, pair, failures, monkeypatch
 ):
-    fit = heads.fit
-    monkeypatch.setattr(heads, "fit", lambda *a: replace(fit(*a), context_size=256))
+    def small(model, settings, *arguments, **keywords):
+        return HeadRunner(model, replace(settings, cells=256), *arguments, **keywords)
+
+    monkeypatch.setattr(heads, "HeadRunner", small)
     engine = load_tiny(*files)
-    assert "holds only 256 tokens" in engine.info.degraded[0]
     request = tiny_request(tiny_prompt(720), fixed(pair.kind), max_tokens=100)
     outcome = generate(engine, request)
     assert "goes on without its context" in failures.text

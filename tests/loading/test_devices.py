@@ -1,15 +1,18 @@
-"""Which model goes where. The devices are stated, and every model really loads onto the CPU."""
+"""Which devices a recipe gets, and what is known of each kind."""
 
+from dataclasses import replace
+
+import psutil
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama.devices import Device, choose_devices, kind_of
-from foredraft.llama.model import LlamaModel
+from foredraft.llama.devices import Device, choose_devices, kind_of, list_devices, shared_bytes
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading import draft_loader, placement
-from foredraft.loading import engine as loading
+from foredraft.loading import checking
+from foredraft.platform import gpus as system
+from tests.support.rpc import GIB
 from tests.support.scripted_model import generate
-from tests.support.tiny_engines import exact, fixed, load_tiny, tiny_request, without_speculation
+from tests.support.tiny_engines import fixed, load_tiny, tiny_request, without_speculation
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
 
 KINDS = {"CUDA0": "gpu", "CUDA1": "gpu", "Vulkan0": "igpu", "OPENVINO0": "npu", "CPU": "cpu"}
@@ -52,39 +55,49 @@ def test_devices_with_static_graphs_are_npus(monkeypatch, ggml_type, description
     assert kind_of(ggml_type, description) == kind
 
 
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    """Loads a model and a draft, and returns the engine and the devices that each asked for."""
-    asked = []
-
-    def on_the_cpu(path, devices, _gpu_layers, **keywords):
-        asked.append([device.name for device in devices])
-        return LlamaModel(path, **keywords)
-
-    monkeypatch.setattr(placement, "LlamaModel", on_the_cpu)
-    for module in (loading, draft_loader):
-        monkeypatch.setattr(module, "list_devices", lambda: stated(*KINDS))
-    main, draft = (write_tiny_model(tmp_path, "llama", seed) for seed in (0, 1))
-    return lambda device, **config: (load_tiny(main, draft, config, device=device), asked)
+def test_rpc_servers_join_an_integrated_gpu():
+    present = [Device("RPC0", "", "gpu", GIB, GIB, backend="RPC"), *stated("Vulkan0", "CPU")]
+    assert choose_devices(None, present, "device") == present[:2]
 
 
 @pytest.mark.parametrize(
-    ("device", "config", "expected"),
+    ("kind", "backend", "description", "pci_id", "shared_gib"),
     [
-        ("CUDA0", {}, [["CUDA0"], ["CUDA0"]]),
-        ("CUDA0", {"draft_device": "CUDA1"}, [["CUDA0"], ["CUDA1"]]),
-        (None, {"draft_device": "cpu"}, [["CUDA0", "CUDA1"], []]),
-        ("CUDA1", {"draft_gpu_layers": 0}, [["CUDA1"], []]),
-        ("cpu", {"draft_device": "igpu"}, [[], ["Vulkan0"]]),
+        ("gpu", "CUDA", "NVIDIA GeForce RTX 4090", "0000:c1:00.0", 0),
+        ("gpu", "MTL", "Apple M4 Max", "", 3),
+        ("gpu", "MTL", "AMD Radeon Pro 5500M", "", 0),
+        ("igpu", "Vulkan", "Intel(R) Arc(TM) Graphics", "0000:00:02.0", 3),
+        ("igpu", "Vulkan", "Radeon 8060S Graphics", "0000:c1:00.0", 2),
     ],
 )
-def test_main_and_draft_models_take_their_own_devices(load, device, config, expected):
-    engine, asked = load(device, **config)
-    assert asked == expected
-    assert engine.info.device == (",".join(expected[0]) or "CPU")
+def test_what_a_device_shares_with_the_host_leaves_out_its_own_memory(
+    tmp_path, monkeypatch, kind, backend, description, pci_id, shared_gib
+):
+    (folder := tmp_path / "0000:c1:00.0").mkdir()
+    (folder / "mem_info_vram_total").write_text(f"{2 * GIB}\n")
+    (folder / "mem_info_vram_used").write_text(f"{GIB}\n")
+    monkeypatch.setattr(system, "_PCI", tmp_path)
+    device = Device("GPU", description, kind, 3 * GIB, psutil.virtual_memory().total, 0, backend)
+    assert shared_bytes(device, pci_id) == shared_gib * GIB
 
 
-@pytest.mark.parametrize(("device", "draft_device"), [("npu", "cpu"), ("CUDA0", "npu")])
+@pytest.fixture
+def load(gpus, tmp_path, monkeypatch):
+    """Loads a model and a draft where RPC1 calls itself an NPU, which reports no memory."""
+
+    def with_an_npu(servers):
+        gpu, npu, *rest = list_devices(servers)
+        return [gpu, replace(npu, kind="npu", free_bytes=0, total_bytes=0), *rest]
+
+    monkeypatch.setattr(checking, "list_devices", with_an_npu)
+    main, draft = (write_tiny_model(tmp_path, "llama", seed) for seed in (0, 1))
+    servers = gpus(2 * GIB, 2 * GIB)
+    return lambda device, **config: load_tiny(
+        main, draft, config, device=device, rpc_servers=servers
+    )
+
+
+@pytest.mark.parametrize(("device", "draft_device"), [("npu", "cpu"), ("RPC0", "npu")])
 def test_only_the_model_on_an_npu_gets_static_shapes(load, monkeypatch, device, draft_device):
     widths, decode = {}, LlamaRunner.decode
 
@@ -93,15 +106,15 @@ def test_only_the_model_on_an_npu_gets_static_shapes(load, monkeypatch, device, 
         return decode(runner, entries)
 
     monkeypatch.setattr(LlamaRunner, "decode", watched)
-    engine, _ = load(device, draft_device=draft_device)
+    engine = load(device, draft_device=draft_device)
     request = tiny_request(tiny_prompt(80), fixed("draft-simple"))
     outcome = generate(engine, request)
-    assert exact(outcome) == exact(generate(engine, without_speculation(request)))
+    assert outcome.ids == generate(engine, without_speculation(request)).ids
     assert outcome.drafted.accepted_tokens > 0
     static = {runner.model.path.stem: seen <= {1, 32} for runner, seen in widths.items()}
     assert static == {"tiny-llama-0": device == "npu", "tiny-llama-1": draft_device == "npu"}
 
 
 def test_devices_that_are_missing_fail_the_load_by_key(load):
-    with pytest.raises(ModelLoadError, match=r"draft_device names 'CUDA7'.*CUDA0, CUDA1"):
-        load("CUDA0", draft_device="CUDA7")
+    with pytest.raises(ModelLoadError, match=r"draft_device names 'CUDA7'.*RPC0, RPC1"):
+        load("RPC0", draft_device="CUDA7")

@@ -4,15 +4,16 @@ import json
 
 import pytest
 
+from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.llama.context_settings import ContextSettings
-from foredraft.llama.footprint import Footprint
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.loading import placement, tuning
+from foredraft.loading import records, tuning
+from foredraft.loading.dry_runs import cell_bytes
 from foredraft.loading.engine import load_engine
 from tests.support.scripted_model import generate
 
@@ -31,15 +32,13 @@ def load(model, draft=None, config=None, **options):
 
 
 def test_a_dry_run_finds_the_size_of_the_kv_cache(small_model):
-    footprint = Footprint(small_model)
-    settings = ContextSettings(cells=4096, slots=4)
-    assert footprint.cell_bytes(settings) == pytest.approx(CELL_BYTES, rel=0.1)
-    assert footprint.context_bytes(settings) > 4096 * CELL_BYTES
-    footprint.close()
+    model = LlamaModel(small_model, dry_run=True)
+    assert cell_bytes(model, ContextSettings(cells=4096, slots=4)) == CELL_BYTES
+    model.close()
 
 
 def test_a_context_reduced_to_fit_free_memory_is_reported(small_model, monkeypatch):
-    monkeypatch.setattr(placement, "free_host_bytes", lambda: 850 << 20)
+    monkeypatch.setattr(platform, "available_memory", lambda: 800 << 20)
     info = load(small_model).info
     assert 256 <= info.context_size < 8192
     assert f"reduced from 8192 to {info.context_size} tokens" in " ".join(info.degraded)
@@ -77,7 +76,7 @@ def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_bu
     measure = tuning._Trial.run
     monkeypatch.setattr(tuning._Trial, "run", run)
     monkeypatch.setattr(tuning, "_CONTEXT", 64)
-    monkeypatch.setattr(tuning, "_others_cpu_seconds", lambda: 0.0)
+    monkeypatch.setattr(records, "_others_cpu_seconds", lambda: 0.0)
     model, settings = LlamaModel(small_model), ContextSettings(cells=256, slots=1)
     first, second = (tuning.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
     assert runs == [first] == [second]
@@ -88,7 +87,7 @@ def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_bu
     assert len(runs) == 2
 
     record.unlink()
-    monkeypatch.setattr(tuning, "_others_cpu_seconds", iter([0.0, 1e6]).__next__)
+    monkeypatch.setattr(records, "_others_cpu_seconds", iter([0.0, 1e6]).__next__)
     assert tuning.tune(model, settings, 1, None, tmp_path, "CPU").disturbed
     assert not record.exists()
     model.close()

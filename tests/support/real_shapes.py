@@ -8,7 +8,7 @@ import math
 import os
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFWriter
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFWriter
 from gguf import GGMLQuantizationType as Type
 
 from tests.support.tiny_vocabulary import write_vocabulary
@@ -81,18 +81,27 @@ class ShapedFile:
         for key, value in self.metadata.items():
             adders.get(type(value), writer.add_array)(f"{self.architecture}.{key}", value)
         write_vocabulary(writer, self.tokens)
-        data_bytes = 0
         for name, (shape, kind) in self.tensors.items():
-            block, block_bytes = GGML_QUANT_SIZES[kind]
-            size = math.prod(shape) // block * block_bytes
-            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kind)
-            data_bytes += writer.ggml_pad(size, writer.data_alignment)
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), _bytes(shape, kind), kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         writer.close()
-        os.truncate(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + data_bytes)
+        os.truncate(path, _aligned(path.stat().st_size) + self.size)
         return path
+
+    @property
+    def size(self):
+        return sum(_aligned(_bytes(*tensor)) for tensor in self.tensors.values())
+
+
+def _bytes(shape, kind):
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    return math.prod(shape) // block * block_bytes
+
+
+def _aligned(size):
+    return GGUFWriter.ggml_pad(size, GGUF_DEFAULT_ALIGNMENT)
 
 
 def smollm2(layers, width, heads, kv_heads, inner):

@@ -11,17 +11,14 @@ import time
 from contextlib import ExitStack, contextmanager
 
 GIB = 1 << 30
+_used_ports = set()
 
 
 @contextmanager
 def rpc_servers(*memories):
     """Yields a HOST:PORT for each size, in bytes, which that server reports as its free memory."""
     with ExitStack() as stack:
-        with ExitStack() as reserved:
-            sockets = [
-                reserved.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in memories
-            ]
-            ports = [held.getsockname()[1] for held in sockets]
+        ports = [_new_port() for _ in memories]
         servers = []
         for port, memory in zip(ports, memories, strict=True):
             # -P keeps this folder's modules from hiding others.
@@ -31,6 +28,16 @@ def rpc_servers(*memories):
         for server, port in zip(servers, ports, strict=True):
             _wait_until_listening(server, port)
         yield tuple(f"127.0.0.1:{port}" for port in ports)
+
+
+def _new_port():
+    """ggml remembers an address, and may hold a dead connection to it."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _used_ports:
+            _used_ports.add(port)
+            return port
 
 
 def _library():

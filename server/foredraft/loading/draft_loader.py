@@ -1,86 +1,66 @@
-"""Finds out which drafters with weights a recipe has at hand, and loads them."""
+"""Finds out which drafters with weights a recipe has at hand, and whether they fit its model."""
 
 import pkgutil
-from dataclasses import replace
+from contextlib import ExitStack
 from pathlib import Path
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
-from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.contents import read_contents
-from foredraft.llama.devices import Device, choose_devices, list_devices
 from foredraft.llama.hidden_states import MTP_ARCHITECTURES
-from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.context import LoadContext
-from foredraft.loading.placement import LoadConfig, Placement
-from foredraft.speculation.drafter import Drafter
+from foredraft.loading.batching import context_settings
+from foredraft.loading.context import WeightsLoader
+from foredraft.loading.dry_runs import DryRuns
+from foredraft.loading.layout import Layout
 from foredraft.speculation.drafters.registry import WEIGHTS, drafter_for, is_head
 
-# Set aside for the draft's context while the target's is fitted, as a share of the draft's file.
-_CONTEXT_ALLOWANCE = 1.0
 
-
-class DraftLoader:
-    def __init__(self, spec: ModelSpec, present: list[Device]) -> None:
-        self._spec = spec
-        self._config = config = spec.recipe.speculative_config
-        wanted = config.draft_device or spec.recipe.recipe_options.device
-        self._devices = choose_devices(wanted, present, "speculative_config.draft_device")
-        # A sentence for each thing that runs worse than the recipe asked.
-        self.degraded: list[str] = []
-        self._files = _files_by_kind(spec)
-        self.needs_mtp_layers = any(
-            WEIGHTS[kind].in_main_file and path == spec.main_path
-            for kind, path in self._files.items()
+def checked_dry_runs(spec: ModelSpec, notes: list[str], *, static: bool) -> DryRuns:
+    """The model with the drafts that can run. The caller closes it."""
+    if is_head(read_contents(spec.main_path)):
+        raise ModelLoadError(
+            f"{spec.main_path.name} is a draft head, not a model. Name it as the draft_model, "
+            "beside the model that it was trained for."
         )
-
-    def leave_room(self, config: LoadConfig) -> LoadConfig:
-        """The target's load config, less the memory that the draft will need."""
-        if self.needs_mtp_layers:
-            size = int(read_contents(self._spec.main_path).mtp_bytes * (1 + _CONTEXT_ALLOWANCE))
-            config = _less(config, size, on_gpu=bool(config.devices) and config.gpu_layers != 0)
-        if self._spec.draft_path is None:
-            return config
-        size = int(self._spec.draft_path.stat().st_size * (1 + _CONTEXT_ALLOWANCE))
-        if not self._devices or self._config.draft_gpu_layers == 0:
-            return _less(config, size, on_gpu=False)
-        shared = any(device in config.devices for device in self._devices)
-        return _less(config, size if shared else 0, on_gpu=True)
-
-    def load(self, target: LlamaRunner, kv_cache: KvCache, placed: Placement) -> list[Drafter]:
-        names = ",".join(device.name for device in self._devices) or "none"
-        drafters = []
-        for kind, path in self._files.items():
-            # Read again, now that the target has taken its memory.
-            devices = choose_devices(names, list_devices(), "speculative_config.draft_device")
-            context = LoadContext(
-                self._spec, path, devices, target, kv_cache, placed, self.degraded
-            )
-            try:
-                drafters.append(pkgutil.resolve_name(WEIGHTS[kind].loader)(context))
-            except ModelLoadError as error:
-                if self._spec.draft_path or kind in self._config.spec_types:
-                    raise
-                # Nobody asked for these layers, so the model must still load.
-                self.degraded.append(f"The model's MTP layers are not used. {error}")
-        return drafters
+    try:
+        loaders = [
+            pkgutil.resolve_name(WEIGHTS[name].loader)(name, path, spec)
+            for name, path in _files_by_kind(spec).items()
+        ]
+        return _checked(spec, loaders, static)
+    except ModelLoadError as error:
+        notes.append(note_or_raise(spec, error))
+    # If the fault is the model's own, this raises it again.
+    return _checked(spec, [], static)
 
 
-def _less(config: LoadConfig, size: int, *, on_gpu: bool) -> LoadConfig:
-    if on_gpu:
-        return replace(config, reserved_gpu_bytes=config.reserved_gpu_bytes + size)
-    return replace(config, reserved_host_bytes=config.reserved_host_bytes + size)
+def note_or_raise(spec: ModelSpec, error: ModelLoadError) -> str:
+    """A draft that only `auto` found must not keep the model from loading."""
+    config = spec.recipe.speculative_config
+    if config.draft_model or WEIGHTS.keys() & config.spec_types:
+        raise error
+    what = f"{spec.draft_path.name} is" if spec.draft_path else "The model's MTP layers are"
+    return f"{what} not used. {error}"
+
+
+def _checked(spec: ModelSpec, loaders: list[WeightsLoader], static: bool) -> DryRuns:
+    with ExitStack() as stack:
+        runs = DryRuns(spec, loaders)
+        stack.callback(runs.close)
+        target = runs.target.model
+        for loader in loaders:
+            own = runs.drafts[loader].model if loader in runs.drafts else None
+            loader.check(own, target, static=static)
+        settings = context_settings(target, spec.recipe.recipe_options, 0, static=static)
+        runs.measure(Layout(), settings, {})
+        stack.pop_all()
+        return runs
 
 
 def _files_by_kind(spec: ModelSpec) -> dict[str, Path]:
     config, draft = spec.recipe.speculative_config, spec.draft_path
     names = config.spec_types
     main = read_contents(spec.main_path)
-    if is_head(main):
-        raise ModelLoadError(
-            f"{spec.main_path.name} is a draft head, not a model. Name it as the draft_model, "
-            "beside the model that it was trained for."
-        )
     files = {drafter_for(read_contents(draft), names): draft} if draft else {}
     looking = "auto" in names and config.draft_max > 0 and not draft
     # A draft_model that no chosen drafter would run is a mistake to report.

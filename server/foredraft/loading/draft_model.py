@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from foredraft.contracts.runner import Runner
+from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.context import LoadContext
-from foredraft.loading.placement import LoadConfig, place
+from foredraft.loading.batching import context_settings
+from foredraft.loading.context import LoadContext, WeightsLoader
+from foredraft.loading.dry_runs import cell_bytes
+from foredraft.loading.layout import Layout
 from foredraft.loading.profiling import measure_curve
 from foredraft.loading.static_runner import StaticRunner, needs_static_shapes
 from foredraft.speculation.drafter import Drafter
@@ -13,37 +16,47 @@ from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from foredraft.speculation.vocabulary_check import check_same_vocabulary
 
 
-def load_draft_model(context: LoadContext) -> Drafter:
-    recipe, target, context_size = (
-        context.spec.recipe,
-        context.target,
-        context.placed.fit.context_size,
-    )
-    options = recipe.recipe_options.model_copy(
-        update={"ctx_size": None, "flash_attn": target.settings.flash_attn}
-    )
-    gpu_layers = recipe.speculative_config.draft_gpu_layers
-    static = (
-        bool(context.devices) and gpu_layers != 0 and needs_static_shapes(options, context.devices)
-    )
-    config = LoadConfig(options, context.devices, gpu_layers, 0, static, most_context=context_size)
-    placement = place(context.path, config)
-    model = placement.load()
-    check_same_vocabulary(target.model.vocabulary, model.vocabulary, context.path.name)
-    settings = replace(
-        placement.settings,
-        slots=1 if static else options.parallel,
-        spare_branches=0,
-        threads=target.settings.threads,
-        batch_threads=target.settings.batch_threads,
-    )
-    runner: Runner = LlamaRunner(model, settings)
-    if static:
-        runner = StaticRunner(runner, context.path.name)
-    if placement.fit.context_size < context_size:
-        context.degraded.append(
-            f"The draft model holds only {placement.fit.context_size} tokens of context; "
-            "longer requests go on without it."
+class DraftModelLoader(WeightsLoader):
+    def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
+        assert model is not None
+        model.check_generates_text()
+        check_same_vocabulary(target.vocabulary, model.vocabulary, self.path.name)
+        settings = context_settings(model, self.spec.recipe.recipe_options, 0, static=False)
+        self._cell_bytes, self._trained = cell_bytes(model, settings), model.trained_context
+
+    def open_context(self, model: LlamaModel, layout: Layout, target: LlamaRunner) -> LlamaRunner:
+        options, static = self.spec.recipe.recipe_options, self._is_static(layout)
+        settings = context_settings(model, options, 0, static=static)
+        cells = min(target.settings.cells, self._trained or target.settings.cells)
+        settings = replace(
+            settings,
+            cells=cells + (settings.batch_rows if static else 0),
+            slots=1 if static else options.parallel,
+            spare_branches=0,
+            threads=target.settings.threads,
+            batch_threads=target.settings.batch_threads,
+            flash_attn=target.settings.flash_attn,
+            captures_graphs=any(device.captures_graphs for device in layout.devices),
         )
-    curve = measure_curve(runner, model, placement)
-    return DraftModelDrafter(runner, curve, model.vocabulary.size)
+        return LlamaRunner(model, settings)
+
+    def notes(self, context_size: int) -> list[str]:
+        if not 0 < self._trained < context_size:
+            return []
+        return [
+            f"The draft model holds only {self._trained} tokens of context; longer requests go "
+            "on without it."
+        ]
+
+    def load(self, context: LoadContext) -> Drafter:
+        model = self._load_model(context)
+        runner: Runner = self.open_context(model, context.layout, context.target)
+        if self._is_static(context.layout):
+            runner = StaticRunner(runner, self.path.name)
+        setup = f"{context.setup} {context.layout.identity}"
+        curve = measure_curve(runner, model, self._cell_bytes, self.spec.tuning_folder, setup)
+        return DraftModelDrafter(runner, curve, model.vocabulary.size)
+
+    def _is_static(self, layout: Layout) -> bool:
+        options = self.spec.recipe.recipe_options
+        return bool(layout.devices) and needs_static_shapes(options, layout.devices)

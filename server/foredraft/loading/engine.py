@@ -2,147 +2,167 @@
 
 from dataclasses import replace
 
+from foredraft import platform
+from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import EngineInfo, ModelSpec
+from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.engine.engine import Engine
 from foredraft.kv_cache.cache import KvCache
-from foredraft.llama import kernels
-from foredraft.llama.devices import (
-    choose_devices,
-    declare_static_width,
-    free_host_bytes,
-    list_devices,
-    unused_gpu_warning,
-)
-from foredraft.llama.kernels import KernelStatus
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.draft_loader import DraftLoader
-from foredraft.loading.placement import LoadConfig, Placement, place
+from foredraft.loading.budget import GIBIBYTE
+from foredraft.loading.checking import check_spec, prepare
+from foredraft.loading.context import LoadContext
+from foredraft.loading.draft_loader import note_or_raise
+from foredraft.loading.invariance import WatchedRunner, known_variance
+from foredraft.loading.placement import LoadPlan
 from foredraft.loading.profiling import measure_curve
-from foredraft.loading.static_runner import StaticRunner, needs_static_shapes, static_width
+from foredraft.loading.static_runner import StaticRunner
 from foredraft.loading.tuning import tune
 from foredraft.sampling.grammar_tokenizer import tokenizer_for
-from foredraft.sampling.plugins import check_processors
+from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.registry import retrieval_drafters
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
 
+__all__ = ["check_spec", "load_engine"]
+
 # Unless the recipe says otherwise, saved conversations take this share of the memory left free.
-_CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 8 << 30
-_UNQUANTIZED = ("f32", "f16", "bf16")
+_CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 8 * GIBIBYTE
 
 
 def load_engine(spec: ModelSpec) -> Engine:
     options, config = spec.recipe.recipe_options, spec.recipe.speculative_config
-    check_processors(spec.recipe.sampling)
-    declare_static_width(static_width(options))
-    present = list_devices()
-    devices = choose_devices(options.device, present, "recipe_options.device")
-    static = needs_static_shapes(options, devices)
+    plan, kernel_status = prepare(spec)
+    notes = list(plan.placement.notes)
+    model = _load_model(spec, plan)
+    setup = f"{plan.layout.identity} {kernel_status.name} {plan.placement.paged} {spec.lora}"
+    settings = _tuned(spec, model, plan, setup, notes)
+    placement = plan.placement if settings.flash_attn else plan.without_flash_attn or plan.placement
+    target = WatchedRunner(model, settings)
+    target.variance = known_variance(plan.layout, kernel_status, settings.flash_attn)
+    runner = StaticRunner(target, spec.main_path.name) if plan.static else target
 
-    draft = DraftLoader(spec, present)
-    draft_max = 0 if static and "none" in config.spec_types else config.draft_max
-    load_config = LoadConfig(options, devices, options.gpu_layers, draft_max, static)
-    placement = place(spec.main_path, draft.leave_room(load_config))
-    kernel_status = _choose_kernels(options, placement)
-    model = placement.load(load_mtp=draft.needs_mtp_layers)
-    if static:
-        # Tuning would run passes of other shapes.
-        target, tuning_note = LlamaRunner(model, placement.settings), None
-    else:
-        target, tuning_note = _open_context(spec, model, placement, kernel_status)
-    runner = StaticRunner(target, spec.main_path.name) if static else target
-
-    cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * free_host_bytes()))
+    cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * plan.spare_bytes))
     if options.cache_ram_mb is not None:
         cache_bytes = options.cache_ram_mb << 20
     # Saved states at message boundaries may take as much again, over all slots.
     kv_cache = KvCache(runner, cache_bytes // runner.limits.slots)
-    drafters = [*retrieval_drafters(model.vocabulary), *draft.load(target, kv_cache, placement)]
-    planner = Planner(measure_curve(runner, model, placement), runner.limits)
-    speculator = Speculator(drafters, config, planner)
-    invariant = not placement.offloaded and kernels.is_batch_invariant()
-    degraded = [
-        unused_gpu_warning(present),
-        tuning_note,
-        *_shortfalls(options, placement, invariant),
-    ]
+    # The size of the context does not change what a short pass costs.
+    setup += f" {replace(settings, cells=0)} {options.batch_invariant}"
+    drafters = retrieval_drafters(model.vocabulary)
+    drafters += _load_drafts(
+        plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup), notes
+    )
+    setup += f" {[drafter.name for drafter in drafters]}"
+    curve = measure_curve(runner, model, plan.cell_bytes, spec.tuning_folder, setup)
+    speculator = Speculator(drafters, config, Planner(curve, runner.limits))
     info = EngineInfo(
-        context_size=min(placement.fit.context_size, runner.limits.cells),
-        parallel=1 if static else options.parallel,
-        threads=target.settings.threads,
-        flash_attn=target.settings.flash_attn,
-        device=placement.device_name,
-        gpu_layers=placement.fit.gpu_layers,
+        context_size=min(placement.context_size, runner.limits.cells),
+        parallel=1 if plan.static else options.parallel,
+        threads=settings.threads,
+        flash_attn=settings.flash_attn,
+        device=plan.layout.device_name,
+        gpu_layers=placement.gpu_layers,
         kernels=kernel_status.name,
         kernels_reason=kernel_status.reason,
-        batch_invariant=invariant,
-        static_shapes=static,
+        batch_invariant=True,
+        static_shapes=plan.static,
         rollback=runner.limits.rollback,
         drafters=tuple(d.name for d in speculator.select(config)),
         prefix_cache_bytes=cache_bytes,
-        degraded=(*filter(None, degraded), *draft.degraded),
+        degraded=(*notes, *_unmet_options(options, placement)),
+        placement=placement,
     )
     if model.vocabulary.end_tokens:
         # Building it holds the GIL, so even on another thread it would stop the steps.
         tokenizer_for(model.vocabulary, "grammar")
-    return Engine(info, kv_cache, model.vocabulary, speculator)
+    engine = Engine(info, kv_cache, model.vocabulary, speculator)
+    _follow_invariance(engine, target, asked=bool(options.batch_invariant))
+    return engine
 
 
-def _choose_kernels(options: RecipeOptions, placement: Placement) -> KernelStatus:
-    if placement.offloaded:
-        return KernelStatus(False, "stock", f"{placement.device_name} holds the model")
-    if options.kernels == "stock" and not options.batch_invariant:
-        return KernelStatus(False, "stock", "the recipe asks for them")
-    return kernels.activate(invariant=bool(options.batch_invariant))
+def _load_model(spec: ModelSpec, plan: LoadPlan) -> LlamaModel:
+    options, layout = spec.recipe.recipe_options, plan.layout
+    split = layout.split
+    if options.split_mode in ("row", "tensor"):
+        split = replace(split, mode=options.split_mode)
+    model = LlamaModel(
+        spec.main_path,
+        layout.devices,
+        layout.gpu_layers,
+        split=split,
+        options=options,
+        paged=plan.placement.paged,
+        load_mtp=any(loader.in_main_file for loader in plan.drafts),
+    )
+    for adapter in spec.lora:
+        model.add_adapter(adapter)
+    return model
 
 
-def _open_context(
-    spec: ModelSpec, model: LlamaModel, placement: Placement, kernel_status: KernelStatus
-) -> tuple[LlamaRunner, str | None]:
-    """The tuned context, and a warning if it was tuned for a machine that was busy."""
-    options = spec.recipe.recipe_options
-    flash_attn = options.flash_attn
-    if options.batch_invariant or (flash_attn is None and options.cache_type_v not in _UNQUANTIZED):
-        flash_attn = True
-    setup = f"{placement.device_name} {placement.fit.gpu_layers} {kernel_status.name}"
-    tuning = tune(model, placement.settings, options.threads, flash_attn, spec.tuning_folder, setup)
-    if kernel_status.active:
-        # Forgets the passes that tuning ran with other settings.
-        kernels.activate()
-    settings = replace(
-        placement.settings,
+def _tuned(
+    spec: ModelSpec, model: LlamaModel, plan: LoadPlan, setup: str, notes: list[str]
+) -> ContextSettings:
+    settings = plan.settings
+    # Tuning would run passes of other shapes, time the disk, or time threads that have no work.
+    if plan.static or plan.placement.paged or settings.asynchronous:
+        return settings
+    flash_attn = None if plan.without_flash_attn else settings.flash_attn
+    threads = spec.recipe.recipe_options.threads
+    tuning = tune(model, settings, threads, flash_attn, spec.tuning_folder, setup)
+    if tuning.disturbed and tuning.threads < settings.threads:
+        notes.append(
+            f"The machine was busy at load, so the model runs on {tuning.threads} of "
+            f"{settings.threads} threads. Load it again when the machine is idle."
+        )
+    return replace(
+        settings,
         threads=tuning.threads,
         batch_threads=tuning.batch_threads,
         flash_attn=tuning.flash_attn,
-        asynchronous=placement.fit.gpu_layers >= placement.all_layers,
-        # With flash attention a pass reads only its own sequences' cells.
-        idle_cells_are_free=tuning.flash_attn and not placement.offloaded,
+        idle_cells_are_free=settings.idle_cells_are_free and tuning.flash_attn,
     )
-    note = None
-    if tuning.disturbed and tuning.threads < placement.settings.threads:
-        note = (
-            f"The machine was busy at load, so the model runs on {tuning.threads} of "
-            f"{placement.settings.threads} threads. Load it again when the machine is idle."
-        )
-    return LlamaRunner(model, settings), note
 
 
-def _shortfalls(options: RecipeOptions, placement: Placement, invariant: bool) -> list[str]:
-    fit, notes = placement.fit, []
-    if fit.context_size < placement.full_context:
-        notes.append(
-            f"The context was reduced from {placement.full_context} to {fit.context_size} tokens "
-            "to fit free kv_cache."
-        )
-    if placement.devices and options.gpu_layers is None and fit.gpu_layers < placement.all_layers:
-        notes.append(f"Only {fit.gpu_layers} of {placement.all_layers} layers fit on the GPU.")
-    if options.batch_invariant and not invariant:
-        notes.append(
-            "batch_invariant does not hold: it needs Foredraft's CPU kernels, the whole model on "
-            "the CPU, and attention without ALiBi."
-        )
+def _load_drafts(plan: LoadPlan, context: LoadContext, notes: list[str]) -> list[Drafter]:
+    drafters = []
+    for loader, layout in plan.drafts.items():
+        try:
+            drafters.append(loader.load(replace(context, layout=layout)))
+        except ModelLoadError as error:
+            notes.append(note_or_raise(loader.spec, error))
+    return drafters
+
+
+def _unmet_options(options: RecipeOptions, placement: Placement) -> list[str]:
+    notes = []
     if options.batch_invariant and (options.kernels == "stock" or options.flash_attn is False):
         notes.append("batch_invariant overrides kernels: stock and flash_attn: false.")
+    host, locked = placement.devices[-1], platform.locked_memory()
+    weights = host.weight_bytes + host.expert_bytes
+    # llama.cpp only logs it when the system refuses.
+    if options.mlock and locked is not None and locked < 0.9 * weights:
+        notes.append(
+            f"mlock holds {locked >> 20} of the CPU's {weights >> 20} MiB of weights. "
+            "Raise the limit with `ulimit -l`, or LimitMEMLOCK for a service."
+        )
     return notes
+
+
+def _follow_invariance(engine: Engine, target: WatchedRunner, *, asked: bool) -> None:
+    """A later pass, such as an image's, may be the first to need a stock kernel."""
+
+    def lose() -> None:
+        notes = [f"batch_invariant does not hold: {target.variance}."] if asked else []
+        engine.info = replace(
+            engine.info,
+            batch_invariant=False,
+            batch_invariant_reason=target.variance,
+            degraded=(*engine.info.degraded, *notes),
+        )
+
+    target.on_variance = lose
+    if target.variance:
+        lose()

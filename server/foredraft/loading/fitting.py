@@ -1,92 +1,117 @@
-"""Fits the context and the GPU layers to free memory."""
+"""Trades the context against what stays on the devices and in memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.llama.breakdown import Usage
+from foredraft.loading.budget import GIBIBYTE, HOST_MARGIN, Footprint
+from foredraft.loading.layout import Layout
+from foredraft.loading.offloading import Offloader, Slack, last_fitting
 
-_GIBIBYTE = 1 << 30
-# Left free on a GPU for its driver, and on the host for everything else.
-_GPU_MARGIN, _HOST_MARGIN = _GIBIBYTE, _GIBIBYTE // 2
-# A context that nobody asked for takes at most this share of the host's spare memory.
-_HOST_SHARE = 0.6
-# To keep every layer on the GPU the context shrinks this far, and after that layers move.
-_COMFORTABLE_CONTEXT = 8192
-_LEAST_CONTEXT = 256
+# llama.cpp rounds a context up to a multiple of this.
+_CONTEXT_STEP = 256
+# Less than this is of little use, and is the last resort.
+SHORT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
-class MemoryEstimate:
-    name: str
-    weight_bytes: int
-    # The output layer counts as one.
-    layers: int
-    trained_context: int
-    context_bytes: Callable[[int], int]
+class ContextGoal:
+    wanted: int
+    # Weights leave the devices to make room for this much, and no more.
+    needed: int
+    # Weights are paged in from the file sooner than let the context fall below this.
+    least_resident: int
+    # The recipe's ctx_size, which is all or nothing.
+    fixed: bool = False
 
 
 @dataclass(frozen=True)
 class Fit:
+    layout: Layout
     context_size: int
-    gpu_layers: int
-    host_bytes: int
-    gpu_bytes: int
+    footprint: Footprint
+    paged: bool
 
 
-def fit(
-    estimate: MemoryEstimate,
-    host_free: int,
-    gpu_free: int | None,
-    context_size: int | None,
-    gpu_layers: int | None,
-) -> Fit:
-    """`gpu_free` is None without a GPU. What the recipe sets is kept, and the rest is fitted."""
-    host_room, gpu_room = host_free - _HOST_MARGIN, max(0, (gpu_free or 0) - _GPU_MARGIN)
-    wanted = context_size or estimate.trained_context
+def fit(name: str, offloader: Offloader, goal: ContextGoal, *, may_page: bool) -> Fit:
+    """What the recipe sets is kept, and the rest is fitted. Raises `ModelLoadError`."""
+    search = _Search(name, offloader, goal)
+    budget = offloader.budget
+    step, context = search.on_devices()
+    # What the recipe fixes may have taken a margin, and then nothing more is taken.
+    overdrawn = min(0, budget.device_slack(offloader.arrange(step, context)[1]))
+    resident = search.longest(step, context, budget.host_slack)
+    if may_page and (resident or 0) < min(context, goal.least_resident):
 
-    def place(context: int, layers: int) -> Fit:
-        total = estimate.weight_bytes + estimate.context_bytes(context)
-        on_gpu = total * layers // estimate.layers
-        return Fit(context, layers, total - on_gpu, on_gpu)
+        def paged_slack(footprint: Footprint) -> int:
+            return min(budget.paged_slack(footprint), budget.device_slack(footprint) - overdrawn)
 
-    if gpu_free is None:
-        layers = 0
-    elif gpu_layers is not None:
-        layers = estimate.layers if gpu_layers < 0 else min(gpu_layers, estimate.layers)
-    else:
-        least = place(context_size or min(wanted, _COMFORTABLE_CONTEXT), estimate.layers)
-        layers = min(estimate.layers, gpu_room * estimate.layers // least.gpu_bytes)
-
-    host_weights = estimate.weight_bytes * (estimate.layers - layers) / estimate.layers
-    modest_room = host_weights + _HOST_SHARE * (host_room - host_weights)
-    low, high = 1, -(-wanted // _LEAST_CONTEXT)
-    while context_size is None and low < high:
-        # The whole context usually fits, so that is tried first.
-        middle = high if high * _LEAST_CONTEXT >= wanted else (low + high + 1) // 2
-        tried = place(middle * _LEAST_CONTEXT, layers)
-        if tried.host_bytes <= modest_room and tried.gpu_bytes <= gpu_room:
-            low = middle
-        else:
-            high = middle - 1
-    chosen = place(context_size or min(wanted, low * _LEAST_CONTEXT), layers)
-    # The recipe's own gpu_layers may use the margin too.
-    if chosen.gpu_bytes > (gpu_free or 0):
-        raise _too_little(estimate, chosen, "GPU memory", chosen.gpu_bytes, gpu_free or 0)
-    if chosen.host_bytes > host_room:
-        raise _too_little(estimate, chosen, "memory", chosen.host_bytes + _HOST_MARGIN, host_free)
-    return chosen
+        # Only memory that a device shares with the host can be freed by offloading less.
+        shared = any(device.shared_bytes for device in offloader.config.devices)
+        paged_step = (offloader.first_step(context, paged_slack) if shared else None) or step
+        if (paged := search.longest(paged_step, context, paged_slack) or 0) > (resident or 0):
+            return search.result(paged_step, paged, paged=True)
+    if resident is None:
+        raise search.too_little_host_memory(step, paged=may_page)
+    if resident == context:
+        resident = search.longest(step, goal.wanted, budget.modest_slack, context) or context
+    return search.result(step, resident, paged=False)
 
 
-def _too_little(
-    estimate: MemoryEstimate, chosen: Fit, what: str, needed: int, free: int
-) -> ModelLoadError:
-    fixes = ["Free some memory", "use a smaller quantization"]
-    if chosen.context_size > _LEAST_CONTEXT:
-        fixes.append("lower ctx_size")
-    if chosen.gpu_layers:
-        fixes.append("change gpu_layers")
-    return ModelLoadError(
-        f"Too little {what} for {estimate.name}: with a context of {chosen.context_size} tokens it "
-        f"needs {needed / _GIBIBYTE:.1f} GiB, and {free / _GIBIBYTE:.1f} GiB is free. "
-        f"{', or '.join(fixes)}."
-    )
+class _Search:
+    def __init__(self, name: str, offloader: Offloader, goal: ContextGoal) -> None:
+        self._name, self._offloader, self._goal = name, offloader, goal
+        self._shortest = goal.wanted if goal.fixed else min(goal.wanted, _CONTEXT_STEP)
+
+    def result(self, step: int, context: int, *, paged: bool) -> Fit:
+        layout, footprint = self._offloader.arrange(step, context)
+        return Fit(layout, context, footprint, paged)
+
+    def longest(self, step: int, most: int, slack: Slack, least: int | None = None) -> int | None:
+        least = least or self._shortest
+
+        def context(steps: int) -> int:
+            return min(max(steps * _CONTEXT_STEP, least), most)
+
+        found = last_fitting(
+            least // _CONTEXT_STEP,
+            -(-most // _CONTEXT_STEP),
+            lambda steps: slack(self._offloader.arrange(step, context(steps))[1]),
+        )
+        return None if found is None else context(found)
+
+    def on_devices(self) -> tuple[int, int]:
+        """The first step that holds the needed context, or else the most that the last holds."""
+        offloader, needed = self._offloader, self._goal.needed
+        budget, last = offloader.budget, offloader.last_step
+        if (step := offloader.first_step(needed, budget.device_slack)) is not None:
+            return step, needed
+        # Only what the recipe fixes can keep so much on a device. It may use the margin too.
+        short = max(self._shortest, min(needed, SHORT_CONTEXT))
+        if context := self.longest(last, needed, budget.device_slack, short):
+            return last, context
+        if context := self.longest(last, short, replace(budget, margin=0).device_slack):
+            return last, context
+        footprint = offloader.arrange(last, self._shortest)[1]
+        used = {d: footprint.get(d.name, Usage()).total for d in budget.devices}
+        device = max(used, key=lambda device: used[device] - device.free_bytes)
+        fixes = ["let gpu_layers, cpu_moe_layers and tensor_split be fitted"]
+        raise self._too_little(f"memory on {device.name}", used[device], device.free_bytes, fixes)
+
+    def too_little_host_memory(self, step: int, *, paged: bool) -> ModelLoadError:
+        budget, footprint = self._offloader.budget, self._offloader.arrange(step, self._shortest)[1]
+        if paged:
+            needed = budget.host_free - budget.paged_slack(footprint)
+            return self._too_little("memory", needed, budget.host_free, [])
+        fixes = ["let the weights be paged in, which mlock, mmap: false and ulimit -v prevent"]
+        needed = budget.host_bytes(footprint) + HOST_MARGIN
+        return self._too_little("memory", needed, budget.host_free, fixes)
+
+    def _too_little(self, what: str, needed: int, free: int, fixes: list[str]) -> ModelLoadError:
+        shorter = ["lower ctx_size"] if self._shortest > _CONTEXT_STEP else []
+        fixes = ["Free some memory", "use a smaller quantization", *shorter, *fixes]
+        return ModelLoadError(
+            f"Too little {what} for {self._name}: with a context of {self._shortest} tokens it "
+            f"needs {needed / GIBIBYTE:.1f} GiB, and {max(0, free) / GIBIBYTE:.1f} GiB is free. "
+            f"{', or '.join(fixes)}."
+        )

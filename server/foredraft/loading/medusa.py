@@ -1,12 +1,24 @@
 """Loads Medusa heads as a drafter."""
 
+from foredraft.llama.medusa_file import read_heads
 from foredraft.llama.medusa_heads import MedusaHeads
-from foredraft.loading.context import LoadContext
+from foredraft.llama.model import LlamaModel
+from foredraft.loading.context import LoadContext, WeightsLoader
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.medusa import MedusaDrafter
 
 
-def load_medusa(context: LoadContext) -> Drafter:
-    if context.devices and context.spec.recipe.speculative_config.draft_device:
-        context.degraded.append("draft-medusa runs on the CPU, whatever draft_device says.")
-    return MedusaDrafter(MedusaHeads(context.path, context.target.model.vocabulary))
+class MedusaLoader(WeightsLoader):
+    runs_in_llama = False
+
+    def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
+        read_heads(self.path, target.vocabulary)
+
+    def notes(self, context_size: int) -> list[str]:
+        device = self.spec.recipe.speculative_config.draft_device or "cpu"
+        if device.strip().lower() in ("cpu", "none", "auto"):
+            return []
+        return [f"{self.name} runs on the CPU, whatever draft_device says."]
+
+    def load(self, context: LoadContext) -> Drafter:
+        return MedusaDrafter(MedusaHeads(self.path, context.target.model.vocabulary))

@@ -1,149 +1,253 @@
-"""Decides where a GGUF's layers go, and the shape of its context."""
+"""Decides where a recipe's weights, experts, cache and drafts go, and the size of its context."""
 
+from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 
-from foredraft.contracts.recipe import RecipeOptions
+from foredraft import platform
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.placement import Placement
+from foredraft.llama.contents import read_contents
 from foredraft.llama.context_settings import ContextSettings
-from foredraft.llama.devices import Device, free_host_bytes
-from foredraft.llama.footprint import Footprint
-from foredraft.llama.model import LlamaModel
-from foredraft.loading.fitting import Fit, MemoryEstimate, fit
-from foredraft.loading.static_runner import static_width
-from foredraft.loading.tuning import thread_counts
+from foredraft.llama.devices import Device, unused_gpu_warning
+from foredraft.loading.batching import context_settings
+from foredraft.loading.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, with_known_memory
+from foredraft.loading.context import WeightsLoader
+from foredraft.loading.draft_loader import checked_dry_runs
+from foredraft.loading.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
+from foredraft.loading.fitting import SHORT_CONTEXT, ContextGoal, Fit, fit
+from foredraft.loading.layout import Layout
+from foredraft.loading.offload_config import draft_offload, target_offload
+from foredraft.loading.offloading import OffloadConfig, Offloader
+from foredraft.loading.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
+from foredraft.loading.static_runner import needs_static_shapes
+from foredraft.speculation.drafters.registry import DRAFTERS
 
-# Slots beyond the running requests', for finished conversations; and spare ids for trees.
-_IDLE_SLOTS, _SPARE_BRANCHES = 8, 12
-# A recurrent model keeps a copy of its state for each token that it can take back.
-_MOST_SNAPSHOTS, _SNAPSHOT_BYTES = 16, 1 << 30
+# A dense model's layers cost far more speed on the CPU than experts do, so unless it is for agents
+# they leave the devices only for this much context.
+_DENSE_CONTEXT = 8192
 _ASSUMED_CONTEXT = 4096
+# A recurrent model keeps a copy of its state for each token that it can take back.
+_MOST_SNAPSHOTS, _SNAPSHOT_BYTES, _SNAPSHOT_SHARE = 16, GIBIBYTE, 1 / 8
+# Where the target does not fit whole, a draft keeps at most this share of their devices.
+_DRAFT_SHARE = 0.25
+_MOST_CANDIDATE_DRAFTS = 32
 
 
 @dataclass(frozen=True)
-class LoadConfig:
-    """What a recipe asks for one of its models."""
-
-    options: RecipeOptions
-    devices: list[Device]
-    gpu_layers: int | None
-    # The longest draft that will have to be taken back.
-    draft_max: int
-    static: bool = False
-    # A draft model needs no more context than its target has.
-    most_context: int | None = None
-    # Memory that the recipe's other model needs on the host and on these devices.
-    reserved_host_bytes: int = 0
-    reserved_gpu_bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Placement:
-    path: Path
-    devices: list[Device]
-    fit: Fit
+class LoadPlan:
+    placement: Placement
+    layout: Layout
     settings: ContextSettings
-    # The context that was wanted, before fitting.
-    full_context: int
-    all_layers: int
+    static: bool
+    drafts: Mapping[WeightsLoader, Layout]
+    # What one more token of context takes.
     cell_bytes: float
-
-    @property
-    def offloaded(self) -> bool:
-        return self.fit.gpu_layers > 0
-
-    @property
-    def device_name(self) -> str:
-        return ",".join(device.name for device in self.devices) if self.offloaded else "CPU"
-
-    def load(self, *, load_mtp: bool = False) -> LlamaModel:
-        devices = self.devices if self.offloaded else []
-        return LlamaModel(self.path, devices, self.fit.gpu_layers, load_mtp=load_mtp)
+    # The host's memory that is left.
+    spare_bytes: int
+    # The same without flash attention, where tuning may choose that.
+    without_flash_attn: Placement | None
 
 
-def place(path: Path, config: LoadConfig) -> Placement:
-    footprint = Footprint(path)
-    try:
-        model = footprint.model
-        model.check_generates_text()
-        settings = _with_snapshots(footprint, _context_settings(model, config), config.draft_max)
+def plan_load(spec: ModelSpec, present: list[Device], *, tunes_flash_attn: bool) -> LoadPlan:
+    """`present` has every device, the CPU too, with its free memory."""
+    options, notes = spec.recipe.recipe_options, list(spec.notes)
+    host = next(device for device in present if device.kind == "cpu")
+    notes += filter(None, [unused_gpu_warning(present)])
+    present = with_known_memory(present, host.free_bytes)
+    config = target_offload(options, present, read_contents(spec.main_path).tensor_bytes, notes)
+    draft_config = draft_offload(spec.recipe, present, config)
+    margin = GPU_MARGIN if options.gpu_margin_mb is None else options.gpu_margin_mb << 20
+    devices = tuple(dict.fromkeys((*config.devices, *draft_config.devices)))
+    budget = Budget(devices, host.free_bytes, margin)
+    static = needs_static_shapes(options, config.devices)
+    with closing(checked_dry_runs(spec, notes, static=static)) as runs:
+        planner = _Planner(spec, runs, budget, config, static)
+        return planner.plan(draft_config, host, notes, tunes_flash_attn)
+
+
+class _Planner:
+    def __init__(
+        self, spec: ModelSpec, runs: DryRuns, budget: Budget, config: OffloadConfig, static: bool
+    ) -> None:
+        self._spec, self._runs, self._budget, self._config = spec, runs, budget, config
+        self._options, self._static = spec.recipe.recipe_options, static
+        speculation = spec.recipe.speculative_config
+        self._draft_max = max(speculation.for_drafter(name).draft_max for name in DRAFTERS)
+        if static and "none" in speculation.spec_types:
+            self._draft_max = 0
+        self._settings = self._first_settings()
+        self._goal = self._context_goal()
+        self._drafts = dict.fromkeys(runs.loaders, Layout())
+        self._measured: dict[object, Sizes] = {}
+
+    def plan(
+        self, draft_config: OffloadConfig, host: Device, notes: list[str], tunes_flash_attn: bool
+    ) -> LoadPlan:
+        runs, budget = self._runs, self._budget
+        one_cell = cell_bytes(runs.target.model, self._settings)
+        whole = self._offloader().arrange(0, self._goal.needed)[0]
+        if whole.devices and not self._static:
+            notes += self._check_flash_attn(whole)
+        for loader in runs.drafts:
+            self._drafts[loader] = self._fit_draft(loader, draft_config, whole)
+        found = fit(
+            self._spec.main_path.name, self._offloader(), self._goal, may_page=self._may_page()
+        )
+        notes += shortfalls(
+            self._spec, found, self._goal, self._config, runs.target.tensors, budget
+        )
+        for loader, layout in self._drafts.items():
+            notes += loader.notes(found.context_size)
+            if loader in runs.drafts and (note := self._draft_note(loader, layout, draft_config)):
+                notes.append(note)
+
+        def placement(settings: ContextSettings) -> Placement:
+            sizes = self._sizes(found.layout, settings)
+            tensors, devices = runs.target.tensors, (*budget.devices, host)
+            described = describe(found, self._goal, tensors, sizes, self._drafts, devices)
+            return replace(described, flash_attn=settings.flash_attn, notes=tuple(notes))
+
+        settings = self._final_settings(found)
+        unfused = replace(settings, flash_attn=False)
+        may_tune = tunes_flash_attn and not found.layout.devices and not self._static
+        may_tune = may_tune and self._spare(found, unfused) >= 0
+        return LoadPlan(
+            placement(settings),
+            found.layout,
+            settings,
+            self._static,
+            self._drafts,
+            one_cell,
+            self._spare(found, settings),
+            placement(unfused) if may_tune else None,
+        )
+
+    def _first_settings(self) -> ContextSettings:
+        model, draft_max = self._runs.target.model, self._draft_max
+        settings = context_settings(model, self._options, draft_max, static=self._static)
+        if not model.recurrent or not draft_max:
+            return settings
+        each = cache_bytes(model, replace(settings, snapshots=1)) - cache_bytes(model, settings)
+        room = sum(map(self._budget.room, self._config.devices)) or self._budget.host_free
+        affordable = int(min(_SNAPSHOT_BYTES, _SNAPSHOT_SHARE * room)) // max(each, 1)
+        return replace(settings, snapshots=min(draft_max, _MOST_SNAPSHOTS, affordable))
+
+    def _context_goal(self) -> ContextGoal:
+        if size := self._options.ctx_size:
+            return ContextGoal(size, size, size, fixed=True)
+        wanted = self._runs.target.model.trained_context or _ASSUMED_CONTEXT
+        agent, moe = is_for_agents(self._spec.recipe), bool(self._runs.target.tensors.moe_layers)
+        needed = min(wanted, AGENT_CONTEXT if agent or moe else _DENSE_CONTEXT)
+        # A token reads few of the experts, so paging slows them far less than dense weights.
+        return ContextGoal(wanted, needed, needed if agent and moe else min(needed, SHORT_CONTEXT))
+
+    def _sized(self, context: int) -> ContextSettings:
         # Static passes write their padding into cells of their own.
-        padding = settings.batch_rows if config.static else 0
+        padding = self._settings.batch_rows if self._static else 0
+        return replace(self._settings, cells=context + padding)
 
-        @cache
-        def context_bytes(context: int) -> int:
-            return footprint.context_bytes(replace(settings, cells=context + padding))
+    def _sizes(
+        self, layout: Layout, settings: ContextSettings, drafts: Mapping[WeightsLoader, Layout] = {}
+    ) -> Sizes:
+        drafts = {**self._drafts, **drafts}
+        key = layout, settings.cells, settings.flash_attn, *drafts.values()
+        if key not in self._measured:
+            self._measured[key] = self._runs.measure(layout, settings, drafts)
+        return self._measured[key]
 
-        trained = model.trained_context or _ASSUMED_CONTEXT
-        trained = min(trained, config.most_context or trained)
-        estimate = MemoryEstimate(
-            path.name, model.weight_bytes, model.layers + 1, trained, context_bytes
+    def _offloader(self) -> Offloader:
+        def measure(layout: Layout, context: int) -> Footprint:
+            return self._sizes(layout, self._sized(context)).total
+
+        return Offloader(self._runs.target.tensors, self._config, self._budget, measure)
+
+    def _check_flash_attn(self, layout: Layout) -> list[str]:
+        if not self._settings.flash_attn or self._runs.supports_flash_attn(layout, self._settings):
+            return []
+        lack = f"{layout.device_name} has no flash attention for this model"
+        if self._options.flash_attn or self._options.batch_invariant:
+            return [f"{lack}, so the CPU computes it. Leave flash_attn out."]
+        self._settings = replace(self._settings, flash_attn=False)
+        return [f"{lack}, so it is off, and a long context takes more memory."]
+
+    def _fit_draft(self, loader: WeightsLoader, config: OffloadConfig, whole: Layout) -> Layout:
+        """`whole` is the target with nothing spilled. The draft's experts get only what that
+        leaves, and its layers up to `_DRAFT_SHARE`."""
+        budget, shared, context = self._budget, self._config.devices, self._goal.needed
+        tensors = self._runs.drafts[loader].tensors
+
+        def measure(layout: Layout, context: int) -> Footprint:
+            return self._sizes(whole, self._sized(context), {loader: layout}).drafts[loader]
+
+        def within(size: int, config: OffloadConfig) -> Layout:
+            devices = tuple(
+                replace(d, free_bytes=min(d.free_bytes, size + budget.margin)) if d in shared else d
+                for d in config.devices
+            )
+            own = replace(budget, devices=devices)
+            offloader = Offloader(tensors, config, own, measure)
+            step = offloader.first_step(context, own.device_slack)
+            return offloader.arrange(offloader.last_step if step is None else step, context)[0]
+
+        target = self._sizes(whole, self._sized(context)).target
+        room = sum(map(budget.room, shared))
+        left = room - sum(target[device.name].total for device in whole.devices)
+        if left > 0 or not set(config.devices) & set(shared):
+            layout = within(left, config)
+            if layout.gpu_layers == tensors.layers or left >= _DRAFT_SHARE * room:
+                return layout
+        spilled = tensors.layers if tensors.moe_layers else 0
+        return within(int(_DRAFT_SHARE * room), replace(config, cpu_moe_layers=spilled))
+
+    def _draft_note(
+        self, loader: WeightsLoader, layout: Layout, config: OffloadConfig
+    ) -> str | None:
+        tensors = self._runs.drafts[loader].tensors
+        if config.devices and config.gpu_layers is None and layout.gpu_layers < tensors.layers:
+            return (
+                f"Only {layout.gpu_layers} of the draft's {tensors.layers} layers fit on the GPU."
+            )
+        if layout.devices and layout.cpu_moe_layers:
+            return (
+                f"The draft's experts are on the CPU in {tensors.cpu_moe_layers(layout)} of its "
+                f"{len(tensors.moe_layers)} layers, to leave room for the model."
+            )
+        return None
+
+    def _may_page(self) -> bool:
+        if self._options.mlock or self._options.mmap is False:
+            return False
+        left = platform.address_space_left()
+        # A mapping takes address space in full, so under such a limit it saves nothing.
+        return left is None or left > self._budget.host_free + self._runs.target.model.weight_bytes
+
+    def _final_settings(self, found: Fit) -> ContextSettings:
+        devices, tensors = found.layout.devices, self._runs.target.tensors
+        # Logits are dear to fetch only from a device's own memory, and Medusa heads read them all.
+        output = next((d for d in devices if d.name == tensors.homes(found.layout)[-1]), None)
+        picks = output and not output.shared_bytes and not self._static
+        picks = picks and all(loader.runs_in_llama for loader in self._drafts)
+        return replace(
+            self._sized(found.context_size),
+            candidate_rows=min(self._draft_max, _MOST_CANDIDATE_DRAFTS) + 1 if picks else 0,
+            idle_cells_are_free=self._settings.flash_attn
+            and all(device.idle_cells_are_free for device in devices),
+            captures_graphs=any(device.captures_graphs for device in devices),
+            # Any part on the CPU keeps llama_decode's thread.
+            asynchronous=found.layout.gpu_layers == tensors.layers
+            and not tensors.cpu_moe_layers(found.layout),
         )
-        gpu_free = sum(device.free_bytes for device in config.devices)
-        gpu_layers = config.gpu_layers
-        if config.devices and (not gpu_free or config.static):
-            # The device does not say what it has free, or cannot share a model with the CPU.
-            gpu_free, gpu_layers = free_host_bytes(), -1 if gpu_layers is None else gpu_layers
-        fitted = fit(
-            estimate,
-            free_host_bytes() - config.reserved_host_bytes,
-            gpu_free - config.reserved_gpu_bytes if config.devices else None,
-            config.options.ctx_size,
-            gpu_layers,
-        )
-        return Placement(
-            path,
-            config.devices,
-            fitted,
-            replace(settings, cells=fitted.context_size + padding),
-            config.options.ctx_size or trained,
-            estimate.layers,
-            footprint.cell_bytes(settings),
-        )
-    finally:
-        footprint.close()
 
-
-def _context_settings(model: LlamaModel, config: LoadConfig) -> ContextSettings:
-    options = config.options
-    parallel = options.parallel
-    if model.recurrent or model.window:
-        # Here each slot costs a state or a window of its own. Guidance needs two.
-        slots, branches = max(parallel, 2), 0
-    else:
-        slots, branches = 2 * parallel + _IDLE_SLOTS, _SPARE_BRANCHES
-    default_rows = 512
-    least_rows = max(4 * parallel, slots + branches, 8)
-    batch_rows = max(options.batch_size or options.ubatch_size or default_rows, least_rows)
-    ubatch_rows = min(batch_rows, max(options.ubatch_size or default_rows, least_rows))
-    output_rows = max(128, 4 * parallel, 2 * (config.draft_max + 1))
-    if config.static:
-        slots, branches = 1, 0
-        batch_rows = ubatch_rows = static_width(options)
-        output_rows = batch_rows if config.draft_max else 1
-    threads = options.threads or thread_counts()[0]
-    return ContextSettings(
-        cells=1024,
-        slots=slots,
-        batch_rows=batch_rows,
-        ubatch_rows=ubatch_rows,
-        output_rows=output_rows,
-        threads=threads,
-        batch_threads=threads,
-        flash_attn=options.flash_attn is not False or bool(options.batch_invariant),
-        cache_type_k=options.cache_type_k,
-        cache_type_v=options.cache_type_v,
-        spare_branches=branches,
-    )
-
-
-def _with_snapshots(
-    footprint: Footprint, settings: ContextSettings, wanted: int
-) -> ContextSettings:
-    if not footprint.model.recurrent or not wanted:
-        return settings
-    each = footprint.context_bytes(replace(settings, snapshots=1)) - footprint.context_bytes(
-        settings
-    )
-    affordable = min(_SNAPSHOT_BYTES, free_host_bytes() // 8) // max(each, 1)
-    return replace(settings, snapshots=min(wanted, _MOST_SNAPSHOTS, affordable))
+    def _spare(self, found: Fit, settings: ContextSettings) -> int:
+        try:
+            footprint = self._sizes(found.layout, settings).total
+        except ModelLoadError:
+            # Some caches and models need flash attention.
+            return -1
+        if self._budget.device_slack(footprint) < min(
+            0, self._budget.device_slack(found.footprint)
+        ):
+            return -1
+        return (self._budget.paged_slack if found.paged else self._budget.host_slack)(footprint)

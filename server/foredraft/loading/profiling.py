@@ -1,13 +1,18 @@
 """A loaded model's first cost curve."""
 
+import math
 import random
 import statistics
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
+from typing import Literal
 
 from foredraft.contracts.runner import BatchEntry, Runner
 from foredraft.llama.model import LlamaModel
-from foredraft.loading.placement import Placement
+from foredraft.loading.records import Disturbance, Record
 from foredraft.speculation.cost_curve import KNOTS, CostCurve
 
 # Every estimate is relative to one row, so that is timed most often, and twice running: the second
@@ -19,27 +24,62 @@ _ROUNDS = (
     (1, *KNOTS[:8], 1, 1, 48, 64),
     (1, *KNOTS[:10]),
 )
-_BUDGET_SECONDS = 3.0
+_BUDGET_SECONDS, _WATCH_SECONDS = 3.0, 0.2
 # First estimates, which live steps correct: how many quantized products take as long as one of
 # attention's, and the time to build a graph for each layer.
 _ATTENTION_PRICE = 3
 _RESHAPE_SECONDS_PER_LAYER = 40e-6
 
 
-def measure_curve(runner: Runner, model: LlamaModel, placement: Placement) -> CostCurve:
+@dataclass(frozen=True)
+class Timings:
+    # The rows and seconds of each pass, in order.
+    passes: tuple[tuple[int, float], ...]
+    # Whether the machine was busy. Such timings serve until a load finds it idle.
+    disturbed: bool
+    version: Literal[1] = 1
+
+
+def measure_curve(
+    runner: Runner, model: LlamaModel, cell_bytes: float, folder: Path | None, setup: str
+) -> CostCurve:
+    """`setup` names all else that the cost of a pass depends on."""
+    limits = runner.limits
+    shape = limits.slots, limits.batch_rows, limits.output_rows, limits.snapshot_rows
+    record = Record(Timings, folder, model.path, setup, shape)
+    known, disturbance = record.read(), Disturbance()
+    # Whatever is known, a first pass takes longer and may fail, so no request should run it.
+    _timed(runner, [0] * min(2, limits.output_rows))
+    if known and known.disturbed:
+        time.sleep(_WATCH_SECONDS)
+        known = known if disturbance.happened() else None
+    if not known or not _is_usable(known):
+        known = Timings(_time_passes(runner, model.vocabulary.size), disturbance.happened())
+        record.write(known)
+    return _curve(known.passes, model, cell_bytes, captured=limits.captures_graphs)
+
+
+def _is_usable(timings: Timings) -> bool:
+    return any(rows == 1 for rows, _ in timings.passes) and all(
+        rows > 0 and 0 < seconds < math.inf for rows, seconds in timings.passes
+    )
+
+
+def _curve(
+    timings: Sequence[tuple[int, float]], model: LlamaModel, cell_bytes: float, *, captured: bool
+) -> CostCurve:
     """Starts from a line through the timings, and lets each of them bend it."""
-    timings = _time_passes(runner, model.vocabulary.size)
     one = statistics.median(seconds for rows, seconds in timings if rows == 1)
     slopes = [(seconds - one) / (rows - 1) for rows, seconds in timings if rows > 1]
     slope = max(0.0, statistics.median(slopes)) if slopes else 0.0
     # Filling a context would take too long, so attention is priced from its size.
-    read = one * placement.cell_bytes / model.weight_bytes
-    products = placement.cell_bytes / 2 * _heads_per_cache_head(model)
+    read = one * cell_bytes / model.weight_bytes
+    products = cell_bytes / 2 * _heads_per_cache_head(model)
     attend = slope * _ATTENTION_PRICE * products / model.parameters
     reshape = min(model.layers * _RESHAPE_SECONDS_PER_LAYER, one / 2)
     curve = CostCurve([(1, one), (2, one + slope)], read, attend, reshape)
     for (last_rows, _), (rows, seconds) in pairwise(timings):
-        curve.observe(rows, 0, 0, seconds, rows != last_rows)
+        curve.observe(rows, 0, 0, seconds, rows != last_rows and not captured)
     return curve
 
 
@@ -51,20 +91,27 @@ def _heads_per_cache_head(model: LlamaModel) -> float:
     return int(heads) / int(cache_heads) if known else 4.0
 
 
-def _time_passes(runner: Runner, vocabulary_size: int) -> list[tuple[int, float]]:
+def _timed(runner: Runner, tokens: list[int]) -> float:
+    started = time.perf_counter()
+    runner.decode([BatchEntry(0, 0, tokens[:1], outputs=True, draft=tokens[1:])])
+    seconds = time.perf_counter() - started
+    runner.truncate(0, 0)
+    return seconds
+
+
+def _time_passes(runner: Runner, vocabulary_size: int) -> tuple[tuple[int, float], ...]:
     """Passes of each width in an empty slot, interleaved."""
     # Varied tokens, since a mixture of experts pays for each expert that a pass touches.
     pick = random.Random(0).randrange
+    # After a change of width CUDA runs one pass directly, captures the next, and then replays.
+    repeats = 3 if runner.limits.captures_graphs else 1
 
     def timed(rows: int) -> float:
-        tokens = [pick(vocabulary_size) for _ in range(rows)]
-        started = time.perf_counter()
-        runner.decode([BatchEntry(0, 0, tokens[:1], outputs=True, draft=tokens[1:])])
-        seconds = time.perf_counter() - started
-        runner.truncate(0, 0)
+        seconds = 0.0
+        for _ in range(repeats):
+            seconds = _timed(runner, [pick(vocabulary_size) for _ in range(rows)])
         return seconds
 
-    timed(1)
     deadline = time.perf_counter() + _BUDGET_SECONDS
     timings = []
     for round_number, widths in enumerate(_ROUNDS):
@@ -73,4 +120,4 @@ def _time_passes(runner: Runner, vocabulary_size: int) -> list[tuple[int, float]
             if time.perf_counter() > deadline and (round_number > 1 or rows > 8):
                 break
             timings.append((rows, timed(rows)))
-    return timings
+    return tuple(timings)

@@ -1,30 +1,26 @@
 """Chooses threads and flash attention by measurement, and remembers the choice."""
 
-import contextlib
-import hashlib
-import json
-import os
-import platform
 import random
 import time
-from dataclasses import asdict, dataclass, replace
-from importlib.metadata import version
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
+from foredraft import platform
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
+from foredraft.loading.records import Disturbance, Record
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
 _CONTEXT, _CHUNK, _FILL_SECONDS = 512, 64, 3.0
 _ROUNDS, _ROUNDS_SECONDS = 5, 3.0
 # The usual choice stands unless another beats it by this factor.
 _CLEAR_WIN = 1.05
-# Other programs that use more than this share of the machine make fewer threads look best.
-_BUSY_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -34,15 +30,12 @@ class Tuning:
     flash_attn: bool
     # Whether the machine was busy with other work, so that this is not worth remembering.
     disturbed: bool = False
+    version: Literal[1] = 1
 
 
 def thread_counts() -> list[int]:
     """The counts worth trying, the usual best first."""
-    logical = psutil.cpu_count() or 1
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        usable = min(usable, max(1, int(quota) // int(period)))
+    logical, usable = psutil.cpu_count() or 1, platform.usable_cores()
     physical = min(usable, psutil.cpu_count(logical=False) or logical)
     counts = (physical, usable, physical * 3 // 4, physical // 2)
     return list(dict.fromkeys(count for count in counts if count))
@@ -61,44 +54,19 @@ def tune(
     modes = [True, False] if flash_attn is None else [flash_attn]
     if len(counts) == len(modes) == 1:
         return Tuning(counts[0], counts[0], modes[0])
-    stat = model.path.stat()
-    facts = [model.path.resolve(), stat.st_size, stat.st_mtime_ns, platform.node(), setup]
-    facts += [
-        version("llama-cpp-python"),
-        counts,
-        modes,
-        settings.cache_type_k,
-        settings.cache_type_v,
-    ]
-    name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-    file = folder / f"{name}.json" if folder else None
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        known = Tuning(**json.loads(file.read_text())) if file else None
-        if (
-            known
-            and {known.threads, known.batch_threads} <= set(counts)
-            and known.flash_attn in modes
-        ):
-            return known
-    trial, started, others = _Trial(model, settings), time.perf_counter(), _others_cpu_seconds()
-    try:
+    cache = settings.cache_type_k, settings.cache_type_v
+    record = Record(Tuning, folder, model.path, setup, counts, modes, cache)
+    known = record.read()
+    if known and {known.threads, known.batch_threads} <= set(counts) and known.flash_attn in modes:
+        return known
+    disturbance = Disturbance()
+    with closing(_Trial(model, settings)) as trial:
         tuning = trial.run(counts, modes)
-    finally:
-        trial.close()
-    capacity = (time.perf_counter() - started) * (psutil.cpu_count() or 1)
-    if _others_cpu_seconds() - others > _BUSY_SHARE * capacity:
+    if disturbance.happened():
+        # Fewer threads look best then.
         return replace(tuning, disturbed=True)
-    if file:
-        # A torn or missing file only means measuring again.
-        with contextlib.suppress(OSError):
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(asdict(tuning)))
+    record.write(tuning)
     return tuning
-
-
-def _others_cpu_seconds() -> float:
-    machine = psutil.cpu_times()
-    return float(machine.user + machine.system + getattr(machine, "nice", 0)) - time.process_time()
 
 
 class _Trial:

@@ -19,7 +19,7 @@ HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", ASSISTANT)
 
 @dataclass(frozen=True)
 class Weights:
-    # "module:function", called with a `LoadContext`. It is a name, since loading lies above.
+    # "module:class" of its `WeightsLoader`. It is a name, since loading lies above.
     loader: str
     # Whether a GGUF can be this drafter's file.
     recognizes: Callable[[Contents], bool]
@@ -60,30 +60,33 @@ _SPECS = (
     DrafterSpec("ngram-mod", lambda _: NgramModDrafter(), in_auto=False),
     DrafterSpec(
         "draft-simple",
-        Weights("foredraft.loading.draft_model:load_draft_model", lambda file: not is_head(file)),
+        Weights("foredraft.loading.draft_model:DraftModelLoader", lambda file: not is_head(file)),
     ),
     DrafterSpec(
         "draft-mtp",
         Weights(
-            f"{_HEADS}:load_mtp",
+            f"{_HEADS}:MtpLoader",
             lambda file: file.architecture == ASSISTANT or bool(file.mtp_bytes),
             in_main_file=True,
         ),
     ),
     DrafterSpec(
-        "draft-eagle3", Weights(f"{_HEADS}:load_eagle3", lambda file: file.architecture == "eagle3")
+        "draft-eagle3",
+        Weights(f"{_HEADS}:Eagle3Loader", lambda file: file.architecture == "eagle3"),
     ),
     DrafterSpec(
         "draft-dflash",
         Weights(
-            f"{_HEADS}:load_dflash",
+            f"{_HEADS}:DflashLoader",
             lambda file: file.architecture == "dflash" and not file.is_dspark,
         ),
     ),
-    DrafterSpec("draft-dspark", Weights(f"{_HEADS}:load_dspark", lambda file: file.is_dspark)),
+    DrafterSpec("draft-dspark", Weights(f"{_HEADS}:DsparkLoader", lambda file: file.is_dspark)),
     DrafterSpec(
         "draft-medusa",
-        Weights("foredraft.loading.medusa:load_medusa", lambda file: file.architecture == "medusa"),
+        Weights(
+            "foredraft.loading.medusa:MedusaLoader", lambda file: file.architecture == "medusa"
+        ),
     ),
 )
 DRAFTERS = {spec.name: spec for spec in _SPECS}

@@ -1,0 +1,60 @@
+"""The command plan."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from foredraft.cli.models import RecipeFolders, print_columns
+
+if TYPE_CHECKING:
+    from foredraft.contracts.placement import Placement
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A recipe's name or file, a checkpoint or a GGUF.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    recipes: RecipeFolders = None,
+) -> None:
+    """Show where a model's weights, experts, cache and draft would go, without loading it."""
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.contracts.errors import NotDownloadedError
+    from foredraft.workers.planning import plan_model
+
+    catalog = Catalog(recipe_folders=recipes or ())
+    spec = catalog.locate(catalog.resolve(model).recipe)
+    if spec is None:
+        raise NotDownloadedError(
+            f"The files of {model} are not on disk, and a plan needs their tensors' sizes. "
+            f"Get them with `foredraft pull {model}`."
+        )
+    placement = plan_model(spec)
+    if as_json:
+        typer.echo(json.dumps(asdict(placement), indent=2))
+    else:
+        _print(placement, fixed=spec.recipe.recipe_options.ctx_size is not None)
+
+
+def _print(placement: "Placement", *, fixed: bool) -> None:
+    rows = [
+        ("DEVICE", "LAYERS", "WEIGHTS", "EXPERTS", "CACHE", "COMPUTE", "DRAFT", "TOTAL", "FREE")
+    ]
+    for use in placement.devices:
+        sizes = [use.weight_bytes, use.expert_bytes, use.cache_bytes, use.compute_bytes]
+        sizes += [use.draft_bytes, use.used_bytes, use.free_bytes]
+        cells = (f"{size / (1 << 30):.2f}" if size else "-" for size in sizes)
+        rows.append((use.name, str(use.layers), *cells))  # type: ignore[arg-type]
+    print_columns(rows)
+    shared = [use.name for use in placement.devices if use.shares_host_memory]
+    typer.echo("Sizes are in GiB." + "".join(f" {n} shares the CPU's memory." for n in shared))
+    source = "as ctx_size sets" if fixed else f"of the {placement.wanted_context_size:,} trained"
+    typer.echo(f"\nContext: {placement.context_size:,} tokens, {source}")
+    if placement.moe_layers:
+        typer.echo(
+            f"Experts on the CPU: {placement.cpu_moe_layers} of {placement.moe_layers} layers"
+        )
+    if placement.draft_device:
+        typer.echo(f"Draft: on {placement.draft_device}")
+    for note in placement.notes:
+        typer.echo(f"Note: {note}")

@@ -1,0 +1,54 @@
+"""What can be said of a load beforehand. It is native code on a user's files, and may abort."""
+
+from contextlib import closing
+
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.placement import Placement
+from foredraft.llama import kernels, library
+from foredraft.llama.contents import read_contents
+from foredraft.llama.devices import declare_static_width, list_devices
+from foredraft.llama.kernels import KernelStatus
+from foredraft.loading.budget import reclaimed
+from foredraft.loading.draft_loader import checked_dry_runs
+from foredraft.loading.offload_config import draft_offload, target_offload
+from foredraft.loading.placement import LoadPlan, plan_load
+from foredraft.loading.static_runner import needs_static_shapes, static_width
+from foredraft.sampling.plugins import check_processors
+
+
+def prepare(spec: ModelSpec, reclaim: Placement | None = None) -> tuple[LoadPlan, KernelStatus]:
+    """Chooses the kernels, which decide how the CPU's weights are stored, and then the plan."""
+    options = spec.recipe.recipe_options
+    check_processors(spec.recipe.sampling)
+    declare_static_width(static_width(options))
+    if options.kernels == "stock" and not options.batch_invariant:
+        status = KernelStatus(False, "stock", "the recipe asks for them")
+    else:
+        library.initialize()
+        status = kernels.activate(invariant=bool(options.batch_invariant))
+    present = list_devices(options.rpc_servers)
+    if reclaim:
+        present = reclaimed(present, reclaim)
+    # Foredraft's kernels are faster with flash attention, and batch invariant only with it.
+    tunes = options.flash_attn is None and not options.batch_invariant and not status.active
+    return plan_load(spec, present, tunes_flash_attn=tunes), status
+
+
+def check_spec(spec: ModelSpec) -> None:
+    """Raises what a load would, whatever memory is free."""
+    options = spec.recipe.recipe_options
+    check_processors(spec.recipe.sampling)
+    declare_static_width(static_width(options))
+    present, static = list_devices(), bool(options.static_shapes)
+    # A server takes one client at a time, and the model that is about to go may be that client.
+    if not options.rpc_servers:
+        config = target_offload(options, present, read_contents(spec.main_path).tensor_bytes, [])
+        draft_offload(spec.recipe, present, config)
+        static = needs_static_shapes(options, config.devices)
+    with closing(checked_dry_runs(spec, [], static=static)) as runs:
+        for adapter in spec.lora:
+            runs.target.model.add_adapter(adapter)
+
+
+def plan(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
+    return prepare(spec, reclaim)[0].placement

@@ -1,0 +1,52 @@
+"""Whether a model's logits are the same whatever else a pass holds, and if not, why."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from foredraft.contracts.runner import BatchEntry, PassOutput, PendingPass
+from foredraft.llama import kernels
+from foredraft.llama.kernels import KernelStatus
+from foredraft.llama.runner import LlamaRunner
+from foredraft.loading.layout import Layout
+
+
+def known_variance(layout: Layout, status: KernelStatus, flash_attn: bool) -> str | None:
+    """What rules batch invariance out before any pass has run."""
+    if layout.devices:
+        return f"the kernels of {layout.device_name} round differently for each batch size"
+    if not status.active:
+        return f"llama.cpp's own kernels run: {status.reason}"
+    return None if flash_attn else "flash attention is off"
+
+
+def _take() -> str | None:
+    if take := getattr(kernels, "take_variance", None):
+        return str(take() or "") or None
+    return None if kernels.is_batch_invariant() else "some operations run on the stock kernels"
+
+
+class WatchedRunner(LlamaRunner):
+    """The kernels' record is for the whole process, so this reads it around its own passes."""
+
+    variance: str | None = None
+    on_variance: Callable[[], None] | None = None
+
+    def submit(self, entries: Sequence[BatchEntry], *, candidates: bool = False) -> PendingPass:
+        if self.variance:
+            return super().submit(entries, candidates=candidates)
+        # Whatever is there came from a draft.
+        _take()
+        return _WatchedPass(super().submit(entries, candidates=candidates), self)
+
+
+@dataclass(frozen=True)
+class _WatchedPass:
+    pending: PendingPass
+    runner: WatchedRunner
+
+    def wait(self) -> PassOutput:
+        output, runner = self.pending.wait(), self.runner
+        runner.variance = _take()
+        if runner.variance and runner.on_variance:
+            runner.on_variance()
+        return output

@@ -1,0 +1,129 @@
+"""Finds the layout that keeps the most on the devices: experts leave first, and then layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from foredraft.llama.breakdown import Usage
+from foredraft.llama.devices import Device
+from foredraft.llama.split import Override
+from foredraft.loading.budget import Budget, Footprint
+from foredraft.loading.layout import Layout, Tensors, share_out
+
+_MOST_REBALANCES = 4
+
+Measure = Callable[[Layout, int], Footprint]
+Slack = Callable[[Footprint], int]
+
+
+@dataclass(frozen=True)
+class OffloadConfig:
+    """What the recipe fixes for one model. None and () are fitted."""
+
+    devices: tuple[Device, ...] = ()
+    gpu_layers: int | None = None
+    cpu_moe_layers: int | None = None
+    shares: tuple[float, ...] = ()
+    overrides: tuple[Override, ...] = ()
+
+
+class Offloader:
+    """Its steps are numbered from 0, and each takes more off the devices than the last."""
+
+    def __init__(
+        self, tensors: Tensors, config: OffloadConfig, budget: Budget, measure: Measure
+    ) -> None:
+        self.tensors, self.config, self.budget, self._measure = tensors, config, budget, measure
+        self._steps = _steps(tensors, config)
+        self.last_step = len(self._steps) - 1
+        # From the last measurement: a layer's cache, and what else each device held.
+        self._layer_cache = 0
+        self._overhead = dict.fromkeys((device.name for device in config.devices), 0)
+        self._arranged: dict[tuple[int, int], tuple[Layout, Footprint]] = {}
+
+    def first_step(self, context: int, slack: Slack) -> int | None:
+        """The first that fits, if any does."""
+
+        def slack_at(step: int) -> int:
+            return slack(self.arrange(step, context)[1])
+
+        # Experts and layers free memory at different rates, so each range is searched alone.
+        kept = sum(step.gpu_layers == self._steps[0].gpu_layers for step in self._steps) - 1
+        for first, last in ((0, kept), (kept, self.last_step)):
+            if (found := last_fitting(-last, -first, lambda n: slack_at(-n))) is not None:
+                return -found
+        return None
+
+    def arrange(self, step: int, context: int) -> tuple[Layout, Footprint]:
+        """The step's layout, with its layers shared out so that every device has room."""
+        if (step, context) not in self._arranged:
+            tried: dict[Layout, Footprint] = {}
+            for _ in range(_MOST_REBALANCES):
+                layout = self._share_out(self._steps[step])
+                if layout in tried:
+                    break
+                tried[layout] = self._measure(layout, context)
+                self._learn(layout, tried[layout])
+                if self.budget.device_slack(tried[layout]) >= 0:
+                    break
+            best = max(tried, key=lambda layout: self.budget.device_slack(tried[layout]))
+            self._arranged[step, context] = best, tried[best]
+        return self._arranged[step, context]
+
+    def _share_out(self, layout: Layout) -> Layout:
+        devices = self.config.devices
+        shares = self.config.shares if layout.gpu_layers else (0.0,) * len(devices)
+        if devices and not shares:
+            costs = [size + self._layer_cache for size in self.tensors.own_bytes(layout)]
+            rooms = [self.budget.room(d) - self._overhead[d.name] for d in devices]
+            shares = tuple(share_out(costs, rooms))
+        named = {override.device for override in layout.overrides}
+        # llama.cpp would give even a device without layers a compute buffer.
+        used = {d: share for d, share in zip(devices, shares, strict=True) if share or d in named}
+        return replace(layout, devices=tuple(used), shares=tuple(used.values()))
+
+    def _learn(self, layout: Layout, footprint: Footprint) -> None:
+        if not layout.gpu_layers:
+            return
+        self._layer_cache = (
+            sum(footprint[d.name].cache for d in layout.devices) // layout.gpu_layers
+        )
+        self._overhead = {name: footprint.get(name, Usage()).total for name in self._overhead}
+        homes = self.tensors.homes(layout)[-layout.gpu_layers :]
+        for home, size in zip(homes, self.tensors.own_bytes(layout), strict=True):
+            self._overhead[home] -= size + self._layer_cache
+
+
+def _steps(tensors: Tensors, config: OffloadConfig) -> list[Layout]:
+    if not config.devices:
+        return [Layout()]
+    layers = tensors.layers if config.gpu_layers is None else min(config.gpu_layers, tensors.layers)
+    spills = [0, *(n + 1 for n in tensors.moe_layers if n >= tensors.layers - layers)]
+    if config.cpu_moe_layers is not None:
+        spills = [min(config.cpu_moe_layers, tensors.layers)]
+    steps = [Layout(config.devices, layers, (), spill, config.overrides) for spill in spills]
+    if len(config.devices) > 1 and not steps[0].split.overrides:
+        steps.insert(1, replace(steps[0], pipelined=False))
+    if config.gpu_layers is None:
+        steps += [replace(steps[-1], gpu_layers=fewer) for fewer in reversed(range(layers))]
+    return steps
+
+
+def last_fitting(low: int, high: int, slack: Callable[[int], int]) -> int | None:
+    """The largest number in the range whose slack is not negative. Slack falls as it grows.
+
+    Each probe is a dry run, and slack is nearly linear, so this interpolates.
+    """
+    if (high_slack := slack(high)) >= 0:
+        return high
+    if (low_slack := slack(low)) < 0:
+        return None
+    slow_rounds = 0
+    while (width := high - low) > 1:
+        share = 0.5 if slow_rounds > 1 else low_slack / (low_slack - high_slack)
+        middle = low + min(max(1, int(width * share)), width - 1)
+        if (found := slack(middle)) >= 0:
+            low, low_slack = middle, found
+        else:
+            high, high_slack = middle, found
+        slow_rounds = slow_rounds + 1 if 2 * (high - low) > width else 0
+    return low

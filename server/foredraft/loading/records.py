@@ -1,0 +1,61 @@
+"""Measurements of a model on this machine, remembered between loads."""
+
+import contextlib
+import hashlib
+import platform
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import psutil
+from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+# Other programs that use more than this share of the machine disturb a timing.
+_BUSY_SHARE = 0.15
+
+
+class Record(Generic[T]):
+    """One file, named by all that the measurement depends on. Without a folder it stays empty."""
+
+    def __init__(
+        self, kind: type[T], folder: Path | None, model: Path, *conditions: object
+    ) -> None:
+        stat = model.stat()
+        facts = [model.resolve(), stat.st_size, stat.st_mtime_ns, platform.node(), *conditions]
+        facts += [kind.__name__, version("llama-cpp-python"), version("foredraft")]
+        name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+        self._file = folder / f"{name}.json" if folder else None
+        self._adapter = TypeAdapter(kind)
+
+    # A torn, missing or unwritable file only means measuring again.
+
+    def read(self) -> T | None:
+        try:
+            return self._adapter.validate_json(self._file.read_bytes()) if self._file else None
+        except (OSError, ValueError):
+            return None
+
+    def write(self, value: T) -> None:
+        if self._file:
+            with contextlib.suppress(OSError):
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                self._file.write_bytes(self._adapter.dump_json(value))
+
+
+class Disturbance:
+    """Watches what other programs take of the machine, from its making on."""
+
+    def __init__(self) -> None:
+        self._started, self._others = time.perf_counter(), _others_cpu_seconds()
+
+    def happened(self) -> bool:
+        capacity = (time.perf_counter() - self._started) * (psutil.cpu_count() or 1)
+        return _others_cpu_seconds() - self._others > _BUSY_SHARE * capacity
+
+
+def _others_cpu_seconds() -> float:
+    machine = psutil.cpu_times()
+    return float(machine.user + machine.system + getattr(machine, "nice", 0)) - time.process_time()

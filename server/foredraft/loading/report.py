@@ -1,0 +1,127 @@
+"""Says where a fit puts things, and what it gave up."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.placement import DeviceUse, Placement
+from foredraft.contracts.recipe import Recipe
+from foredraft.llama.breakdown import HOST, Usage
+from foredraft.llama.devices import Device
+from foredraft.loading.budget import GIBIBYTE, Budget
+from foredraft.loading.context import WeightsLoader
+from foredraft.loading.dry_runs import Sizes
+from foredraft.loading.fitting import ContextGoal, Fit
+from foredraft.loading.layout import Layout, Tensors
+from foredraft.loading.offloading import OffloadConfig
+
+# A coding agent's first prompts take up to half of this.
+AGENT_CONTEXT = 32768
+
+
+def is_for_agents(recipe: Recipe) -> bool:
+    return bool({"coding", "tool-calling"}.intersection(recipe.labels))
+
+
+def describe(
+    found: Fit,
+    goal: ContextGoal,
+    tensors: Tensors,
+    sizes: Sizes,
+    drafts: Mapping[WeightsLoader, Layout],
+    devices: Sequence[Device],
+) -> Placement:
+    """`devices` ends with the CPU. Those that hold nothing are left out."""
+    homes, experts = tensors.homes(found.layout), sum(tensors.experts(found.layout), Counter())
+
+    def use(device: Device) -> DeviceUse:
+        name = HOST if device.kind == "cpu" else device.name
+        target = sizes.target.get(name, Usage())
+        # A device that lacks a tensor's type leaves it to the CPU.
+        expert_bytes = min(experts[name], target.weights)
+        return DeviceUse(
+            name=name,
+            description=device.description,
+            kind=device.kind,
+            total_bytes=device.total_bytes,
+            free_bytes=device.free_bytes,
+            shares_host_memory=device.shared_bytes > 0,
+            layers=homes.count(name),
+            weight_bytes=target.weights - expert_bytes,
+            expert_bytes=expert_bytes,
+            cache_bytes=target.cache,
+            compute_bytes=target.compute,
+            draft_bytes=sum(draft.get(name, Usage()).total for draft in sizes.drafts.values()),
+        )
+
+    # The MTP layers come just before the output layer.
+    draft_devices = [
+        homes[-2] if loader.in_main_file else layout.device_name
+        for loader, layout in drafts.items()
+    ]
+    return Placement(
+        context_size=found.context_size,
+        wanted_context_size=goal.wanted,
+        layers=tensors.layers,
+        gpu_layers=found.layout.gpu_layers,
+        moe_layers=len(tensors.moe_layers),
+        cpu_moe_layers=tensors.cpu_moe_layers(found.layout),
+        flash_attn=True,
+        paged=found.paged,
+        draft_device=",".join(dict.fromkeys(draft_devices)) or None,
+        devices=tuple(each for each in map(use, devices) if each.used_bytes),
+    )
+
+
+def shortfalls(
+    spec: ModelSpec,
+    found: Fit,
+    goal: ContextGoal,
+    config: OffloadConfig,
+    tensors: Tensors,
+    budget: Budget,
+) -> list[str]:
+    layout, notes = found.layout, _context_notes(spec, found, goal, budget)
+    if layout.devices and layout.cpu_moe_layers and config.cpu_moe_layers is None:
+        notes.append(
+            f"The experts of {tensors.cpu_moe_layers(layout)} of {len(tensors.moe_layers)} layers "
+            "are on the CPU, since they do not fit on the GPU."
+        )
+    if config.devices and config.gpu_layers is None and layout.gpu_layers < tensors.layers:
+        notes.append(
+            f"Only {layout.gpu_layers} of {tensors.layers} layers fit on the GPU. A lower ctx_size "
+            "or a quantized cache leaves room for more."
+        )
+    if (slack := budget.device_slack(found.footprint)) < 0:
+        notes.append(
+            f"What the recipe fixes leaves a GPU only {(budget.margin + slack) >> 20} MiB free, "
+            "which its driver may outgrow."
+        )
+    if found.paged:
+        weights = found.footprint[HOST].weights
+        room = budget.host_free - budget.host_bytes(found.footprint, paged=True)
+        notes.append(
+            f"The CPU's {weights / GIBIBYTE:.1f} GiB of weights have {room / GIBIBYTE:.1f} GiB of "
+            "memory, so they are paged in from the file as they are used, at the disk's speed."
+        )
+    return notes
+
+
+def _context_notes(spec: ModelSpec, found: Fit, goal: ContextGoal, budget: Budget) -> list[str]:
+    context, notes = found.context_size, []
+    if context < goal.wanted:
+        notes.append(
+            f"The context was reduced from {goal.wanted} to {context} tokens to fit free memory."
+        )
+    if is_for_agents(spec.recipe) and context < AGENT_CONTEXT and not goal.fixed:
+        host = (budget.paged_slack if found.paged else budget.host_slack)(found.footprint)
+        if context == goal.wanted:
+            cause = "the model was trained for no more"
+        elif budget.device_slack(found.footprint) < host:
+            cause = "the weights that the recipe fixes on the GPU leave no room for more"
+        else:
+            cause = "the host has no memory free for more. A q8_0 cache would take half as much"
+        notes.append(
+            f"Agents need a context of {AGENT_CONTEXT} tokens, and this has {context}: {cause}."
+        )
+    return notes

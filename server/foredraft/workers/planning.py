@@ -1,0 +1,15 @@
+"""Says where a model would go, without loading it."""
+
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.placement import Placement
+from foredraft.workers.isolation import call_isolated
+
+
+def plan_model(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
+    """Blocks for a few seconds. The memory that `reclaim` holds counts as free.
+
+    Raises what the load would, where that can be known.
+    """
+    what = f"planned model '{spec.recipe.model_name}'"
+    placement: Placement = call_isolated(what, "foredraft.loading.checking:plan", spec, reclaim)
+    return placement
