@@ -88,8 +88,8 @@ def written(form, *calls):
     """What a model of this format writes for the (name, flat arguments) pairs."""
     return form.join(
         [
-            form.head(name, "abcDEF123") + form.write_arguments(args) + form.tail
-            for name, args in calls
+            form.write(name, form.write_arguments(args), "abcDEF123", str(index))
+            for index, (name, args) in enumerate(calls)
         ]
     )
 

@@ -6,8 +6,9 @@ import pytest
 
 from foredraft.chat.control_tokens import ControlTokens
 from foredraft.chat.conversation import NamedTool, Tool
-from foredraft.chat.grammar import reply_grammar
-from foredraft.chat.parser import ReplyParser, ReplyShape
+from foredraft.chat.grammars.reply import reply_grammar
+from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
+from foredraft.chat.schema.normal import normalise
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 from foredraft.sampling.constraint import Constraint
@@ -19,11 +20,13 @@ pytestmark = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name
 class Constrained:
     def __init__(self, form, tools, *, markers_are_tokens=True, **options):
         self.form = form
-        self.vocabulary = ByteVocabulary(form.markup if markers_are_tokens else "")
+        self.vocabulary = ByteVocabulary(
+            f"{form.markup} {form.layout}" if markers_are_tokens else ""
+        )
         conversation = ask(tools=tools, **options)
-        schemas = {tool.name: tool.parameters for tool in tools}
+        schemas = {tool.name: normalise(tool.parameters).schema for tool in tools}
         self.shape = ReplyShape(form, schemas, conversation.parallel_tool_calls)
-        self.grammar = reply_grammar(conversation, self.shape, ControlTokens(self.vocabulary))
+        self.grammar = reply_grammar(conversation, self.shape, ControlTokens(self.vocabulary), [])
 
     def permits(self, *calls):
         return permits(self, self.vocabulary, written(self.form, *calls))
@@ -92,7 +95,7 @@ def test_a_strict_schema_that_cannot_be_compiled_is_refused(form, choice):
         {"type": "string", "pattern": "(?=a)b("},
         {"type": "string", "maxLength": 2**53},
         {"$ref": "#/nowhere"},
-        {"type": "array", "minItems": "x", "anyOf": [{"type": "string"}, 7]},
+        {"minLength": "x", "anyOf": [{"type": "string"}, 7]},
     ],
 )
 def test_a_lax_schema_that_cannot_be_compiled_can_still_be_forced(form, schema):
@@ -110,7 +113,7 @@ def test_a_recursive_schema_compiles(form):
 def test_tools_beside_a_response_format_allow_a_call_or_the_answer(form):
     answer = Grammar("json_schema", '{"type": "integer"}', "response_format")
     either = Constrained(form, TOOLS, response_format=answer)
-    opening = form.channels.answer_open if form.channels else ""
+    opening = form.layout.answer_open
     assert either.permits(("now", {}))
     assert permits(either, either.vocabulary, opening + "7")
     assert not permits(either, either.vocabulary, opening + "seven")

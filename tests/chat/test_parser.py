@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from foredraft.chat.formats import REASONING_TAGS, gemma, gpt_oss, hermes, llama, mistral, smollm
 from foredraft.chat.formats.qwen_xml import QWEN_XML
-from foredraft.chat.outbox import HELD_CHARACTERS
-from foredraft.chat.parser import ReplyParser, ReplyShape
+from foredraft.chat.parsing.outbox import HELD_CHARACTERS
+from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
 from foredraft.chat.reply import CallArguments, CallStart, ContentText
+from foredraft.chat.schema.normal import normalise
 from tests.chat.samples import FORMATS, SCHEMAS, parse, parse_at_every_split, written
 from tests.fuzz.fuzz_reply import check_reply, markup_of
 
@@ -167,7 +168,8 @@ def test_endless_nesting_does_not_overflow_the_stack(form):
     ],
 )
 def test_an_unquoted_value_takes_its_type_from_the_schema(schema, spelled, value):
-    tools = {"f": {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}}
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}}}
+    tools = {"f": normalise(parameters).schema}
     text = written(QWEN_XML, ("f", {"a": spelled}))
     assert parse_at_every_split(parser_for(QWEN_XML, tools), text)[2] == [("f", {"a": value})]
 

@@ -102,7 +102,7 @@ def test_a_requests_template_kwargs_lie_over_the_recipes(recipe, requested, thin
     prompt = Prompter(VOCABULARY, THINKING, recipe).prompt(conversation)
     assert "Fix the file." in VOCABULARY.decode(prompt.tokens)
     assert parse(prompt.new_parser(), "a")[:2] == (("a", "") if thinks else ("", "a"))
-    assert prompt.grammar == replace(grammar, starts_after="</think>" if thinks else None)
+    assert prompt.grammar.starts_after == ("</think>" if thinks else None)
 
 
 def test_a_last_assistant_message_can_be_continued():

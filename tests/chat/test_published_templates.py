@@ -71,8 +71,7 @@ class Model:
     def after_reasoning(self, prompt):
         if not prompt.grammar.starts_after:
             return ""
-        channels = self.form.channels
-        return "Hm." + prompt.grammar.starts_after + (channels.restart if channels else "\n\n")
+        return "Hm." + prompt.grammar.starts_after + (self.form.layout.restart or "\n\n")
 
 
 @pytest.fixture(scope="module", params=FORMAT_OF)
@@ -195,7 +194,7 @@ def test_a_strict_tool_leaves_the_model_free_to_answer(model):
     prompt = model.prompter.prompt(ask(tools=(replace(EDIT, strict=True),)))
     lead, channels = model.after_reasoning(prompt), model.form.channels
     assert permits(
-        prompt, model.vocabulary, lead + (channels.answer_open if channels else "") + "a<b"
+        prompt, model.vocabulary, lead + (model.form.layout.answer_open if channels else "") + "a<b"
     )
     assert permits(prompt, model.vocabulary, lead + written(model.form, ("edit", {"path": "a"})))
     assert not permits(prompt, model.vocabulary, lead + written(model.form, ("edit", {"line": 1})))
@@ -205,7 +204,7 @@ def test_a_response_format_starts_after_the_reasoning(model):
     schema = Grammar("json_schema", json.dumps({"type": "integer"}), "response_format")
     prompt = model.prompter.prompt(Conversation((QUESTION,), response_format=schema))
     lead, channels = model.after_reasoning(prompt), model.form.channels
-    lead += channels.answer_open if channels else ""
+    lead += model.form.layout.answer_open if channels else ""
     assert permits(prompt, model.vocabulary, lead + "12")
     assert not permits(prompt, model.vocabulary, lead + "twelve")
     assert parse_at_every_split(prompt.new_parser, lead + "12") == ("Hm." * model.reasons, "12", [])

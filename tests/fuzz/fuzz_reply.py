@@ -14,15 +14,15 @@ def markup_of(form):
     pieces += [form.calls_open + form.head("edit") + whole + form.tail, form.calls_close]
     pieces += [form.separator, form.call_open, form.name_close, *astuple(form.arguments)]
     if channels := form.channels:
-        pieces += [*astuple(channels.reasoning), channels.restart, channels.answer_open]
+        pieces += [*astuple(channels.reasoning), form.layout.restart, form.layout.answer_open]
     pieces += ["<think>", "</think>", "edit", "path", "line", '"name"', '"arguments"', "null"]
     return [*filter(None, pieces), *'{}[]<>":,\\\n 1é', "x" * 150]
 
 
 def check_reply(form, pieces, *, in_reasoning):
     from foredraft.chat.formats import REASONING_TAGS
-    from foredraft.chat.outbox import HELD_CHARACTERS
-    from foredraft.chat.parser import ReplyParser, ReplyShape
+    from foredraft.chat.parsing.outbox import HELD_CHARACTERS
+    from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
     from foredraft.chat.reply import assemble
 
     tags = form.channels.reasoning if form.channels else REASONING_TAGS[0]
@@ -49,7 +49,7 @@ def main():
     import atheris
 
     with atheris.instrument_imports(include=["foredraft"]):
-        import foredraft.chat.parser  # noqa: F401
+        import foredraft.chat.parsing.parser  # noqa: F401
         from foredraft.chat.formats import NATIVE_FORMATS, TAUGHT_FORMATS
 
     forms = [(form, markup_of(form)) for form in (*NATIVE_FORMATS, *TAUGHT_FORMATS)]

@@ -18,6 +18,7 @@ from foredraft.workers.generation import Generation
 _log = logging.getLogger("foredraft.request")
 
 _KEY = "foredraft.call"
+_MAX_NOTES = 8
 _CLIENT_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
@@ -36,6 +37,8 @@ class Call:
     body_bytes: int = 0
     client_left: bool = False
     generations: list[Generation] = field(default_factory=list)
+    # What was asked for and is not done. None quotes the request.
+    notes: list[str] = field(default_factory=list)
 
     @staticmethod
     def of(scope: Scope) -> "Call":
@@ -110,6 +113,8 @@ def _log_call(call: Call, scope: Scope, seconds: float) -> None:
     if call.error_code is not None:
         # The message may quote the request, so only its code is logged.
         fields["error"] = call.error_code
+    if call.notes:
+        fields["notes"] = "; ".join(call.notes[:_MAX_NOTES])
     if summaries := [each.summary for each in call.generations if each.summary is not None]:
         fields |= _summary_fields(RequestSummary.combined(summaries))
     _log.log(level, "request", extra={"fields": fields})

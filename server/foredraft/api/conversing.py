@@ -2,17 +2,23 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
+from typing import TypeVar
 
 from starlette.requests import Request
 
 from foredraft.api import generating, limits
+from foredraft.api.call import Call
 from foredraft.api.fields import GenerationFields
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.prompts import Prompts
 from foredraft.api.reply import Reply
 from foredraft.api.services import Services
 from foredraft.chat.conversation import Conversation, Message
+from foredraft.chat.process import PromptProcess
 from foredraft.workers.opening import OpenModel
+
+T = TypeVar("T")
 
 
 async def start_reply(
@@ -23,12 +29,13 @@ async def start_reply(
 
     def tokenize(model: OpenModel) -> Prompts:
         _check_limits(conversation)
-        prompter = tokenizing.prompter(model)
-        prompt = prompter.prompt(conversation)
+        process, size = tokenizing.process(model), generating.context_size(request, model)
+        prompt = process.prompt(conversation, size)
+        Call.of(request.scope).notes += prompt.notes
         if not generating.wants_guidance(fields):
             return Prompts([prompt])
         negative = _negative_conversation(conversation, fields.negative_prompt or "")
-        return Prompts([prompt], [prompter.prompt(negative).tokens])
+        return Prompts([prompt], [process.prompt(negative, size).tokens])
 
     return await generating.start(request, fields, options, tokenize)
 
@@ -37,14 +44,26 @@ async def prompt_tokens(
     request: Request, model_name: str, conversation: Conversation
 ) -> tuple[int, ...]:
     """Needs only the vocabulary, so it answers at once and loads no weights."""
-    tokenizing = Services.of(request).tokenizing
+    return (await _ask(request, model_name, conversation, PromptProcess.prompt)).tokens
+
+
+async def prompt_text(request: Request, model_name: str, conversation: Conversation) -> str:
+    return await _ask(request, model_name, conversation, PromptProcess.text)
+
+
+async def _ask(
+    request: Request,
+    model_name: str,
+    conversation: Conversation,
+    method: Callable[[PromptProcess, Conversation], T],
+) -> T:
     model = await generating.open_model(request, model_name)
 
-    def tokenize() -> tuple[int, ...]:
+    def work() -> T:
         _check_limits(conversation)
-        return tokenizing.prompter(model).prompt(conversation).tokens
+        return method(Services.of(request).tokenizing.process(model), conversation)
 
-    return await generating.in_thread(request, tokenize)
+    return await generating.in_thread(request, work)
 
 
 def _negative_conversation(conversation: Conversation, text: str) -> Conversation:

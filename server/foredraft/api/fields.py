@@ -2,10 +2,9 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
-from foredraft.api import limits
-from foredraft.contracts.recipe import SamplingConfig, WatermarkConfig
+from foredraft.contracts.recipe import MAX_DRY_BREAKERS, SamplingConfig, WatermarkConfig
 
 T = TypeVar("T")
 # Without `fail_fast`, a long list of bad items would build an error for each.
@@ -41,12 +40,22 @@ class GenerationFields(Body):
     dry_allowed_length: Count | None = None
     dry_penalty_last_n: Count | None = None
     dry_sequence_breakers: Items[Annotated[str, Field(max_length=64)]] | None = Field(
-        None, max_length=limits.DRY_BREAKERS
+        None, max_length=MAX_DRY_BREAKERS
     )
     mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
     watermark: WatermarkConfig | None = None
+    reasoning_budget: Count | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "reasoning_budget",
+            "reasoning_budget_tokens",
+            "thinking_budget_tokens",
+            "thinking_token_budget",
+        ),
+        description="The reasoning is closed after this many tokens. -1 is no limit.",
+    )
 
     speculative_config: dict[str, Any] | None = Field(
         None, description='Laid over the recipe\'s. `{"spec_type": "none"}` turns speculation off.'
@@ -59,6 +68,14 @@ class GenerationFields(Body):
     ignore_eos: bool | None = None
     guidance_scale: float | None = Field(None, ge=-100, le=100, description="1 is no guidance.")
     negative_prompt: str | None = None
+    return_progress: bool | None = Field(
+        None, description="A stream reports `prompt_progress` while the prompt is computed."
+    )
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _default_model(cls, value: object) -> object:
+        return "default" if value is None else value
 
     def sampling_overrides(self) -> dict[str, Any]:
         names = SamplingConfig.model_fields.keys() & GenerationFields.model_fields.keys()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from foredraft.contracts.events import PrefillProgress
 from foredraft.contracts.speculation_stats import DraftStats, SpeculationStats
 from foredraft.workers.activity import RequestSummary
 
@@ -29,8 +30,20 @@ def timings(summary: RequestSummary) -> dict[str, Any]:
     }
 
 
-def speculation(stats: SpeculationStats) -> dict[str, Any]:
+def prompt_progress(progress: PrefillProgress) -> dict[str, int]:
+    """llama-server's fields."""
     return {
+        "total": progress.total,
+        "cache": progress.cached,
+        "processed": progress.processed,
+        "time_ms": round(1000 * progress.seconds),
+    }
+
+
+def speculation(stats: SpeculationStats) -> dict[str, Any]:
+    cap = stats.draft_max_capped_at
+    return {
+        **({} if cap is None else {"draft_max_capped_at": cap}),
         **_drafts(stats.total),
         "overhead_ratio": stats.overhead_ratio,
         "estimated_speedup": stats.estimated_speedup,

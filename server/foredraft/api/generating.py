@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,18 +12,13 @@ from starlette.requests import Request
 from foredraft.api import limits
 from foredraft.api.call import Call
 from foredraft.api.fields import GenerationFields
-from foredraft.api.prompts import Prompt, Prompts
+from foredraft.api.prompts import PlainPrompt, Prompt, Prompts
 from foredraft.api.reply import Reply
 from foredraft.api.services import Services
 from foredraft.catalog.overrides import override_sampling, override_speculation
-from foredraft.contracts.errors import (
-    ContextOverflowError,
-    InvalidRequestError,
-    NotDownloadedError,
-    OverloadedError,
-)
+from foredraft.chat.process import FileReplacedError, PromptProcess
+from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
 from foredraft.contracts.requests import GenerationRequest, Guidance
-from foredraft.sampling.grammar import check_grammar
 from foredraft.workers.generation import Inbox
 from foredraft.workers.opening import OpenModel
 
@@ -32,35 +27,37 @@ T = TypeVar("T")
 # The engine answers a new request between two steps. Waiting that long makes its refusal an HTTP
 # error; waiting longer would keep headers from a client during a load or another's prefill.
 _ANSWER_SECONDS = 1.0
+# No answer can use more of a prediction than the context holds, and few tokens are longer.
+_PREDICTED_CHARACTERS_A_TOKEN = 8
 
 
 @dataclass(frozen=True)
 class ReplyOptions:
     """What each dialect spells in its own way."""
 
+    # None: the recipe's. -1: no limit.
     max_tokens: int | None = None
     choices: int = 1
     stop: tuple[str, ...] = ()
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop_tokens: tuple[int, ...] = ()
+    # By token, or by a text, each of whose tokens gets the bias.
+    logit_bias: Mapping[int | str, float] = field(default_factory=dict)
     top_logprobs: int | None = None
+    prompt_logprobs: int | None = None
     prediction: str = ""
 
 
 async def open_model(request: Request, name: str) -> OpenModel:
-    services = Services.of(request)
-    if services.phase == "draining":
-        raise OverloadedError("The server is shutting down.")
-    try:
-        return await services.pool.open(name)
-    except NotDownloadedError:
-        name = services.pool.canonical(name)
-        if services.phase == "starting" and name in services.pool.served:
-            raise OverloadedError(f"Model '{name}' is still being downloaded.") from None
-        raise
+    return await Services.of(request).open_model(request, name)
 
 
 async def in_thread(request: Request, work: Callable[[], T]) -> T:
-    return await Services.of(request).tokenizing.run(work, Call.of(request.scope).body_bytes)
+    services = Services.of(request)
+    try:
+        return await services.tokenizing.run(work, Call.of(request.scope).body_bytes)
+    except FileReplacedError as error:
+        await services.pool.load(error.model)
+        raise
 
 
 def wants_guidance(fields: GenerationFields) -> bool:
@@ -77,17 +74,22 @@ async def start(
     services, call = Services.of(request), Call.of(request.scope)
     _check_stop(options.stop)
     model = await open_model(request, fields.model)
+    if model.task != "generate":
+        route = "/v1/embeddings" if model.task == "embed" else "/v1/rerank"
+        raise InvalidRequestError(f"Model '{model.name}' writes no text. Use {route}.", "model")
     services.pool.check_queue(model.name, 1)
-    context_size = _context_size(services, model)
+    size = context_size(request, model)
 
     def prepare() -> list[tuple[Prompt, GenerationRequest]]:
+        process = services.tokenizing.process(model)
         shared = _shared_request(model, fields, options, call)
+        shared = _with_texts(shared, options, model, process, size)
         tokenized = tokenize(model)
         prepared = []
-        for index, prompt in enumerate(tokenized.prompts):
-            each = _request_for(prompt, index, shared, context_size)
+        for index, prompt in enumerate(_with_usable_grammars(tokenized.prompts, process, call)):
+            each = _request_for(prompt, index, shared, size)
             if tokenized.negatives and fields.guidance_scale is not None:
-                _check_fit(tokenized.negatives[index], context_size, "negative_prompt")
+                _check_fit(tokenized.negatives[index], size, "negative_prompt")
                 guidance = Guidance(fields.guidance_scale, tokenized.negatives[index])
                 each = dataclasses.replace(each, guidance=guidance)
             prepared.append((prompt, each))
@@ -108,9 +110,9 @@ async def start(
     return Reply(call.id, model, [prompt for prompt, _ in prepared], generations, inbox)
 
 
-def _context_size(services: Services, model: OpenModel) -> int | None:
+def context_size(request: Request, model: OpenModel) -> int | None:
     """Until the load settles it, this is the most that it can be."""
-    if (info := services.pool.status(model.name).info) is not None:
+    if (info := Services.of(request).pool.status(model.name).info) is not None:
         return info.context_size
     return model.recipe.recipe_options.ctx_size or model.vocabulary.trained_context or None
 
@@ -119,7 +121,11 @@ def _shared_request(
     model: OpenModel, fields: GenerationFields, options: ReplyOptions, call: Call
 ) -> GenerationRequest:
     recipe = model.recipe
-    check_tokens(options.logit_bias, model, "logit_bias")
+    check_tokens(options.stop_tokens, model, "stop_token_ids")
+    vocabulary = model.vocabulary
+    stop_tokens = frozenset(options.stop_tokens) - vocabulary.end_tokens
+    stop = (*options.stop, *(vocabulary.pieces[t].decode(errors="replace") for t in stop_tokens))
+    max_tokens = recipe.sampling.max_tokens if options.max_tokens is None else options.max_tokens
     speculation = None
     if fields.speculative_config:
         speculation = override_speculation(recipe.speculative_config, fields.speculative_config)
@@ -128,45 +134,85 @@ def _shared_request(
         prompt=(),
         sampling=override_sampling(recipe.sampling, fields.sampling_overrides()),
         speculation=speculation,
-        max_tokens=options.max_tokens,
+        max_tokens=None if max_tokens == -1 else max_tokens,
         choices=options.choices,
-        stop=tuple(stop for stop in options.stop if stop),
+        stop=tuple(filter(None, stop)),
+        spelled_tokens=stop_tokens,
         ignore_eos=bool(fields.ignore_eos),
-        logit_bias=options.logit_bias,
         top_logprobs=options.top_logprobs,
         cache_prompt=fields.cache_prompt is not False,
-        prediction=tuple(model.vocabulary.encode(options.prediction)),
+        prompt_logprobs=options.prompt_logprobs,
+        return_progress=bool(fields.return_progress and fields.stream),
         scope=call.cache_scope,
         use_history=fields.use_history is not False,
     )
 
 
-def _request_for(
-    prompt: Prompt, index: int, shared: GenerationRequest, context_size: int | None
+def _with_texts(
+    shared: GenerationRequest,
+    options: ReplyOptions,
+    model: OpenModel,
+    process: PromptProcess,
+    size: int | None,
 ) -> GenerationRequest:
-    _check_fit(prompt.tokens, context_size, "prompt")
-    if (grammar := prompt.grammar) is not None:
-        limits.check(len(grammar.source), limits.TOOLS_BYTES, "bytes of grammar", grammar.param)
-        check_grammar(grammar)
+    """Adds the options that have to be tokenized."""
+    bias = {key: value for key, value in options.logit_bias.items() if isinstance(key, int)}
+    check_tokens(bias, model, "logit_bias")
+    texts = [key for key in options.logit_bias if isinstance(key, str)]
+    longest = max(map(len, texts), default=0)
+    limits.check(longest, limits.STOP_LENGTH, "characters in one text", "logit_bias")
+    for text, tokens in zip(texts, process.encode(texts), strict=True):
+        bias = dict.fromkeys(tokens, options.logit_bias[text]) | bias
+    predicted = options.prediction[: size and size * _PREDICTED_CHARACTERS_A_TOKEN]
+    prediction = process.encode([predicted])[0][:size] if predicted else ()
+    return dataclasses.replace(shared, logit_bias=bias, prediction=tuple(prediction))
+
+
+def _with_usable_grammars(
+    prompts: Sequence[Prompt], process: PromptProcess, call: Call
+) -> list[Prompt]:
+    """A conversation's grammar is checked with its prompt. A raw prompt's is checked here, once."""
+    usable = {}
+    for grammar in {each.grammar for each in prompts if isinstance(each, PlainPrompt)}:
+        if grammar is not None:
+            limits.check(len(grammar.source), limits.SCHEMA_BYTES, "bytes of schema", grammar.param)
+            usable[grammar], notes = process.answer(grammar)
+            call.notes += notes
+    return [
+        dataclasses.replace(each, grammar=usable[each.grammar]) if each.grammar in usable else each
+        for each in prompts
+    ]
+
+
+def _request_for(
+    prompt: Prompt, index: int, shared: GenerationRequest, size: int | None
+) -> GenerationRequest:
+    _check_fit(prompt.tokens, size, "prompt")
+    reasoning = prompt.reasoning
+    if reasoning and reasoning.budget is None:
+        reasoning = dataclasses.replace(reasoning, budget=shared.sampling.reasoning_budget)
+    elif reasoning and reasoning.budget == -1:
+        reasoning = dataclasses.replace(reasoning, budget=None)
     return dataclasses.replace(
         shared,
         id=f"{shared.id}-{index}" if index else shared.id,
         prompt=prompt.tokens,
+        images=prompt.images,
         stop=(*shared.stop, *prompt.stop),
-        grammar=grammar,
-        spelled_tokens=prompt.spelled_tokens,
+        grammar=prompt.grammar,
+        reasoning=reasoning,
+        spelled_tokens=shared.spelled_tokens | prompt.spelled_tokens,
         boundaries=prompt.boundaries,
+        last_user_end=prompt.last_user_end,
         hints=prompt.hints,
-        # No answer can use more of a prediction than the context holds.
-        prediction=shared.prediction[:context_size],
     )
 
 
-def _check_fit(tokens: Sequence[int], context_size: int | None, param: str) -> None:
+def _check_fit(tokens: Sequence[int], size: int | None, param: str) -> None:
     if not tokens:
         raise InvalidRequestError(f"'{param}' is empty.", param)
-    if context_size is not None and len(tokens) >= context_size:
-        raise ContextOverflowError(len(tokens), context_size)
+    if size is not None and len(tokens) >= size:
+        raise ContextOverflowError(len(tokens), size)
 
 
 def _check_stop(stop: Sequence[str]) -> None:
@@ -175,7 +221,7 @@ def _check_stop(stop: Sequence[str]) -> None:
     limits.check(longest, limits.STOP_LENGTH, "characters in one string", "stop")
 
 
-def check_tokens(tokens: Sequence[int] | Mapping[int, float], model: OpenModel, param: str) -> None:
+def check_tokens(tokens: Iterable[int], model: OpenModel, param: str) -> None:
     size = model.vocabulary.size
     for token in tokens:
         if not 0 <= token < size:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from foredraft.chat.prompter import ChatPrompt
 from foredraft.chat.reply import ContentText, ReplyPart
-from foredraft.contracts.requests import Grammar
+from foredraft.contracts.requests import Grammar, Image, Reasoning
 
 
 class VerbatimParser:
@@ -23,11 +23,15 @@ class PlainPrompt:
     """It has no template, so its reply is all content."""
 
     tokens: tuple[int, ...]
+    # As the client gave it.
     grammar: Grammar | None
     boundaries: tuple[int, ...] = ()
     hints: tuple[tuple[int, ...], ...] = ()
     spelled_tokens: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
+    images: tuple[Image, ...] = ()
+    last_user_end: int | None = None
+    reasoning: Reasoning | None = None
 
     def new_parser(self) -> VerbatimParser:
         return VerbatimParser()

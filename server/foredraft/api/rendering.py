@@ -9,6 +9,7 @@ from foredraft.api import conversing, generating
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.openai.completions import CompletionRequest, tokenize_prompts
 from foredraft.api.responses.request import ResponsesRequest
+from foredraft.api.responses.routes import tokens_of
 from foredraft.api.sse import compact_json
 
 router = APIRouter(tags=["Routers"])
@@ -24,8 +25,7 @@ async def render_chat(request: Request, body: ChatCompletionRequest) -> Response
 @router.post("/v1/responses/render")
 async def render_response(request: Request, body: ResponsesRequest) -> Response:
     """`{"token_ids": [...]}`."""
-    conversation = body.to_conversation(body.offered_tools())
-    return _json({"token_ids": await conversing.prompt_tokens(request, body.model, conversation)})
+    return _json({"token_ids": await tokens_of(request, body)})
 
 
 @router.post("/v1/completions/render")

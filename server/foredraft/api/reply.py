@@ -9,7 +9,7 @@ from foredraft.api.prompts import Prompt
 from foredraft.chat.conversation import Message
 from foredraft.chat.reply import ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
-from foredraft.contracts.events import Delta, Failed, Token
+from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, Token
 from foredraft.workers.activity import RequestSummary
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.opening import OpenModel
@@ -26,6 +26,9 @@ class ReplyStep(NamedTuple):
     # Set on a choice's last step, with the request's stop string if one ended it.
     finish: Finish | None = None
     stop: str | None = None
+    # Only where they were asked for, in steps of their own before the first token.
+    progress: PrefillProgress | None = None
+    prompt_logprobs: tuple[Logprobs, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Reply:
         self.pieces = model.vocabulary.pieces
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         each = generations[0].request.choices
+        self.max_tokens = generations[0].request.max_tokens
         # By choice.
         self.prompts = [prompt for prompt in prompts for _ in range(each)]
         self._parsers = [prompt.new_parser() for prompt in self.prompts]
@@ -81,7 +85,10 @@ class Reply:
         choice = self._first_choice[event.request_id] + event.choice
         parser = self._parsers[choice]
         if isinstance(event, Delta):
-            return ReplyStep(choice, parser.feed(event.text), event.tokens)
+            parts = parser.feed(event.text)
+            return ReplyStep(
+                choice, parts, event.tokens, None, None, event.progress, event.prompt_logprobs
+            )
         if event.reason == "cancelled":
             raise RequestCancelledError("The request was cancelled.")
         self.unfinished -= 1

@@ -16,6 +16,8 @@ from foredraft.contracts.vocabulary import Vocabulary
 _ESCAPE = "\ufdd0"
 _ESCAPED = "\ufdd0\ufdd1"
 _MARK = "\ufdd0\ufdd2"
+# An image's place, around its number.
+_IMAGE = re.compile("\ufdd0\ufdd3([0-9]+)\ufdd3")
 _NOTHING = "(?!)"
 
 
@@ -30,7 +32,17 @@ def _branches(words: Iterable[str]) -> Iterator[tuple[str, str]]:
             yield re.escape(first), f"(?:{longer})" + ("?" if "" in rests else "")
 
 
-def _unguard(text: str) -> str:
+def image_mark(number: int) -> str:
+    """No guarded text holds one."""
+    return f"\ufdd0\ufdd3{number}\ufdd3"
+
+
+def split_at_images(text: str) -> list[str]:
+    """Texts, with an image's number between each two."""
+    return _IMAGE.split(text)
+
+
+def unguard(text: str) -> str:
     return text.replace(_MARK, "").replace(_ESCAPED, _ESCAPE)
 
 
@@ -61,17 +73,24 @@ class ControlTokens:
         start = 0
         for match in self._whole.finditer(text):
             if match.start() > start:
-                yield _unguard(text[start : match.start()])
+                yield unguard(text[start : match.start()])
             yield self._ids[match[0]]
             start = match.end()
         if start < len(text):
-            yield _unguard(text[start:])
+            yield unguard(text[start:])
+
+    def first_in(self, text: str) -> re.Match[str] | None:
+        return self._whole.search(text)
 
     def found_in(self, text: str) -> list[int]:
         return [piece for piece in self.split(text) if isinstance(piece, int)]
 
     def encode(self, text: str) -> list[int]:
         tokens: list[int] = []
+        self.extend(tokens, text)
+        return tokens
+
+    def extend(self, tokens: list[int], text: str) -> None:
         for piece in self.split(text):
             if isinstance(piece, int):
                 tokens.append(piece)
@@ -79,7 +98,6 @@ class ControlTokens:
             if tokens and self._swallows_space(tokens[-1]):
                 piece = piece.lstrip(" \t\n\r\v\f")
             tokens += self._vocabulary.encode(piece)
-        return tokens
 
     def encode_continuation(self, text: str) -> list[int]:
         """The tokens in mid-reply, without the space that SentencePiece puts before a text."""

@@ -1,7 +1,7 @@
 """A conversation, whichever dialect it came in."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from foredraft.contracts.requests import Grammar
@@ -27,6 +27,8 @@ class Image:
     param: str
     # How many characters of the message's content come before it.
     offset: int = 0
+    # The dialect's name for the part. One that names no image, such as a file, no model reads.
+    kind: str = "image"
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Tool:
     strict: bool = False
     # The field that an error in the schema should name, if not that of chat completions.
     param: str | None = None
+    # What the client asked of its calls that no schema can say, for the log.
+    unenforced: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,23 @@ class Conversation:
     continue_last: bool = False
     # Tokens of reasoning, after which it is closed. None: the recipe's. -1: no limit.
     reasoning_budget: int | None = None
+    # False ends the prompt with the last message, and not with the start of a reply.
+    add_generation_prompt: bool = True
 
 
-def placeholder(kind: str) -> str:
-    """Stands for what a tool returned that is not text. Refusing it would end an agent's run."""
-    return f"[{kind} left out: this model reads only text]"
+def placeholder(kind: str, reason: str) -> str:
+    return f"[{kind} left out: {reason}]"
+
+
+def message_of(role: Role, parts: Iterable[str | Image], **fields: Any) -> Message:
+    """Texts are joined by line breaks, and each image keeps its place among them."""
+    texts: list[str] = []
+    images: list[Image] = []
+    length = 0
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(replace(part, offset=length))
+        else:
+            length += len(part) + bool(texts)
+            texts.append(part)
+    return Message(role, "\n".join(texts), images=tuple(images), **fields)

@@ -3,25 +3,32 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import count, groupby, pairwise, takewhile
 from string import Template
 from typing import Any
 
+from foredraft.chat.control_tokens import image_mark
 from foredraft.chat.conversation import Message, Role, ToolCall
 from foredraft.chat.formats.spec import ToolFormat
+from foredraft.chat.formats.syntax import JsonArguments
+from foredraft.chat.probing.renderer import Turn, with_reasoning
+from foredraft.chat.probing.traits import Traits
 from foredraft.chat.schema import dump_json, load_arguments
-from foredraft.chat.traits import Traits, Turn
 
 Guard = Callable[[Any], Any]
+
+# Stands for a turn that a template insists on.
+_FILLER = "..."
 
 
 def template_messages(
     messages: Sequence[Message], tools: list[Turn], traits: Traits, guard: Guard
 ) -> list[Turn]:
-    """`tools` are already guarded. All else from the user is guarded before markup joins it."""
-    shaped = [_guarded(message, guard) for message in messages]
-    opening = list(takewhile(lambda message: message.role == "system", shaped))
-    shaped = shaped[len(opening) :]
+    """`messages` and `tools` are already guarded, so that markup can join them."""
+    opening = list(takewhile(lambda message: message.role == "system", messages))
+    shaped = list(messages[len(opening) :])
+    if traits.needs_question and _lacks_question(shaped):
+        shaped.insert(0, Message("user", _FILLER))
     system = [message.content for message in opening]
     if tools and not traits.lists_tools:
         system.append(_instructions(traits.format, tools))
@@ -47,20 +54,37 @@ def _join(texts: Sequence[str]) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _guarded(message: Message, guard: Guard) -> Message:
-    """Arguments are left for later: their JSON has to be read first."""
-    return replace(
-        message,
-        role="system" if message.role == "developer" else message.role,
-        content=guard(message.content),
-        reasoning=guard(message.reasoning),
-        name=guard(message.name),
-        tool_calls=tuple(replace(call, name=guard(call.name)) for call in message.tool_calls),
-    )
+def guarded(messages: Sequence[Message], guard: Guard) -> list[Message]:
+    """With a numbered mark for each image. Arguments wait until their JSON has been read."""
+    numbers = count()
+
+    def content(message: Message) -> str:
+        cuts = [0, *(image.offset for image in message.images), len(message.content)]
+        first, *rest = (guard(message.content[start:end]) for start, end in pairwise(cuts))
+        return "".join([first, *(image_mark(next(numbers)) + text for text in rest)])
+
+    return [
+        replace(
+            message,
+            role="system" if message.role == "developer" else message.role,
+            content=content(message),
+            reasoning=guard(message.reasoning),
+            name=guard(message.name),
+            tool_calls=tuple(replace(call, name=guard(call.name)) for call in message.tool_calls),
+        )
+        for message in messages
+    ]
+
+
+def _lacks_question(messages: Sequence[Message]) -> bool:
+    """After compaction a history may hold no user's turn, or begin inside a tool loop."""
+    if not any(message.role == "user" for message in messages):
+        return True
+    return messages[0].role == "tool" or bool(messages[0].tool_calls)
 
 
 def _instructions(form: ToolFormat, tools: list[Turn]) -> str:
-    call = form.head("tool_name") + form.write_arguments({"argument": "value"}) + form.tail
+    call = form.write("tool_name", form.write_arguments({"argument": "value"}), "call00001")
     return Template(form.instructions).substitute(tools=dump_json(tools), example=form.join([call]))
 
 
@@ -85,18 +109,24 @@ def _merged(group: list[Message]) -> Message:
 
 def _calls_as_text(messages: list[Message], form: ToolFormat, guard: Guard) -> Iterator[Message]:
     for are_results, group in groupby(messages, key=lambda message: message.role == "tool"):
-        if are_results:
+        if are_results and form.result:
             results = (Template(form.result).substitute(result=each.content) for each in group)
             yield Message("user", "\n".join(results) + form.after_results)
             continue
         for message in group:
             if calls := [
-                form.head(call.name) + guard(call.arguments or "{}") + form.tail
-                for call in message.tool_calls
+                form.write(call.name, _written(call, form, guard), _short_id(call.id), str(index))
+                for index, call in enumerate(message.tool_calls)
             ]:
                 text = "\n".join(filter(None, (message.content, form.join(calls))))
                 message = replace(message, content=text, tool_calls=())
             yield message
+
+
+def _written(call: ToolCall, form: ToolFormat, guard: Guard) -> str:
+    if isinstance(form.arguments, JsonArguments):
+        return str(guard(call.arguments or "{}"))
+    return form.write_arguments(guard(load_arguments(call.arguments)))
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
@@ -134,7 +164,7 @@ def _alternating(messages: list[Message]) -> Iterator[Message]:
             yield from group
             continue
         if role != due:
-            yield Message(due, "...")
+            yield Message(due, _FILLER)
         yield _merged(list(group))
         due = "assistant" if role == "user" else "user"
 
@@ -157,7 +187,7 @@ def _turn(message: Message, names: dict[str, str], guard: Guard) -> Turn:
     """Templates test whether keys are present, so empty ones are left out."""
     turn: Turn = {"role": message.role, "content": message.content}
     if message.reasoning:
-        turn["reasoning_content"] = turn["thinking"] = message.reasoning
+        turn = with_reasoning(turn, message.reasoning)
     if message.tool_calls:
         turn["tool_calls"] = [_call(call, guard) for call in message.tool_calls]
     if message.role == "tool":

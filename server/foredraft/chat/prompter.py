@@ -5,18 +5,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from foredraft.chat.control_tokens import ControlTokens
-from foredraft.chat.conversation import Conversation, NamedTool, Tool
+from foredraft.chat import thinking
+from foredraft.chat.control_tokens import ControlTokens, split_at_images, unguard
+from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool
 from foredraft.chat.fallback import template_source
-from foredraft.chat.grammar import is_constrained, reply_grammar
+from foredraft.chat.fitting import check_length
+from foredraft.chat.grammars.reply import constrains_calls, reply_grammar
 from foredraft.chat.hints import call_hints
-from foredraft.chat.history import template_messages
-from foredraft.chat.parser import ReplyParser, ReplyShape
-from foredraft.chat.schema import dump_json
-from foredraft.chat.template import Template, TemplateError, TemplateLimitError
-from foredraft.chat.traits import Turn, find_traits
+from foredraft.chat.history import guarded
+from foredraft.chat.images import readable_images
+from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
+from foredraft.chat.probing.renderer import Renderer
+from foredraft.chat.probing.traits import find_traits
+from foredraft.chat.rendering import Rendering
+from foredraft.chat.schema import Schema
+from foredraft.chat.schema.normal import SchemaError, normalise
+from foredraft.chat.template import TemplateLimitError
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
-from foredraft.contracts.requests import Grammar
+from foredraft.contracts.requests import Grammar, Image, Reasoning
 from foredraft.contracts.vocabulary import Vocabulary
 
 
@@ -25,14 +31,30 @@ class ChatPrompt:
     """The fields of a `GenerationRequest` that a conversation decides."""
 
     tokens: tuple[int, ...]
+    images: tuple[Image, ...]
     boundaries: tuple[int, ...]
+    last_user_end: int | None
     hints: tuple[tuple[int, ...], ...]
     spelled_tokens: frozenset[int]
     grammar: Grammar | None
+    # Its budget is None unless the conversation sets one or turns reasoning off.
+    reasoning: Reasoning | None
     # Added to the request's own stop strings.
     stop: tuple[str, ...]
+    # What was asked for and is not done, for the log.
+    notes: tuple[str, ...]
     # Makes a parser; each choice needs its own.
     new_parser: Callable[[], ReplyParser]
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    # Guarded, with a mark for each image.
+    text: str
+    images: list[tuple[bytes, str]]
+    question: str | None
+    shape: ReplyShape
+    budget: int | None
 
 
 class Prompter:
@@ -43,142 +65,148 @@ class Prompter:
         vocabulary: Vocabulary,
         template: str | None,
         template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        sees_images: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
+        self._sees_images = sees_images
         self._control = control = ControlTokens(vocabulary)
         source, stop = template_source(template, vocabulary)
-        self._template = Template(source)
-        self._defaults = dict(template_kwargs or {})
-        self._no_tools: list[Turn] | None = None
+        fixed = {
+            "bos_token": control.spelling(vocabulary.bos),
+            "eos_token": control.spelling(vocabulary.eos),
+        }
         try:
-            if not self._renders_without_tools():
-                self._no_tools = []
-            self.traits = find_traits(source, self._render, control)
+            self._renderer = Renderer(source, fixed, dict(template_kwargs or {}))
+            self.traits = find_traits(source, self._renderer, control)
         except TemplateLimitError as error:
             raise ModelLoadError(f"{error} Set recipe_options.chat_template.") from None
         # Some GGUFs do not mark as an end token what their template ends a reply with.
-        endings = (*stop, *self.traits.format.stop, control.spelling(self.traits.reply_end))
+        endings = (*stop, *self.traits.format.stop, self.traits.stop)
         self._stop = tuple(
             ending
             for ending in dict.fromkeys(endings)
             if ending and vocabulary.control_tokens.get(ending) not in vocabulary.end_tokens
         )
 
-    def prompt(self, conversation: Conversation) -> ChatPrompt:
+    def prompt(self, conversation: Conversation, context_size: int | None = None) -> ChatPrompt:
+        """A text far too long for `context_size` is refused before it is all tokenized."""
         try:
-            return self._prompt(conversation)
+            return self._prompt(conversation, context_size)
         except RecursionError:
             raise InvalidRequestError("A schema or a tool call is nested too deeply.") from None
 
-    def _prompt(self, conversation: Conversation) -> ChatPrompt:
-        control, form = self._control, self.traits.format
-        tools = _callable_tools(conversation)
-        text, shape = self._text(conversation, tools)
-        tokens = control.encode(text)
-        bos = self._vocabulary.bos
-        if self._vocabulary.adds_bos and bos is not None and tokens[:1] != [bos]:
-            tokens.insert(0, bos)
+    def text(self, conversation: Conversation) -> str:
+        """The prompt as text, without the start token that tokenizing adds again."""
+        text = unguard("".join(split_at_images(self._render(conversation, []).text)[::2]))
+        bos = self._vocabulary.bos if self._vocabulary.adds_bos else None
+        return text.removeprefix(self._control.spelling(bos))
 
-        markup = [*self._stop, form.markup if tools or form.channels else ""]
-        if shape.reasoning:
-            markup += [shape.reasoning.open, shape.reasoning.close]
-        if form.channels:
-            markup.append(form.channels.restart)
+    def _prompt(self, conversation: Conversation, context_size: int | None) -> ChatPrompt:
+        control, form, notes = self._control, self.traits.format, list[str]()
+        rendered = self._render(conversation, notes)
+        check_length(rendered.text, control.encode, context_size)
+        tokens, images, last_user_end = self._tokens(rendered)
+        shape = rendered.shape
+        layout, tags = form.layout, shape.reasoning
+        markup = [*self._stop, layout.restart, *layout.text_opens, *layout.text_closes]
+        markup += [form.markup, *form.result_markers] if shape.tools or form.channels else []
+        markup += [tags.open, tags.close] if tags else []
         ends = self.traits.message_ends | self._vocabulary.end_tokens
-        ending = form.stop[0] if form.stop else control.spelling(self.traits.reply_end)
+        ending = form.stop[0] if form.stop else self.traits.ending
         return ChatPrompt(
             tokens=tuple(tokens),
+            images=tuple(images),
             boundaries=tuple(i for i in range(2, len(tokens)) if tokens[i - 1] in ends),
-            hints=call_hints(tools, form, ending, control),
+            last_user_end=last_user_end,
+            hints=call_hints(shape.tools, form, tags, ending, control),
             spelled_tokens=frozenset(control.found_in(" ".join(markup))),
-            grammar=reply_grammar(conversation, shape, control),
+            grammar=reply_grammar(conversation, shape, control, notes),
+            reasoning=thinking.engine_reasoning(shape, rendered.budget, control),
             stop=self._stop,
+            notes=tuple(notes),
             new_parser=partial(ReplyParser, shape),
         )
 
-    def _text(self, conversation: Conversation, tools: Sequence[Tool]) -> tuple[str, ReplyShape]:
-        """The guarded text of the prompt, and what it leads the reply to look like."""
+    def _render(self, conversation: Conversation, notes: list[str]) -> _Rendered:
         if not conversation.messages:
             raise InvalidRequestError("There must be at least one message.", "messages")
-        last = conversation.messages[-1]
+        guard, traits = self._control.guard, self.traits
+        readable, files = readable_images(conversation.messages, notes, sees=self._sees_images)
+        images = [(files[each.source], each.param) for m in readable for each in m.images]
+        messages = guarded(readable, guard)
+        last = messages[-1]
         continues = conversation.continue_last and last.role == "assistant" and not last.tool_calls
-        if continues:
-            conversation = replace(conversation, messages=conversation.messages[:-1])
-        variables = self._variables(conversation.template_kwargs)
-        text = self._render_conversation(conversation, variables)
+        conversation = replace(conversation, continue_last=continues)
 
-        tags, channels = self.traits.reasoning, self.traits.format.channels
-        in_reasoning = tags is not None and text.rstrip().endswith(tags.open.rstrip())
-        if continues:
-            text += tags.close if tags and in_reasoning else ""
-            text += (channels.answer_open if channels else "") + self._control.guard(last.content)
-            in_reasoning = False
-        elif tags and not in_reasoning and not text.rstrip().endswith(tags.close):
-            # A grammar has to know whether to wait for a closing tag, so the prompt decides.
-            default = self.traits.thinks_by_default
-            thinks = default is not None and variables.get("enable_thinking", default)
-            if is_constrained(conversation) and (thinks or channels):
-                text += tags.open
-                in_reasoning = True
-        return text, ReplyShape(
-            format=self.traits.format,
-            tools={tool.name: tool.parameters for tool in tools},
+        callable_tools = _callable_tools(conversation)
+        shown = conversation.tools if conversation.tool_choice != "none" else ()
+        schemas = {tool.name: _normal(tool, index, notes) for index, tool in enumerate(shown)}
+        notes += [
+            f"{tool.param}: not enforced: {tool.unenforced}" for tool in shown if tool.unenforced
+        ]
+        requested = guard(conversation.template_kwargs)
+        variables = thinking.template_variables(self._renderer.defaults, requested, traits)
+        text = Rendering(self._renderer, traits, guard, notes).text(
+            messages[:-1] if continues else messages,
+            [(tool, schemas[tool.name]) for tool in shown],
+            variables,
+            generation=continues or conversation.add_generation_prompt,
+        )
+        added, shape = thinking.opening(text, conversation, variables, traits)
+        shape = replace(
+            shape,
+            tools={tool.name: schemas[tool.name] for tool in callable_tools},
             parallel=conversation.parallel_tool_calls,
-            reasoning=tags,
-            in_reasoning=in_reasoning,
-            in_answer=continues,
+            has_strict_calls=constrains_calls(conversation),
+        )
+        is_off = variables.get("enable_thinking") is False and not traits.format.channels
+        return _Rendered(
+            text + added + (last.content if continues else ""),
+            images,
+            _last_question(messages),
+            shape,
+            0 if is_off and not traits.switch else conversation.reasoning_budget,
         )
 
-    def _variables(self, requested: Mapping[str, Any]) -> dict[str, Any]:
-        variables = {**self._defaults, **self._control.guard(requested)}
-        effort = variables.get("reasoning_effort")
-        if effort == "none":
-            variables["reasoning_effort"] = "low"
-            variables["enable_thinking"] = requested.get("enable_thinking") is True
-        elif effort:
-            variables.setdefault("enable_thinking", True)
-        return variables
+    def _tokens(self, rendered: _Rendered) -> tuple[list[int], list[Image], int | None]:
+        """The prompt, its images, and its length at the end of the last user message."""
+        text, cut = rendered.text, self._question_end(rendered)
+        bos = self._vocabulary.bos
+        is_written = text.startswith(self._control.spelling(bos))
+        tokens = [bos] if bos is not None and self._vocabulary.adds_bos and not is_written else []
+        images, lengths = [], []
+        for half in (text[:cut], text[cut:]):
+            for index, piece in enumerate(split_at_images(half)):
+                if index % 2:
+                    images.append(Image(len(tokens), *rendered.images[int(piece)]))
+                else:
+                    self._control.extend(tokens, piece)
+            lengths.append(len(tokens))
+        return tokens, images, lengths[0] if cut else None
 
-    def _render_conversation(self, conversation: Conversation, variables: Turn) -> str:
-        guard = self._control.guard
-        shown = () if conversation.tool_choice == "none" else conversation.tools
-        tools = [
-            {
-                "type": "function",
-                "function": {
-                    "name": guard(tool.name),
-                    "description": guard(tool.description),
-                    "parameters": guard(tool.parameters) or {"type": "object", "properties": {}},
-                },
-            }
-            for tool in shown
-        ]
-        messages = template_messages(conversation.messages, tools, self.traits, guard)
-        if not tools or not self.traits.lists_tools:
-            return self._render(messages, **{**variables, "tools": self._no_tools})
-        try:
-            return self._render(messages, **{**variables, "tools": tools})
-        except TemplateError:
-            # gpt-oss's template adds some defaults to a string, and breaks on any other type.
-            return self._render(messages, **{**variables, "tools": _defaults_as_text(tools)})
+    def _question_end(self, rendered: _Rendered) -> int:
+        """Just past a control token, where a cut changes no token. 0 if it cannot be told."""
+        closing = self.traits.question_end
+        if rendered.question is None or not closing:
+            return 0
+        tail = rendered.question[-200:]
+        for ending in (tail + closing, tail.strip() + closing):
+            if (start := rendered.text.rfind(ending)) >= 0:
+                return start + len(ending)
+        return 0
 
-    def _render(self, messages: list[Turn], /, **variables: Any) -> str:
-        fixed = {
-            "messages": messages,
-            "add_generation_prompt": True,
-            "bos_token": self._control.spelling(self._vocabulary.bos),
-            "eos_token": self._control.spelling(self._vocabulary.eos),
-        }
-        given = {**self._defaults, "tools": self._no_tools, **variables}
-        return self._template.render({**given, **fixed})
 
-    def _renders_without_tools(self) -> bool:
-        """Most templates test `tools` against None, but a few loop over it regardless."""
-        try:
-            self._render([{"role": "user", "content": "Hello"}])
-        except TemplateError:
-            return False
-        return True
+def _last_question(messages: Sequence[Message]) -> str | None:
+    return next((each.content for each in reversed(messages) if each.role == "user"), None)
+
+
+def _normal(tool: Tool, index: int, notes: list[str]) -> Schema:
+    try:
+        return normalise(tool.parameters).schema
+    except SchemaError as error:
+        notes.append(f"{tool.param or f'tools[{index}]'}: its types are not read: {error}")
+        return {}
 
 
 def _callable_tools(conversation: Conversation) -> Sequence[Tool]:
@@ -194,14 +222,3 @@ def _callable_tools(conversation: Conversation) -> Sequence[Tool]:
             "tool_choice requires a call, but no tool is given.", "tool_choice"
         )
     return () if choice == "none" else conversation.tools
-
-
-def _defaults_as_text(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_defaults_as_text(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    changed = {key: _defaults_as_text(item) for key, item in value.items()}
-    if ("enum" in value or "oneOf" in value) and not isinstance(value.get("default", ""), str):
-        changed["default"] = dump_json(value["default"])
-    return changed

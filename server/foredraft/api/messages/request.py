@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.fields import Body, GenerationFields, Items
+from foredraft.api.fields import Body, Count, GenerationFields, Items
 from foredraft.chat import conversation as chat
 from foredraft.chat.schema import dump_json
 from foredraft.contracts.errors import InvalidRequestError
@@ -22,7 +22,7 @@ _MEDIA = ("image", "document")
 class ContentBlock(Body):
     """One shape for every kind of block, so that a kind unknown here is passed over."""
 
-    type: str
+    type: str = Field(max_length=64)
     text: str = ""
     thinking: str = ""
     id: str = ""
@@ -32,11 +32,34 @@ class ContentBlock(Body):
     content: "str | Items[ContentBlock] | dict[str, Any] | None" = None
     is_error: bool | None = None
     source: Any = None
+    title: str | None = None
 
-    def as_text(self) -> str | None:
-        if self.type == "document" and isinstance(self.source, dict):
-            return str(self.source.get("data", "")) if self.source.get("type") == "text" else None
-        return self.text if self.type == "text" else None
+    def parts(self, param: str) -> Iterator[str | chat.Image]:
+        """Nothing for a block that is neither text nor media."""
+        source = self.source if isinstance(self.source, dict) else {}
+        if self.type == "text":
+            yield self.text
+        elif self.type == "search_result":
+            yield "\n".join(str(line) for line in (self.title, self.source) if line)
+            yield from self.inner_parts(param)
+        elif self.type == "document" and source.get("type") == "text":
+            yield str(source.get("data", ""))
+        elif self.type == "document" and source.get("type") == "content":
+            given = source.get("content")
+            for each in given if isinstance(given, list) else [{"text": given}]:
+                has_text = isinstance(each, dict) and "text" in each
+                yield str(each["text"]) if has_text else chat.Image("", param, kind="document")
+        elif self.type in _MEDIA:
+            data = source.get("data") or source.get("url")
+            yield chat.Image(data if isinstance(data, str) else "", param, kind=self.type)
+
+    def inner_parts(self, param: str) -> Iterator[str | chat.Image]:
+        if isinstance(self.content, dict):
+            yield dump_json(self.content)
+            return
+        for index, block in enumerate(_blocks(self.content or [])):
+            where = f"{param}.content[{index}]"
+            yield from list(block.parts(where)) or [chat.Image("", where, kind=block.type)]
 
 
 class InputMessage(Body):
@@ -60,6 +83,7 @@ class MessagesToolChoice(Body):
 
 class Thinking(Body):
     type: str
+    budget_tokens: Count | None = None
 
 
 class OutputFormat(Body):
@@ -74,7 +98,7 @@ class OutputConfig(Body):
 class MessagesRequest(GenerationFields):
     messages: Items[InputMessage] = Field(min_length=1)
     system: str | Items[ContentBlock] | None = None
-    max_tokens: int | None = Field(None, ge=1, lt=2**63)
+    max_tokens: int | None = Field(None, ge=0, lt=2**63, description="0 only fills the cache.")
     stop_sequences: Items[str] | None = None
     tools: Items[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
@@ -100,6 +124,7 @@ class MessagesRequest(GenerationFields):
             template_kwargs={**self._thinking_kwargs(), **(self.chat_template_kwargs or {})},
             response_format=answer,
             continue_last=self.messages[-1].role == "assistant",
+            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
         )
 
     def _tools(self) -> Iterator[chat.Tool]:
@@ -149,15 +174,9 @@ def _messages(message: InputMessage, param: str) -> list[chat.Message]:
     blocks = _blocks(message.content)
     if message.role == "system":
         return list(_system(blocks))
-    texts = []
-    for index, block in enumerate(blocks):
-        if (text := block.as_text()) is not None:
-            texts.append(text)
-        elif block.type in _MEDIA:
-            raise InvalidRequestError(
-                f"This model reads only text, and {param}[{index}] is of type '{block.type}'.",
-                f"{param}[{index}]",
-            )
+    located = [(block, f"{param}[{index}]") for index, block in enumerate(blocks)]
+    parts = [part for block, where in located for part in block.parts(where)]
+    texts = [part for part in parts if isinstance(part, str)]
     if message.role == "assistant":
         calls = tuple(
             chat.ToolCall(block.id, block.name, dump_json(block.input or {}))
@@ -166,21 +185,17 @@ def _messages(message: InputMessage, param: str) -> list[chat.Message]:
         )
         reasoning = "".join(block.thinking for block in blocks)
         return [chat.Message("assistant", "".join(texts), reasoning, calls)]
-    results = [_result(block) for block in blocks if block.type == "tool_result"]
-    if results and all(text.lstrip().startswith(_REMINDER) for text in texts):
+    results = [_result(block, where) for block, where in located if block.type == "tool_result"]
+    if results and texts == parts and all(text.lstrip().startswith(_REMINDER) for text in texts):
         # As a user's turn, a reminder would make templates drop the tool loop's reasoning.
         last = results.pop()
         return [*results, replace(last, content="\n\n".join((last.content, *texts)))]
-    return [*results, chat.Message("user", "\n".join(texts))]
+    return [*results, chat.message_of("user", parts)]
 
 
-def _result(block: ContentBlock) -> chat.Message:
-    if isinstance(block.content, dict):
-        text = dump_json(block.content)
-    else:
-        text = "\n".join(
-            chat.placeholder(inner.type) if (found := inner.as_text()) is None else found
-            for inner in _blocks(block.content or [])
-        )
-    prefix = "Error: " if block.is_error else ""
-    return chat.Message("tool", prefix + text, tool_call_id=block.tool_use_id)
+def _result(block: ContentBlock, param: str) -> chat.Message:
+    parts = list(block.inner_parts(param))
+    if block.is_error:
+        first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+        parts.insert(0, f"Error: {first}")
+    return chat.message_of("tool", parts, tool_call_id=block.tool_use_id)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from foredraft.api.figures import figures
+from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
 from foredraft.chat.blocks import Block, BlockWriter, JsonEvent
 from foredraft.chat.reply import CallStart, ContentText, ReasoningText
@@ -30,6 +30,8 @@ class MessageWriter(BlockWriter):
         return {"type": "message_start", "message": {**self._head(), "content": [], "usage": usage}}
 
     def step(self, step: ReplyStep) -> Iterator[JsonEvent]:
+        if step.progress:
+            yield {"type": "ping", "prompt_progress": prompt_progress(step.progress)}
         yield from self.write(step.parts)
         if step.finish is None:
             return
@@ -37,6 +39,11 @@ class MessageWriter(BlockWriter):
         self._ending = {"stop_reason": _STOP_REASONS[step.finish], "stop_sequence": None}
         if step.finish == "stop" and step.stop:
             self._ending = {"stop_reason": "stop_sequence", "stop_sequence": step.stop}
+        limit = self._reply.max_tokens
+        if step.finish == "length" and (
+            limit is None or self._reply.summary.completion_tokens < limit
+        ):
+            self._ending["stop_reason"] = "model_context_window_exceeded"
         measured = figures(self._reply.summary)
         yield {"type": "message_delta", "delta": self._ending, "usage": self._usage(), **measured}
         # The figures go with the usage, and on the last event as in the other dialects.

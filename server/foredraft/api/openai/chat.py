@@ -11,6 +11,7 @@ from foredraft.api.openai.envelope import Json
 from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.reply import Reply, ReplyStep, WholeChoice
 from foredraft.api.sse import EventStream, compact_json
+from foredraft.api.text_tools import arguments_as_text
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, ReplyPart
 from foredraft.contracts.events import Token
 
@@ -42,19 +43,24 @@ class _Choices:
         self._sources = bool(body.token_sources)
         self._ids = bool(body.return_token_ids)
         self._details = [TokenDetails(reply.pieces) for _ in range(reply.choices)]
+        self._text_tools = body.text_tools()
+        # By choice: a call to a custom tool, whose text is known only once its JSON is whole.
+        self._held: dict[int, list[ReplyPart]] = {}
 
     def opening(self, index: int) -> Json:
         return self._choice(index, "delta", {"role": "assistant", "content": ""}, (), None)
 
     def step(self, step: ReplyStep) -> str | None:
-        index, parts, tokens, finish, _ = step
-        if not (finish or self._logprobs or self._sources or self._ids):
+        index, parts, tokens, finish = step.choice, step.parts, step.tokens, step.finish
+        if self._text_tools:
+            parts = self._whole_text_calls(step)
+        if not (finish or step.progress or self._logprobs or self._sources or self._ids):
             if not parts:
                 return None
             if len(parts) == 1 and isinstance(parts[0], ContentText):
                 # Nearly every step ends here, on caches that the model's pass has just emptied.
                 return _CONTENT_CHOICE % (index, compact_json(parts[0].text))
-        return compact_json(self._choice(index, "delta", _delta(parts), tokens, finish))
+        return compact_json(self._choice(index, "delta", self._delta(parts), tokens, finish))
 
     def whole(self, index: int, choice: WholeChoice) -> Json:
         said = choice.message
@@ -64,7 +70,7 @@ class _Choices:
             message["reasoning_content"] = said.reasoning
         if said.tool_calls:
             message["tool_calls"] = [
-                _call(call.id, call.name, call.arguments) for call in said.tool_calls
+                self._call(call.id, call.name, call.arguments) for call in said.tool_calls
             ]
         return self._choice(index, "message", message, choice.tokens, choice.finish)
 
@@ -80,26 +86,44 @@ class _Choices:
             choice["token_ids"] = [token.id for token in tokens]
         return choice
 
+    def _whole_text_calls(self, step: ReplyStep) -> list[ReplyPart]:
+        ready: list[ReplyPart] = []
+        for part in step.parts:
+            if isinstance(part, CallStart):
+                ready += self._held.pop(step.choice, [])
+                if part.name in self._text_tools:
+                    self._held[step.choice] = []
+            self._held.get(step.choice, ready).append(part)
+        return ready + self._held.pop(step.choice, []) if step.finish else ready
 
-def _delta(parts: Sequence[ReplyPart]) -> Json:
-    delta: Json = {}
-    for part in parts:
-        match part:
-            case ContentText():
-                delta["content"] = delta.get("content", "") + part.text
-            case ReasoningText():
-                delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
-            case CallStart():
-                call = {"index": part.index, **_call(part.id, part.name, "")}
-                delta.setdefault("tool_calls", []).append(call)
-            case CallArguments():
-                # Clients expect each index once in a chunk.
-                calls = delta.setdefault("tool_calls", [])
-                if not calls or calls[-1]["index"] != part.index:
-                    calls.append({"index": part.index, "function": {"arguments": ""}})
-                calls[-1]["function"]["arguments"] += part.text
-    return delta
+    def _delta(self, parts: Sequence[ReplyPart]) -> Json:
+        delta: Json = {}
+        # Clients expect each index once in a chunk.
+        starts: dict[int, CallStart] = {}
+        arguments: dict[int, str] = {}
+        for part in parts:
+            match part:
+                case ContentText():
+                    delta["content"] = delta.get("content", "") + part.text
+                case ReasoningText():
+                    delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
+                case CallStart():
+                    starts[part.index], arguments[part.index] = part, ""
+                case CallArguments():
+                    arguments[part.index] = arguments.get(part.index, "") + part.text
+        for index, text in arguments.items():
+            start = starts.get(index)
+            call = (
+                self._call(start.id, start.name, text)
+                if start
+                else {"function": {"arguments": text}}
+            )
+            delta.setdefault("tool_calls", []).append({"index": index, **call})
+        return delta
 
-
-def _call(call_id: str, name: str, arguments: str) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    def _call(self, call_id: str, name: str, arguments: str) -> Json:
+        if name in self._text_tools:
+            custom = {"name": name, "input": arguments_as_text(arguments)}
+            return {"id": call_id, "type": "custom", "custom": custom}
+        function = {"name": name, "arguments": arguments}
+        return {"id": call_id, "type": "function", "function": function}

@@ -1,23 +1,35 @@
 """The body of a chat completion, and the conversation that it holds."""
 
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from foredraft.api import limits
 from foredraft.api.fields import Body, Items
 from foredraft.api.generating import ReplyOptions
-from foredraft.api.openai.options import Content, OpenAIFields, text_of
+from foredraft.api.openai.options import OpenAIFields
+from foredraft.api.text_tools import text_as_arguments, text_tool
 from foredraft.chat.conversation import (
     Conversation,
+    Image,
     Message,
     NamedTool,
     Tool,
     ToolCall,
     ToolChoice,
+    message_of,
 )
 from foredraft.contracts.errors import InvalidRequestError
+
+
+def _not_zero(value: int) -> int:
+    if value == 0:
+        raise ValueError("it should be at least 1, or -1 for no limit")
+    return value
+
+
+MaxTokens = Annotated[int, Field(ge=-1), AfterValidator(_not_zero)]
 
 
 class CalledFunction(Body):
@@ -26,19 +38,59 @@ class CalledFunction(Body):
     arguments: str | dict[str, Any] | None = None
 
 
+class CalledCustom(Body):
+    name: str = ""
+    input: str = ""
+
+
 class ChatToolCall(Body):
     id: str | None = None
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
 
-    def call(self) -> ToolCall:
+    def call(self, param: str) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, text_as_arguments(self.custom.input))
+        if self.function is None:
+            raise InvalidRequestError(f"'{param}.function' is required.", f"{param}.function")
         given = self.function.arguments
         text = json.dumps(given, ensure_ascii=False) if isinstance(given, dict) else given
         return ToolCall(self.id or "", self.function.name, text or "{}")
 
 
+class ContentPart(Body):
+    """One shape for every kind of part, since a history must never be refused for a new kind."""
+
+    type: str = Field("text", max_length=64)
+    text: str | None = None
+    refusal: str | None = None
+    # Mistral's clients nest a list of text parts here.
+    thinking: "str | Items[ContentPart] | None" = None
+    reasoning: str | None = None
+    image_url: str | dict[str, Any] | None = None
+
+    @property
+    def is_reasoning(self) -> bool:
+        return "thinking" in self.type or "reasoning" in self.type
+
+    def reasoning_text(self) -> str:
+        if isinstance(self.thinking, list):
+            return "".join(part.text or "" for part in self.thinking)
+        return self.thinking or self.reasoning or self.text or ""
+
+    def content(self, param: str) -> str | Image:
+        if (text := self.refusal if self.text is None else self.text) is not None:
+            return text
+        if self.type == "text":
+            return ""
+        url = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+        kind = "image" if self.type == "image_url" else self.type
+        return Image(url if isinstance(url, str) else "", param, kind=kind)
+
+
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = None
+    content: str | Items[ContentPart] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Items[ChatToolCall] | None = None
@@ -46,16 +98,24 @@ class ChatMessage(Body):
     name: str | None = None
 
     def message(self, index: int) -> Message:
-        param = f"messages[{index}].content"
+        param = f"messages[{index}]"
         if self.content is None and self.role not in ("assistant", "tool"):
-            raise InvalidRequestError(f"'{param}' is required.", param)
-        return Message(
+            raise InvalidRequestError(f"'{param}.content' is required.", f"{param}.content")
+        parts = self.content if isinstance(self.content, list) else []
+        content = [
+            part.content(f"{param}.content[{at}]")
+            for at, part in enumerate(parts)
+            if not part.is_reasoning
+        ]
+        in_parts = "".join(part.reasoning_text() for part in parts if part.is_reasoning)
+        calls = enumerate(self.tool_calls or ())
+        return message_of(
             self.role,
-            text_of(self.content, param),
-            self.reasoning_content or self.reasoning or "",
-            tuple(each.call() for each in self.tool_calls or ()),
-            self.tool_call_id,
-            self.name,
+            [self.content] if isinstance(self.content, str) else content,
+            reasoning=self.reasoning_content or self.reasoning or in_parts,
+            tool_calls=tuple(each.call(f"{param}.tool_calls[{at}]") for at, each in calls),
+            tool_call_id=self.tool_call_id,
+            name=self.name,
         )
 
 
@@ -66,13 +126,30 @@ class FunctionDefinition(Body):
     strict: bool | None = None
 
 
-class ChatTool(Body):
-    type: Literal["function"] = "function"
-    function: FunctionDefinition
+class CustomFormat(Body):
+    grammar: dict[str, Any] | None = None
 
-    def tool(self) -> Tool:
-        given = self.function
-        return Tool(given.name, given.description or "", given.parameters or {}, bool(given.strict))
+
+class CustomDefinition(Body):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class ChatTool(Body):
+    type: Literal["function", "custom"] = "function"
+    function: FunctionDefinition | None = None
+    custom: CustomDefinition | None = None
+
+    def tool(self, param: str = "tools") -> Tool:
+        if self.type == "custom" and (custom := self.custom):
+            grammar = custom.format and custom.format.grammar
+            where = f"{param}.custom.format"
+            return text_tool(custom.name, custom.description or "", grammar or {}, where)
+        if self.type == "custom" or (given := self.function) is None:
+            raise InvalidRequestError(f"'{param}.{self.type}' is required.", f"{param}.{self.type}")
+        schema, where = given.parameters or {}, f"{param}.function.parameters"
+        return Tool(given.name, given.description or "", schema, bool(given.strict), where)
 
 
 class AllowedTools(Body):
@@ -87,8 +164,8 @@ class AllowedToolsChoice(Body):
 
 class ChatCompletionRequest(OpenAIFields):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: MaxTokens | None = None
+    max_completion_tokens: MaxTokens | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     tools: Items[ChatTool] | None = Field(None, max_length=limits.TOOLS)
@@ -98,6 +175,9 @@ class ChatCompletionRequest(OpenAIFields):
     chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = Field(
         None, description="The reply goes on from a last `assistant` message."
+    )
+    add_generation_prompt: bool | None = Field(
+        None, description="False ends the prompt with the last message."
     )
     chat_template: Any = Field(None, description="Refused: only a recipe may set a template.")
     functions: Any = Field(None, description="Refused: use `tools`.")
@@ -120,7 +200,13 @@ class ChatCompletionRequest(OpenAIFields):
             template_kwargs=effort | (self.chat_template_kwargs or {}),
             response_format=self.constraint(),
             continue_last=bool(self.continue_final_message),
+            add_generation_prompt=self.add_generation_prompt is not False,
         )
+
+    def text_tools(self) -> set[str]:
+        return {
+            each.custom.name for each in self.tools or () if each.custom and each.type == "custom"
+        }
 
     def _refuse_what_would_be_ignored(self) -> None:
         if self.chat_template:
@@ -128,16 +214,19 @@ class ChatCompletionRequest(OpenAIFields):
             raise InvalidRequestError(message, "chat_template")
         if self.functions:
             raise InvalidRequestError("'functions' is not supported. Use 'tools'.", "functions")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "Cannot set both add_generation_prompt and continue_final_message to true."
+            raise InvalidRequestError(message, "add_generation_prompt")
         if self.continue_final_message and self.messages[-1].role != "assistant":
             message = "'continue_final_message' needs a last message from the assistant."
             raise InvalidRequestError(message, "continue_final_message")
 
     def _tools(self) -> tuple[tuple[Tool, ...], ToolChoice]:
-        tools = tuple(each.tool() for each in self.tools or ())
+        tools = tuple(each.tool(f"tools[{at}]") for at, each in enumerate(self.tools or ()))
         choice = self.tool_choice or "auto"
         if isinstance(choice, ChatTool):
-            return tools, NamedTool(choice.function.name)
+            return tools, NamedTool(choice.tool("tool_choice").name)
         if isinstance(choice, AllowedToolsChoice):
-            allowed = {each.function.name for each in choice.allowed_tools.tools}
+            allowed = {each.tool("tool_choice").name for each in choice.allowed_tools.tools}
             return tuple(tool for tool in tools if tool.name in allowed), choice.allowed_tools.mode
         return tools, choice

@@ -1,16 +1,19 @@
 """What surrounds the choices of a chat completion or a completion, whole or streamed."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
+from importlib.metadata import version
 from typing import Any
 
 from starlette.responses import Response
 
-from foredraft.api.figures import figures
+from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
 from foredraft.api.sse import compact_json, event
 from foredraft.workers.activity import RequestSummary
 
 Json = dict[str, Any]
+
+_FINGERPRINT = f"foredraft-{version('foredraft')}"
 
 
 def header(reply: Reply, id_prefix: str, kind: str) -> Json:
@@ -19,6 +22,7 @@ def header(reply: Reply, id_prefix: str, kind: str) -> Json:
         "object": kind,
         "created": reply.created,
         "model": reply.model,
+        "system_fingerprint": _FINGERPRINT,
     }
 
 
@@ -56,18 +60,21 @@ async def chunks(
     start = f'data: {compact_json(head)[:-1]},"choices":['
     end = '],"usage":null}\n\n' if include_usage else "]}\n\n"
 
-    def last_chunk(choice: str | None, extra: Json) -> bytes:
+    def chunk_with(choice: str | None, extra: Json) -> bytes:
         return f"{start}{choice or ''}],{compact_json(extra)[1:]}\n\n".encode()
 
+    no_usage: Json = {"usage": None} if include_usage else {}
     for first in opening:
-        yield event(head | first | ({"usage": None} if include_usage else {}))
+        yield event(head | first | no_usage)
     async for step in reply:
         choice = choice_of(step)
-        if not reply.unfinished and not include_usage:
-            yield last_chunk(choice, figures(reply.summary))
+        if step.progress:
+            yield chunk_with(choice, no_usage | {"prompt_progress": prompt_progress(step.progress)})
+        elif not reply.unfinished and not include_usage:
+            yield chunk_with(choice, figures(reply.summary))
         elif choice is not None:
             yield f"{start}{choice}{end}".encode()
     if include_usage:
         summary = reply.summary
-        yield last_chunk(None, {"usage": usage(summary), **figures(summary)})
+        yield chunk_with(None, {"usage": usage(summary), **figures(summary)})
     yield b"data: [DONE]\n\n"

@@ -1,4 +1,4 @@
-"""OpenAI's Responses dialect, without stored responses."""
+"""OpenAI's Responses dialect."""
 
 from foredraft.api.responses.routes import router
 

@@ -1,16 +1,20 @@
 """`/v1/responses`."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
 from foredraft.api import conversing
 from foredraft.api.call import Call
 from foredraft.api.generating import ReplyOptions
-from foredraft.api.reply import Reply
+from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.responses.history import History
 from foredraft.api.responses.request import ResponsesRequest
+from foredraft.api.responses.store import ResponseStore
 from foredraft.api.responses.writer import ResponseWriter
 from foredraft.api.sse import EventStream, compact_json
+from foredraft.chat.blocks import JsonEvent
 from foredraft.contracts.errors import ContextOverflowError
 
 router = APIRouter(tags=["OpenAI"])
@@ -18,31 +22,74 @@ router = APIRouter(tags=["OpenAI"])
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, request: Request) -> Response:
-    tools = body.offered_tools()
+    history = History(request, body)
+    tools = body.offered_tools(history.items)
+    conversation = body.to_conversation(history.items, tools)
     options = ReplyOptions(max_tokens=body.max_output_tokens)
     writer = ResponseWriter(Call.of(request.scope).id, body, tools)
     try:
-        reply = await conversing.start_reply(request, body, body.to_conversation(tools), options)
+        reply = await conversing.start_reply(request, body, conversation, options)
     except ContextOverflowError as overflow:
         if not body.stream:
             raise
         # Codex knows an overflow only as a failed response inside a stream.
-        return _stream(writer, overflow)
+        return _stream(writer, overflow, history)
     writer.response["model"] = reply.model
     if body.stream:
-        return _stream(writer, reply)
+        return _stream(writer, reply, history)
     async for step in reply:
-        list(writer.step(step, reply))
+        list(_events(writer, step, reply, history))
     return Response(compact_json(writer.response), media_type="application/json")
 
 
-def _stream(writer: ResponseWriter, reply: Reply | ContextOverflowError) -> EventStream:
+@router.post("/v1/responses/input_tokens")
+async def count_input_tokens(body: ResponsesRequest, request: Request) -> dict[str, Any]:
+    return {"object": "response.input_tokens", "input_tokens": len(await tokens_of(request, body))}
+
+
+@router.get("/v1/responses/{response_id}")
+async def retrieve_response(response_id: str, request: Request) -> Response:
+    stored = ResponseStore.of(request).get(Call.of(request.scope).cache_scope, response_id)
+    if stored is None:
+        raise _not_found(response_id)
+    return Response(stored.response, media_type="application/json")
+
+
+@router.delete("/v1/responses/{response_id}")
+async def delete_response(response_id: str, request: Request) -> dict[str, Any]:
+    if not ResponseStore.of(request).delete(Call.of(request.scope).cache_scope, response_id):
+        raise _not_found(response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
+
+
+async def tokens_of(request: Request, body: ResponsesRequest) -> tuple[int, ...]:
+    items = History(request, body).items
+    conversation = body.to_conversation(items, body.offered_tools(items))
+    return await conversing.prompt_tokens(request, body.model, conversation)
+
+
+def _not_found(response_id: str) -> HTTPException:
+    return HTTPException(404, f"Response with id '{response_id[:80]}' not found.")
+
+
+def _events(
+    writer: ResponseWriter, step: ReplyStep, reply: Reply, history: History
+) -> Iterator[JsonEvent]:
+    """The response is stored before its last event is sent, since the next turn may follow it."""
+    yield from writer.step(step, reply)
+    if step.finish and writer.response["store"]:
+        history.save(writer.response)
+
+
+def _stream(
+    writer: ResponseWriter, reply: Reply | ContextOverflowError, history: History
+) -> EventStream:
     async def events() -> AsyncGenerator[bytes, None]:
         yield writer.encode([writer.state("created"), writer.state("in_progress")])
         if isinstance(reply, ContextOverflowError):
             raise reply
         async for step in reply:
-            if data := writer.encode(writer.step(step, reply)):
+            if data := writer.encode(_events(writer, step, reply, history)):
                 yield data
 
     return EventStream(

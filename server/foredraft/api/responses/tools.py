@@ -5,16 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from foredraft.api.fields import Body, Items
+from foredraft.api.text_tools import text_tool
 from foredraft.chat.conversation import Tool
-from foredraft.chat.schema import dump_json, load_arguments
 from foredraft.contracts.errors import InvalidRequestError
 
 _DEFAULT_NAMESPACE = "functions"
-_TEXT_SCHEMA = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The tool's whole input, as text."}},
-    "required": ["input"],
-}
 
 
 class ResponsesTool(Body):
@@ -47,17 +42,6 @@ def flat_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name.lstrip('_')}"
 
 
-def text_as_arguments(text: str) -> str:
-    return dump_json({"input": text})
-
-
-def arguments_as_text(arguments: str) -> str:
-    """A model may give the one argument another name."""
-    values = load_arguments(arguments)
-    text = values.get("input", next(iter(values.values()), ""))
-    return text if isinstance(text, str) else dump_json(text)
-
-
 def offer(
     tools: Sequence[ResponsesTool], param: str, namespace: str | None = None
 ) -> dict[str, OfferedTool]:
@@ -86,7 +70,4 @@ def _function(tool: ResponsesTool, name: str, param: str) -> Tool:
     if tool.type == "function":
         strict = bool(tool.strict)
         return Tool(name, description, tool.parameters or {}, strict, f"{param}.parameters")
-    description += "\nPut the tool's raw text in the argument `input`."
-    if tool.format and (definition := tool.format.get("definition")):
-        description += f" It must follow this {tool.format.get('syntax')} grammar:\n{definition}"
-    return Tool(name, description.lstrip(), _TEXT_SCHEMA)
+    return text_tool(name, description, tool.format or {}, f"{param}.format")

@@ -7,11 +7,12 @@ from itertools import accumulate, count
 from typing import Any
 
 from foredraft.api.faults import Fault
-from foredraft.api.figures import figures
+from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
 from foredraft.api.responses.request import ResponsesRequest
-from foredraft.api.responses.tools import OfferedTool, arguments_as_text
+from foredraft.api.responses.tools import OfferedTool
 from foredraft.api.sse import event
+from foredraft.api.text_tools import arguments_as_text
 from foredraft.chat.blocks import Block, BlockWriter, JsonEvent
 from foredraft.chat.reply import CallStart, ReasoningText
 
@@ -44,7 +45,8 @@ class ResponseWriter(BlockWriter):
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata or {},
             "parallel_tool_calls": body.parallel_tool_calls is not False,
-            "store": False,
+            "previous_response_id": body.previous_response_id,
+            "store": body.store is not False,
             "temperature": body.temperature,
             "top_p": body.top_p,
             "tool_choice": given.get("tool_choice") or "auto",
@@ -67,6 +69,8 @@ class ResponseWriter(BlockWriter):
 
     def step(self, step: ReplyStep, reply: Reply) -> Iterator[JsonEvent]:
         self._pieces += (reply.pieces[token.id] for token in step.tokens)
+        if step.progress:
+            yield self.state("in_progress") | {"prompt_progress": prompt_progress(step.progress)}
         yield from self.write(step.parts)
         if step.finish is None:
             return

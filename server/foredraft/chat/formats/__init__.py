@@ -1,19 +1,21 @@
-"""The tool-call formats, and the tags that models reason between."""
+"""The formats that are known by name, and the markers that no rendering of a template shows."""
 
 from foredraft.chat.formats import (
     deepseek,
     gemma,
     glm,
     gpt_oss,
+    granite,
     hermes,
+    lfm,
     llama,
     mistral,
     qwen_xml,
     smollm,
 )
-from foredraft.chat.formats.spec import Reasoning
+from foredraft.chat.formats.spec import Layout, Reasoning
 
-# The first that writes a call as the template does is the model's.
+# A derived format that begins a call as one of these does takes its name and its model's habits.
 NATIVE_FORMATS = (
     hermes.HERMES,
     qwen_xml.QWEN_XML,
@@ -31,11 +33,21 @@ NATIVE_FORMATS = (
 )
 
 # For templates that write no calls: the first whose signature is in the template's source.
-TAUGHT_FORMATS = (smollm.SMOLLM2, hermes.GENERIC)
+TAUGHT_FORMATS = (smollm.SMOLLM2, granite.GRANITE_3, lfm.LFM2, hermes.GENERIC)
 
-# The first whose closing tag is in the template's source.
+# For templates that write no reasoning: the first whose closing tag is in the template's source.
 REASONING_TAGS = (
     Reasoning("<think>", "</think>"),
     Reasoning("<|channel>thought\n", "<channel|>"),
     Reasoning("[THINK]", "[/THINK]"),
+    Reasoning("<|inner_prefix|>", "<|inner_suffix|>", holds_calls=True),
+    Reasoning("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", holds_calls=True),
 )
+
+# Tags that a template asks the model to put around its answer, by the words that ask.
+ANSWER_TAGS = {
+    "<response></response>": Layout(
+        text_opens=("<response>",), text_closes=("</response>",), optional=True
+    ),
+    "[END FINAL RESPONSE]": Layout(text_closes=("[END FINAL RESPONSE]",), optional=True),
+}

@@ -1,6 +1,7 @@
 """DeepSeek: V3.1 writes JSON between control tokens, and later versions a markup called DSML."""
 
-from foredraft.chat.formats.spec import TaggedArguments, ToolFormat
+from foredraft.chat.formats.spec import ToolFormat
+from foredraft.chat.formats.syntax import TaggedArguments
 
 DEEPSEEK_V3_1 = ToolFormat(
     name="deepseek-v3.1",

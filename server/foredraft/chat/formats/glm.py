@@ -1,6 +1,7 @@
 """GLM. Versions 4.5 and 4.6 put each tag on its own line; 4.7 does not."""
 
-from foredraft.chat.formats.spec import TaggedArguments, ToolFormat
+from foredraft.chat.formats.spec import ToolFormat
+from foredraft.chat.formats.syntax import TaggedArguments
 
 
 def _glm(name: str, gap: str) -> ToolFormat:
@@ -15,7 +16,6 @@ def _glm(name: str, gap: str) -> ToolFormat:
             end="</tool_call>",
         ),
         separator=gap,
-        stop=("<|observation|>", "<|user|>"),
     )
 
 

@@ -1,6 +1,7 @@
 """gpt-oss, whose format is called Harmony. `<|call|>` is an end token, so a reply has one call."""
 
-from foredraft.chat.formats.spec import Channels, JsonArguments, Reasoning, ToolFormat
+from foredraft.chat.formats.spec import Channels, Layout, Reasoning, ToolFormat
+from foredraft.chat.formats.syntax import JsonArguments
 
 GPT_OSS = ToolFormat(
     name="gpt-oss",
@@ -9,11 +10,14 @@ GPT_OSS = ToolFormat(
     arguments=JsonArguments(",", ":"),
     parallel=False,
     stop=("<|call|>", "<|return|>"),
+    layout=Layout(
+        restart="<|start|>assistant",
+        text_opens=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+        text_closes=("<|end|>",),
+    ),
     channels=Channels(
         header_close="<|message|>",
         reasoning=Reasoning("<|channel|>analysis<|message|>", "<|end|>"),
-        restart="<|start|>assistant",
-        answer_open="<|channel|>final<|message|>",
         recipient=r"to=(?:functions\.)?([^\s<]+)",
         reasoning_channel="<|channel|>analysis",
     ),

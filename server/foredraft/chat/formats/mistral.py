@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from foredraft.chat.formats.markup import ID
 from foredraft.chat.formats.spec import ToolFormat
 
 MISTRAL = ToolFormat(name="mistral", call_open="[TOOL_CALLS]", name_close="[ARGS]")
 
-MISTRAL_WITH_IDS = replace(MISTRAL, name="mistral-ids", id_open="[CALL_ID]")
+MISTRAL_WITH_IDS = replace(MISTRAL, name="mistral-ids", name_close=f"[CALL_ID]{ID}[ARGS]")
 
 MISTRAL_LIST = ToolFormat(
     name="mistral-list",

@@ -1,6 +1,7 @@
 """Qwen3-Coder, Qwen3.5 and later."""
 
-from foredraft.chat.formats.spec import TaggedArguments, ToolFormat
+from foredraft.chat.formats.spec import ToolFormat
+from foredraft.chat.formats.syntax import TaggedArguments
 
 QWEN_XML = ToolFormat(
     name="qwen-xml",

@@ -1,59 +1,49 @@
-"""What a tool-call format declares. Parsing, grammars, hints and detection all follow from it.
+"""How a model marks its reply. Parsing, grammars and hints all follow from these declarations.
 
 Each string is exactly what the model writes, white space included. The parser is lenient about
 the white space.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from foredraft.chat.formats.markup import ID, INDEX, MARKER, NAME, TAG, fill
+from foredraft.chat.formats.syntax import JsonArguments, Syntax
 from foredraft.chat.schema import dump_json
-
-
-@dataclass(frozen=True)
-class JsonArguments:
-    """A JSON object."""
-
-    comma: str = ", "
-    colon: str = ": "
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaggedArguments:
-    """Each value stands between tags: a string as it is, and anything else as JSON."""
-
-    key_open: str
-    key_close: str
-    # Takes the place of `key_close` before a value that is not a string, if the format says so.
-    json_key_close: str = ""
-    value_close: str
-    end: str
-
-
-@dataclass(frozen=True)
-class QuotedArguments:
-    """Like JSON, but keys are bare and sorted, and strings stand unescaped between two `quote`s."""
-
-    quote: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
     open: str
     close: str
+    # The model may begin a call without closing it.
+    holds_calls: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Some models write a reply as several messages: of reasoning, of text and of calls."""
+
+    # What comes between one message and the next.
+    restart: str = ""
+    # The first of each is the final answer's.
+    text_opens: tuple[str, ...] = ()
+    text_closes: tuple[str, ...] = ()
+    # The model writes them only at times, so no prompt or grammar asks for them.
+    optional: bool = False
+
+    @property
+    def answer_open(self) -> str:
+        return self.text_opens[0] if self.text_opens and not self.optional else ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Channels:
-    """The reply is a series of messages, each with a header that says what it holds."""
+    """Each message has a header, whose parts come in any order and say what it holds."""
 
     header_close: str
     reasoning: Reasoning
-    # What comes between the reasoning and the next header.
-    restart: str
-    answer_open: str
     # Matches a header that names a tool, and captures the name.
     recipient: str
     reasoning_channel: str
@@ -64,20 +54,28 @@ class ToolFormat:
     name: str
     calls_open: str = ""
     call_open: str = ""
-    # If set, a call is a JSON object with a "name", and with its arguments under this key.
-    envelope: str = ""
-    # Comes after the name, before an id of nine letters and digits.
-    id_open: str = ""
+    # These two stand around the name. They may hold the call's `ID`, its `INDEX` or its `NAME`.
+    name_open: str = ""
     name_close: str = ""
-    arguments: JsonArguments | TaggedArguments | QuotedArguments = JsonArguments()
+    # If set, a call is a JSON object with its arguments under this key.
+    envelope: str = ""
+    envelope_name: str = "name"
+    envelope_close: str = "}"
+    arguments: Syntax = JsonArguments()  # noqa: RUF009
     call_close: str = ""
     separator: str = ""
     calls_close: str = ""
     parallel: bool = True
+    # What the model writes after its last call.
     stop: tuple[str, ...] = ()
+    # What begins a tool's result. Calls after one that the model wrote rest on an invention.
+    result_markers: tuple[str, ...] = ("<tool_response>",)
+    layout: Layout = Layout()
     channels: Channels | None = None
     # The model may begin a call without closing its reasoning.
     interrupts_reasoning: bool = False
+    # The model may leave out the tag before calls that open its reply.
+    omits_trigger: bool = False
     # The template has no sound place for text before a call, other than the reasoning.
     text_joins_reasoning: bool = False
     # Teaches the format where the template lists no tools. $tools and $example are filled in.
@@ -86,61 +84,65 @@ class ToolFormat:
         "To call one, write exactly this form, and then wait for the result:\n$example\n"
         "If no tool is needed, answer in plain text."
     )
-    # Where the template writes no results: the form of each, and what follows the last.
+    # Where the template writes no calls: a result as a user's text, and what follows the last.
+    # Empty where the template takes results in the role `tool`.
     result: str = "<tool_response>\n$result\n</tool_response>"
     after_results: str = ""
     # Marks the template, where it does not write a call the way the model does.
     signature: str = ""
 
     @property
+    def opening(self) -> str:
+        return self.calls_open + self.call_open
+
+    @property
     def trigger(self) -> str:
-        """The first tag of the calls. Without one, calls can only open the reply."""
-        tag = re.match(r"[^>\]]*[>\]]", self.calls_open + self.call_open)
-        return tag[0] if tag else ""
+        """What shows, amid text, that calls begin. Without it they can only open a message."""
+        opening = self.opening.strip()
+        if marker := MARKER.match(opening):
+            return opening if marker[0] in self.layout.text_closes else marker[0]
+        if tags := list(TAG.finditer(next(iter(opening.split()), ""))):
+            return opening[: tags[-1].end()]
+        return "" if self.layout.answer_open else opening.partition("\n")[0]
+
+    @property
+    def ways_in(self) -> dict[str, str]:
+        """Each text that leads from text into calls, with what is left to write before a name."""
+        if not (trigger := self.trigger):
+            unclosed = self.layout.restart and not self.layout.text_closes
+            return {self.layout.restart: self.opening} if unclosed else {}
+        ways = {trigger: self.opening.partition(trigger)[2]}
+        # Models leave out the outer tags, as Qwen3-Coder does its `<tool_call>`.
+        inner = self.call_open.rpartition("\n")[2]
+        if inner.startswith("<") and not self.envelope and not inner.startswith(trigger):
+            ways[inner] = ""
+        return ways
 
     @property
     def markup(self) -> str:
         """Every piece of a call's scaffolding, for finding the control tokens among them."""
-        around = (self.calls_open, self.call_open, self.call_close, self.calls_close)
-        return " ".join((*around, self.id_open, self.name_close, *astuple(self.arguments)))
+        around = (self.opening, self.name_open, self.name_close, self.tail, self.separator)
+        return " ".join((*around, self.calls_close, *astuple(self.arguments)))
 
-    def head(self, name: str, call_id: str = "") -> str:
+    def head(self, name: str, call_id: str = ID, index: str = INDEX) -> str:
         """A call up to its arguments."""
-        if self.envelope:
+        if self.envelope and not self.name_open:
             return f'{self.call_open}{{"name": {dump_json(name)}, "{self.envelope}": '
-        return self.call_open + name + (self.id_open and self.id_open + call_id) + self.name_close
+        name = dump_json(name)[1:-1] if self.envelope else name
+        head = self.call_open + self.name_open + NAME + self.name_close
+        return fill(head, {NAME: name, ID: call_id, INDEX: index})
 
     @property
     def tail(self) -> str:
         """A call after its arguments."""
-        return ("}" if self.envelope else "") + self.call_close
+        return (self.envelope_close if self.envelope else "") + self.call_close
+
+    def write(self, name: str, arguments: str, call_id: str = "", index: str = "0") -> str:
+        tail = fill(self.tail, {NAME: name, ID: call_id, INDEX: index})
+        return self.head(name, call_id, index) + arguments + tail
+
+    def write_arguments(self, values: Mapping[str, Any]) -> str:
+        return self.arguments.write(values)
 
     def join(self, calls: list[str]) -> str:
         return self.calls_open + self.separator.join(calls) + self.calls_close
-
-    def write_arguments(self, values: Mapping[str, Any]) -> str:
-        """Exact for flat arguments, which is all that examples, probes and hints hold."""
-        match self.arguments:
-            case JsonArguments(comma, colon):
-                pairs = (dump_json(key) + colon + dump_json(item) for key, item in values.items())
-                return "{" + comma.join(pairs) + "}"
-            case QuotedArguments(quote):
-                pairs = (
-                    f"{key}:{quote + item + quote if isinstance(item, str) else dump_json(item)}"
-                    for key, item in sorted(values.items(), key=lambda pair: pair[0].lower())
-                )
-                return "{" + ",".join(pairs) + "}"
-            case TaggedArguments() as tags:
-                json_close = tags.json_key_close or tags.key_close
-                pairs = (
-                    tags.key_open
-                    + key
-                    + (
-                        tags.key_close + item
-                        if isinstance(item, str)
-                        else json_close + dump_json(item)
-                    )
-                    + tags.value_close
-                    for key, item in values.items()
-                )
-                return "".join(pairs) + tags.end

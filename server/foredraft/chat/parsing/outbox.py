@@ -48,10 +48,13 @@ class Outbox:
         return parts
 
     def reasoning(self, text: str) -> None:
-        if ready := self._reasoning.add(text):
+        if not self.calls and (ready := self._reasoning.add(text)):
             self._parts.append(ReasoningText(ready))
 
     def content(self, text: str) -> None:
+        """A model that goes on after its calls is inventing their results, so that is dropped."""
+        if self.calls:
+            return
         ready = self._content.add(text)
         if not self._expects_calls:
             ready += self._content.release()

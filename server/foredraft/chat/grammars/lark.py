@@ -4,8 +4,14 @@ import json
 from typing import Any
 
 from foredraft.chat.control_tokens import ControlTokens
+from foredraft.chat.formats.markup import ID, INDEX, SLOT, TYPE
 
 ANY_TEXT = "/(?s:.*)/"
+_IN_SLOT = {
+    ID: "/[0-9A-Za-z_-]{1,32}/",
+    INDEX: "/[0-9]{1,4}/",
+    TYPE: "/number|boolean|object|array|null/",
+}
 
 
 class Lark:
@@ -35,16 +41,21 @@ class Lark:
     def literal(self, text: str) -> str:
         return " ".join(map(_atom, self._control.split(text))) or '""'
 
+    def markup(self, text: str) -> str:
+        """Like `literal`, with a word in each slot."""
+        pieces = SLOT.split(text)
+        return " ".join(_IN_SLOT.get(each) or self.literal(each) for each in pieces if each) or '""'
+
     def text_then(self, pattern: str, closer: str) -> str:
         """Text that matches a terminal, up to the first `closer`, and that."""
         pieces = list(self._control.split(closer))
         if isinstance(pieces[0], int):
-            return f"{self._terminal(pattern)} {self.literal(closer)}"
-        text = self._terminal(f"({pattern}) {_atom(pieces[0])}")
+            return f"{self.terminal(pattern)} {self.literal(closer)}"
+        text = self.terminal(f"({pattern}) {_atom(pieces[0])}")
         # No text matches a control token, so one in the closer is enough to end the terminal.
         return " ".join((self.rule(text, lazy=len(pieces) == 1), *map(_atom, pieces[1:])))
 
-    def _terminal(self, body: str) -> str:
+    def terminal(self, body: str) -> str:
         name = f"T{len(self._lines)}"
         self._lines.append(f"{name}: {body}")
         return name

@@ -1,15 +1,11 @@
-"""The process that renders chat templates: a line of JSON in, a line of JSON out.
+"""Renders a chat template as transformers does. It runs only in a sandbox process.
 
-A GGUF's template is untrusted. Jinja's sandbox keeps it from Python's objects, but one expression
-can still take any amount of time or memory, and only the kernel can refuse those. This file runs
-as a script and imports nothing of the package, so that it starts quickly.
+A GGUF's template is untrusted, and Jinja's own sandbox keeps it from Python's objects. It may
+change lists, as Kimi's templates do, since it gets copies.
 """
 
-import contextlib
 import json
-import resource
-import signal
-import sys
+from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, ClassVar, NoReturn
@@ -17,9 +13,11 @@ from typing import Any, ClassVar, NoReturn
 from jinja2 import Template, TemplateSyntaxError, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
-MEMORY_BYTES = 1 << 30
+# The output may be this much longer than the input: indented JSON grows, and templates add text.
+_GROWTH = 16
+_OWN_TEXT = 1 << 20
 
 
 class RefusalError(Exception):
@@ -27,9 +25,21 @@ class RefusalError(Exception):
 
 
 class WrittenArguments(dict[str, Any]):
-    """Arguments that `tojson` spells as the model did, so that its tokens stay cached."""
+    """Arguments that are spelled as the model did, so that its tokens stay cached.
+
+    Some templates expect a mapping and others JSON text, so this serves as either.
+    """
 
     text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __add__(self, other: str) -> str:
+        return self.text + other
+
+    def __radd__(self, other: str) -> str:
+        return other + self.text
 
 
 class GenerationTag(Extension):
@@ -52,6 +62,8 @@ def to_json(
     """As in transformers: unlike Jinja's own filter, it neither sorts keys nor escapes HTML."""
     if isinstance(value, WrittenArguments):
         return value.text
+    if isinstance(value, Iterator):
+        value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -63,7 +75,7 @@ def raise_exception(message: object) -> NoReturn:
 
 @lru_cache(maxsize=16)
 def compiled(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
     )
     environment.filters.update(tojson=to_json, from_json=json.loads, fromjson=json.loads)
@@ -74,7 +86,7 @@ def compiled(source: str) -> Template:
     return environment.from_string(source)
 
 
-def render(source: str, variables: dict[str, Any], max_length: int) -> str:
+def _render(source: str, variables: dict[str, Any], max_length: int) -> str:
     for message in variables["messages"]:
         for call in message.get("tool_calls", ()):
             function = call["function"]
@@ -89,33 +101,18 @@ def render(source: str, variables: dict[str, Any], max_length: int) -> str:
     return "".join(pieces)
 
 
-def answer(line: bytes) -> tuple[str, str]:
+def render(source: str, encoded_variables: str) -> tuple[str, str]:
+    """The outcome, with the text or the reason."""
     try:
-        job = json.loads(line)
-        # The signal's default action ends the process, even inside one long call into C.
-        signal.setitimer(signal.ITIMER_PROF, job["seconds"])
-        return "text", render(job["source"], job["variables"], job["max_length"])
+        max_length = _GROWTH * len(encoded_variables) + _OWN_TEXT
+        return "text", _render(source, json.loads(encoded_variables), max_length)
     except RefusalError as error:
         return "refused", str(error)[:1000]
     except TemplateSyntaxError as error:
         return "syntax", f"line {error.lineno}: {error.message}"
     except MemoryError:
-        return "limit", f"it needed more than {MEMORY_BYTES >> 20} MB of memory"
+        raise
     except OverflowError as error:
         return "limit", str(error)
     except Exception as error:
         return "failed", f"{type(error).__name__}: {error}"[:1000]
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-
-
-def main() -> None:
-    # macOS refuses this limit.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
-    for line in sys.stdin.buffer:
-        print(json.dumps(answer(line)), flush=True)
-
-
-if __name__ == "__main__":
-    main()

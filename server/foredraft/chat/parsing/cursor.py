@@ -6,29 +6,32 @@ and the next began, so it reads the same whatever the split.
 
 import re
 from collections.abc import Callable, Generator, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
+
+from foredraft.chat.formats.markup import SLOT, SLOTS
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*")
+_IN_SLOT = re.compile(r"[\w-]*")
 
 
 class MalformedError(Exception):
     """The text is not what the format calls for."""
 
 
-@cache
+@lru_cache(maxsize=1024)
 def words(markup: str) -> list[str]:
     """The pieces of markup that white space may come between."""
-    return re.findall(r"[^\s>\]]*[>\]]|[^\s>\]]+", markup)
+    return re.sub(r'[>\]{,]|":', r"\g<0> ", markup).split()
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _finder(stops: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, stops)) or "(?!)")
+    return re.compile("|".join(map(re.escape, sorted(stops, key=len, reverse=True))) or "(?!)")
 
 
 class Cursor:
@@ -53,6 +56,10 @@ class Cursor:
         text, self._taken = "".join(self._taken), []
         return text
 
+    def put_back(self, text: str) -> None:
+        self._text = text + self._text[self._at :]
+        self._at = 0
+
     def peek(self, offset: int = 0) -> Reading[str]:
         """A character ahead, or "" past the end."""
         while self._at + offset >= len(self._text) and not self.ended:
@@ -71,6 +78,17 @@ class Cursor:
     def expect(self, markup: str) -> Reading[None]:
         if not (yield from self.accept(markup)):
             raise MalformedError
+
+    def read_slots(self, markup: str) -> Reading[dict[str, str]]:
+        """Like `expect`, with a word in each of the markup's slots."""
+        found = {}
+        for piece in filter(None, SLOT.split(markup)):
+            if piece in SLOTS:
+                yield from self.skip_space()
+                found[piece] = yield from self.span(_IN_SLOT)
+            else:
+                yield from self.expect(piece)
+        return found
 
     def skip_space(self) -> Reading[None]:
         yield from self.span(_SPACE)

@@ -1,0 +1,135 @@
+"""A model's prompt process: its tokenizer and its template, at a safe distance from the server.
+
+llama.cpp's tokenizer can abort or overflow its stack on a text, and Python's work on a large schema
+would hold the server's GIL while other replies stream.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from foredraft.chat.conversation import Conversation
+from foredraft.chat.fitting import check_length
+from foredraft.chat.grammars.answer import usable_answer
+from foredraft.chat.probing.traits import Traits
+from foredraft.chat.prompter import ChatPrompt, Prompter
+from foredraft.chat.sandbox import StoppedError
+from foredraft.chat.sandbox.pool import Sandboxes
+from foredraft.contracts.errors import InvalidRequestError, OverloadedError
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.requests import Grammar
+from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.workers.identity import FileIdentity
+from foredraft.workers.opening import OpenModel
+
+T = TypeVar("T")
+
+# Processor time for one request's prompt.
+PROMPT_SECONDS = 20.0
+_PROCESSES = 3
+
+
+class FileReplacedError(OverloadedError):
+    """A new process cannot read the tokenizer that the loaded weights go with."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self.model = model
+
+    def __str__(self) -> str:
+        return f"The file of model '{self.model}' has been replaced. Send the request again."
+
+
+class PromptProcess:
+    """Every method blocks. More processes start while one is long busy."""
+
+    def __init__(self, model: OpenModel) -> None:
+        self._sandboxes = Sandboxes(_PROCESSES, partial(_open, model.spec, model.files[0]))
+        self._traits: Traits | None = None
+        weakref.finalize(self, self._sandboxes.close)
+
+    @property
+    def traits(self) -> Traits:
+        """Raises `ModelLoadError` if the template is unusable."""
+        self._traits = self._traits or self._run(_Model.traits)
+        return self._traits
+
+    def prompt(self, conversation: Conversation, context_size: int | None = None) -> ChatPrompt:
+        return self._run(_Model.prompt, conversation, context_size)
+
+    def text(self, conversation: Conversation) -> str:
+        return self._run(_Model.text, conversation)
+
+    def encode(
+        self, texts: Sequence[str], *, special: bool = False, context_size: int | None = None
+    ) -> list[list[int]]:
+        """A text that is far too long for `context_size` is refused before it is all read."""
+        return self._run(_Model.encode, texts, special, context_size) if texts else []
+
+    def answer(self, grammar: Grammar) -> tuple[Grammar, list[str]]:
+        """A raw prompt's constraint as the engine needs it, and notes on what was relaxed."""
+        return self._run(_Model.answer, grammar)
+
+    def close(self) -> None:
+        self._sandboxes.close()
+
+    def _run(self, method: Callable[..., T], *arguments: Any) -> T:
+        try:
+            result: T = self._sandboxes.run(_call, method, *arguments, seconds=PROMPT_SECONDS)
+        except StoppedError as error:
+            raise InvalidRequestError(f"The prompt could not be prepared: {error}.") from None
+        return result
+
+
+class _Model:
+    """The side that runs in the process."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._vocabulary = LlamaVocabulary.open(spec.main_path)
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        options = self._spec.recipe.recipe_options
+        return Prompter(
+            self._vocabulary,
+            options.chat_template or self._vocabulary.chat_template,
+            options.chat_template_kwargs,
+            sees_images=self._spec.mmproj_path is not None,
+        )
+
+    def traits(self) -> Traits:
+        return self._prompter.traits
+
+    def prompt(self, conversation: Conversation, context_size: int | None) -> ChatPrompt:
+        return self._prompter.prompt(conversation, context_size)
+
+    def text(self, conversation: Conversation) -> str:
+        return self._prompter.text(conversation)
+
+    def encode(
+        self, texts: Sequence[str], special: bool, context_size: int | None
+    ) -> list[list[int]]:
+        encode = partial(self._vocabulary.encode, special=special)
+        for text in texts:
+            check_length(text, encode, context_size)
+        return [encode(text) for text in texts]
+
+    def answer(self, grammar: Grammar) -> tuple[Grammar, list[str]]:
+        notes: list[str] = []
+        return usable_answer(grammar, notes), notes
+
+
+_opened: list[_Model] = []
+
+
+def _open(spec: ModelSpec, file: FileIdentity) -> None:
+    if not file.changed:
+        _opened.append(_Model(spec))
+    if file.changed:
+        raise FileReplacedError(spec.recipe.model_name)
+
+
+def _call(method: Callable[..., T], *arguments: Any) -> T:
+    return method(_opened[0], *arguments)

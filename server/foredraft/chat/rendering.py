@@ -1,0 +1,99 @@
+"""A conversation as a template's text, in the first form of it that the template takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from foredraft.chat.conversation import Message, Tool
+from foredraft.chat.history import Guard, template_messages
+from foredraft.chat.probing.renderer import Renderer, Turn
+from foredraft.chat.probing.traits import Traits
+from foredraft.chat.schema import Schema, dump_json, map_children, mapped, required
+from foredraft.chat.schema.plain import plain
+from foredraft.chat.template import TemplateError
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+
+
+class Rendering:
+    """`messages` are guarded. What has to be changed for the template is added to `notes`."""
+
+    def __init__(self, renderer: Renderer, traits: Traits, guard: Guard, notes: list[str]) -> None:
+        self._renderer = renderer
+        self._traits = traits
+        self._guard = guard
+        self._notes = notes
+
+    def text(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[tuple[Tool, Schema]],
+        variables: Turn,
+        *,
+        generation: bool,
+    ) -> str:
+        """Each tool comes with its schema's normal form."""
+        errors = []
+        for traits, listed, given, note in self._forms(tools, variables):
+            turns = template_messages(messages, listed, traits, self._guard)
+            try:
+                shown = listed if traits.lists_tools else ()
+                text = self._renderer.render(turns, shown, given, generation=generation)
+            except TemplateError as error:
+                errors.append(error)
+                continue
+            self._notes += [note] * bool(note)
+            return text
+        raise errors[0]
+
+    def _forms(
+        self, tools: Sequence[tuple[Tool, Schema]], variables: Turn
+    ) -> Iterator[tuple[Traits, list[Turn], Turn, str]]:
+        traits = self._traits
+        is_whole = traits.prints_schemas or not traits.lists_tools
+        listed = [self._listed(t, t.parameters if is_whole else plain(each)) for t, each in tools]
+        yield traits, listed, variables, ""
+        if tools and traits.lists_tools:
+            simplest = [self._listed(tool, _simplest(plain(normal))) for tool, normal in tools]
+            yield traits, simplest, variables, ""
+        else:
+            simplest = listed
+        if "reasoning_effort" in variables:
+            variables = {k: v for k, v in variables.items() if k != "reasoning_effort"}
+            variables |= (
+                traits.switch.on if traits.switch and variables.get("enable_thinking") else {}
+            )
+            note = "reasoning_effort: the template does not know this value"
+            yield traits, listed, variables, note
+            yield traits, simplest, variables, note
+        cautious = replace(
+            traits, keeps_later_system=False, must_alternate=True, needs_question=True
+        )
+        note = "messages: reshaped, since the template refused them"
+        yield cautious, simplest, variables, note
+        yield replace(cautious, writes_calls=False), simplest, variables, note
+
+    def _listed(self, tool: Tool, schema: Schema) -> Turn:
+        fields = {"name": tool.name, "description": tool.description}
+        function = self._guard({**fields, "parameters": schema or _NO_ARGUMENTS})
+        return {"type": "function", "function": function}
+
+
+def _simplest(schema: Any) -> Any:
+    """Templates add a part's type, description or default to a string, and break on any other."""
+    if not isinstance(schema, Mapping):
+        return schema
+    simple = {
+        "type": "object" if "properties" in schema else "string",
+        **map_children(schema, _simplest),
+    }
+    simple["description"] = str(schema.get("description", ""))
+    if not isinstance(simple.get("default", ""), str):
+        simple["default"] = dump_json(simple["default"])
+    if simple["type"] == "array" and not mapped(simple, "items"):
+        simple["items"] = {"type": "string"}
+    if "required" in simple:
+        simple["required"] = [
+            key for key in required(simple) if key in mapped(simple, "properties")
+        ]
+    return simple

@@ -1,0 +1,154 @@
+"""Starts sandbox processes as they are needed, and keeps them."""
+
+import atexit
+import contextlib
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from foredraft import platform
+from foredraft.chat.sandbox import StoppedError
+from foredraft.contracts.errors import ForedraftError, OverloadedError
+from foredraft.workers.launching import child_environment
+
+T = TypeVar("T")
+
+_SETUP_SECONDS = 300
+# Starting a process costs far more than most calls, so a call first waits this long for a busy
+# one, and those of a burst stay for the next burst.
+_PATIENCE_SECONDS = 0.2
+_SPARE_SECONDS = 60
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.last_used = 0.0
+        self._popen = subprocess.Popen(
+            [sys.executable, "-P", "-m", "foredraft.chat.sandbox"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # A crash report may quote the request.
+            stderr=subprocess.DEVNULL,
+            env=child_environment(),
+            # Ctrl-C is for the server, which may still have requests to prepare.
+            **platform.detached(),
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._popen.poll() is None
+
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> Any:
+        popen = self._popen
+        assert popen.stdin and popen.stdout
+        job = pickle.dumps((function, arguments, seconds))
+        try:
+            pickle.dump(job, popen.stdin)
+            popen.stdin.flush()
+            result, error = pickle.load(popen.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise _cause(popen.wait(), seconds) from None
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        self._popen.kill()
+        with contextlib.suppress(OSError), self._popen:
+            pass
+
+
+def _cause(returncode: int, seconds: float) -> ForedraftError:
+    if platform.ran_out_of_time(returncode):
+        return StoppedError(f"it took too long (the limit is {seconds:g} s of processor time)")
+    if platform.fatal_signal(returncode) in (None, "SIGKILL", "SIGTERM"):
+        ending = platform.describe_ending(returncode)
+        return OverloadedError(f"The process that prepares requests {ending}. Try again.")
+    return StoppedError("it is nested too deeply, or needs too much memory")
+
+
+class Sandboxes:
+    """Safe to use from several threads. Each process first runs `setup`, with no memory limit."""
+
+    def __init__(self, limit: int, setup: Callable[[], object] = tuple) -> None:
+        self._limit = limit
+        self._setup = setup
+        self._changed = threading.Condition()
+        # The latest used comes last.
+        self._idle: list[_Process] = []
+        self._busy = 0
+        self._starting = self._closed = False
+
+    def run(self, function: Callable[..., T], *arguments: Any, seconds: float) -> T:
+        """Raises the function's own `ForedraftError`, or `StoppedError`."""
+        process = self._take()
+        try:
+            result: T = process.call(function, arguments, seconds)
+            return result
+        finally:
+            self._give_back(process)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            idle, self._idle = self._idle, []
+        for process in idle:
+            process.close()
+
+    def _take(self) -> _Process:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._idle or not self._busy, _PATIENCE_SECONDS)
+                if self._idle:
+                    if (process := self._idle.pop()).alive:
+                        self._busy += 1
+                        return process
+                    process.close()
+                    continue
+                if self._starting or self._busy >= self._limit:
+                    continue
+                self._starting = True
+                self._busy += 1
+            if started := self._start():
+                return started
+
+    def _start(self) -> _Process | None:
+        """None if it fails where another process can take the call instead."""
+        process = None
+        try:
+            process = _Process()
+            process.call(self._setup, (), _SETUP_SECONDS)
+            return process
+        except Exception:
+            if process:
+                process.close()
+            with self._changed:
+                self._busy -= 1
+                if not (others := self._busy + len(self._idle)):
+                    raise
+                self._limit = others
+            return None
+        finally:
+            with self._changed:
+                self._starting = False
+                self._changed.notify_all()
+
+    def _give_back(self, process: _Process) -> None:
+        with self._changed:
+            self._busy -= 1
+            process.last_used = now = time.monotonic()
+            spares = [each for each in self._idle if each.last_used < now - _SPARE_SECONDS]
+            del self._idle[: len(spares)]
+            (self._idle if process.alive and not self._closed else spares).append(process)
+            self._changed.notify_all()
+        for spare in spares:
+            spare.close()
+
+
+# For templates and grammars. They hold nothing, so one that dies is quickly replaced.
+SHARED = Sandboxes(limit=4)
+atexit.register(SHARED.close)
