@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.placement import DeviceUse, Placement
 from foredraft.contracts.recipe import Recipe
-from foredraft.llama.breakdown import HOST, Usage
+from foredraft.llama.breakdown import HOST, Usage, memory_breakdown
+from foredraft.llama.contents import read_contents
 from foredraft.llama.devices import Device
+from foredraft.llama.model import LlamaModel
 from foredraft.loading.budget import GIBIBYTE, Budget
 from foredraft.loading.context import WeightsLoader
 from foredraft.loading.dry_runs import Sizes
@@ -32,7 +35,49 @@ def describe(
     devices: Sequence[Device],
 ) -> Placement:
     """`devices` ends with the CPU. Those that hold nothing are left out."""
-    homes, experts = tensors.homes(found.layout), sum(tensors.experts(found.layout), Counter())
+    homes = tensors.homes(found.layout)
+    # The MTP layers come just before the output layer.
+    draft_devices = [
+        homes[-2] if loader.in_main_file else layout.device_name
+        for loader, layout in drafts.items()
+    ]
+    return Placement(
+        context_size=found.context_size,
+        wanted_context_size=goal.wanted,
+        layers=tensors.layers,
+        gpu_layers=found.layout.gpu_layers,
+        moe_layers=len(tensors.moe_layers),
+        cpu_moe_layers=tensors.cpu_moe_layers(found.layout),
+        flash_attn=True,
+        paged=found.paged,
+        draft_device=",".join(dict.fromkeys(draft_devices)) or None,
+        devices=_uses(found.layout, tensors, sizes, devices),
+    )
+
+
+def describe_unfitted(
+    model: LlamaModel,
+    context: Any,
+    devices: Sequence[Device],
+    present: Sequence[Device],
+    gpu_layers: int,
+    context_size: int,
+) -> Placement:
+    """For a model that llama.cpp has split by free memory. `context` may be a dry run."""
+    tensors = Tensors(read_contents(model.path).tensor_bytes, model.all_layers + 1, model.layers)
+    offloaded = tensors.layers if gpu_layers < 0 else min(gpu_layers, tensors.layers)
+    shares = tuple(float(device.free_bytes or 1) for device in devices)
+    layout = Layout(tuple(devices), offloaded if devices else 0, shares)
+    host = next(device for device in present if device.kind == "cpu")
+    sizes = Sizes(memory_breakdown(context, devices), {})
+    found, goal = Fit(layout, context_size, sizes.total, False), ContextGoal(context_size, 0, 0)
+    return describe(found, goal, tensors, sizes, {}, (*devices, host))
+
+
+def _uses(
+    layout: Layout, tensors: Tensors, sizes: Sizes, devices: Sequence[Device]
+) -> tuple[DeviceUse, ...]:
+    homes, experts = tensors.homes(layout), sum(tensors.experts(layout), Counter[str]())
 
     def use(device: Device) -> DeviceUse:
         name = HOST if device.kind == "cpu" else device.name
@@ -54,23 +99,7 @@ def describe(
             draft_bytes=sum(draft.get(name, Usage()).total for draft in sizes.drafts.values()),
         )
 
-    # The MTP layers come just before the output layer.
-    draft_devices = [
-        homes[-2] if loader.in_main_file else layout.device_name
-        for loader, layout in drafts.items()
-    ]
-    return Placement(
-        context_size=found.context_size,
-        wanted_context_size=goal.wanted,
-        layers=tensors.layers,
-        gpu_layers=found.layout.gpu_layers,
-        moe_layers=len(tensors.moe_layers),
-        cpu_moe_layers=tensors.cpu_moe_layers(found.layout),
-        flash_attn=True,
-        paged=found.paged,
-        draft_device=",".join(dict.fromkeys(draft_devices)) or None,
-        devices=tuple(each for each in map(use, devices) if each.used_bytes),
-    )
+    return tuple(each for each in map(use, devices) if each.used_bytes)
 
 
 def shortfalls(

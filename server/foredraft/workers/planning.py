@@ -11,5 +11,7 @@ def plan_model(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
     Raises what the load would, where that can be known.
     """
     what = f"planned model '{spec.recipe.model_name}'"
-    placement: Placement = call_isolated(what, "foredraft.loading.checking:plan", spec, reclaim)
+    generates = spec.recipe.recipe_options.task == "generate"
+    module = "foredraft.loading.checking" if generates else "foredraft.pooling.loading"
+    placement: Placement = call_isolated(what, f"{module}:plan", spec, reclaim)
     return placement
