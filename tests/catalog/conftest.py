@@ -57,3 +57,22 @@ def gguf_bytes(tmp_path_factory):
     writer.write_tensors_to_file()
     writer.close()
     return path.read_bytes()
+
+
+@pytest.fixture
+def write_gguf(tmp_path):
+    """Writes a header with these keys and tensors, and gives its path."""
+
+    def write(name, architecture="llama", keys=None, tensors=("first",), rows=2):
+        writer = gguf.GGUFWriter(tmp_path / name, architecture)
+        for key, value in (keys or {}).items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for tensor in tensors:
+            writer.add_tensor(tensor, np.zeros((rows, 32), np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return tmp_path / name
+
+    return write

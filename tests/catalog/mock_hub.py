@@ -17,6 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.claimed_sizes = {}
         self.requests = []
         self.downloads = []
+        self.bytes_sent = 0
         # "stall" sends half a file and waits for `resume`; "short" ends cleanly after half.
         self.fault = None
         self.stalled = threading.Event()
@@ -47,7 +48,12 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "HEAD":
             return self.answer(200, data, headers)
         hub.downloads.append(name)
-        return self.answer(200, data[: len(data) // 2] if hub.fault == "short" else data, headers)
+        start, size = int(self.headers.get("Range", "0").strip("bytes=-")), len(data)
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
+        data = data[start : size // 2 if hub.fault == "short" else size]
+        hub.bytes_sent += len(data)
+        return self.answer(206 if start else 200, data, headers)
 
     do_HEAD = do_GET
 

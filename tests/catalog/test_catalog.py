@@ -154,9 +154,96 @@ def test_a_remote_caller_stays_inside_the_configured_folders(catalog, tmp_path):
         {"recipe_options": {"llamacpp_args": f"-md {outside}"}},
         {"recipe_options": {"llamacpp_args": f"--chat-template-file {inside}"}},
         {"recipe_options": {"chat_template": "{{ 1 }}"}},
+        {"recipe_options": {"lora": [{"path": str(outside)}]}},
+        {"recipe_options": {"llamacpp_args": f"--lora-scaled {outside}:0.5"}},
+        {"recipe_options": {"llamacpp_args": f"--mmproj {outside}"}},
+        {"checkpoints": {"main": "org/repo", "mmproj": str(outside)}},
+        {"mmproj": str(outside)},
     ):
         with pytest.raises(InvalidRequestError):
             catalog.save("m", MAIN | changes)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rpc_servers": ["localhost:2"]},
+        {"rpc_servers": "localhost:2"},
+        {"llamacpp_args": "--rpc localhost:2"},
+        {"llamacpp_args": "-c 8 --rpc=localhost:2", "rpc_servers": []},
+        {"llamacpp_args": "--rpc localhost:2", "rpc_servers": ["localhost:1"]},
+    ],
+)
+def test_no_spelling_sets_rpc_servers_over_http(catalog, options):
+    write(
+        catalog.home / "recipes/m.json", MAIN | {"recipe_options": {"rpc_servers": ["localhost:1"]}}
+    )
+    catalog.resolve("smollm2-135m", [("--rpc", ["localhost:2"])])
+    for name in ("m", "new", "smollm2-135m"):
+        with pytest.raises(InvalidRequestError, match="RPC servers"):
+            catalog.preview(name, MAIN | {"recipe_options": options})
+    assert catalog.save("m", OFF).recipe.recipe_options.rpc_servers == ("localhost:1",)
+
+
+def test_aliases_are_ids_and_only_a_request_gets_the_wildcard(catalog):
+    with pytest.raises(UnknownModelError):
+        catalog.answering("gpt-4o")
+    catalog.save("m", MAIN | {"aliases": ["Coder", "*", "smollm2-135m"]})
+    assert catalog.find("coder").id == catalog.answering("gpt-4o").id == "m"
+    assert (catalog.find("smollm2-135m").origin, catalog.answering("smollm2-135m").id) == (
+        "bundled",
+        "m",
+    )
+    with pytest.raises(UnknownModelError):
+        catalog.removal("gpt-4o")
+    with pytest.raises(RecipeError, match="another name"):
+        catalog.save("m", {"aliases": ["default"]})
+
+
+def test_a_change_to_a_file_from_the_command_line_outlasts_the_server(catalog, tmp_path):
+    path = write(tmp_path / "team/m.json", {"checkpoint": "big.gguf", "description": "Ours."})
+    catalog.resolve(str(path))
+    catalog.save("m", OFF)
+    assert catalog.find("m") == Catalog().resolve(str(path))
+    assert catalog.find("m").recipe.speculative_config.spec_type == "none"
+    assert json.loads(path.read_text())["checkpoints"] == {"main": "big.gguf"}
+
+
+def test_a_flag_wins_until_its_setting_is_changed_and_is_never_saved(catalog):
+    catalog.save("m", MAIN | {"recipe_options": {"ctx_size": 100}})
+    entry = catalog.resolve("m", [("-c", ["200"]), ("--temp", ["0"])])
+    assert "-c on the command line replaces" in entry.warnings[0]
+    assert catalog.save("m", OFF).recipe.recipe_options.ctx_size == 200
+
+    catalog.save("m", {"recipe_options": {"ctx_size": 300}})
+
+    recipe = catalog.find("m").recipe
+    assert (recipe.recipe_options.ctx_size, recipe.sampling.temperature) == (300, 0)
+    assert Catalog().find("m").recipe.sampling.temperature == 1
+
+
+PATCH_OFTEN = """
+import sys
+from foredraft.catalog.catalog import Catalog
+catalog = Catalog()
+print(flush=True), sys.stdin.read()
+for turn in range(25):
+    catalog.save("m", {"recipe_options": {"chat_template_kwargs": {f"{sys.argv[1]}{turn}": 1}}})
+"""
+
+
+def test_two_servers_that_patch_one_recipe_keep_both_patches(catalog):
+    catalog.save("m", MAIN)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([sys.executable, "-c", PATCH_OFTEN, "a"], **pipes) as first,
+        subprocess.Popen([sys.executable, "-c", PATCH_OFTEN, "b"], **pipes) as second,
+    ):
+        for server in (first, second):
+            server.stdout.readline()
+        first.stdin.close()
+        second.stdin.close()
+    assert len(catalog.find("m").recipe.recipe_options.chat_template_kwargs) == 50
 
 
 def test_a_bad_change_or_a_full_disk_leaves_the_saved_recipe_as_it_was(catalog, monkeypatch):

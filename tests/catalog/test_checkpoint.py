@@ -42,6 +42,32 @@ def test_a_checkpoint_picks_its_own_files_and_no_look_alikes(name, expected):
     assert parse_checkpoint(name).select(FILES) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "files", "expected"),
+    [
+        ("org/m:Q4_K_XL", ["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], "m-UD-Q4_K_XL.gguf"),
+        ("org/m:*", ["eagle3-m.gguf", "m-mxfp4.gguf", "m-q8_0.gguf"], "m-mxfp4.gguf"),
+        ("org/m", ["m-F16.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf"),
+        ("org/m", ["m-F16.gguf", "m-Q5_0.gguf"], "m-F16.gguf"),
+    ],
+)
+def test_a_second_choice_is_taken_only_from_a_whole_listing(name, files, expected):
+    assert parse_checkpoint(name).select(files) == [expected]
+    assert parse_checkpoint(name).select(files, is_complete=False) == []
+
+
+@pytest.mark.parametrize("repo", ["org/m-GGUF", "org/m-MTP-GGUF"])
+@pytest.mark.parametrize("head", ["MTP/m-Q8_0.gguf", "heads/dflash-m-Q8_0.gguf", "mtp-m-Q8_0.gguf"])
+def test_a_head_in_any_folder_is_no_candidate(repo, head):
+    assert HubCheckpoint(repo, quant="Q8_0").select([head, "m-Q8_0.gguf"]) == ["m-Q8_0.gguf"]
+
+
+def test_a_heads_own_repository_gives_the_head():
+    assert parse_checkpoint("org/m-DFlash:Q8_0").select(["dflash-Q8_0.gguf"]) == [
+        "dflash-Q8_0.gguf"
+    ]
+
+
 def test_an_ambiguous_quantization_lists_the_candidates():
     with pytest.raises(DownloadError, match=r"a-Q4_0\.gguf, b-Q4_0\.gguf"):
         HubCheckpoint("org/m", quant="Q4_0").select(["a-Q4_0.gguf", "b-Q4_0.gguf"])

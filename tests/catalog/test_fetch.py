@@ -68,6 +68,37 @@ def test_a_failed_download_names_its_cause_and_leaves_nothing(
     assert catalog.local_ggufs() == []
 
 
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_cut_download_resumes_unless_its_first_part_is_damaged(
+    hub, catalog, gguf_bytes, tmp_path, damaged
+):
+    hub.repos["org/m"] = {"m-Q4_0.gguf": gguf_bytes}
+    hub.fault = "short"
+    with pytest.raises(DownloadError):
+        catalog.fetch_checkpoint("org/m:Q4_0")
+    hub.fault = None
+    if damaged:
+        (partial,) = (tmp_path / "hub").glob("*/blobs/*.partial")
+        partial.write_bytes(partial.read_bytes()[:-9] + bytes(9))
+        with pytest.raises(DownloadError, match="first part was damaged"):
+            catalog.fetch_checkpoint("org/m:Q4_0")
+
+    assert catalog.fetch_checkpoint("org/m:Q4_0").read_bytes() == gguf_bytes
+    assert hub.bytes_sent == len(gguf_bytes) * (1 + damaged)
+
+
+def test_a_second_choice_resolves_offline_and_never_stands_in_for_a_published_file(
+    hub, catalog, gguf_bytes
+):
+    names = ["m-UD-Q4_K_XL.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K_M.gguf"]
+    hub.repos["org/m-GGUF"] = dict.fromkeys(names, gguf_bytes)
+    path = catalog.fetch_checkpoint("org/m-GGUF:Q4_K_XL")
+    catalog.fetch_checkpoint("org/m-GGUF:UD-Q4_K_M")
+
+    assert (path.name, catalog.locate_checkpoint("org/m-GGUF:Q4_K_XL")) == (names[0], path)
+    assert catalog.locate_checkpoint("org/m-GGUF:Q4_K_M") is None
+
+
 def test_a_disk_that_fills_meanwhile_is_named(tmp_path):
     full = OSError(errno.ENOSPC, "No space left on device")
     message = fetch_job.describe(full, HubCheckpoint("org/m"), Store(tmp_path, tmp_path))

@@ -17,6 +17,15 @@ def test_a_requests_bound_takes_the_recipes_other_bound_along():
     assert override_speculation(BASE, {"draft_min": 48}).draft_max == 48
 
 
+def test_a_requests_shared_bound_holds_for_every_drafter_and_its_own_for_one():
+    base = SpeculativeConfig(drafters={"ngram-mod": {"draft_min": 48, "ngram_size_n": 9}})
+    assert base.for_drafter("ngram-mod").draft_max == 48
+    capped = override_speculation(base, {"draft_max": 4}).for_drafter("ngram-mod")
+    assert (capped.draft_min, capped.draft_max, capped.ngram_size_n) == (4, 4, 9)
+    own = override_speculation(base, {"drafters": {"suffix": {"draft_max": 2}}})
+    assert [own.for_drafter(name).draft_max for name in ("suffix", "ngram-mod")] == [2, 48]
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [
@@ -28,6 +37,7 @@ def test_a_requests_bound_takes_the_recipes_other_bound_along():
         ("draft_min", 5000),
         ("spec_type", "magic"),
         ("draftmax", 3),
+        ("enforce_eager", True),
     ],
 )
 def test_a_path_a_device_or_a_bad_value_is_the_requests_fault(key, value):

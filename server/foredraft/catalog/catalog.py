@@ -14,7 +14,13 @@ from filelock import FileLock
 
 from foredraft.catalog import remote
 from foredraft.catalog.atomic import write_atomically
-from foredraft.catalog.checkpoint import FORMS, HubCheckpoint, absolute_path, model_id_of
+from foredraft.catalog.checkpoint import (
+    FORMS,
+    HubCheckpoint,
+    absolute_path,
+    is_model_file,
+    model_id_of,
+)
 from foredraft.catalog.faults import KeyFault, nearest, shown
 from foredraft.catalog.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.progress import OnProgress
@@ -116,9 +122,10 @@ class Catalog:
         if entry is not None:
             return entry
         path = absolute_path(model, Path())
-        if model.lower().endswith(".json"):
+        is_file = os.path.isfile(path)  # noqa: PTH113
+        if model.lower().endswith(".json") or (is_file and not is_model_file(path)):
             entry = load_recipe(path)
-        elif os.path.isfile(path):  # noqa: PTH113
+        elif is_file:
             entry = self._for_checkpoint(str(path))
         else:
             entry = self._aliased(entries, model) or self._for_checkpoint(model)

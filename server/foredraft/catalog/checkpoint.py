@@ -9,8 +9,7 @@ from pathlib import Path
 from foredraft.catalog.companions import companion_kind
 from foredraft.catalog.faults import KeyFault, text_of
 from foredraft.contracts.errors import DownloadError
-from foredraft.contracts.gguf_header import parts as parts
-from foredraft.contracts.gguf_header import unsplit
+from foredraft.contracts.gguf_header import parts, unsplit
 
 DEFAULT_QUANT = "Q4_K_M"
 ANY_QUANT = "*"
@@ -92,6 +91,15 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_model_file(path: Path) -> bool:
+    """As against a recipe. Ollama's models have no suffix, and Notepad adds .txt to a recipe's."""
+    try:
+        with path.open("rb") as file:
+            return is_gguf(path.name) or file.read(4) == b"GGUF" or path.stat().st_size > 1 << 20
+    except OSError:
+        return True
+
+
 def absolute_path(text: str, folder: Path) -> Path:
     """Symbolic links are kept: a split GGUF's other parts lie beside the link."""
     portable = text.replace("\\", "/")
@@ -111,7 +119,7 @@ def parse_checkpoint(text: str, folder: Path = Path()) -> HubCheckpoint | Path:
             return HubCheckpoint(repo, file=variant)
         if _QUANT.fullmatch(variant):
             return HubCheckpoint(repo, quant=variant.upper())
-    elif is_gguf(text) or text.startswith(("/", "./", "../", "~")):
+    elif is_gguf(text) or text.replace("\\", "/").startswith(("/", "./", "../", "~")):
         return Path(parts(str(absolute_path(text, folder)))[0])
     raise ValueError(f"{text[:200]!r} is not a checkpoint. Write {FORMS}.")
 

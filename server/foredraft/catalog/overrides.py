@@ -33,17 +33,26 @@ def override_speculation(
                 )
             if key in VLLM_IGNORED and value is not None:
                 raise KeyFault(f"{_SECTION}.{key}", "is vLLM's, and has no meaning here.")
-        asked = Layer.of({_SECTION: fields})
+        fields["drafters"] = _drafters(base, fields)
         # A bound that the request moves takes the recipe's other bound along.
         least, most = fields.get("draft_min"), fields.get("draft_max")
         if least is None and isinstance(most, int) and most >= 0:
             fields["draft_min"] = min(base.draft_min, most)
         if most is None and isinstance(least, int):
             fields["draft_max"] = max(base.draft_max, least)
-        own = {name: config.model_dump(exclude_none=True) for name, config in base.drafters.items()}
-        merged = Layer.of({_SECTION: {"drafters": own}}).under(asked).document()[_SECTION]
-        fields["drafters"] = merged.get("drafters")
         return validated(SpeculativeConfig, {**dict(base), **fields}, _SECTION)
+
+
+def _drafters(base: SpeculativeConfig, fields: dict[str, Any]) -> dict[str, Any]:
+    """A request's shared setting holds for every drafter, over the recipe's own for it."""
+    own = {name: config.model_dump(exclude_none=True) for name, config in base.drafters.items()}
+    if isinstance(most := fields.get("draft_max"), int) and most >= 0:
+        for settings in own.values():
+            if settings.get("draft_min", 0) > most:
+                settings["draft_min"] = most
+    merged = Layer.of({_SECTION: {"drafters": own}}).under(Layer.of({_SECTION: fields}))
+    drafters = merged.document()[_SECTION].get("drafters", {})
+    return {name: settings for name, settings in drafters.items() if settings}
 
 
 def override_sampling(base: SamplingConfig, given: Mapping[str, Any]) -> SamplingConfig:

@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from foredraft.cli import bench, devices, launch, models, serve, train_heads, watermark
+from foredraft.cli import (
+    bench,
+    devices,
+    doctor,
+    launch,
+    loaded,
+    models,
+    run,
+    serve,
+    train_heads,
+    watermark,
+)
+from foredraft.cli.llamacpp_flags import EPILOG, WithLlamacppFlags
 from foredraft.contracts.errors import (
     ForedraftError,
     InvalidRequestError,
@@ -15,14 +27,19 @@ from foredraft.contracts.errors import (
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve.serve)
+app.command(cls=WithLlamacppFlags, epilog=EPILOG)(serve.serve)
+app.command()(run.run)
 app.command()(models.pull)
 app.command("list")(models.list_recipes)
-app.command()(models.check)
+app.command()(loaded.ps)
+app.command()(loaded.stop)
+app.command()(loaded.rm)
+app.command(cls=WithLlamacppFlags, epilog=EPILOG)(models.check)
 app.command()(bench.bench)
 app.command("score-watermark")(watermark.score_watermark)
 app.command()(launch.launch)
 app.command()(devices.devices)
+app.command()(doctor.doctor)
 app.command("train-heads")(train_heads.train_heads)
 
 

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from foredraft.cli.llamacpp_flags import resolve
+
 RecipeFolders = Annotated[
     list[Path] | None,
     typer.Option(
@@ -24,24 +26,25 @@ def pull(
     ],
     recipes: RecipeFolders = None,
 ) -> None:
-    """Download a model and its draft, and print the path of the main GGUF."""
+    """Download a model with its draft, projector and adapters, and print the model's path."""
     from foredraft.catalog.catalog import Catalog
     from foredraft.cli.progress import progress_bars
 
     catalog = Catalog(recipe_folders=recipes or ())
     entry = catalog.resolve(model)
-    _warn(f"{entry.path}: {warning}" for warning in entry.warnings)
+    warn(f"{entry.path}: {warning}" for warning in entry.warnings)
     with progress_bars() as on_progress:
         spec = catalog.fetch(entry.recipe, on_progress)
+    warn(note for note in spec.notes if note not in entry.warnings)
     typer.echo(spec.main_path)
 
 
 def list_recipes(recipes: RecipeFolders = None) -> None:
-    """List the recipes, whether each is downloaded, and its speculation mode."""
+    """List the recipes, whether each is downloaded and where, and its speculation mode."""
     from foredraft.catalog.catalog import Catalog
 
     catalog = Catalog(recipe_folders=recipes or ())
-    rows = [("NAME", "DOWNLOADED", "SPECULATION", "SIZE", "SOURCE")]
+    rows = [("NAME", "DOWNLOADED", "SPECULATION", "SIZE", "SOURCE", "PATH")]
     for entry in catalog.entries():
         speculation = entry.recipe.speculative_config
         mode = ",".join(speculation.spec_types)
@@ -50,32 +53,28 @@ def list_recipes(recipes: RecipeFolders = None) -> None:
         downloaded = "yes" if catalog.is_downloaded(entry.recipe) else "no"
         size = f"{entry.size_gb:.1f} GB" if entry.size_gb else "-"
         untested = ", untested" if "untested" in entry.recipe.labels else ""
-        rows.append((entry.id, downloaded, mode, size, entry.origin + untested))
+        path = catalog.locate_checkpoint(entry.recipe.checkpoints.main) or "-"
+        rows.append((entry.id, downloaded, mode, size, entry.origin + untested, str(path)))
     print_columns(rows)
-    _warn(f"skipped {fault.message}" for fault in catalog.faults())
+    warn(f"skipped {fault.message}" for fault in catalog.faults())
 
 
 def check(
+    context: typer.Context,
     file: Annotated[str, typer.Argument(help="A recipe's file, or its name.")],
     recipes: RecipeFolders = None,
 ) -> None:
     """Print a recipe as it will be used, in JSON, or its fault. Downloads nothing."""
     from foredraft.catalog.catalog import Catalog
-    from foredraft.catalog.recipe_folders import load_recipe
+    from foredraft.catalog.model_files import named_checkpoints
 
-    catalog, path = Catalog(recipe_folders=recipes or ()), Path(file)
-    is_recipe_file = path.suffix.lower() != ".gguf" and path.is_file()
-    entry = load_recipe(path) if is_recipe_file else catalog.resolve(file)
-    _warn(f"{file}: {warning}" for warning in entry.warnings)
-    _warn(
+    catalog = Catalog(recipe_folders=recipes or ())
+    (entry,) = resolve(context, catalog, [file])
+    warn(f"{file}: {warning}" for warning in entry.warnings)
+    warn(
         f"{file}: {checkpoint} does not exist, or lacks a part."
-        for checkpoint in (
-            entry.recipe.checkpoints.main,
-            entry.recipe.speculative_config.draft_model,
-        )
-        if checkpoint
-        and Path(checkpoint).is_absolute()
-        and not catalog.locate_checkpoint(checkpoint)
+        for checkpoint in named_checkpoints(entry.recipe)
+        if Path(checkpoint).is_absolute() and not catalog.locate_checkpoint(checkpoint)
     )
     typer.echo(entry.recipe.model_dump_json(indent=2))
 
@@ -87,6 +86,6 @@ def print_columns(rows: Sequence[Sequence[str]]) -> None:
         typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _warn(warnings: Iterable[str]) -> None:
+def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         typer.echo(f"warning: {warning}", err=True)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from foredraft.cli.llamacpp_flags import resolve
 from foredraft.cli.models import RecipeFolders
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY, SINGLE_THREADED_BLAS
 
@@ -92,15 +93,14 @@ def serve(
         os.environ.setdefault(name, value)
     from foredraft.api.server import run_server
     from foredraft.api.settings import ServerSettings
-    from foredraft.catalog.catalog import Catalog
+    from foredraft.catalog.catalog import STARTER, Catalog
     from foredraft.cli.progress import progress_bars
 
     # A list option that was not given arrives empty, and must not hide its variable.
     given = {name: context.params[name] for name in ServerSettings.model_fields}
+    flags = {name: flag for name, flag in given.items() if flag not in ((), [])}
+    settings, catalog = ServerSettings.read(**flags), Catalog(recipe_folders=recipes or ())
+    resolve(context, catalog, models or [STARTER])
     run_server(
-        models or (),
-        ServerSettings.read(**{name: flag for name, flag in given.items() if flag not in ((), [])}),
-        Catalog(recipe_folders=recipes or ()),
-        engine_factory=engine_factory,
-        progress=progress_bars,
+        models or (), settings, catalog, engine_factory=engine_factory, progress=progress_bars
     )

@@ -103,9 +103,9 @@ def _words(args: object) -> list[str]:
         return []
     if not isinstance(args, str):
         raise KeyFault(WHERE, f"is {shown(args)}, but should be one string of flags.")
-    # Before a letter, a digit or a dot, a backslash is a Windows path's separator, not an escape.
+    # Before a letter, a digit or a dot, a backslash belongs to a Windows path or a pattern.
     parts = re.split(r"""('[^']*'|"(?:\\.|[^"\\])*+")""", args)
-    parts[::2] = [re.sub(r"\\(?=[\w.])", "/", part) for part in parts[::2]]
+    parts[::2] = [re.sub(r"\\(?=[\w.])", r"\\\\", part) for part in parts[::2]]
     try:
         return shlex.split("".join(parts))
     except ValueError as error:

@@ -1,0 +1,86 @@
+"""The commands ps, stop and rm."""
+
+from typing import Annotated, Any
+
+import typer
+
+from foredraft.cli.models import RecipeFolders, print_columns, warn
+from foredraft.contracts.errors import ForedraftError
+
+Url = Annotated[str | None, typer.Option(
+    "--url", envvar="FOREDRAFT_URL", metavar="URL", show_default="where `serve` listens",
+    help="The running server.",
+)]  # fmt: skip
+ApiKey = Annotated[str | None, typer.Option(
+    metavar="KEY", show_default="FOREDRAFT_API_KEY", help="The running server's key.",
+)]  # fmt: skip
+
+
+def ps(url: Url = None, api_key: ApiKey = None) -> None:
+    """List the models that the running server has loaded."""
+    from foredraft.cli.client import Client
+
+    models = Client.required(url, api_key).get("/stats?recent=0")["models"]
+    rows = [_row(model) for model in models if model["state"] != "unloaded"]
+    print_columns([("NAME", "STATE", "DEVICE", "CONTEXT", "DRAFTERS", "RUNNING", "PID"), *rows])
+    for model in models:
+        notes = model["info"]["degraded"] if model["info"] else filter(None, [model["reason"]])
+        warn(f"{model['model_name']}: {note}" for note in notes)
+
+
+def stop(
+    model: Annotated[str, typer.Argument(help="A name from `foredraft ps`.")],
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Unload a model once its requests have ended. The next request loads it again."""
+    from foredraft.cli.client import Client
+
+    unloaded = Client.required(url, api_key).post("/unload", {"model_name": model})["unloaded"]
+    typer.echo(f"Unloaded {unloaded[0]}." if unloaded else f"{model} was not loaded.")
+
+
+def rm(
+    model: Annotated[str, typer.Argument(help="A recipe's name, or a checkpoint that was pulled.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    recipes: RecipeFolders = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Remove your recipe, and the files that Foredraft fetched for that recipe alone."""
+    from rich.filesize import decimal
+
+    from foredraft.catalog.catalog import Catalog
+
+    catalog = Catalog(recipe_folders=recipes or ())
+    removal = catalog.removal(catalog.resolve(model).id)
+    if removal.deleted and not dry_run:
+        _unload(removal.id, api_key)
+        removal = catalog.remove(removal.id)
+    for path in removal.deleted:
+        typer.echo(f"{'Would delete' if dry_run else 'Deleted'} {path}")
+    for sentence in removal.kept:
+        typer.echo(sentence)
+    if not removal.deleted:
+        raise ForedraftError(f"There is nothing of {removal.id} for Foredraft to delete.")
+    typer.echo(f"{'It would free' if dry_run else 'Freed'} {decimal(removal.size)}.")
+
+
+def _unload(name: str, api_key: str | None) -> None:
+    """A loaded file's space is not freed, and on Windows it cannot be deleted."""
+    from foredraft.cli.client import Client
+
+    try:
+        if client := Client.found(None, api_key):
+            models = client.get("/stats?recent=0")["models"]
+            if any(model["model_name"] == name for model in models):
+                client.post("/unload", {"model_name": name})
+    except ForedraftError as error:
+        warn([f"the running server may still have {name} loaded: {error}"])
+
+
+def _row(model: dict[str, Any]) -> tuple[str, ...]:
+    facts = ("-", "-", "-")
+    if info := model["info"]:
+        facts = (info["device"], str(info["context_size"]), ",".join(info["drafters"]) or "none")
+    running, pid = str(model["load"]["running"]), str(model["pid"] or "-")
+    return (model["model_name"], model["state"], *facts, running, pid)

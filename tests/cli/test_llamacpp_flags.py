@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from foredraft.cli.llamacpp_flags import split_flags
+
+OWN = {"--port": True, "--api-key": True, "--open-metrics": False}
+
+
+@pytest.mark.parametrize(
+    ("line", "rest", "flags"),
+    [
+        ("a -c 8 b --port 1", "a b --port 1", [("-c", ["8"])]),
+        ("-ngl -1 -fa a", "a", [("-ngl", ["-1"]), ("-fa", [])]),
+        ("-fa off --ctx_size=8 a", "a", [("-fa", ["off"]), ("--ctx-size", ["8"])]),
+        ("--mlock a --open-metrics -t 2", "a --open-metrics", [("--mlock", []), ("-t", ["2"])]),
+        ("--api-key -c -m a.gguf", "a.gguf --api-key -c", []),
+        ("-hf o/r:Q4_0 -hff f.gguf", "o/r:f.gguf", []),
+        ("--lora-scaled l.gguf 0.5 a", "a", [("--lora-scaled", ["l.gguf", "0.5"])]),
+        ("-- -c", "-- -c", []),
+    ],
+)
+def test_flags_are_told_from_models_and_from_our_own_options(line, rest, flags):
+    assert split_flags(line.split(), OWN) == (rest.split(), flags)
+
+
+def test_a_flags_path_starts_at_the_working_folder(run, tmp_path):
+    status, output, _ = run("check", "smollm2-135m", "--lora", "l.gguf", "-c", "77", "-a", "x,y")
+    recipe = json.loads(output)
+    assert (status, recipe["aliases"], recipe["recipe_options"]["ctx_size"]) == (0, ["x", "y"], 77)
+    assert recipe["recipe_options"]["lora"] == [{"path": str(tmp_path / "l.gguf"), "scale": 1}]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--ctx-sise 8", "No such option"),
+        ("--ssl-key-file k", "No such option"),
+        ("-c big", '-c: is "big"'),
+        ("-c", "-c needs a value"),
+        ("smollm2-135m smollm2-1.7b --alias x", "--alias names one model"),
+    ],
+)
+def test_a_mistake_stops_serve_before_it_starts(run, line, cause):
+    status, _, errors = run("serve", *line.split())
+    assert status == 2
+    assert cause in errors
