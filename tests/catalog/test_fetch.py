@@ -8,7 +8,7 @@ import pytest
 
 from foredraft.catalog import fetch_job
 from foredraft.catalog.checkpoint import HubCheckpoint
-from foredraft.catalog.store import Store
+from foredraft.catalog.files.store import Store
 from foredraft.contracts.errors import DownloadError
 from tests.catalog import tiny_repo
 

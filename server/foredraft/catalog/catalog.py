@@ -1,18 +1,14 @@
 """The recipes that this machine knows, and their model files."""
 
 import copy
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-from filelock import FileLock
 
-from foredraft.catalog import remote
 from foredraft.catalog.atomic import write_atomically
 from foredraft.catalog.checkpoint import (
     FORMS,
@@ -21,25 +17,25 @@ from foredraft.catalog.checkpoint import (
     is_model_file,
     model_id_of,
 )
-from foredraft.catalog.faults import KeyFault, nearest, shown
-from foredraft.catalog.model_files import ModelFiles, named_checkpoints, parsed
+from foredraft.catalog.editing import Edit, edited, turn_to_edit
+from foredraft.catalog.faults import KeyFault, shown
+from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
+from foredraft.catalog.files.removal import Removal, carry_out, plan_removal
+from foredraft.catalog.files.store import LocalGguf, Store, hub_cache_folder
+from foredraft.catalog.naming import by_alias, by_id, unknown
 from foredraft.catalog.progress import OnProgress
-from foredraft.catalog.recipe_file import check_values, within_limit
+from foredraft.catalog.recipe_file import check_values
 from foredraft.catalog.recipe_folders import (
     BrokenRecipe,
     faults_of,
-    load_document,
     load_recipe,
     scan,
     unused_path,
     with_flags,
 )
-from foredraft.catalog.recipe_patch import layer_of, moved, patched
-from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_template_text
-from foredraft.catalog.removal import Removal, carry_out, plan_removal
+from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe
 from foredraft.catalog.spellings.layers import Layer
 from foredraft.catalog.spellings.llamacpp_args import Flag, map_command_line
-from foredraft.catalog.store import LocalGguf, Store, hub_cache_folder
 from foredraft.contracts.bundled import bundled_folder
 from foredraft.contracts.errors import InvalidRequestError, RecipeError, UnknownModelError
 from foredraft.contracts.model import ModelSpec
@@ -80,20 +76,20 @@ class Catalog:
     def find(self, model_id: str) -> Entry:
         """By id or alias. Letter case and Lemonade's `user.` prefix may differ."""
         known = self._known()
-        if entry := _lookup(known, model_id) or self._aliased(known, model_id):
+        if entry := self._named(known, model_id):
             return entry
-        raise _unknown(model_id, known)
+        raise unknown(known, model_id)
 
     def answering(self, model_id: str) -> Entry:
         """The model for a request: as `find`, or else the one whose aliases hold "*"."""
         known = self._known()
-        entry = _lookup(known, model_id)
+        entry = by_id(known, model_id)
         # An alias may be the very name of a bundled recipe that the user never pulled.
         if entry is None or (entry.origin == "bundled" and not self.is_downloaded(entry.recipe)):
-            entry = self._aliased(known, model_id) or entry
-        if entry := entry or self._aliased(known, ANY_MODEL):
+            entry = by_alias(known, model_id, self._flags) or entry
+        if entry := entry or by_alias(known, ANY_MODEL, self._flags):
             return entry
-        raise _unknown(model_id, known)
+        raise unknown(known, model_id)
 
     def starter(self) -> Entry:
         return self.resolve(STARTER)
@@ -115,7 +111,7 @@ class Catalog:
     def _resolve(self, model: str) -> Entry:
         entries, broken = self._scan()
         entries |= self._arguments
-        entry = _lookup(entries, model)
+        entry = by_id(entries, model)
         for fault in broken:
             if fault.path.stem == model and (entry is None or entry.origin == "bundled"):
                 raise RecipeError(fault.message)
@@ -128,7 +124,7 @@ class Catalog:
         elif is_file:
             entry = self._for_checkpoint(str(path))
         else:
-            entry = self._aliased(entries, model) or self._for_checkpoint(model)
+            entry = by_alias(entries, model, self._flags) or self._for_checkpoint(model)
         if entry.origin == "argument":
             earlier = self._arguments.setdefault(entry.id, entry)
             if earlier.recipe != entry.recipe:
@@ -140,8 +136,7 @@ class Catalog:
 
     def resolve_remote(self, model: str) -> Entry:
         """A MODEL named over HTTP: an id, a Hub checkpoint, or a GGUF in the configured folders."""
-        known = self._known()
-        if entry := _lookup(known, model) or self._aliased(known, model):
+        if entry := self._named(self._known(), model):
             return entry
         if "/" not in model and not model.lower().endswith(".gguf"):
             return self.find(model)
@@ -192,18 +187,19 @@ class Catalog:
 
     def preview(self, model_id: str, changes: Mapping[str, Any]) -> Entry:
         """What `save` would give, with the same checks, writing nothing."""
-        return self._changed(model_id, changes)[0]
+        return self._edited(model_id, changes).entry
 
     def save(self, model_id: str, changes: Mapping[str, Any]) -> Entry:
         """Applies a JSON merge patch. A file that the command line named is changed in place.
 
         Any other recipe is written to the user's folder.
         """
-        with self._turn():
-            entry, data, flags = self._changed(model_id, changes)
+        with turn_to_edit(self.home):
+            edit = self._edited(model_id, changes)
+            entry = edit.entry
             assert entry.path is not None
             try:
-                write_atomically(entry.path.resolve(), data)
+                write_atomically(entry.path.resolve(), edit.data)
             except OSError as error:
                 raise RecipeError(f"{entry.path}: cannot be saved: {error.strerror}.") from error
             if entry.origin == "argument":
@@ -211,7 +207,7 @@ class Catalog:
             else:
                 self._arguments.pop(entry.id, None)
             if entry.id in self._flags:
-                self._flags[entry.id] = flags
+                self._flags[entry.id] = edit.flags
         return entry
 
     def removal(self, model_id: str) -> Removal:
@@ -226,51 +222,23 @@ class Catalog:
 
     def remove(self, model_id: str) -> Removal:
         """Deletes a user's recipe, and the files that Foredraft fetched for a recipe alone."""
-        with self._turn():
+        with turn_to_edit(self.home):
             removal = self.removal(model_id)
             carry_out(removal)
             self._arguments.pop(removal.id, None)
             self._flags = {name: kept for name, kept in self._flags.items() if name != removal.id}
         return removal
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One change at a time, over all the threads and servers that share the home."""
-        lock = FileLock(self.home / ".recipes.lock")
-        try:
-            self.home.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except OSError as error:
-            raise RecipeError(f"{self.home}: cannot be written to: {error.strerror}.") from error
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _changed(self, model_id: str, changes: Mapping[str, Any]) -> tuple[Entry, bytes, Layer]:
-        known = self._known()
-        current = _lookup(known, model_id) or self._aliased(known, model_id)
+    def _edited(self, model_id: str, changes: Mapping[str, Any]) -> Edit:
+        current = self._named(self._known(), model_id)
         model_id = current.id if current else model_id
         with faults_of(shown(model_id)):
             check_values({"model_name": model_id, "changes": dict(changes)})
             origin, path = self._destination(model_id, current)
-            old, before = {}, None
-            if current is not None:
-                old = load_document(current.path) if current.path else current.document
-                before = read_recipe(old, (current.path or path).parent, model_id)
-                old = old if current.path == path else moved(old, before)
-            document = patched(old, changes) | {"model_name": model_id}
-            after = read_recipe(document, path.parent, model_id)
-            remote.check_template(before, after)
-            remote.check_rpc_servers(old, document)
-            named = named_checkpoints(before.recipe) if before else []
-            for checkpoint in set(named_checkpoints(after.recipe)).difference(named):
-                self.check_remote_checkpoint(checkpoint)
-            data = within_limit(json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n")
-            # The latest word on a setting holds, also against the command line's flag.
-            flags = self._flags.get(model_id, Layer()).without(remote.settable(layer_of(changes)))
-            entry = with_template_text(read_recipe(document, path.parent, model_id, flags))
-            return replace(entry, origin=origin, path=path), data, flags
+            edit = edited(current, model_id, changes, path, self._flags.get(model_id, Layer()))
+        for checkpoint in edit.new_checkpoints:
+            self.check_remote_checkpoint(checkpoint)
+        return replace(edit, entry=replace(edit.entry, origin=origin))
 
     def _destination(self, model_id: str, current: Entry | None) -> tuple[Origin, Path]:
         if current and current.origin == "argument" and current.path:
@@ -303,10 +271,8 @@ class Catalog:
         is_same = saved and saved.recipe.checkpoints.main == entry.recipe.checkpoints.main
         return saved if saved and is_same else entry
 
-    def _aliased(self, known: Mapping[str, Entry], alias: str) -> Entry | None:
-        """A model that the command line named wins, and then the latest folder's."""
-        claiming = [e for e in known.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
-        return max(reversed(claiming), key=lambda entry: entry.id in self._flags, default=None)
+    def _named(self, known: Mapping[str, Entry], name: str) -> Entry | None:
+        return by_id(known, name) or by_alias(known, name, self._flags)
 
     def _known(self) -> dict[str, Entry]:
         entries, flags = self._scan()[0] | self._arguments, self._flags
@@ -321,19 +287,3 @@ class Catalog:
         folders: list[tuple[Origin, Path]] = [("bundled", bundled_folder("recipes"))]
         folders += [("folder", folder) for folder in self._folders if folder != self._user_folder]
         return [*folders, ("user", self._user_folder)]
-
-
-def _lookup(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
-    if model_id in entries:
-        return entries[model_id]
-    wanted = model_id.lower().removeprefix("user.")
-    alike = [
-        entry for name, entry in entries.items() if name.lower().removeprefix("user.") == wanted
-    ]
-    return alike[0] if len(alike) == 1 else None
-
-
-def _unknown(model_id: str, known: Mapping[str, Entry]) -> UnknownModelError:
-    close = nearest(model_id, known, 0.6)
-    hint = f"Did you mean {shown(close)}?" if close else "`foredraft list` shows the recipes."
-    return UnknownModelError(f"The model {shown(model_id)} does not exist. {hint}")

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.catalog.companions import companion_kind
 from foredraft.catalog.faults import KeyFault, text_of
+from foredraft.catalog.files.companions import companion_kind
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts, unsplit
 

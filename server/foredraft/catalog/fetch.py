@@ -7,8 +7,8 @@ from pathlib import Path
 
 from foredraft import platform
 from foredraft.catalog.checkpoint import HubCheckpoint
+from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.catalog.store import Store
 from foredraft.contracts.errors import DownloadError
 
 

@@ -17,9 +17,9 @@ from filelock import FileLock
 from foredraft import platform
 from foredraft.catalog.atomic import scratch_folder
 from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf, parse_checkpoint
+from foredraft.catalog.files.store import Store
 from foredraft.catalog.hub import Repository, UnavailableError
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.catalog.store import Store
 from foredraft.contracts.errors import DownloadError, ForedraftError
 
 _REPORT_SECONDS = 0.1

@@ -26,9 +26,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined,
 
 from foredraft.catalog.atomic import publish
 from foredraft.catalog.checkpoint import is_gguf
+from foredraft.catalog.files.receipts import changing_receipt
+from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.catalog.receipts import changing_receipt
-from foredraft.catalog.store import Store
 from foredraft.contracts.errors import DownloadError, ModelLoadError
 from foredraft.contracts.gguf_header import read_header
 
@@ -79,7 +79,7 @@ class Repository:
         _remove_abandoned(folder / "blobs")
         snapshot = self._snapshot
         missing = [name for name in names if not (snapshot / name).is_file()]
-        begun = sum(path.stat().st_size for path in (folder / "blobs").glob("*.partial"))
+        begun = sum(path.stat().st_size for path in self.store.cut_downloads(self.name))
         require_space(
             self.store.hub_cache, sum(map(self.files.__getitem__, missing)) - begun, self.name
         )

@@ -66,7 +66,7 @@ def check(
 ) -> None:
     """Print a recipe as it will be used, in JSON, or its fault. Downloads nothing."""
     from foredraft.catalog.catalog import Catalog
-    from foredraft.catalog.model_files import named_checkpoints
+    from foredraft.catalog.files.model_files import named_checkpoints
 
     catalog = Catalog(recipe_folders=recipes or ())
     (entry,) = resolve(context, catalog, [file])

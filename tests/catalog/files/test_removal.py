@@ -4,7 +4,7 @@ import os
 import pytest
 
 from foredraft.catalog.catalog import Catalog
-from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
+from foredraft.contracts.errors import DownloadError, InvalidRequestError, UnknownModelError
 from tests.catalog import tiny_repo
 
 MAIN = {"checkpoint": "org/m-GGUF:Q4_0"}
@@ -41,6 +41,14 @@ def test_a_download_stays_until_its_last_user_goes(catalog, pulled, tmp_path, gg
     assert stored(tmp_path / "hub") == []
     with pytest.raises(UnknownModelError):
         catalog.find("m")
+
+
+def test_a_cut_download_goes_with_its_recipe(hub, catalog, gguf_bytes, tmp_path):
+    hub.repos["org/m-GGUF"], hub.fault = {"m-Q4_0.gguf": gguf_bytes}, "short"
+    with pytest.raises(DownloadError):
+        catalog.fetch(catalog.save("m", MAIN).recipe)
+    assert catalog.remove("m").size > len(gguf_bytes) // 2
+    assert stored(tmp_path / "hub") == []
 
 
 def test_what_another_program_downloaded_stays(catalog, pulled, tmp_path):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf
-from foredraft.catalog.companions import companion_of
-from foredraft.catalog.receipts import Receipt, read_receipt
+from foredraft.catalog.files.companions import companion_of
+from foredraft.catalog.files.receipts import Receipt, read_receipt
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
 
@@ -91,6 +91,9 @@ class Store:
             for source in self._downloaded(snapshot)
             if not is_gguf(source.name)
         ]
+
+    def cut_downloads(self, repo: str) -> list[Path]:
+        return sorted((self.repo_folder(repo) / "blobs").glob("*.partial"))
 
     def blobs_only_of(self, links: Sequence[Path]) -> list[Path]:
         """The cache keeps a file's bytes in a blob, which several commits may link to."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import HubCheckpoint
-from foredraft.catalog.model_files import ModelFiles, named_checkpoints, parsed
+from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.recipe_folders import BrokenRecipe
 from foredraft.catalog.recipe_reader import Entry
 from foredraft.contracts.errors import InvalidRequestError, RecipeError
@@ -44,6 +44,9 @@ def plan_removal(
             kept.append(f"{path} stays, since {user} uses it too.")
         else:
             deleted += [Path(part) for part in parts(str(path))]
+    awaited = {repo for other in others for repo in _awaited(other.recipe, files)}
+    for repo in sorted(_awaited(entry.recipe, files) - awaited):
+        deleted += files.store.cut_downloads(repo)
     deleted += files.store.spent_sources(deleted)
     deleted += files.store.blobs_only_of(deleted)
     if entry.path is not None and entry.origin == "user":
@@ -67,6 +70,14 @@ def _in_use(recipe: Recipe, files: ModelFiles) -> dict[Path, HubCheckpoint | Pat
     if main := files.locate_checkpoint(recipe.checkpoints.main):
         names += files.optional(recipe, main).values()
     return {path: parsed(name) for name in names if (path := files.locate_checkpoint(name))}
+
+
+def _awaited(recipe: Recipe, files: ModelFiles) -> set[str]:
+    """The repositories from which it still lacks a file."""
+    missing = [
+        parsed(name) for name in named_checkpoints(recipe) if not files.locate_checkpoint(name)
+    ]
+    return {repo for each in missing if isinstance(each, HubCheckpoint) for repo in each.repos}
 
 
 def _mentioning(source: HubCheckpoint, path: Path, broken: Iterable[BrokenRecipe]) -> str | None:

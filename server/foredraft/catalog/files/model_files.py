@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import HubCheckpoint, parse_checkpoint
-from foredraft.catalog.companions import HEADS, PROJECTOR
 from foredraft.catalog.fetch import fetch_in_child
-from foredraft.catalog.gguf_defaults import defaults_of
+from foredraft.catalog.files.companions import HEADS, PROJECTOR
+from foredraft.catalog.files.gguf_defaults import defaults_of
+from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress
-from foredraft.catalog.store import Store
 from foredraft.contracts.errors import DownloadError, UnknownModelError
 from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import LoraAdapter, ModelSpec

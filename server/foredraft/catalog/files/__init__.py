@@ -1,0 +1,1 @@
+"""The model files on this machine: which a recipe runs from, whose they are, and their removal."""
