@@ -13,6 +13,7 @@ from foredraft.cli import (
     launch,
     loaded,
     models,
+    plan,
     run,
     serve,
     train_heads,
@@ -35,6 +36,7 @@ app.command()(loaded.ps)
 app.command()(loaded.stop)
 app.command()(loaded.rm)
 app.command(cls=WithLlamacppFlags, epilog=EPILOG)(models.check)
+app.command(cls=WithLlamacppFlags, epilog=EPILOG)(plan.plan)
 app.command()(bench.bench)
 app.command("score-watermark")(watermark.score_watermark)
 app.command()(launch.launch)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from foredraft.cli.llamacpp_flags import resolve
 from foredraft.cli.models import RecipeFolders, print_columns
 
 if TYPE_CHECKING:
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def plan(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A recipe's name or file, a checkpoint or a GGUF.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     recipes: RecipeFolders = None,
@@ -23,7 +25,8 @@ def plan(
     from foredraft.workers.planning import plan_model
 
     catalog = Catalog(recipe_folders=recipes or ())
-    spec = catalog.locate(catalog.resolve(model).recipe)
+    (entry,) = resolve(context, catalog, [model])
+    spec = catalog.locate(entry.recipe)
     if spec is None:
         raise NotDownloadedError(
             f"The files of {model} are not on disk, and a plan needs their tensors' sizes. "
