@@ -1,14 +1,15 @@
 """Prompts that no chat template renders: text, token ids, and fill-in-the-middle."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import cast
 
-from pydantic import StrictInt
+from pydantic import Field, StrictInt
 from starlette.requests import Request
 
 from foredraft.api import generating
 from foredraft.api.fields import Body, GenerationFields, Items
+from foredraft.api.model_facts import context_in_force
 from foredraft.api.prompts import PlainPrompt, Prompts
 from foredraft.api.services import Services
 from foredraft.contracts.errors import InvalidRequestError
@@ -17,6 +18,9 @@ from foredraft.workers.opening import OpenModel
 
 # One prompt. llama-server lets text and token ids alternate in it.
 RawPrompt = str | Sequence[int | str]
+
+# Text is cut by this before it is tokenized, where the caller would cut the tokens anyway.
+MOST_CHARACTERS_A_TOKEN = 32
 
 _SNIPPET_BREAK = "\n\n--- snippet ---\n\n"
 
@@ -63,11 +67,10 @@ def _unwrapped(given: _One, param: str) -> RawPrompt:
     return given.prompt_string
 
 
-@dataclass(frozen=True)
-class Snippet:
+class Snippet(Body):
     """Part of another file, as context for filling in the middle."""
 
-    filename: str
+    filename: str = Field("tmp", max_length=4096)
     text: str
 
 
@@ -78,28 +81,47 @@ class RawTokenizer:
         self._tokenizing = Services.of(request).tokenizing
         self._model = model
         self._vocabulary = model.vocabulary
+        self.context_size = context_in_force(Services.of(request).pool, model)
 
-    def encode(self, raw: RawPrompt, param: str, *, special: bool = False) -> list[int]:
-        """Adds nothing around it. With `special`, text may spell control tokens."""
-        if isinstance(raw, str):
-            return self._vocabulary.encode(raw, special=special)
-        generating.check_tokens([item for item in raw if isinstance(item, int)], self._model, param)
-        tokens: list[int] = []
-        for item in raw:
-            tokens += self.encode(item, param, special=special) if isinstance(item, str) else [item]
-        return tokens
+    def encode(
+        self, raws: Sequence[RawPrompt], param: str, *, special: bool = False, fit: bool = True
+    ) -> list[list[int]]:
+        """Adds nothing around them. With `special`, text may spell control tokens.
 
-    def prompt(self, raw: RawPrompt, param: str = "prompt") -> tuple[int, ...]:
+        With `fit`, a text far beyond the context is refused unread. Each call is a round trip.
+        """
+        listed = [[raw] if isinstance(raw, str) else raw for raw in raws]
+        items = [item for each in listed for item in each]
+        generating.check_tokens([i for i in items if isinstance(i, int)], self._model, param)
+        texts = [item for item in items if isinstance(item, str)]
+        size = self.context_size if fit else None
+        encoded = iter(
+            self._tokenizing.encode(self._model, texts, special=special, context_size=size)
+        )
+        return [
+            [
+                token
+                for item in each
+                for token in (next(encoded) if isinstance(item, str) else [item])
+            ]
+            for each in listed
+        ]
+
+    def prompts(self, raws: Sequence[RawPrompt], param: str = "prompt") -> list[tuple[int, ...]]:
         """One that starts with text gets the model's start token, unless it spells that itself."""
-        tokens = tuple(self.encode(raw, param, special=True))
         opening = self._vocabulary.opening
-        if starts_with_text(raw) and tokens[: len(opening)] != opening:
-            return opening + tokens
-        return tokens
+        encoded = map(tuple, self.encode(raws, param, special=True))
+        return [
+            opening + tokens
+            if starts_with_text(raw) and tokens[: len(opening)] != opening
+            else tokens
+            for raw, tokens in zip(raws, encoded, strict=True)
+        ]
 
-    def between(self, prefix: RawPrompt, suffix: str) -> tuple[int, ...]:
-        """The prompt for a request's `prompt` and `suffix`, whose text stays text."""
-        return self.infill(self.encode(prefix, "prompt"), self.encode(suffix, "suffix"), "suffix")
+    def between(self, prefixes: Sequence[RawPrompt], suffix: str) -> list[tuple[int, ...]]:
+        """The prompts for a request's `prompt` and `suffix`, whose text stays text."""
+        *before, after = self.encode([*prefixes, suffix], "prompt")
+        return [self.infill(each, after, "suffix") for each in before]
 
     def infill(
         self,
@@ -118,19 +140,26 @@ class RawTokenizer:
             )
         context: list[int] = []
         if snippets is not None:
-            if markers.repository is not None:
-                context += [markers.repository, *self.encode("myproject\n", param)]
+            repository, file = self.encode(["myproject\n", "filename\n"], param)
+            context += [] if markers.repository is None else [markers.repository, *repository]
             context += [token for snippet in snippets for token in snippet]
-            if markers.file is not None:
-                context += [markers.file, *self.encode("filename\n", param)]
+            context += [] if markers.file is None else [markers.file, *file]
         middle = (markers.prefix, *prefix, markers.suffix, *suffix, markers.middle)
         return (*self._vocabulary.opening, *context, *middle)
 
-    def snippet(self, snippet: Snippet, param: str) -> list[int]:
-        markers, text = self._vocabulary.infill_tokens, self.encode(snippet.text, param)
-        if markers is None or markers.file is None:
-            return [*self.encode(_SNIPPET_BREAK, param), *text]
-        return [markers.file, *self.encode(f"{snippet.filename}\n", param), *text]
+    def last_snippets(self, snippets: Sequence[Snippet], room: int) -> list[list[int]]:
+        """As many of the last ones as fit in `room` tokens."""
+        markers = self._vocabulary.infill_tokens
+        file = markers.file if markers else None
+        lengths = accumulate(len(each.filename) + len(each.text) for each in reversed(snippets))
+        count = sum(length <= room * MOST_CHARACTERS_A_TOKEN for length in lengths)
+        raws: list[RawPrompt] = [
+            [_SNIPPET_BREAK, each.text] if file is None else [file, f"{each.filename}\n", each.text]
+            for each in snippets[len(snippets) - count :]
+        ]
+        encoded = self.encode(raws, "input_extra", fit=False)
+        count = sum(length <= room for length in accumulate(map(len, reversed(encoded))))
+        return encoded[len(encoded) - count :]
 
 
 def plain_prompts(
@@ -143,8 +172,8 @@ def plain_prompts(
     if not generating.wants_guidance(fields):
         return Prompts(prompts)
     if fields.negative_prompt:
-        negative = tokenizer.prompt(fields.negative_prompt, "negative_prompt")
-        return Prompts(prompts, [negative] * len(prompts))
+        negative = tokenizer.prompts([fields.negative_prompt], "negative_prompt")
+        return Prompts(prompts, negative * len(prompts))
     # With nothing to steer away from, the second sequence has as little context as it can.
     return Prompts(prompts, [tokens[-1:] for tokens in tokenized])
 

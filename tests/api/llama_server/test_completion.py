@@ -38,6 +38,13 @@ def test_several_prompts_give_a_list_with_counts_of_their_own(retrieval):
     assert all(each["timings"]["prompt_n"] == each["tokens_evaluated"] for each in results)
 
 
+def test_llama_servers_spellings_reach_the_engine(retrieval):
+    fields = {"n_predict": 3000, "seed": -1, "logit_bias": [[5, -2]], "json_schema": {"const": 1}}
+    asked = engine_request(retrieval, prompt="[describe]", **fields)
+    assert (asked["max_tokens"], asked["sampling"]["seed"]) == (3000, None)
+    assert (asked["logit_bias"], asked["grammar"]["kind"]) == ({"5": -2}, "json_schema")
+
+
 def test_n_probs_names_each_tokens_rivals(retrieval):
     entries = complete(retrieval, prompt="<<a b>>", n_probs=3)["completion_probabilities"]
     assert [entry["token"] for entry in entries] == ["a", " b"]
@@ -99,6 +106,7 @@ def test_n_indent_ends_the_work_at_a_line_that_is_indented_less(retrieval):
         ("/completion", {"prompt": "a", "lora": [{"id": 0, "scale": 1}]}, "lora"),
         ("/completion", {"prompt": "a", "post_sampling_probs": True}, "post_sampling_probs"),
         ("/infill", {"input_prefix": "a", "input_suffix": "b"}, "input_suffix"),
+        ("/tokenize", {"content": "a" * (2 << 20) + "a"}, "content"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
 )

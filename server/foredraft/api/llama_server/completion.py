@@ -17,11 +17,9 @@ from foredraft.api.llama_server.request import (
     NativeFields,
 )
 from foredraft.api.llama_server.results import Results
-from foredraft.api.model_facts import context_in_force
 from foredraft.api.openai.completions import CompletionRequest, create_completion
 from foredraft.api.prompts import Prompts
-from foredraft.api.raw_prompts import RawTokenizer, Snippet, plain_prompts
-from foredraft.api.services import Services
+from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
 from foredraft.api.sse import EventStream, compact_json, event
 from foredraft.workers.opening import OpenModel
 
@@ -33,13 +31,13 @@ Model = TypeVar("Model", bound=BaseModel)
 _ANSWER_TOKENS = 128
 
 # The prompts' tokens, and whether context was left out of them.
-_Tokenize = Callable[[RawTokenizer, OpenModel], tuple[list[tuple[int, ...]], bool]]
+_Tokenize = Callable[[RawTokenizer], tuple[list[tuple[int, ...]], bool]]
 
 
 @router.post("/completion")
 async def create_native_completion(request: Request, body: NativeCompletionRequest) -> Response:
     raw = body.prompts()
-    return await _answer(request, body, lambda tokenizer, _: ([*map(tokenizer.prompt, raw)], False))
+    return await _answer(request, body, lambda tokenizer: (tokenizer.prompts(raw), False))
 
 
 @router.post("/completions")
@@ -52,24 +50,19 @@ async def create_either_completion(request: Request, body: Annotated[Json, Body(
 
 @router.post("/infill")
 async def create_infill(request: Request, body: InfillRequest) -> Response:
-    pool, answer_tokens = Services.of(request).pool, body.reply_options().max_tokens
+    extra = body.input_extra or []
+    answer_tokens = body.reply_options().max_tokens or -1
+    answer_tokens = _ANSWER_TOKENS if answer_tokens < 0 else answer_tokens
 
-    def tokenize(tokenizer: RawTokenizer, model: OpenModel) -> tuple[list[tuple[int, ...]], bool]:
-        prefix = tokenizer.encode(body.input_prefix, "input_prefix")
-        prefix += tokenizer.encode(body.prompt or "", "prompt")
-        suffix = tokenizer.encode(body.input_suffix, "input_suffix")
-        needed = len(tokenizer.infill(prefix, suffix, "input_suffix", []))
-        room = context_size - needed - max(answer_tokens or 0, _ANSWER_TOKENS)
-        snippets: list[list[int]] = []
-        for extra in reversed(body.input_extra or ()):
-            tokens = tokenizer.snippet(Snippet(extra.filename, extra.text), "input_extra")
-            if (room := room - len(tokens)) < 0:
-                break
-            snippets.insert(0, tokens)
-        truncated = len(snippets) < len(body.input_extra or ())
-        return [tokenizer.infill(prefix, suffix, "input_suffix", snippets)], truncated
+    def tokenize(tokenizer: RawTokenizer) -> tuple[list[tuple[int, ...]], bool]:
+        given = [body.input_prefix, body.prompt or "", body.input_suffix]
+        before, begun, suffix = tokenizer.encode(given, "input_prefix")
+        prefix = before + begun
+        needed = len(tokenizer.infill(prefix, suffix, "input_suffix", [])) + answer_tokens
+        snippets = tokenizer.last_snippets(extra, tokenizer.context_size - needed)
+        prompt = tokenizer.infill(prefix, suffix, "input_suffix", snippets)
+        return [prompt], len(snippets) < len(extra)
 
-    context_size = context_in_force(pool, await generating.open_model(request, body.model))
     return await _answer(request, body, tokenize)
 
 
@@ -79,7 +72,7 @@ async def _answer(request: Request, body: NativeFields, tokenize: _Tokenize) -> 
     def prompts(model: OpenModel) -> Prompts:
         nonlocal truncated
         tokenizer = RawTokenizer(request, model)
-        tokens, truncated = tokenize(tokenizer, model)
+        tokens, truncated = tokenize(tokenizer)
         return plain_prompts(tokenizer, body, tokens, grammar)
 
     # The limits on lines must see the text as it is written.

@@ -5,11 +5,13 @@ from typing import Any
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
 
 from foredraft.api import limits
-from foredraft.api.fields import Body, Items
+from foredraft.api.fields import Items
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import OpenAIFields
-from foredraft.api.raw_prompts import AnyPrompts, RawPrompt, split_prompts
+from foredraft.api.raw_prompts import AnyPrompts, RawPrompt, Snippet, split_prompts
 from foredraft.contracts.errors import InvalidRequestError
+
+Json = dict[str, Any]
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 # Going on without one of these would give an answer that the caller did not ask for.
@@ -59,18 +61,10 @@ class NativeCompletionRequest(NativeFields):
         return prompts
 
 
-class ExtraFile(Body):
-    filename: str = "tmp"
-    text: str
-
-
 class InfillRequest(NativeFields):
     input_prefix: str | Items[StrictInt | str]
     input_suffix: str | Items[StrictInt | str]
-    input_extra: Items[ExtraFile] | None = Field(
+    input_extra: Items[Snippet] | None = Field(
         None, max_length=1024, description="Other files. The first are left out if they do not fit."
     )
     prompt: str | None = Field(None, description="Follows `input_prefix`.")
-
-
-Json = dict[str, Any]

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.api.figures import figures
+from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.ignored import ignored_settings
 from foredraft.api.llama_server.line_limits import LineLimits
 from foredraft.api.llama_server.request import Json, NativeFields
@@ -78,6 +78,9 @@ class Results:
         await asyncio.gather(*(generation.ended.wait() for generation in self._generations))
 
     def _take(self, step: ReplyStep) -> list[Json]:
+        if step.progress is not None:
+            progress = {"prompt_progress": prompt_progress(step.progress)}
+            return [self._partial(step.choice, "", ()) | progress]
         choice = self._choices[step.choice]
         written = "".join([part.text for part in step.parts if isinstance(part, ContentText)])
         text = choice.limits.feed(written)

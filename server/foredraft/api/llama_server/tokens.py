@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
-from foredraft.api import conversing, generating
+from foredraft.api import conversing, generating, limits
 from foredraft.api.fields import Body, Items
 from foredraft.api.llama_server.request import Json
 from foredraft.api.openai.chat_request import ChatCompletionRequest
@@ -11,6 +11,9 @@ from foredraft.api.raw_prompts import RawTokenizer, starts_with_text
 from foredraft.api.sse import compact_json
 
 router = APIRouter(tags=["llama-server"])
+
+# No context bounds the text that is only tokenized. This is some half a million tokens.
+MAX_CHARACTERS = 2 << 20
 
 
 class TokenizeRequest(Body):
@@ -28,12 +31,15 @@ class DetokenizeRequest(Body):
 
 @router.post("/tokenize")
 async def tokenize(request: Request, body: TokenizeRequest) -> Response:
+    items = [body.content] if isinstance(body.content, str) else body.content
+    length = sum(len(item) for item in items if isinstance(item, str))
+    limits.check(length, MAX_CHARACTERS, "characters", "content")
     model = await generating.open_model(request, body.model)
     vocabulary = model.vocabulary
 
     def work() -> str:
-        tokens = RawTokenizer(request, model).encode(
-            body.content, "content", special=body.parse_special
+        (tokens,) = RawTokenizer(request, model).encode(
+            [body.content], "content", special=body.parse_special, fit=False
         )
         if body.add_special and starts_with_text(body.content):
             tokens = [*vocabulary.opening, *tokens, *vocabulary.closing]
@@ -62,9 +68,7 @@ async def detokenize(request: Request, body: DetokenizeRequest) -> Json:
 @router.post("/apply-template")
 async def apply_template(request: Request, body: ChatCompletionRequest) -> Json:
     """The prompt that a chat completion would have, without the model's start token."""
-    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
-    vocabulary = (await generating.open_model(request, body.model)).vocabulary
-    return {"prompt": vocabulary.decode(tokens[len(vocabulary.opening) :])}
+    return {"prompt": await conversing.prompt_text(request, body.model, body.conversation())}
 
 
 @router.post("/v1/chat/completions/input_tokens")

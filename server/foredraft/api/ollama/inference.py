@@ -61,9 +61,9 @@ async def generate(request: Request, body: OllamaGenerateRequest) -> Response:
         )
 
     def tokenize(model: OpenModel) -> Prompts:
-        tokenizer, text = RawTokenizer(request, model), body.prompt or ""
-        tokens = tokenizer.between(text, body.suffix) if body.suffix else tokenizer.prompt(text)
-        return plain_prompts(tokenizer, fields, [tokens], body.constraint())
+        tokenizer, raw = RawTokenizer(request, model), [body.prompt or ""]
+        tokens = tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
+        return plain_prompts(tokenizer, fields, tokens, body.constraint())
 
     return await writer.respond(await generating.start(request, fields, options, tokenize))
 

@@ -14,6 +14,7 @@ from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.chat_request import ChatTool
 from foredraft.api.services import Services
 from foredraft.chat.conversation import Conversation, Image, Message, ToolCall
+from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
 from foredraft.contracts.requests import Grammar
 
@@ -66,7 +67,7 @@ class OllamaFields(Body):
     def reply_options(self) -> ReplyOptions:
         given = self.options or Options()
         return ReplyOptions(
-            max_tokens=None if (given.num_predict or 0) < 0 else given.num_predict,
+            max_tokens=given.num_predict and max(given.num_predict, -1),
             stop=tuple(given.stop or ()),
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
@@ -74,9 +75,11 @@ class OllamaFields(Body):
     def constraint(self) -> Grammar | None:
         if not self.format:
             return None
-        schema = json.dumps({"type": "object"} if self.format == "json" else self.format)
-        limits.check(len(schema), limits.SCHEMA_BYTES, "bytes of schema", "format")
-        return Grammar("json_schema", schema, "format")
+        grammar = json_answer(
+            {"type": "object"} if self.format == "json" else self.format, "format"
+        )
+        limits.check(len(grammar.source), limits.SCHEMA_BYTES, "bytes of schema", "format")
+        return grammar
 
     def _conversation(self, messages: Sequence[Message], tools: Sequence[ChatTool]) -> Conversation:
         thinking: Json = {} if self.think is None else {"enable_thinking": bool(self.think)}
@@ -84,7 +87,7 @@ class OllamaFields(Body):
             thinking["reasoning_effort"] = self.think
         return Conversation(
             messages=tuple(messages),
-            tools=tuple(each.tool() for each in tools),
+            tools=tuple(each.tool(f"tools[{index}]") for index, each in enumerate(tools)),
             template_kwargs=thinking,
             response_format=self.constraint(),
             continue_last=messages[-1].role == "assistant",

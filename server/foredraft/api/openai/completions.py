@@ -1,5 +1,6 @@
 """POST /v1/completions."""
 
+import dataclasses
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import cast
@@ -31,7 +32,7 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionRequest(OpenAIFields):
     prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
     max_tokens: int | None = Field(
-        None, ge=-1, description="Absent: the recipe's, or 16. -1 runs until the context is full."
+        None, ge=-1, description="Absent: the recipe's, or 16. Null or -1: no limit."
     )
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool | None = Field(None, description="With `logprobs`, the prompt is scored too.")
@@ -54,7 +55,8 @@ class CompletionRequest(OpenAIFields):
         max_tokens = self.max_tokens
         if "max_tokens" not in self.model_fields_set:
             max_tokens = model.recipe.sampling.max_tokens or _DEFAULT_MAX_TOKENS
-        return self.options(None if max_tokens == -1 else max_tokens, self.logprobs)
+        options = self.options(-1 if max_tokens is None else max_tokens, self.logprobs)
+        return dataclasses.replace(options, prompt_logprobs=self.logprobs if self.echo else None)
 
 
 @router.post("/v1/completions")
@@ -81,9 +83,8 @@ def tokenize_prompts(
 ) -> list[tuple[int, ...]]:
     """Blocks."""
     tokenizer = RawTokenizer(request, model)
-    if body.suffix:
-        return [tokenizer.between(each, body.suffix) for each in body.prompts()]
-    return [tokenizer.prompt(each) for each in body.prompts()]
+    raw = body.prompts()
+    return tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
 
 
 class _Choices:
@@ -117,7 +118,7 @@ class _Choices:
     def step(self, step: ReplyStep) -> str | None:
         if self._is_of_the_prefill(step):
             empty = {"index": step.choice, "text": "", "logprobs": None, "finish_reason": None}
-            return compact_json(empty)
+            return None if step.progress is None else compact_json(empty)
         text = _text(step)
         if not (text or step.finish or self._logprobs or self._sources or self._ids):
             return None
@@ -125,7 +126,8 @@ class _Choices:
 
     def _is_of_the_prefill(self, step: ReplyStep) -> bool:
         """Keeps the prompt's logprobs for the echo."""
-        return False
+        self._prompt_logprobs[step.choice // self._each] += step.prompt_logprobs or ()
+        return step.progress is not None or step.prompt_logprobs is not None
 
     def _choice(self, index: int, text: str, tokens: Sequence[Token], finish: str | None) -> Json:
         details = self._details[index]

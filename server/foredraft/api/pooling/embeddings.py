@@ -114,15 +114,15 @@ def _tokenize(
     request: Request, model: OpenModel, inputs: Sequence[RawPrompt], truncate: bool
 ) -> list[list[int]]:
     tokenizer, vocabulary = RawTokenizer(request, model), model.vocabulary
+    encoded = running.encode_inputs(tokenizer, inputs, "input", truncate)
     tokenized = []
     for index, raw in enumerate(inputs):
-        param = f"input[{index}]"
         opening, closing = vocabulary.opening, vocabulary.closing
         if not starts_with_text(raw):
             opening = closing = ()
-        room = max(0, running.context_of(model) - len(opening) - len(closing))
-        tokens = [*opening, *tokenizer.encode(raw, param)[: room if truncate else None], *closing]
-        running.check_length(tokens, model, param)
+        room = max(0, tokenizer.context_size - len(opening) - len(closing))
+        tokens = [*opening, *encoded[index][: room if truncate else None], *closing]
+        running.check_length(tokens, tokenizer.context_size, f"input[{index}]")
         tokenized.append(tokens)
     if _is_unpooled(model):
         limits.check(sum(map(len, tokenized)), MAX_UNPOOLED_TOKENS, "unpooled tokens", "input")

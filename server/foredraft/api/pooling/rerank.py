@@ -69,14 +69,17 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
 def _pairs(
     tokenizer: RawTokenizer, model: OpenModel, body: RerankRequest, texts: Sequence[str], param: str
 ) -> list[list[int]]:
-    pair_with = _layout(tokenizer, model, tokenizer.encode(body.query, "query"))
-    running.check_length(pair_with([0]), model, "query")
-    room = running.context_of(model) - len(pair_with([]))
+    size, cuts = tokenizer.context_size, bool(body.truncate or body.max_tokens_per_doc)
+    (query,) = running.encode_inputs(tokenizer, [body.query], "query", False)
+    pair_with = _layout(tokenizer, model, query)
+    running.check_length(pair_with([0]), size, "query")
+    room = size - len(pair_with([]))
     pairs = []
-    for index, text in enumerate(texts):
-        tokens = tokenizer.encode(text, param)[: body.max_tokens_per_doc]
-        pairs.append(pair_with(tokens[:room] if body.truncate else tokens))
-        running.check_length(pairs[-1], model, f"{param}[{index}]")
+    for index, tokens in enumerate(running.encode_inputs(tokenizer, texts, param, cuts)):
+        pairs.append(
+            pair_with(tokens[: body.max_tokens_per_doc][: room if body.truncate else None])
+        )
+        running.check_length(pairs[-1], size, f"{param}[{index}]")
     return pairs
 
 
@@ -90,7 +93,7 @@ def _layout(
         before = [*vocabulary.opening, *query, *vocabulary.separator]
         return lambda document: [*before, *document, *vocabulary.closing]
     parts = _PLACEHOLDER.split(template)
-    fixed = {part: tokenizer.encode(part, "model", special=True) for part in parts[::2]}
+    fixed = dict(zip(parts[::2], tokenizer.encode(parts[::2], "model", special=True), strict=True))
 
     def fill(document: list[int]) -> list[int]:
         tokens = fixed | {"{query}": query, "{document}": document}

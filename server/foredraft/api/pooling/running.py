@@ -13,15 +13,17 @@ from starlette.responses import Response
 
 from foredraft.api import generating
 from foredraft.api.call import Call
+from foredraft.api.raw_prompts import MOST_CHARACTERS_A_TOKEN, RawPrompt, RawTokenizer
 from foredraft.api.services import Services
 from foredraft.contracts.errors import (
+    ContextOverflowError,
     InvalidRequestError,
     ModelFailedError,
     RequestCancelledError,
     UnknownModelError,
 )
 from foredraft.contracts.events import Failed
-from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors, pooling_context
+from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors
 from foredraft.contracts.recipe import ANY_MODEL, Recipe
 from foredraft.workers.activity import RequestSummary
 from foredraft.workers.generation import Inbox
@@ -89,19 +91,33 @@ def _first_for(services: Services, recipes: Sequence[Recipe], task: Task) -> str
     return None
 
 
-def context_of(model: OpenModel) -> int:
-    return pooling_context(model.recipe.recipe_options.ctx_size, model.vocabulary.trained_context)
+def encode_inputs(
+    tokenizer: RawTokenizer, raws: Sequence[RawPrompt], param: str, truncate: bool
+) -> list[list[int]]:
+    """With `truncate`, the caller cuts the tokens, and text that cannot count is never read."""
+    if truncate:
+        end = MOST_CHARACTERS_A_TOKEN * tokenizer.context_size
+        raws = [raw[:end] if isinstance(raw, str) else raw for raw in raws]
+    try:
+        return tokenizer.encode(raws, param, fit=not truncate)
+    except ContextOverflowError as error:
+        raise _too_large(f"about {error.prompt_tokens}", error.context_size, param) from None
 
 
-def check_length(tokens: Sequence[int], model: OpenModel, param: str) -> None:
+def check_length(tokens: Sequence[int], context_size: int, param: str) -> None:
     if not tokens:
         raise InvalidRequestError(f"'{param}' is empty.", param)
-    if len(tokens) > (limit := context_of(model)):
-        raise InvalidRequestError(
-            f"'{param}' is too large: it has {len(tokens)} tokens, and '{model.name}' reads "
-            f'{limit}. Split it, or send "truncate": true.',
-            param,
-        )
+    if len(tokens) > context_size:
+        raise _too_large(str(len(tokens)), context_size, param)
+
+
+def _too_large(count: str, context_size: int, param: str) -> InvalidRequestError:
+    advice = "Shorten it." if param == "query" else 'Split it, or send "truncate": true.'
+    return InvalidRequestError(
+        f"'{param}' is too large: it has {count} tokens, and the model reads {context_size}. "
+        + advice,
+        param,
+    )
 
 
 async def run_inputs(
