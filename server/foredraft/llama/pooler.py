@@ -42,7 +42,7 @@ class LlamaPooler:
         self.model = model
         self.pooling = pooling
         self.limits = limits
-        self._native = context
+        self.native = context
         self._memory = llama_cpp.llama_get_memory(context)
         self._width = 1 if pooling == "rank" else model.hidden_width
         rows = limits.batch_size
@@ -73,9 +73,9 @@ class LlamaPooler:
             llama_cpp.llama_memory_clear(self._memory, False)
         # An encoder has no KV cache.
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        if status := run(self._native, self._batch):
+        if status := run(self.native, self._batch):
             raise ModelFailedError(f"llama.cpp failed to embed ({status}): {library.take_errors()}")
         if self.pooling == "none":
-            return library.floats(llama_cpp.llama_get_embeddings(self._native), rows, self._width)
-        pooled = [llama_cpp.llama_get_embeddings_seq(self._native, each.slot) for each in entries]
+            return library.floats(llama_cpp.llama_get_embeddings(self.native), rows, self._width)
+        pooled = [llama_cpp.llama_get_embeddings_seq(self.native, each.slot) for each in entries]
         return np.concatenate([library.floats(vector, 1, self._width) for vector in pooled])

@@ -1,8 +1,11 @@
 """From the recipe of an embedding or reranking model to a running engine."""
 
+from dataclasses import replace
+
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import EngineInfo, ModelSpec
+from foredraft.contracts.placement import Placement
 from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, pooling_context
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.llama import kernels
@@ -10,6 +13,8 @@ from foredraft.llama.devices import Device, choose_devices, list_devices
 from foredraft.llama.kernels import KernelStatus
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pooler import LlamaPooler
+from foredraft.loading.budget import reclaimed
+from foredraft.loading.report import describe_unfitted
 from foredraft.loading.tuning import thread_counts
 from foredraft.pooling.engine import PoolingEngine
 
@@ -25,11 +30,21 @@ _PLACEMENT_OPTIONS = ("cpu_moe_layers", "tensor_overrides", "tensor_split", "spl
 
 
 def load_pooling_engine(spec: ModelSpec) -> PoolingEngine:
+    return _load(spec, list_devices(spec.recipe.recipe_options.rpc_servers), dry_run=False)
+
+
+def plan(spec: ModelSpec, reclaim: Placement | None = None) -> Placement | None:
+    present = list_devices(spec.recipe.recipe_options.rpc_servers)
+    present = reclaimed(present, reclaim) if reclaim else present
+    return _load(spec, present, dry_run=True).info.placement
+
+
+def _load(spec: ModelSpec, present: list[Device], *, dry_run: bool) -> PoolingEngine:
     options = spec.recipe.recipe_options
-    devices, notes = _devices(spec)
+    devices, notes = _devices(spec, present)
     status = _choose_kernels(options, devices)
     gpu_layers = -1 if options.gpu_layers is None else options.gpu_layers
-    model = LlamaModel(spec.main_path, devices, gpu_layers, options=options)
+    model = LlamaModel(spec.main_path, devices, gpu_layers, options=options, dry_run=dry_run)
     for adapter in spec.lora:
         model.add_adapter(adapter)
     packed_tokens = options.batch_size or (_PACKED_TOKENS_GPU if devices else _PACKED_TOKENS_CPU)
@@ -43,16 +58,18 @@ def load_pooling_engine(spec: ModelSpec) -> PoolingEngine:
     pooler = LlamaPooler(
         model, _pooling(model, options, causal), limits, threads, options.flash_attn
     )
-    all_layers = model.layers + 1
+    placement = replace(
+        describe_unfitted(model, pooler.native, devices, present, gpu_layers, limits.context_size),
+        flash_attn=options.flash_attn is not False,
+        notes=(*notes, *spec.notes),
+    )
     info = EngineInfo(
         context_size=limits.context_size,
         parallel=limits.inputs,
         threads=threads,
         flash_attn=options.flash_attn is not False,
         device=",".join(device.name for device in devices) or "CPU",
-        gpu_layers=(all_layers if gpu_layers < 0 else min(gpu_layers, all_layers))
-        if devices
-        else 0,
+        gpu_layers=placement.gpu_layers,
         kernels=status.name,
         kernels_reason=status.reason,
         batch_invariant=False,
@@ -60,15 +77,16 @@ def load_pooling_engine(spec: ModelSpec) -> PoolingEngine:
         rollback="none",
         drafters=(),
         prefix_cache_bytes=0,
-        degraded=(*notes, *spec.notes),
+        degraded=placement.notes,
+        placement=placement,
+        batch_invariant_reason="it is promised only for models that generate text",
     )
     return PoolingEngine(info, pooler, packed_tokens)
 
 
-def _devices(spec: ModelSpec) -> tuple[list[Device], list[str]]:
+def _devices(spec: ModelSpec, present: list[Device]) -> tuple[list[Device], list[str]]:
     """Unless the recipe decides, the model goes whole into the room that a GPU has left."""
     options = spec.recipe.recipe_options
-    present = list_devices(options.rpc_servers)
     devices = choose_devices(options.device, present, "recipe_options.device")
     if options.gpu_layers == 0:
         return [], []
