@@ -1,22 +1,23 @@
-import httpx
+from benchmarks.soak.client import read_events
+from benchmarks.soak.questions import questions
+from benchmarks.soak.run import Soak
 
-from benchmarks.soak import Soak, read_stream, serving
 
-
-def test_each_request_ends_whole_or_in_a_clear_error(tmp_path, small_model, monkeypatch):
-    monkeypatch.setenv("FOREDRAFT_HOME", str(tmp_path))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with serving(small_model, threads=1) as http:
-        report = Soak(http, requests=80, clients=8, kills=1).run()
+def test_each_request_ends_whole_or_in_a_clear_error(tmp_path):
+    disturbances = ("kill a model", "swap", "restart the server")
+    report = Soak(tmp_path, requests=1500, clients=6).run(disturbances)
 
     assert report.faults == []
-    assert report.restarts == 1
-    assert report.distinct_answers > report.questions / 2
-    assert {"client left", "bad input: clear error"} < report.outcomes.keys()
-    assert sum(outcome.startswith("whole answer") for outcome in report.outcomes) == 8
+    assert report.distinct_texts > 10
+    assert report.outcomes.keys() >= {f"whole: {question.kind}" for question in questions(1)}
+    assert report.outcomes.keys() >= {
+        "client left",
+        "bad input: clear error",
+        "keys apart: cached prompt",
+        "keys apart: stored response",
+    }
 
 
 def test_a_stream_that_just_stops_is_neither_whole_nor_an_error():
-    chunk = 'data: {"choices": [{"delta": {"content": "plum"}, "finish_reason": null}]}\n\n'
-    ending = read_stream(httpx.Response(200, text=chunk))
-    assert (ending.text, ending.whole, ending.error) == ("plum", False, "")
+    ending = read_events(200, [{"choices": [{"delta": {"content": "ba"}, "finish_reason": None}]}])
+    assert (ending.text, ending.whole, ending.error) == ("ba", False, "")
