@@ -1,5 +1,6 @@
 """A client that costs little, and reads a reply of any dialect down to its content."""
 
+import contextlib
 import http.client
 import json
 from collections.abc import Iterator
@@ -47,6 +48,16 @@ class Client:
             return read_events(response.status, [json.loads(content)], streamed=False)
         lines = (line.removeprefix(b"data: ") for line in content.splitlines())
         return read_events(response.status, [json.loads(x) for x in lines if x.startswith(b"{")])
+
+    def status(self, path: str, body: bytes) -> tuple[int, str]:
+        """With an error's message. It does not parse a reply, which may be huge."""
+        # A server that refuses a body by its declared length may not read the rest.
+        with contextlib.suppress(ConnectionError):
+            self.send(path, body, "")
+        response = self._connection.getresponse()
+        content = response.read()
+        failed = response.status != 200
+        return response.status, json.loads(content)["error"]["message"] if failed else ""
 
     def leave(self, lines: int) -> None:
         """Hangs up after so many lines of the reply."""

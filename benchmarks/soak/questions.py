@@ -27,13 +27,13 @@ _GRAMMAR = 'root ::= (" ba" | " be" | " ko")+'
 _SCHEMA = {"type": "array", "items": {"enum": ["ba", "be"]}, "maxItems": 3}
 
 
-def write_models(home: Path) -> None:
+def write_models(home: Path, context: int = CONTEXT) -> None:
     def with_infill(writer: GGUFWriter, size: int) -> None:
         write_vocabulary(writer, size)
         for offset, part in enumerate(("pre", "suf", "mid"), 1):
             writer.add_uint32(f"tokenizer.ggml.fim_{part}_token_id", SIZE - offset)
 
-    recipes, options = home / "recipes", {"ctx_size": CONTEXT, "batch_invariant": True}
+    recipes, options = home / "recipes", {"ctx_size": context, "batch_invariant": True}
     with mock.patch.object(tiny_models, "write_vocabulary", with_infill):
         files = {name: str(tiny_models.write_tiny_model(home, name)) for name in CHAT_MODELS}
     projector = {"mmproj": str(write_tiny_projector(home / "projector.gguf"))}

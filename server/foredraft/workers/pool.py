@@ -19,6 +19,7 @@ from foredraft.workers.opening import OpenModel, open_model
 from foredraft.workers.process import ModelProcess
 from foredraft.workers.room import Room
 from foredraft.workers.settings import PoolSettings
+from foredraft.workers.starting import Describe, Starter
 from foredraft.workers.status import ModelStatus
 from foredraft.workers.supervisor import Supervisor
 
@@ -29,13 +30,18 @@ class ModelPool:
     """`served` holds the recipes named at startup; the first is what `default` means."""
 
     def __init__(
-        self, catalog: Catalog, settings: PoolSettings, served: Sequence[Recipe] = ()
+        self,
+        catalog: Catalog,
+        settings: PoolSettings,
+        served: Sequence[Recipe] = (),
+        describe: Describe | None = None,
     ) -> None:
         self.activity = Activity()
         self.served = {recipe.model_name: recipe for recipe in served}
         self.max_loaded_models = max(settings.max_loaded_models, len(self.served))
         self._catalog = catalog
         self._settings = settings
+        self._describe = describe
         self._supervisors: dict[str, Supervisor] = {}
         self._room = Room(self._supervisors.values(), self.max_loaded_models, settings)
         # The saved recipe at the time of a load, and the one that was loaded in its place. That
@@ -236,7 +242,8 @@ class ModelPool:
             raise OverloadedError("The server is shutting down.")
         if name not in self._supervisors:
             totals = self.activity.totals_of(name)
+            starter = Starter(self._settings, totals, self._refresh, self._describe)
             self._supervisors[name] = Supervisor(
-                name, self._settings, totals, self._room.make, self._refresh
+                name, self._settings, totals, self._room.make, starter
             )
         return self._supervisors[name]

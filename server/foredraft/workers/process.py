@@ -1,9 +1,10 @@
 """The server's end of one model process, from its start to its exit."""
 
 import asyncio
+import dataclasses
 import logging
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Awaitable, Callable
+from typing import Protocol, cast
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
 from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
@@ -33,6 +34,16 @@ _log = logging.getLogger("foredraft.model")
 _LAST_STEP_SECONDS = 12.0
 
 
+class ChatSupport(Protocol):
+    """What the chat template allows. An engine sees only tokens, and cannot know."""
+
+    @property
+    def tool_format(self) -> str | None: ...
+
+    @property
+    def degraded(self) -> tuple[str, ...]: ...
+
+
 class ModelProcess(asyncio.Protocol):
     """`on_exit` is called when a process that had loaded ends without being stopped.
 
@@ -47,27 +58,35 @@ class ModelProcess(asyncio.Protocol):
         on_exit: Callable[[str, list[Generation]], None],
     ) -> None:
         self.spec = spec
-        self.info: EngineInfo | None = None
         self.load = EngineLoad()
         self.generations: dict[str, Generation] = {}
         self._name = spec.recipe.model_name
         self._settings = settings
         self._totals = totals
         self._on_exit = on_exit
+        self._info: EngineInfo | None = None
+        self._support: ChatSupport | None = None
         self._reader = FrameReader()
         self._loaded_or_gone = asyncio.Event()
         self._disconnected = asyncio.Event()
         self._idle = asyncio.Event()
         self._idle.set()
         self._reads = 0
-        self._stopped = False
+        self._started = self._stopped = False
         self._cause: ForedraftError | None = None
 
     @property
     def pid(self) -> int:
         return self._child.pid
 
-    async def start(self) -> None:
+    @property
+    def info(self) -> EngineInfo | None:
+        if self._info is None or (support := self._support) is None:
+            return self._info
+        degraded = (*self._info.degraded, *support.degraded)
+        return dataclasses.replace(self._info, tool_format=support.tool_format, degraded=degraded)
+
+    async def start(self, support: Awaitable[ChatSupport] | None = None) -> None:
         """Returns once the model has loaded. If it raises, the process is gone."""
         settings, self._child = self._settings, Child(self._name)
         self._watcher = asyncio.create_task(self._watch())
@@ -77,6 +96,8 @@ class ModelProcess(asyncio.Protocol):
             factory = settings.factory_for(self.spec.recipe)
             self._send(Start(self.spec, factory, _log.getEffectiveLevel()))
             in_time = await wait_patiently(self._loaded_or_gone, settings.load_seconds)
+            if support is not None and in_time and self._cause is None:
+                self._support = await support
         except BaseException:
             await self.stop()
             raise
@@ -85,6 +106,7 @@ class ModelProcess(asyncio.Protocol):
             await self.stop(ModelLoadError(f"Model '{self._name}' did not load within {limit}."))
         if self._cause is not None:
             raise ModelLoadError(str(self._cause))
+        self._started = True
 
     def submit(self, generation: Generation) -> None:
         self._idle.clear()
@@ -140,7 +162,7 @@ class ModelProcess(asyncio.Protocol):
                 for item in report:
                     self._receive(item)
             elif isinstance(report, Ready):
-                self.info, self.load = report.info, report.load
+                self._info, self.load = report.info, report.load
                 self._loaded_or_gone.set()
             elif isinstance(report, Fatal):
                 self._kill(report.error)
@@ -195,7 +217,7 @@ class ModelProcess(asyncio.Protocol):
             f"The process of model '{self._name}' {ending}"
         )
         lost, self.generations = list(self.generations.values()), {}
-        if self.info is not None and not self._stopped:
+        if self._started and not self._stopped:
             unread = [generation for generation in lost if generation.may_retry]
             lost = [generation for generation in lost if not generation.may_retry]
             self._on_exit(str(self._cause), unread)

@@ -37,7 +37,7 @@ class Room:
         async with self._queues[model.task]:
             while len(self._holders(model.task)) >= self._limit:
                 if not checked:
-                    await newcomer.check(model)
+                    await newcomer.starter.check(model)
                     checked = True
                 elif (leaver := await self._next_to_leave(model.task)) and leaver.model:
                     undo = partial(leaver.bring_back, leaver.model)

@@ -51,9 +51,10 @@ def announce(status: ModelStatus, seconds: float) -> None:
     assert status.info is not None
     info = status.info
     _log.info(
-        "Loaded %s in %.1f s: context %d, device %s, threads %d, kernels %s, drafters %s",
+        "Loaded %s in %.1f s: context %d, device %s, threads %d, kernels %s, drafters %s%s",
         status.name, seconds, info.context_size, info.device, info.threads, info.kernels,
         "+".join(info.drafters) or "none",
+        f", tool format {info.tool_format}" if info.tool_format else "",
     )  # fmt: skip
     for sentence in info.degraded:
         _log.warning("%s: %s", status.name, sentence)

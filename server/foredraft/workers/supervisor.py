@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from foredraft.contracts.errors import (
     ForedraftError,
     ModelFailedError,
-    ModelLoadError,
     OverloadedError,
 )
 from foredraft.contracts.model import EngineLoad
@@ -17,10 +16,10 @@ from foredraft.contracts.recipe import Task
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
 from foredraft.workers.opening import OpenModel
-from foredraft.workers.preflight import check_before_loading
 from foredraft.workers.process import ModelProcess
 from foredraft.workers.reloading import needs_reload
 from foredraft.workers.settings import PoolSettings
+from foredraft.workers.starting import Starter
 from foredraft.workers.status import ModelState, ModelStatus, announce
 from foredraft.workers.waiting import Waiting
 
@@ -38,7 +37,7 @@ class Supervisor:
         settings: PoolSettings,
         totals: ModelTotals,
         make_room: Callable[["Supervisor", OpenModel], Awaitable[Undo]],
-        refresh: Callable[[OpenModel], Awaitable[OpenModel]],
+        starter: Starter,
     ) -> None:
         self.name = name
         self.state: ModelState = "unloaded"
@@ -50,10 +49,10 @@ class Supervisor:
         self.last_used = time.time()
         # On the monotonic clock: until then it is not unloaded for another while it is busy.
         self.turn_ends = float("inf")
+        self.starter = starter
         self._settings = settings
         self._totals = totals
         self._make_room = make_room
-        self._refresh = refresh
         self._process: ModelProcess | None = None
         self._waiting = Waiting()
         self._holding = self._closed = False
@@ -64,8 +63,6 @@ class Supervisor:
         self._ready_at = 0.0
         self._backoff = settings.first_backoff_seconds
         self._failed_at: float | None = None
-        # The files and recipe whose load failed after another model had made way, and why.
-        self._wasted_eviction: tuple[object, str] = (None, "")
 
     @property
     def requests(self) -> int:
@@ -121,22 +118,13 @@ class Supervisor:
         if self.model and (seconds := self.model.recipe.recipe_options.idle_unload_seconds):
             self._idle_timer = asyncio.get_running_loop().call_later(seconds, self._unload_if_idle)
 
-    async def check(self, model: OpenModel) -> None:
-        """Raises if loading the model is sure to fail, or has just failed as it is."""
-        attempt, reason = self._wasted_eviction
-        since = time.time() - (self._failed_at or 0)
-        if attempt == (model.files, model.given) and since < self._settings.longest_backoff_seconds:
-            raise _FailedAgainError(reason)
-        factory = self._settings.factory_for(model.recipe)
-        await asyncio.to_thread(check_before_loading, model.spec, factory)
-
     async def replace(self, model: OpenModel) -> None:
         """The old process ends first: beside it, the new one would be fitted to less memory."""
         if self._adopt(model):
             return
         if self.state == "ready":
             try:
-                await self.check(model)
+                await self.starter.check(model)
             except ForedraftError:
                 self._totals.load_failures += 1
                 raise
@@ -182,8 +170,7 @@ class Supervisor:
 
     def give_up(self, error: ForedraftError) -> None:
         self.state, self.reason, self.model, self.place = "failed", str(error), None, None
-        if not isinstance(error, _FailedAgainError):
-            self._failed_at = time.time()
+        self._failed_at = time.time()
         self._waiting.fail(error)
         undo, self._undo_eviction = self._undo_eviction, None
         if undo is not None:
@@ -250,13 +237,13 @@ class Supervisor:
                 self.reason = None
             _log.info("Loading %s", self.name)
             began = time.monotonic()
-            process = await self._start(model)
+            self.model, process = await self.starter.start(model, self._restart_soon)
         except ForedraftError as error:
             _log.error("Cannot load %s: %s", self.name, error)
             self._totals.load_failures += 1
             self.turn_ends = 0.0
             if self._undo_eviction is not None:
-                self._wasted_eviction = (model.files, model.given), str(error)
+                self.starter.note_wasted_eviction(model, error)
             return error
         self._process, self.state, self.reason, self._undo_eviction = process, "ready", None, None
         self._ready_at = time.monotonic()
@@ -265,17 +252,6 @@ class Supervisor:
         self.touch()
         self._waiting.release(self._hand_over)
         return None
-
-    async def _start(self, model: OpenModel) -> ModelProcess:
-        """The process has the very files whose tokenizer `self.model` has."""
-        for _ in range(3):
-            model = self.model = await self._refresh(model)
-            process = ModelProcess(model.spec, self._settings, self._totals, self._restart_soon)
-            await process.start()
-            if not model.changed_on_disk:
-                return process
-            await process.stop()
-        raise ModelLoadError(f"The files of model '{self.name}' keep changing while it loads.")
 
     def _restart_soon(self, cause: str, unread: list[Generation]) -> None:
         _log.error("%s", cause)
@@ -332,7 +308,3 @@ class Supervisor:
         for task in tasks:
             task.cancel()
         return tasks
-
-
-class _FailedAgainError(ModelLoadError):
-    """The last load's error, given again without a try."""
