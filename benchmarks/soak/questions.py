@@ -116,6 +116,7 @@ def others(chance: random.Random) -> Iterator[Question]:
     for path, fields in {
         "/tokenize": {"content": text},
         "/detokenize": {"tokens": chance.sample(range(32, 127), 5)},
+        "/v1/responses/input_tokens": {"input": text},
         "/apply-template": {"messages": [{"role": "user", "content": text}]},
     }.items():
         yield Question(path, path, {"model": MAIN, **fields}, lambda reply: reply)

@@ -4,7 +4,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.api.asking import CHAT, saying
-from tests.support.server import wait_until
+from tests.support.server import PUPPET_ENGINE, serve_model, wait_until, write_recipe
+from tests.support.tiny_models import write_tiny_model
 
 REFERENCE = Path(__file__).parents[2] / "docs" / "metrics.md"
 
@@ -45,3 +46,27 @@ def test_tokens_are_counted_while_a_reply_runs_and_its_process_has_memory(puppet
         wait_until(lambda: puppet_server.metric(name) > before + 3)
         assert puppet_server.metric("foredraft_num_requests_running") == 1
     assert puppet_server.metric("foredraft_model_resident_memory_bytes") > 10e6
+
+
+def test_every_kind_of_failure_is_counted_once(tmp_path):
+    model = write_tiny_model(tmp_path, "llama")
+    write_recipe(tmp_path / "recipes", "broken", model, labels=["refuse"])
+    with serve_model(tmp_path, model, "--max-queue", "1", engine=PUPPET_ENGINE) as server:
+
+        def status(text, **fields):
+            return server.http.post(CHAT, json=saying(text, **fields)).status_code
+
+        with server.http.stream("POST", CHAT, json=saying("[slow] [endless]", stream=True)):
+            assert [status("hi") for _ in range(4)] == [503] * 4
+        wait_until(lambda: server.metric("foredraft_request_success_total"))
+        assert status("long " * 1000) == 400
+        assert status("hi", model="broken") == 422
+        assert status("[abort]", stream=True) == 200
+        wait_until(lambda: server.metric("foredraft_request_failures_total") == 7)
+
+        by_code = {"overloaded": 4, "context_length_exceeded": 1, "model_failed": 1}
+        for code, count in (by_code | {"model_load_failed": 1}).items():
+            assert server.metric("foredraft_request_failures_by_code_total", code=code) == count
+        assert server.metric("foredraft_model_load_failures_total", model_name="broken") == 1
+        for code, count in {"200": 2, "503": 4, "400": 1, "422": 1}.items():
+            assert server.metric("foredraft_http_requests_total", route=CHAT, status=code) == count

@@ -67,7 +67,7 @@ def check_a_crash_fails_its_stream_and_the_model_comes_back(server):
     (server.home / "gate").touch()
     assert server.http.post(CHAT, json=saying("hi")).status_code == 200
     assert server.metric("vllm:model_restarts_total") == 1
-    assert server.metric("vllm:request_failures_total") == 1
+    assert server.metric("vllm:request_failures_by_code_total", code="model_failed") == 1
     assert server.metric("vllm:request_success_total", finished_reason="stop") == 2
 
 

@@ -21,9 +21,8 @@ from foredraft.api.settings import ServerSettings
 from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.contracts.errors import ForedraftError, RequestCancelledError, SettingsError
+from foredraft.contracts.errors import RequestCancelledError, SettingsError
 from foredraft.platform import event_loop
-from foredraft.workers.opening import OpenModel
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
 
@@ -55,9 +54,10 @@ def run_server(
             _log.warning("%s: %s", entry.path or entry.id, warning)
     for broken in catalog.faults():
         _log.warning("Skipping a recipe: %s", broken.message)
-    pool = ModelPool(catalog, settings.pool(engine_factory), [entry.recipe for entry in entries])
-    services = Services(settings, catalog, pool, Tokenizing(settings.max_queue))
-    with _listen(settings) as listener:
+    tokenizing, served = Tokenizing(settings.max_queue), [entry.recipe for entry in entries]
+    pool = ModelPool(catalog, settings.pool(engine_factory), served, tokenizing.describe)
+    services = Services(settings, catalog, pool, tokenizing)
+    with _listen(settings) as listener, contextlib.closing(tokenizing):
         event_loop.run(_Run(services, progress).main(listener))
 
 
@@ -139,8 +139,6 @@ class _Run:
             # One at a time, since each load measures this machine and fits what memory is left.
             for name in list(pool.served):
                 await pool.load(name)
-                if (model := await pool.open(name)).task == "generate":
-                    await self._read_template(model)
         except Exception:
             self._stopping.set()
             raise
@@ -149,14 +147,6 @@ class _Run:
         gc.freeze()
         self._services.phase = "serving"
         _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
-
-    async def _read_template(self, model: OpenModel) -> None:
-        """Spares the first chat request the wait, and shows a broken template at once."""
-        tokenizing = self._services.tokenizing
-        try:
-            await tokenizing.run(lambda: tokenizing.prompter(model))
-        except ForedraftError as error:
-            _log.warning("%s can serve /v1/completions only: %s", model.name, error)
 
     def _download(self) -> None:
         with self._progress() as show:

@@ -171,6 +171,8 @@ class ModelProcess(asyncio.Protocol):
         if isinstance(item, tuple):
             if generation := self.generations.get(item[0]):
                 generation.deliver(unpack(item))
+        elif isinstance(item, EngineInfo):
+            self._info = item
         elif isinstance(item, EngineLoad):
             self._totals.steps += item.steps - self.load.steps
             self._totals.outside_seconds += item.outside_seconds - self.load.outside_seconds
