@@ -1,17 +1,31 @@
+from functools import cache
+
 import gguf
 import numpy as np
 
 from foredraft.llama.kernels.graph import encode
+
+# The test files that run graphs alone, and so can run on other builds of the kernels.
+GRAPH_TESTS = ("matmul", "attention", "rowwise", "recurrent", "fusion")
 
 
 def noise(*shape, seed=0):
     return np.random.default_rng((seed, *shape)).standard_normal(shape, np.float32)
 
 
-def quantized(kind, *shape):
+@cache
+def _blocks(kind):
+    """Some encoders are slow, so matrices are drawn from a few hundred blocks."""
+    return encode(noise(300, gguf.GGML_QUANT_SIZES[kind][0]) + np.float32(0.3), kind)
+
+
+def quantized(kind, *shape, seed=0):
     """Random weights as ggml stores them, and their values as the gguf package reads them."""
-    encoded = encode(noise(*shape) + np.float32(0.3), kind)
-    return encoded, gguf.dequantize(encoded, gguf.GGMLQuantizationType(kind)).astype(np.float64)
+    kind = gguf.GGMLQuantizationType(kind)
+    blocks = (*shape[:-1], shape[-1] // gguf.GGML_QUANT_SIZES[kind][0])
+    chosen = np.random.default_rng((seed, *shape)).integers(300, size=blocks)
+    encoded = _blocks(kind)[chosen].reshape(*shape[:-1], -1)
+    return encoded, gguf.dequantize(encoded, kind).astype(np.float64)
 
 
 def assert_same_bits(result, expected):

@@ -1,4 +1,6 @@
 import os
+import platform
+import shlex
 import shutil
 from pathlib import Path
 
@@ -7,6 +9,12 @@ import pytest
 from foredraft.llama.kernels import build
 from foredraft.llama.kernels.native import VARIANTS, Library
 from foredraft.llama.library import initialize
+from tests.llama.kernels.emulation import EMULATOR_VARIABLE, VARIANTS_VARIABLE, EmulatedLibrary
+
+OF_THIS_MACHINE = [
+    name for name in VARIANTS if ("neon" in name) == (platform.machine() in ("aarch64", "arm64"))
+]
+TESTED = os.environ.get(VARIANTS_VARIABLE, "").split() or OF_THIS_MACHINE
 
 
 @pytest.fixture(scope="session")
@@ -20,10 +28,17 @@ def library_path():
 def library(library_path, tmp_path_factory):
     """A copy, whose settings do not reach the models that other tests load in this process."""
     initialize()
-    return Library(Path(shutil.copy(library_path, tmp_path_factory.mktemp("kernels"))))
+    copy = Path(shutil.copy(library_path, tmp_path_factory.mktemp("kernels")))
+    if not (emulator := os.environ.get(EMULATOR_VARIABLE)):
+        yield Library(copy)
+        return
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        emulated = EmulatedLibrary(copy, shlex.split(emulator), TESTED, monkeypatch)
+        yield emulated
+        emulated.close()
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=TESTED)
 def variant(request, library):
     if request.param not in library.variants():
         pytest.skip(f"this CPU cannot run {request.param}")

@@ -92,8 +92,8 @@ def test_another_ggml_is_refused(installs, monkeypatch):
 
 
 def test_another_processor_leaves_stock(installs, monkeypatch):
-    monkeypatch.setattr("platform.machine", lambda: "aarch64")
-    assert_stock(installs, "this machine is aarch64")
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
+    assert_stock(installs, "this machine is riscv64")
 
 
 def test_a_misspelt_variant_is_named(installs, monkeypatch):

@@ -53,6 +53,13 @@ def reference(problem):
     return np.einsum("rhc,chd->rhd", weights / total, values)
 
 
+def assert_close(result, expected, problem):
+    """Values are rounded to 12 bits of each one's largest element."""
+    largest = np.abs(problem.values).max().astype(np.float64)
+    np.testing.assert_allclose(result.ravel(), expected.ravel(), rtol=0, atol=largest / 2000)
+    assert np.linalg.norm(result.ravel() - expected.ravel()) <= 1e-3 * np.linalg.norm(expected)
+
+
 def as_mask(visible):
     return np.where(visible, 0, -np.inf).astype(np.float16)
 
@@ -84,6 +91,9 @@ PROBLEMS = {
     "heads of 80": causal(7, 33, size=80),
     "narrower values": causal(2, 50, size=192, value_size=128),
     "a sliding window": causal(40, 100, window=9),
+    "latent attention": replace(
+        causal(2, 150, kv_heads=1, size=576, value_size=512), queries=noise(2, 16, 576) / 4
+    ),
     "a softcap": replace(causal(6, 45, size=128), softcap=2.5),
     "sinks": replace(causal(6, 45), sinks=np.float32([-3, 0, 4, 20])),
 }
@@ -92,7 +102,7 @@ each_problem = pytest.mark.parametrize("problem", PROBLEMS.values(), ids=PROBLEM
 
 @each_problem
 def test_attention_matches_the_reference(library, device, problem):
-    np.testing.assert_allclose(attend(device, problem), reference(problem), atol=1e-5)
+    assert_close(attend(device, problem), reference(problem), problem)
     assert library.is_batch_invariant()
 
 
@@ -101,7 +111,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_cell_order(device, problem):
     whole = attend(device, problem)
     random = np.random.default_rng(0)
     rows, cells = problem.visible.shape
-    for count, threads in [(1, 1), (1, 3), (2, 1), (9, 2), (rows, 1)]:
+    for count, threads in [(1, 1), (1, 3), (2, 1), (9, 2), (1, 16), (5, 7), (rows, 1)]:
         chosen = random.permutation(rows)[:count]
         part = problem.with_rows(chosen).with_cells(random.permutation(cells))
         assert_same_bits(attend(device, part, threads), whole[chosen])
@@ -116,9 +126,27 @@ def test_order_does_not_matter_when_huge_values_cancel(device):
         problem, queries=0 * problem.queries, values=np.concatenate([halves, -halves])
     )
     whole = attend(device, problem)
-    np.testing.assert_allclose(whole, reference(problem), rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(whole, reference(problem), atol=0.5)
     for _ in range(3):
         assert_same_bits(attend(device, problem.with_cells(random.permutation(600))), whole)
+
+
+@pytest.mark.parametrize("size", [1e-2, 1, 1e3])
+@pytest.mark.parametrize("reference_size", [0, 1, 4])
+def test_a_faint_tail_beside_a_sink_keeps_its_share(device, size, reference_size):
+    """Trained models give most of the weight to one cell of tiny values, and spread the rest."""
+    problem = causal(1, 20000, heads=1, kv_heads=1, size=32)
+    query = problem.queries[0, 0] * np.float32(0.7)
+    along = query / (query @ query) / SCALE
+    problem.keys[0, 0], problem.keys[1, 0] = 13 * along, -9 * along
+    values = (problem.values + 1) * size
+    values[0] /= 50
+    values[1] *= reference_size
+    problem = replace(problem, queries=query[None, None], values=values)
+    result, expected = attend(device, problem), reference(problem)
+    assert np.linalg.norm(result - expected) < 2e-3 * np.linalg.norm(expected)
+    shuffled = problem.with_cells(np.random.default_rng(0).permutation(20000))
+    assert_same_bits(attend(device, shuffled, threads=4), result)
 
 
 def test_cells_that_no_row_sees_are_never_used(device):
@@ -167,15 +195,17 @@ def test_each_stream_reads_its_own_cache(device):
     assert_same_bits(result, np.stack([attend(device, stream) for stream in streams]))
 
 
-def test_a_quantized_cache_is_taken_for_invariance(library, device):
-    encoded, cache = quantized(Type.Q8_0, 21, 2, 64)
-    problem = replace(causal(3, 21), keys=cache, values=cache)
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.BF16], ids=lambda kind: kind.name)
+def test_other_types_of_cache_are_invariant_by_default(library, variant, kind):
+    device = library.configure(variant, invariant=False)
+    encoded, cache = quantized(kind, 91, 2, 64)
+    problem = replace(causal(3, 91), keys=cache, values=cache)
     with Graph(device) as graph:
-        stored = graph.weights(encoded, Type.Q8_0, repack=False)
+        stored = graph.weights(encoded, kind, repack=False)
         inputs = by_head(graph, graph.input(problem.queries), stored, stored)
         mask = graph.input(as_mask(problem.visible))
         result = graph.evaluate(graph.apply("flash_attn_ext", *inputs, mask, SCALE, 0.0, 0.0))
-    np.testing.assert_allclose(result, reference(problem).ravel(), atol=1e-5)
+    assert_close(result, reference(problem), problem)
     assert library.is_batch_invariant()
 
 
@@ -187,3 +217,4 @@ def test_alibi_is_left_to_stock_and_ends_the_promise(library, device):
         result = graph.evaluate(graph.apply("flash_attn_ext", *inputs, mask, SCALE, 8.0, 0.0))
     np.testing.assert_allclose(result, reference(problem).ravel(), atol=0.01)
     assert not library.is_batch_invariant()
+    assert library.take_variance() == "FLASH_ATTN_EXT with ALiBi"

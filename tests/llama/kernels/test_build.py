@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from foredraft.llama.kernels import build
 from foredraft.llama.kernels.native import Library
+from tests.llama.kernels.arrays import GRAPH_TESTS
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -32,7 +34,7 @@ def test_the_wheel_ships_a_library_that_loads(library, tmp_path, monkeypatch):
     # The last -O wins, so the wrapper can make this build a quick one.
     monkeypatch.setenv("CC", """sh -c 'exec cc "$@" -Os' cc""")
     wheel = build_wheel(tmp_path)
-    assert wheel.name.endswith("_x86_64.whl")
+    assert wheel.name.endswith(f"_{platform.machine()}.whl")
     with zipfile.ZipFile(wheel) as archive:
         shipped = archive.extract(f"{PACKAGE}/{build.LIBRARY.name}", tmp_path / "installed")
     assert Library(Path(shipped)).variants() == library.variants()
@@ -74,7 +76,7 @@ def test_the_kernels_pass_their_tests_under_sanitizers(library_path, tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "OMP_WAIT_POLICY": "passive",
     }
-    files = [HERE / f"test_{name}.py" for name in ("matmul", "attention", "rowwise")]
+    files = [HERE / f"test_{name}.py" for name in GRAPH_TESTS]
     command = [sys.executable, "-m", "pytest", "-qsx", "-p", "no:cacheprovider", *files]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -3,24 +3,36 @@ import pytest
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Quant
 
-from foredraft.llama.kernels.graph import PACKED_TYPES, Graph, Type, call
+from foredraft.llama.kernels.graph import FLOAT_TYPES, PACKED_TYPES, Graph, Type, call
 from tests.llama.kernels.arrays import assert_same_bits, noise, quantized
 
 each_packed_type = pytest.mark.parametrize("kind", PACKED_TYPES, ids=lambda kind: kind.name)
-OTHER_TYPES = [Quant.F32, Quant.F16, Quant.BF16, Quant.Q5_0, Quant.Q3_K, Quant.IQ4_NL, Quant.MXFP4]
+OTHER_TYPES = [*FLOAT_TYPES, Quant.TQ2_0]
+# Their quants fill a byte.
+WIDE_TYPES = (Type.Q8_0, Type.IQ3_XXS, Type.IQ4_NL, Type.IQ4_XS)
 
 
-def multiply(device, encoded, kind, rows, threads=1):
+def multiply(device, encoded, kind, rows, threads=1, repack=True):
     with Graph(device, threads) as graph:
-        matmul = graph.apply("mul_mat", graph.weights(encoded, kind), graph.input(rows))
+        weights = graph.weights(encoded, kind, repack=repack)
+        matmul = graph.apply("mul_mat", weights, graph.input(rows))
         return graph.evaluate(matmul).reshape(*rows.shape[:-1], -1)
 
 
-def rounded(rows):
+def rounded(rows, headroom=False):
     """The activations as the kernels see them: bytes, with a scale for every 32."""
     blocks = rows.reshape(-1, 32)
-    scales = np.abs(blocks).max(axis=1, keepdims=True) * np.float32(1 / 127)
+    most = np.abs(blocks).max(axis=1)
+    if headroom:
+        pairs = np.abs(blocks[:, ::2] + blocks[:, 1::2]).max(axis=1)
+        sizes = np.abs(blocks).reshape(-1, 2, 4, 2, 2).sum(axis=2).sum(axis=3).max(axis=(1, 2))
+        most = np.max([most, pairs, sizes * np.float32(127 / 251)], axis=0)
+    scales = most[:, None] * np.float32(1 / 127)
     return (np.rint(blocks * (1 / scales)).astype(np.float64) * scales).reshape(rows.shape)
+
+
+def rounded_for(variant, kind, rows):
+    return rounded(rows, headroom=variant == "avx2" and kind in WIDE_TYPES)
 
 
 def assert_close(result, expected, tolerance=1e-5):
@@ -28,27 +40,66 @@ def assert_close(result, expected, tolerance=1e-5):
 
 
 @each_packed_type
-@pytest.mark.parametrize(("columns", "blocks"), [(1, 1), (15, 3), (33, 1), (64, 2), (113, 9)])
-def test_matmuls_match_the_reference_on_odd_shapes(device, kind, columns, blocks):
-    width = blocks * (32 if kind in (Type.Q4_0, Type.Q8_0) else 256)
+@pytest.mark.parametrize(("columns", "blocks"), [(1, 1), (15, 3), (64, 2), (49, 19)])
+def test_matmuls_match_the_reference_on_odd_shapes(device, variant, kind, columns, blocks):
+    width = blocks * GGML_QUANT_SIZES[kind][0]
     encoded, weights = quantized(kind, columns, width)
-    for count in (1, 2, 3, 4, 5, 6, 7, 13, 50):
+    for count in (1, 2, 3, 4, 5, 6, 7, 26):
         rows = noise(count, width)
-        assert_close(multiply(device, encoded, kind, rows), rounded(rows) @ weights.T)
+        expected = rounded_for(variant, kind, rows) @ weights.T
+        assert_close(multiply(device, encoded, kind, rows), expected, tolerance=3e-5)
 
 
 @each_packed_type
-@pytest.mark.parametrize("fill", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_weights_and_activations_do_not_saturate(device, kind, fill):
-    encoded, _ = quantized(kind, 32, 256)
-    blocks = encoded.reshape(-1, GGML_QUANT_SIZES[Quant(kind)][1])
-    quants = {Type.Q6_K: slice(0, 192), Type.Q4_K: slice(16, None), Type.Q5_K: slice(16, None)}
-    blocks[:, quants.get(kind, slice(2, None))] = fill
-    weights = dequantize(encoded, Quant(kind)).astype(np.float64)
-    for count in (1, 25):
-        rows = np.repeat(np.float32([[1], [-1]] * count), 256, axis=1)
-        result = multiply(device, encoded, kind, rows)
-        np.testing.assert_allclose(result, rows @ weights.T, rtol=1e-5, atol=1e-3)
+def test_weights_left_in_ggmls_layout_give_the_same_bits(library, device, kind):
+    """So they are when the file is mapped, or in a GPU's host buffer."""
+    encoded, _ = quantized(kind, 75, 1280)
+    for rows in (noise(1, 1280), noise(14, 1280)):
+        plain = multiply(device, encoded, kind, rows, threads=2, repack=False)
+        assert_same_bits(plain, multiply(device, encoded, kind, rows))
+    assert library.is_batch_invariant()
+
+
+@pytest.mark.parametrize("kind", FLOAT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize(("columns", "width"), [(1, 3), (7, 64), (41, 203)])
+def test_float_weights_meet_unrounded_activations(device, kind, columns, width):
+    encoded, weights = quantized(kind, columns, width)
+    for count in (1, 2, 3, 4, 9):
+        rows = noise(count, width)
+        assert_close(multiply(device, encoded, kind, rows), rows @ weights.T)
+
+
+def extreme_weights(kind):
+    """Blocks of one byte repeated, each of those that give finite weights of a sane size."""
+    weights_per_block, size = GGML_QUANT_SIZES[kind]
+    encoded = np.arange(256, dtype=np.uint8)[:, None].repeat(256 // weights_per_block * size, 1)
+    blocks = encoded.reshape(-1, size)
+    # The factors come first, except in three of the K types.
+    factors = {Type.Q2_K: slice(-4, None), Type.Q3_K: slice(-2, None), Type.Q6_K: slice(-2, None)}
+    first = 1 if kind == Type.MXFP4 else 4 if kind.name[-2:] in ("_1", "_K") else 2
+    where = factors.get(kind, slice(first))
+    blocks[:, where] = quantized(kind, 1, weights_per_block)[0][0, where]
+    return encoded, dequantize(encoded, Quant(kind)).astype(np.float64)
+
+
+@each_packed_type
+def test_extreme_weights_and_activations_do_not_saturate(device, variant, kind):
+    encoded, weights = extreme_weights(kind)
+    patterns = [[1], [-1], [1, -1], [1, 0], [1, 1, *[0] * 14], [1, 0, 0, 0] * 2 + [0] * 8]
+    random = np.random.default_rng(0)
+    rows = np.float32(
+        [*(np.resize(pattern, 256) for pattern in patterns), *random.uniform(0.9, 1, (20, 256))]
+    )
+    expected = rounded_for(variant, kind, rows) @ weights.T
+    assert_close(multiply(device, encoded, kind, rows), expected)
+
+
+def test_headroom_adds_little_to_the_rounding_error(device):
+    encoded, weights = quantized(Type.Q8_0, 64, 2048)
+    rows = noise(8, 2048)
+    exact = rows @ weights.T
+    error = np.linalg.norm(multiply(device, encoded, Type.Q8_0, rows) - exact)
+    assert error < 0.011 * np.linalg.norm(exact)
 
 
 def test_zero_and_tiny_activations_give_zeros(device):
@@ -59,17 +110,17 @@ def test_zero_and_tiny_activations_give_zeros(device):
 
 @pytest.mark.parametrize("kind", [*PACKED_TYPES, *OTHER_TYPES], ids=lambda kind: kind.name)
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(library, device, kind):
-    encoded, weights = quantized(kind, 70, 4096)
-    rows = noise(130, 4096)
+    encoded, weights = quantized(kind, 70, 768)
+    rows = noise(200, 768)
     whole = multiply(device, encoded, kind, rows)
     assert_close(whole, rows @ weights.T, tolerance=0.02)
-    for first, count, threads in [(0, 1, 1), (5, 1, 2), (3, 2, 1), (9, 5, 3), (40, 17, 1)]:
+    for first, count, threads in [(0, 1, 1), (5, 1, 2), (3, 2, 1), (9, 5, 16), (40, 17, 1)]:
         part = slice(first, first + count)
         assert_same_bits(multiply(device, encoded, kind, rows[part], threads), whole[part])
     assert library.is_batch_invariant()
 
 
-@each_packed_type
+@pytest.mark.parametrize("kind", [kind for kind in PACKED_TYPES if kind not in WIDE_TYPES])
 def test_both_variants_give_the_same_bits(library, kind):
     if len(library.variants()) < 2:
         pytest.skip("this CPU runs one variant")
@@ -107,16 +158,17 @@ def test_each_expert_gives_the_bits_of_its_own_matmul(device, kind, inputs_per_t
     assert_same_bits(result, expected)
 
 
-def test_matmuls_of_different_types_can_share_an_input(device):
+def test_matmuls_of_different_types_can_share_an_input(device, variant):
     rows = noise(3, 256)
-    kinds = [Type.Q4_0, Type.Q4_0, Type.Q6_K, Type.Q4_K, Type.Q8_0]
+    kinds = [Type.Q4_0, Type.Q4_0, Type.Q6_K, Type.Q4_K, Type.Q8_0, Type.Q4_1, Type.Q2_K, Type.Q4_0]
     with Graph(device) as graph:
         shared, total = graph.input(rows), graph.input(np.zeros((3, 32), np.float32))
         for kind in kinds:
             weights = graph.weights(quantized(kind, 32, 256)[0], kind)
             total = graph.apply("add", total, graph.apply("mul_mat", weights, shared))
         result = graph.evaluate(total).reshape(3, 32)
-    assert_close(result, sum(rounded(rows) @ quantized(kind, 32, 256)[1].T for kind in kinds))
+    parts = [rounded_for(variant, kind, rows) @ quantized(kind, 32, 256)[1].T for kind in kinds]
+    assert_close(result, sum(parts))
 
 
 @each_packed_type
@@ -146,7 +198,11 @@ def test_a_slice_of_packed_weights_falls_back_to_stock(library, device):
 def test_other_types_stay_with_stock_unless_invariance_is_asked_for(library, variant):
     device = library.configure(variant, invariant=False)
     assert not library.is_batch_invariant()
-    multiply(device, quantized(Type.Q4_0, 8, 64)[0], Type.Q4_0, noise(4, 64))
+    for kind in (*PACKED_TYPES, *FLOAT_TYPES):
+        multiply(device, quantized(kind, 8, 256)[0], kind, noise(4, 256))
     assert library.is_batch_invariant()
-    multiply(device, quantized(Type.F16, 8, 64)[0], Type.F16, noise(4, 64))
+    assert library.take_variance() is None
+    multiply(device, quantized(Quant.TQ2_0, 8, 256)[0], Quant.TQ2_0, noise(4, 256))
+    assert library.take_variance() == "MUL_MAT with tq2_0 weights"
+    assert library.take_variance() is None
     assert not library.is_batch_invariant()

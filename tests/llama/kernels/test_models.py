@@ -35,7 +35,7 @@ def test_a_real_models_logits_do_not_depend_on_the_batch(small_model, variant):
 
 
 def test_no_architectures_logits_depend_on_the_batch(tiny_models, variant):
-    outcome = run_batches(variant, "invariant", *tiny_models)
+    outcome = run_batches(variant, "default", *tiny_models)
     assert outcome == {"kernels": variant, "changed": {}, "promised": True}
 
 

@@ -53,12 +53,13 @@ def activate(*, invariant: bool = False) -> KernelStatus:
 
 
 def prepare_model_params(params: llama_cpp.llama_model_params) -> None:
-    """Apply the load settings that the active kernels need."""
+    """Have the weights repacked as they load. Without this the kernels read ggml's layout."""
     if not _installed:
         return
     params.use_extra_bufts = True
     # A mapped file would stay resident beside the repacked weights.
     locked = (llama_cpp.LLAMA_LOAD_MODE_MLOCK, llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK)
+    _installed.library.lock_weights(params.load_mode in locked)
     if params.load_mode in locked:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_MLOCK
     elif params.load_mode != llama_cpp.LLAMA_LOAD_MODE_DIRECT_IO:
@@ -70,15 +71,20 @@ def is_batch_invariant() -> bool:
     return _installed is not None and _installed.library.is_batch_invariant()
 
 
+def take_variance() -> str | None:
+    """The first row-dependent node left to stock since the last call, as in "MUL_MAT with ..."."""
+    return _installed.library.take_variance() if _installed else None
+
+
 def _qualify(*, needs_speed: bool) -> tuple[Library, str]:
     if reason := build.unsupported_platform():
         raise UnavailableError(reason)
     library = Library(build.LIBRARY)
     forced = os.environ.get(VARIANT_VARIABLE, "").strip().lower()
     if forced and forced not in VARIANTS:
-        raise UnavailableError(f"{VARIANT_VARIABLE} is {forced!r}, not {' or '.join(VARIANTS)}")
+        raise UnavailableError(f"{VARIANT_VARIABLE} is {forced!r}, not one of {VARIANTS}")
     if not library.variants():
-        raise UnavailableError("this CPU lacks AVX2")
+        raise UnavailableError("this CPU lacks AVX2, or NEON's dot product")
     variant = forced or library.variants()[0]
     device = library.configure(variant, invariant=False)
     if fault := trial.find_fault(device):

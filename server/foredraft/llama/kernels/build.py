@@ -1,5 +1,6 @@
 """Compile the kernels. The package's build runs this file alone, so it imports only the stdlib."""
 
+import itertools
 import os
 import platform
 import shlex
@@ -21,6 +22,15 @@ _FLAGS = (
 )
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
+_X86 = (_AVX512, _AVX2)
+_ARM = (("-march=armv8.2-a+dotprod+i8mm",), ("-march=armv8.2-a+dotprod",))
+# For each kind of machine, the flags of each variant.
+VARIANT_FLAGS: dict[str, Sequence[Sequence[str]]] = {
+    "x86_64": _X86,
+    "amd64": _X86,
+    "aarch64": _ARM,
+    "arm64": _ARM,
+}
 
 
 class BuildError(Exception):
@@ -29,8 +39,8 @@ class BuildError(Exception):
 
 def unsupported_platform() -> str | None:
     """Why this kind of machine has no kernels, or None if it has."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        return f"the kernels are for x86-64, and this machine is {platform.machine()}"
+    if platform.machine().lower() not in VARIANT_FLAGS:
+        return f"the kernels are for x86-64 and ARM64, and this machine is {platform.machine()}"
     if os.name != "posix":
         return "the kernels do not support Windows"
     return None
@@ -40,18 +50,30 @@ def build(target: Path = LIBRARY, extra_flags: Sequence[str] = ()) -> None:
     """Compile the library. `target` is replaced in one step, and only on success."""
     if reason := unsupported_platform():
         raise BuildError(reason)
-    units: list[tuple[Path, Sequence[str]]] = [
-        (source, flags) for source in sorted(SOURCES.glob("simd/*.c")) for flags in (_AVX512, _AVX2)
+    units = compilation_units(VARIANT_FLAGS[platform.machine().lower()])
+    with tempfile.TemporaryDirectory() as folder:
+        _link(compile_units(units, Path(folder), extra_flags), target, extra_flags)
+
+
+def compilation_units(variants: Sequence[Sequence[str]]) -> list[tuple[Path, Sequence[str]]]:
+    """Each source with its flags: those in simd/ once for each variant, and the others once."""
+    arithmetic = sorted(SOURCES.glob("simd/**/*.c"))
+    others = sorted(set(SOURCES.rglob("*.c")) - set(arithmetic))
+    return [*itertools.product(arithmetic, variants), *((source, ()) for source in others)]
+
+
+def compile_units(
+    units: Sequence[tuple[Path, Sequence[str]]], folder: Path, extra_flags: Sequence[str]
+) -> list[str]:
+    """Compile into `folder`, and return the object files."""
+    objects = [str(folder / f"{index}.o") for index in range(len(units))]
+    commands = [
+        [*_FLAGS, *flags, *extra_flags, "-c", str(source), "-o", output]
+        for (source, flags), output in zip(units, objects, strict=True)
     ]
-    units += [(source, ()) for source in sorted(SOURCES.glob("*.c"))]
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = [f"{folder}/{index}.o" for index in range(len(units))]
-        commands = [
-            [*_FLAGS, *flags, *extra_flags, "-c", str(source), "-o", output]
-            for (source, flags), output in zip(units, objects, strict=True)
-        ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(_run_compiler, commands))
-        _link(objects, target, extra_flags)
+    return objects
 
 
 def _link(objects: Sequence[str], target: Path, extra_flags: Sequence[str]) -> None:

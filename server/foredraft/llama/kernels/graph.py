@@ -8,9 +8,10 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, Self
 
-import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
+
+from foredraft.llama import library
 
 _CONTEXT_BYTES = 1 << 18
 _USAGE_WEIGHTS = 1
@@ -22,15 +23,26 @@ class Type(IntEnum):
     F32 = 0
     F16 = 1
     Q4_0 = 2
+    Q4_1 = 3
+    Q5_0 = 6
+    Q5_1 = 7
     Q8_0 = 8
+    Q2_K = 10
+    Q3_K = 11
     Q4_K = 12
     Q5_K = 13
     Q6_K = 14
+    IQ3_XXS = 18
+    IQ4_NL = 20
+    IQ4_XS = 23
     I32 = 26
     I64 = 27
+    BF16 = 30
+    MXFP4 = 39
 
 
-PACKED_TYPES = (Type.Q4_0, Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+PACKED_TYPES = tuple(kind for kind in Type if "Q" in kind.name or kind == Type.MXFP4)
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
 
 
@@ -38,17 +50,14 @@ class _ContextParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
-@cache
-def ggml() -> ctypes.CDLL:
-    """ggml as libllama links it. The bindings' libggml.so is a second copy, with its own state."""
-    return ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
-
-
 def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
     """Call `ggml_<name>`. Bare integers go as 64 bits, which suits any integer or pointer."""
-    function = ggml()[f"ggml_{name}"]
-    function.restype = returns
-    return function(*map(_to_c, arguments))
+    return _function(name, returns)(*map(_to_c, arguments))
+
+
+@cache
+def _function(name: str, returns: Any) -> Any:
+    return library.ggml(f"ggml_{name}", returns)
 
 
 def _to_c(value: Any) -> Any:
@@ -83,7 +92,7 @@ class Graph:
     """Owns tensors and the operations on them. Shapes are numpy's: ggml's reversed."""
 
     def __init__(self, device: int, threads: int = 1) -> None:
-        self._device = device
+        self._device, self.threads = device, threads
         self._cleanup = ExitStack()
         self._context = call("init", _ContextParams(_CONTEXT_BYTES, None, True))
         self._cleanup.callback(call, "free", self._context)
@@ -122,9 +131,13 @@ class Graph:
         result: int = call(operation, self._context, *arguments)
         return result
 
+    def include(self, tensor: int) -> None:
+        """Have `evaluate` compute this tensor too, before any that is included later."""
+        call("build_forward_expand", self._graph, tensor)
+
     def evaluate(self, tensor: int) -> NDArray[np.float32]:
         """Compute a tensor of floats, and return its values in a flat array."""
-        call("build_forward_expand", self._graph, tensor)
+        self.include(tensor)
         if buffer := call("backend_alloc_ctx_tensors", self._context, self._backend):
             self._cleanup.callback(call, "backend_buffer_free", buffer)
         self.recompute()

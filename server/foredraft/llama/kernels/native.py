@@ -5,12 +5,12 @@ from pathlib import Path
 
 import llama_cpp
 
-from foredraft.llama.kernels.graph import ggml, ggml_version
+from foredraft.llama.kernels.graph import ggml_version
 
 # csrc/ggml_abi.h describes exactly this release.
 BINDINGS_VERSION = "0.3.38"
 GGML_VERSION = "1.0.0"
-VARIANTS = ("avx512-vnni", "avx2")
+VARIANTS = ("avx512-vnni", "avx2", "neon-i8mm", "neon-dotprod")
 
 
 class UnavailableError(Exception):
@@ -29,12 +29,14 @@ class Library:
                 f"written for llama-cpp-python {BINDINGS_VERSION}, not {llama_cpp.__version__}"
             )
         try:
-            ggml()
+            # The kernels find ggml as libllama links it: the bindings' libggml is a second copy.
+            ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
             if ggml_version() != GGML_VERSION:
                 raise UnavailableError(f"written for ggml {GGML_VERSION}, not {ggml_version()}")
             self._c = ctypes.CDLL(str(path))
             self._c.foredraft_configure.restype = ctypes.c_void_p
-            self._c.foredraft_install.restype = None
+            self._c.foredraft_take_variance.restype = ctypes.c_char_p
+            self._c.foredraft_install.restype = self._c.foredraft_lock_weights.restype = None
             for name in ("can_run", "matches_ggml", "is_batch_invariant"):
                 getattr(self._c, f"foredraft_{name}").restype = ctypes.c_bool
         except (OSError, AttributeError) as error:
@@ -59,3 +61,11 @@ class Library:
 
     def is_batch_invariant(self) -> bool:
         return bool(self._c.foredraft_is_batch_invariant())
+
+    def take_variance(self) -> str | None:
+        found: bytes | None = self._c.foredraft_take_variance()
+        return found.decode() if found else None
+
+    def lock_weights(self, locks: bool) -> None:
+        """Whether weights that are repacked from now on are kept out of swap."""
+        self._c.foredraft_lock_weights(locks)

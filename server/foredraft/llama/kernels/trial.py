@@ -8,7 +8,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.llama.kernels.graph import PACKED_TYPES, Graph, Type, encode, stock_device
+from foredraft.llama.kernels.graph import (
+    FLOAT_TYPES,
+    PACKED_TYPES,
+    Graph,
+    Type,
+    encode,
+    stock_device,
+)
 
 # The two round activations differently, which moves results by under 1% of their size.
 _TOLERANCE = 0.03
@@ -56,14 +63,31 @@ def _noise(*shape: int) -> NDArray[np.float32]:
 
 
 def _checks() -> Iterator[tuple[str, Callable[[Graph], int]]]:
-    for kind in PACKED_TYPES:
-        yield f"{kind.name} matmuls", partial(_matmul, encode(_noise(41, 512), kind), kind)
+    for kind in (*PACKED_TYPES, *FLOAT_TYPES):
+        yield f"{kind.name} matmuls", partial(_matmul, _weights(kind), kind)
     yield "attention", _attention
+    yield "the delta net", _delta_net
     yield "element-wise operations", _elementwise
 
 
+def _weights(kind: Type) -> NDArray[np.uint8]:
+    if kind != Type.IQ3_XXS:
+        return encode(_noise(41, 256), kind)
+    # Its encoder first builds tables, which takes long. Any bytes after the scale are valid.
+    blocks = np.random.default_rng(0).integers(0, 256, (41, 98), np.uint8)
+    blocks[:, :2] = np.array([0.01], np.float16).view(np.uint8)
+    return blocks
+
+
 def _matmul(matrix: NDArray[np.uint8], kind: Type, graph: Graph) -> int:
-    return graph.apply("mul_mat", graph.weights(matrix, kind), graph.input(_noise(11, 512)))
+    return graph.apply("mul_mat", graph.weights(matrix, kind), graph.input(_noise(11, 256)))
+
+
+def _delta_net(graph: Graph) -> int:
+    queries, keys, values = map(graph.input, _noise(3, 1, 5, 2, 32) / np.float32(6))
+    gates = np.abs(_noise(1, 5, 2, 1))
+    rest = map(graph.input, (-gates, gates, _noise(1, 2, 32, 32)))
+    return graph.apply("gated_delta_net", queries, keys, values, *rest, 1)
 
 
 def _attention(graph: Graph) -> int:

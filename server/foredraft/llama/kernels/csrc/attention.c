@@ -5,10 +5,17 @@
 
 enum {
     HALF_MINUS_INFINITY = 0xFC00,
-    MOST_TILE_ROWS = 32,
     MOST_TILE_QUERIES = 64,
-    // Fetching a cell costs about as much as using it for this many rows.
-    FETCH_COST = 5,
+    // Fetching and converting a cell costs about as much as using it for this many rows.
+    FETCH_COST = 6,
+    // What may be added to a tile for nothing.
+    SPARE_CELLS = 16,
+    // A task takes several heads of the cache, which lie side by side, while it fits in this.
+    TASK_BYTES = 2 << 20,
+    // And while they make at most this much of a cell, so that two blocks stay in the L2 cache.
+    RUN_BYTES = 1024,
+    // In a very long context tiles get shorter, so that a thread's scores stay below this.
+    MOST_SCORE_BYTES = 16 << 20,
 };
 
 static int64_t column_count(const struct ggml_tensor *node) {
@@ -21,7 +28,9 @@ static int64_t heads_per_key(const struct ggml_tensor *node) {
 }
 
 static int64_t most_rows(const struct ggml_tensor *node) {
-    int64_t rows = smaller(MOST_TILE_ROWS, divide_up(MOST_TILE_QUERIES, heads_per_key(node)));
+    int64_t fitting = MOST_SCORE_BYTES / sizeof(float) / larger(1, column_count(node));
+    int64_t queries = smaller(MOST_TILE_QUERIES, larger(1, fitting));
+    int64_t rows = smaller(MOST_TILE_ROWS, divide_up(queries, heads_per_key(node)));
     return smaller(rows, node->src[0]->ne[1]);
 }
 
@@ -31,21 +40,22 @@ static bool is_readable_cache(const struct ggml_tensor *t) {
            !is_packed(t);
 }
 
-bool attention_is_supported(const struct ggml_tensor *node) {
+const char *attention_obstacle(const struct ggml_tensor *node) {
     const struct ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2];
     const struct ggml_tensor *mask = node->src[3];
-    bool has_alibi = float_param(node, 1) != 0;
-    return has_float_rows(q) && is_readable_cache(k) && is_readable_cache(v) && !has_alibi &&
-           k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && !node->src[6] &&
-           (!mask || (mask->type == GGML_TYPE_F16 && mask->ne[2] == 1));
+    if (float_param(node, 1) != 0) return "ALiBi";
+    if (!is_readable_cache(k) || !is_readable_cache(v)) return "this type of cache";
+    bool is_usual = has_float_rows(q) && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] &&
+                    !node->src[6] && (!mask || (mask->type == GGML_TYPE_F16 && mask->ne[2] == 1));
+    return is_usual ? NULL : "unusual operands";
 }
 
 // Enough for a tile for every row. Only the pages that tiles really fill are ever touched.
 size_t attention_prepared_bytes(const struct ggml_tensor *node) {
     int64_t rows = node->src[0]->ne[1] * node->src[0]->ne[3];
-    int64_t cells = round_up(column_count(node), CELL_BLOCK);
+    size_t block = CELL_BLOCK * (sizeof(int32_t) + sizeof(uint16_t)) + sizeof(int32_t);
     return sizeof(struct attention_tiles) +
-           rows * (sizeof(struct attention_tile) + cells * (sizeof(int32_t) + sizeof(uint16_t)));
+           rows * (sizeof(struct attention_tile) + divide_up(column_count(node), CELL_BLOCK) * block);
 }
 
 size_t attention_scratch_bytes(const struct ggml_tensor *node) {
@@ -76,8 +86,8 @@ static bool is_worth_joining(const uint8_t *seen, int rows, const uint16_t *mask
         alone += visible;
         after += seen[i] | visible;
     }
-    // The spare block keeps the first rows of a prompt, each of which adds a cell, together.
-    return (int64_t)(after - CELL_BLOCK) * (FETCH_COST + rows + 1) <=
+    // The spare cells keep the first rows of a prompt, each of which adds a cell, together.
+    return (int64_t)(after - SPARE_CELLS) * (FETCH_COST + rows + 1) <=
            (int64_t)before * (FETCH_COST + rows) + (int64_t)alone * (FETCH_COST + 1);
 }
 
@@ -95,6 +105,25 @@ static int grow_tile(const struct ggml_tensor *node, int slice, int first, uint8
     return limit;
 }
 
+// Copies a row's mask at some columns, and returns whether it is all zeros there.
+static bool gather_mask(const uint16_t *mask, const int32_t *columns, int count,
+                        uint16_t *restrict out, int *visible) {
+    if (!mask)
+        memset(out, 0, count * sizeof *out);
+    else if (columns[count - 1] - columns[0] == count - 1)
+        memcpy(out, mask + columns[0], count * sizeof *out);
+    else
+        for (int i = 0; i < count; i++) out[i] = mask[columns[i]];
+    for (int i = count; i < CELL_BLOCK; i++) out[i] = HALF_MINUS_INFINITY;
+    uint16_t bits = 0, seen = 0;
+    for (int i = 0; i < CELL_BLOCK; i++) {
+        bits |= out[i];
+        seen += out[i] != HALF_MINUS_INFINITY;
+    }
+    *visible += seen;
+    return !bits;
+}
+
 // Writes the tile's cells and mask at `space`, and returns their end.
 static void *fill_tile(const struct ggml_tensor *node, struct attention_tile *tile,
                        const uint8_t *seen, void *space) {
@@ -103,54 +132,56 @@ static void *fill_tile(const struct ggml_tensor *node, struct attention_tile *ti
     int count = 0, columns = column_count(node);
     for (int i = 0; i < columns; i++)
         if (seen[i] && (!cell_of || cell_of[i] >= 0)) cells[count++] = i;
+    tile->count = count;
     tile->blocks = divide_up(count, CELL_BLOCK);
     int padded = tile->blocks * CELL_BLOCK;
 
     uint16_t *gathered = (uint16_t *)(cells + padded);
+    bool *is_clear = (bool *)(gathered + (size_t)padded * tile->rows);
+    memset(is_clear, true, tile->blocks);
     for (int row = 0; row < tile->rows; row++) {
         const uint16_t *mask = mask_row(node, tile->slice, tile->first_row + row);
-        for (int i = 0; i < padded; i++)
-            gathered[(i / CELL_BLOCK * tile->rows + row) * CELL_BLOCK + i % CELL_BLOCK] =
-                i >= count ? HALF_MINUS_INFINITY : mask ? mask[cells[i]] : 0;
+        for (int block = 0, at = 0; at < count; block++, at += CELL_BLOCK)
+            is_clear[block] &= gather_mask(mask, cells + at, smaller(CELL_BLOCK, count - at),
+                                           gathered + (size_t)at * tile->rows + row * CELL_BLOCK,
+                                           &tile->visible[row]);
     }
     for (int i = 0; cell_of && i < count; i++) cells[i] = cell_of[cells[i]];
     for (int i = count; i < padded; i++) cells[i] = cells[count - 1];
     tile->cells = cells;
     tile->mask = gathered;
-    return gathered + (size_t)padded * tile->rows;
+    tile->is_clear = is_clear;
+    return is_clear + round_up(tile->blocks, sizeof(int32_t));
 }
 
 void find_attention_tiles(const struct step *step, const struct worker *worker) {
     const struct ggml_tensor *node = step->node, *q = node->src[0];
-    struct attention_tiles *tiles = step->prepared->data;
+    struct attention_tiles *tiles = step->out->data;
     uint8_t *seen = (uint8_t *)worker->self->scratch;
     void *space = tiles->tile + q->ne[1] * q->ne[3];
-    tiles->count = 0;
-    tiles->head_bytes = 0;
+    tiles->count = tiles->rows = tiles->blocks = 0;
     for (int slice = 0; slice < q->ne[3]; slice++) {
         for (int row = 0; row < q->ne[1];) {
             struct attention_tile *tile = &tiles->tile[tiles->count++];
             *tile = (struct attention_tile){
                 .slice = slice, .first_row = row, .rows = grow_tile(node, slice, row, seen)};
             space = fill_tile(node, tile, seen, space);
-            tiles->head_bytes =
-                larger(tiles->head_bytes, tile->rows * query_bytes(node, tile->blocks));
+            tiles->rows = larger(tiles->rows, tile->rows);
+            tiles->blocks = larger(tiles->blocks, tile->blocks);
             row += tile->rows;
         }
     }
 }
 
-int heads_per_task(const struct ggml_tensor *node, const struct attention_tiles *tiles,
-                   int threads) {
-    int64_t kv_heads = node->src[1]->ne[2], sharing = heads_per_key(node);
-    if (kv_heads * tiles->count < threads) {
-        // Too little to go round: split the heads that share a key, and read it more than once.
-        int64_t heads = larger(1, sharing * kv_heads * tiles->count / threads);
-        while (sharing % heads) heads--;
-        return heads;
-    }
-    int64_t fitting = larger(1, TASK_BYTES / (sharing * tiles->head_bytes));
-    int64_t tasks = divide_up(kv_heads, fitting);
+struct attention_split split_attention(const struct ggml_tensor *node,
+                                       const struct attention_tiles *tiles, int threads) {
+    const struct ggml_tensor *keys = node->src[1];
+    int64_t kv_heads = keys->ne[2], queries = heads_per_key(node) * tiles->rows;
+    if (2 * kv_heads * tiles->count <= threads)
+        return (struct attention_split){1, threads / (kv_heads * tiles->count)};
+    int64_t fitting = smaller(TASK_BYTES / query_bytes(node, tiles->blocks), MOST_TILE_QUERIES);
+    fitting = smaller(fitting / queries, RUN_BYTES / ggml_row_size(keys->type, keys->ne[0]));
+    int64_t tasks = divide_up(kv_heads, larger(1, fitting));
     if (tiles->count < 4 * threads) tasks = round_up(tasks, threads);
-    return sharing * divide_up(kv_heads, tasks);
+    return (struct attention_split){larger(1, kv_heads / tasks), 1};
 }

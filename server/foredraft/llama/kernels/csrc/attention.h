@@ -4,51 +4,76 @@
 #include "step.h"
 
 enum {
-    CELL_BLOCK = 16,
+    CELL_BLOCK = 64,
     // Heads are padded with zeros to a multiple of this.
     HEAD_UNIT = 32,
-    // A task takes as many heads as keep its scores in the L2 cache.
-    TASK_BYTES = 512 << 10,
+    WIDEST_VECTOR = 16,
+    MOST_TILE_ROWS = 32,
 };
 
 // Neighbouring rows that see much the same cells, and so read them together.
 struct attention_tile {
     int slice, first_row, rows;
-    int blocks;
     // The cells that some row sees. The last block is filled up with a masked repeat.
+    int count, blocks;
     const int32_t *cells;
     // The mask at those cells, in half precision: [block][row][cell].
     const uint16_t *mask;
+    // For each block, whether that mask is all zeros.
+    const bool *is_clear;
+    int visible[MOST_TILE_ROWS];
 };
 
 struct attention_tiles {
     int count;
-    // The largest working memory that a tile needs for one query head.
-    size_t head_bytes;
+    // The most that any tile has of each.
+    int rows, blocks;
     struct attention_tile tile[];
 };
 
-// Working memory for one head of one row: query, scores, running maximum, totals and sums.
+// What is known of one head of one row. The vectors are folded once all cells have been seen.
+struct query_state {
+    _Alignas(CACHE_LINE) float highest[WIDEST_VECTOR], lowest[WIDEST_VECTOR];
+    int32_t unflushed[WIDEST_VECTOR];
+    // Over this thread's cells. The total is of the low and of the high 16 bits of its terms.
+    uint32_t total[2][WIDEST_VECTOR];
+    float reference;
+    // Over all cells.
+    float top, bottom, scale, weight_factor;
+    double result_factor;
+};
+
+static inline int64_t padded_width(const struct ggml_tensor *cache) {
+    return round_up(cache->ne[0], HEAD_UNIT);
+}
+
+// Working memory for one head of one row, in the order of struct task.
 static inline size_t query_bytes(const struct ggml_tensor *node, int64_t blocks) {
-    return round_up(node->src[1]->ne[0], HEAD_UNIT) * sizeof(float) +
-           (blocks + 1) * CELL_BLOCK * sizeof(float) +
-           (round_up(node->src[2]->ne[0], HEAD_UNIT) + CELL_BLOCK) * sizeof(double);
+    return sizeof(struct query_state) +
+           padded_width(node->src[2]) * (sizeof(double) + sizeof(int32_t)) +
+           padded_width(node->src[1]) * sizeof(float) + CELL_BLOCK * sizeof(int16_t) +
+           (1 + blocks) * CELL_BLOCK * sizeof(float);
 }
 
-// Working memory for one block of keys or values as floats, and one more row to convert in.
+// Working memory for some cells as floats, and for a block of them as integers.
 static inline size_t stage_bytes(const struct ggml_tensor *node) {
-    int64_t widest = larger(node->src[1]->ne[0], node->src[2]->ne[0]);
-    return (CELL_BLOCK + 1) * round_up(widest, HEAD_UNIT) * sizeof(float);
+    int64_t widest = larger(padded_width(node->src[1]), padded_width(node->src[2]));
+    return widest * (WIDEST_VECTOR * sizeof(float) + CELL_BLOCK * sizeof(int16_t));
 }
 
-bool attention_is_supported(const struct ggml_tensor *node);
+// What stops the kernels from computing the node, or NULL.
+const char *attention_obstacle(const struct ggml_tensor *node);
 size_t attention_prepared_bytes(const struct ggml_tensor *node);
 size_t attention_scratch_bytes(const struct ggml_tensor *node);
 // Whether the tiles found for one node also serve the other, as they do from layer to layer.
 bool attentions_share_tiles(const struct ggml_tensor *a, const struct ggml_tensor *b);
 
-// How many query heads a task takes: a multiple or a divisor of those that share a key.
-int heads_per_task(const struct ggml_tensor *node, const struct attention_tiles *tiles,
-                   int threads);
+// A task is a tile by some heads of the cache. When tasks are too few, threads share their cells.
+struct attention_split {
+    int kv_heads, sharers;
+};
+
+struct attention_split split_attention(const struct ggml_tensor *node,
+                                       const struct attention_tiles *tiles, int threads);
 
 step_function find_attention_tiles;

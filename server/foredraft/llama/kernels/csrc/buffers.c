@@ -7,7 +7,14 @@
 
 enum { HUGE_PAGE = 2 << 20 };
 
+bool locks_packed_weights;
+
 static void free_buffer(struct ggml_backend_buffer *buffer) { free(buffer->context); }
+
+static void free_locked_buffer(struct ggml_backend_buffer *buffer) {
+    munlock(buffer->context, buffer->size);
+    free_buffer(buffer);
+}
 
 // Huge pages matter most to attention, where each cell of the KV cache is on another small page.
 static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_type *type,
@@ -42,6 +49,9 @@ static struct ggml_backend_buffer *allocate_packed(struct ggml_backend_buffer_ty
                                                    size_t size) {
     struct ggml_backend_buffer *buffer = allocate_plain(type, size);
     if (!buffer) return NULL;
+    // A failure leaves them swappable, which the loader finds out and reports.
+    if (locks_packed_weights && !mlock(buffer->context, size))
+        buffer->iface.free_buffer = free_locked_buffer;
     buffer->iface.set_tensor = set_packed;
     buffer->iface.get_tensor = get_packed;
     buffer->iface.memset_tensor = NULL;

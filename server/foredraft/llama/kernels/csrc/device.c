@@ -3,11 +3,11 @@
 // An accelerator beside the CPU would not do. llama.cpp pins each layer's norms to the CPU device,
 // which splits the graph several times a layer, and it turns off automatic flash attention and
 // per-sequence cell lists when attention runs on any other device.
-#include <cpuid.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "buffers.h"
-#include "pass.h"
+#include "plan/pass.h"
 #include "variant.h"
 
 #define EXPORT __attribute__((visibility("default")))
@@ -22,23 +22,33 @@ struct backend {
     struct pass pass;
 };
 
-const struct variant *variant;
 static bool invariant;
-static atomic_bool has_computed, depended_on_batch;
+static atomic_bool has_computed, depended_on_batch, has_variance;
+static char variance[96];
 
 static struct ggml_backend_reg registration;
 static struct ggml_backend_device device, *stock_device;
 static struct ggml_backend_buffer_type *weight_buffer_types[MOST_BUFFER_TYPES + 1];
 
+static void note_variance(struct variance found) {
+    depended_on_batch = true;
+    if (has_variance) return;
+    snprintf(variance, sizeof variance, "%s with %s%s", ggml_op_name(found.op), found.cause,
+             found.is_type ? " weights" : "");
+    has_variance = true;
+}
+
 static int compute(struct ggml_backend *base, struct ggml_cgraph *graph) {
     struct backend *backend = (struct backend *)base;
+    struct pass *pass = &backend->pass;
     int status = GGML_STATUS_ALLOC_FAILED;
-    if (plan_pass(&backend->pass, graph, backend->threads, invariant)) {
-        status = backend->stock->iface.graph_compute(backend->stock, &backend->pass.graph);
-        if (backend->pass.depends_on_batch) depended_on_batch = true;
+    if (plan_pass(pass, graph, backend->threads, invariant)) {
+        status = backend->stock->iface.graph_compute(backend->stock, &pass->graph);
+        if (!status) status = pass->status;
+        if (pass->variance.op) note_variance(pass->variance);
         has_computed = true;
     }
-    finish_pass(&backend->pass);
+    finish_pass(pass);
     return status;
 }
 
@@ -49,17 +59,23 @@ static void set_threads(struct ggml_backend *base, int threads) {
 
 static void free_backend(struct ggml_backend *base) {
     struct backend *backend = (struct backend *)base;
-    backend->stock->iface.free(backend->stock);
+    struct ggml_backend *solo = backend->pass.solo_backend;
+    if (backend->stock) backend->stock->iface.free(backend->stock);
+    if (solo) solo->iface.free(solo);
     free_pass(&backend->pass);
     free(backend);
 }
 
 static struct ggml_backend *new_backend(struct ggml_backend_device *self, const char *params) {
     struct backend *backend = calloc(1, sizeof *backend);
-    if (!backend || !(backend->stock = stock_device->iface.init_backend(stock_device, params))) {
-        free(backend);
+    if (!backend) return NULL;
+    backend->stock = stock_device->iface.init_backend(stock_device, params);
+    backend->pass.solo_backend = stock_device->iface.init_backend(stock_device, params);
+    if (!backend->stock || !backend->pass.solo_backend) {
+        free_backend(&backend->base);
         return NULL;
     }
+    ggml_backend_cpu_set_n_threads(backend->pass.solo_backend, 1);
     backend->base = *backend->stock;
     backend->base.device = self;
     backend->base.iface.free = free_backend;
@@ -114,15 +130,19 @@ static void list_weight_buffer_types(void) {
     weight_buffer_types[count] = NULL;
 }
 
-static const struct variant *runnable_variant(const char *name) {
-    unsigned eax, ebx, ecx, edx;
-    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
-    if (!strcmp(name, "avx2")) return &variant_avx2;
-    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
-    return has_avx512 && !strcmp(name, "avx512-vnni") ? &variant_avx512 : NULL;
+// Decodes blocks whose indices count up, with no signs and a scale of 1.
+static void read_iq3_codebook(void) {
+    enum { INDICES = 64, HALF_FOUR = 0x4400 };
+    for (int first = 0; first < 256; first += INDICES) {
+        struct {
+            uint16_t factor;
+            uint8_t indices[INDICES], signs_and_scales[32];
+        } block = {HALF_FOUR};
+        float values[4 * INDICES];
+        for (int i = 0; i < INDICES; i++) block.indices[i] = first + i;
+        ggml_get_type_traits(GGML_TYPE_IQ3_XXS)->to_float(&block, values, 4 * INDICES);
+        for (int i = 0; i < 4 * INDICES; i++) ((uint8_t *)iq3_codebook)[4 * first + i] = values[i];
+    }
 }
 
 EXPORT bool foredraft_can_run(const char *name) { return runnable_variant(name) != NULL; }
@@ -140,7 +160,8 @@ EXPORT struct ggml_backend_device *foredraft_configure(const char *name, bool wa
     if (!runnable_variant(name)) return NULL;
     variant = runnable_variant(name);
     invariant = want_invariant;
-    has_computed = depended_on_batch = false;
+    has_computed = depended_on_batch = has_variance = false;
+    read_iq3_codebook();
 
     struct ggml_backend_reg *stock = ggml_backend_cpu_reg();
     stock_device = stock->iface.get_device(stock, 0);
@@ -165,3 +186,10 @@ EXPORT void foredraft_install(bool ours) {
 }
 
 EXPORT bool foredraft_is_batch_invariant(void) { return has_computed && !depended_on_batch; }
+
+// The first node since the last call whose rounding depended on the batch, or NULL.
+EXPORT const char *foredraft_take_variance(void) {
+    return atomic_exchange(&has_variance, false) ? variance : NULL;
+}
+
+EXPORT void foredraft_lock_weights(bool locks) { locks_packed_weights = locks; }

@@ -14,10 +14,14 @@ enum {
     GGML_N_TASKS_MAX = -1,
     GGML_DEFAULT_N_THREADS = 4,
     GGML_STATUS_ALLOC_FAILED = -2,
+    GGML_TENSOR_FLAG_OUTPUT = 2,
     GGML_TENSOR_FLAG_COMPUTE = 16,
     GGML_BACKEND_DEVICE_TYPE_CPU = 0,
     GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1,
     GGML_HINT_SRC0_IS_HADAMARD = 1,
+    GGML_SORT_ORDER_DESC = 1,
+    GGML_UNARY_OP_SIGMOID = 7,
+    GGML_UNARY_OP_SILU = 10,
     GGML_GLU_OP_SWIGLU = 2,
     GGML_ROPE_TYPE_NORMAL = 0,
     GGML_ROPE_TYPE_NEOX = 2,
@@ -27,30 +31,65 @@ enum {
     GGML_TYPE_F32 = 0,
     GGML_TYPE_F16 = 1,
     GGML_TYPE_Q4_0 = 2,
+    GGML_TYPE_Q4_1 = 3,
+    GGML_TYPE_Q5_0 = 6,
+    GGML_TYPE_Q5_1 = 7,
     GGML_TYPE_Q8_0 = 8,
+    GGML_TYPE_Q2_K = 10,
+    GGML_TYPE_Q3_K = 11,
     GGML_TYPE_Q4_K = 12,
     GGML_TYPE_Q5_K = 13,
     GGML_TYPE_Q6_K = 14,
+    GGML_TYPE_IQ3_XXS = 18,
+    GGML_TYPE_IQ4_NL = 20,
+    GGML_TYPE_IQ4_XS = 23,
+    GGML_TYPE_I32 = 26,
     GGML_TYPE_I64 = 27,
+    GGML_TYPE_BF16 = 30,
+    GGML_TYPE_MXFP4 = 39,
+    GGML_TYPE_COUNT = 44,
 };
 
 enum {
     GGML_OP_NONE = 0,
     GGML_OP_ADD = 2,
+    GGML_OP_ADD_ID = 3,
+    GGML_OP_SUB = 5,
     GGML_OP_MUL = 6,
+    GGML_OP_DIV = 7,
+    GGML_OP_SQR = 8,
+    GGML_OP_SQRT = 9,
+    GGML_OP_SUM_ROWS = 14,
+    GGML_OP_REPEAT = 19,
+    GGML_OP_CONCAT = 21,
+    GGML_OP_NORM = 23,
     GGML_OP_RMS_NORM = 24,
+    GGML_OP_L2_NORM = 27,
     GGML_OP_MUL_MAT = 28,
     GGML_OP_MUL_MAT_ID = 29,
+    GGML_OP_SCALE = 31,
+    GGML_OP_CPY = 33,
+    GGML_OP_CONT = 34,
     GGML_OP_RESHAPE = 35,
     GGML_OP_VIEW = 36,
     GGML_OP_PERMUTE = 37,
     GGML_OP_TRANSPOSE = 38,
     GGML_OP_GET_ROWS = 39,
     GGML_OP_SET_ROWS = 41,
+    GGML_OP_SOFT_MAX = 43,
     GGML_OP_ROPE = 45,
+    GGML_OP_CLAMP = 47,
+    GGML_OP_ARANGE = 64,
+    GGML_OP_ARGSORT = 66,
+    GGML_OP_TOP_K = 67,
+    GGML_OP_FILL = 70,
     GGML_OP_FLASH_ATTN_EXT = 71,
+    GGML_OP_SSM_CONV = 73,
+    GGML_OP_GATED_DELTA_NET = 83,
+    GGML_OP_UNARY = 89,
     GGML_OP_CUSTOM = 93,
     GGML_OP_GLU = 98,
+    GGML_OP_COUNT = 101,
 };
 
 struct ggml_backend;
@@ -75,12 +114,21 @@ struct ggml_tensor {
     void *unused[2];
 };
 
+struct ggml_hash_set {
+    size_t size;
+    uint32_t *used;
+    struct ggml_tensor **keys;
+};
+
 struct ggml_cgraph {
     int size;
     int n_nodes;
     int n_leafs;
     struct ggml_tensor **nodes;
-    void *unused[9];
+    void *unused_1[3];
+    int32_t *use_counts;
+    struct ggml_hash_set visited_hash_set;
+    void *unused_2[2];
 };
 
 struct ggml_custom_op_params {
@@ -197,7 +245,6 @@ size_t ggml_nbytes(const struct ggml_tensor *);
 size_t ggml_row_size(int type, int64_t elements);
 const struct ggml_type_traits *ggml_get_type_traits(int type);
 const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type);
-void ggml_cpu_fp16_to_fp32(const uint16_t *, float *, int64_t);
 struct ggml_backend_reg *ggml_backend_cpu_reg(void);
 struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *, size_t);
 void ggml_backend_cpu_set_n_threads(struct ggml_backend *, int);

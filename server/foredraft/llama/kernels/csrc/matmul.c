@@ -1,7 +1,6 @@
 #include "matmul.h"
 
 #include "buffers.h"
-#include "panels.h"
 #include "variant.h"
 
 enum {
@@ -9,6 +8,9 @@ enum {
     SEGMENT_BYTES = 384 << 10,
     // Divisible by the height of every register tile, and enough to hide reading the weights again.
     SEGMENT_ROW_UNIT = 24,
+    MOST_SEGMENT_ROWS = 7 * SEGMENT_ROW_UNIT,
+    // Few enough that a router's columns go round many threads.
+    FLOAT_COLUMNS = 8,
     FETCH_AHEAD_BYTES = 256 << 10,
 };
 
@@ -19,52 +21,79 @@ struct segment {
     int count;
 };
 
-static int64_t matrix_count(const struct ggml_tensor *weights) {
-    return weights->ne[2] * weights->ne[3];
+// A thread's working memory.
+struct scratch {
+    _Alignas(CACHE_LINE) char panel[PANEL_SCRATCH_BYTES];
+    panel_results results[2][MOST_SEGMENT_ROWS];
+    // Followed by the rows, and by where each matrix's rows end.
+    struct segment segments[];
+};
+
+// Where the rows of the result go: the node's own, or a dense run of activation blocks.
+struct destination {
+    char *data;
+    size_t nb[4];
+};
+
+enum matmul_kind matmul_kind(const struct ggml_tensor *node) {
+    const struct ggml_tensor *weights = node->src[0], *input = node->src[1];
+    if (!has_float_rows(input) || !has_float_rows(node) || is_packed(input)) return UNSUPPORTED;
+    if (is_packed(weights)) return !weights->view_src && type_of(weights) ? QUANTIZED : UNSUPPORTED;
+    if (!is_in_host_memory(weights) ||
+        weights->nb[0] != ggml_get_type_traits(weights->type)->type_size)
+        return UNSUPPORTED;
+    if (type_of(weights)) return QUANTIZED;
+    int type = weights->type;
+    if (type == GGML_TYPE_F32 || type == GGML_TYPE_F16 || type == GGML_TYPE_BF16) return FLOATS;
+    return ggml_get_type_traits_cpu(type)->vec_dot ? DOT_PRODUCTS : UNSUPPORTED;
 }
 
-static size_t prepared_row_bytes(const struct ggml_tensor *weights) {
-    if (is_packed(weights)) return weights->ne[0] / 32 * sizeof(struct activation_block);
+static size_t input_row_bytes(const struct ggml_tensor *node) {
+    const struct ggml_tensor *weights = node->src[0];
+    if (type_of(weights)) return weights->ne[0] / GROUP * sizeof(struct activation_block);
+    if (matmul_kind(node) == FLOATS) return weights->ne[0] * sizeof(float);
     return ggml_row_size(ggml_get_type_traits_cpu(weights->type)->vec_dot_type, weights->ne[0]);
 }
 
-bool matmul_is_supported(const struct ggml_tensor *node) {
-    const struct ggml_tensor *weights = node->src[0], *input = node->src[1];
-    if (!has_float_rows(input) || !has_float_rows(node) || is_packed(input)) return false;
-    if (is_packed(weights)) return !weights->view_src && block_format(weights->type).weights;
-    struct ggml_backend_buffer_type *type = storage_of(weights)->buffer->buft;
-    return type->iface.is_host && type->iface.is_host(type) &&
-           ggml_get_type_traits_cpu(weights->type)->vec_dot &&
-           weights->nb[0] == ggml_get_type_traits(weights->type)->type_size;
-}
-
 size_t matmul_prepared_bytes(const struct ggml_tensor *node) {
-    return row_count(node->src[1]) * prepared_row_bytes(node->src[0]);
+    return row_count(node->src[1]) * input_row_bytes(node);
 }
 
 size_t matmul_scratch_bytes(const struct ggml_tensor *node) {
-    return node->src[0]->ne[0] / 32 * sizeof(struct decoded_group) +
-           row_count(node) * (sizeof(struct matmul_row) + sizeof(struct segment)) +
-           (matrix_count(node->src[0]) + 1) * sizeof(int64_t);
+    return sizeof(struct scratch) + (matrix_count(node->src[0]) + 1) * sizeof(int32_t) +
+           row_count(node) * (sizeof(struct matmul_row) + sizeof(struct segment));
+}
+
+static bool is_dense(const struct ggml_tensor *t) {
+    return span_of(t) == element_count(t) * sizeof(float) && t->nb[1] <= t->nb[2] &&
+           t->nb[2] <= t->nb[3];
 }
 
 bool matmuls_share_input(const struct ggml_tensor *a, const struct ggml_tensor *b) {
-    return a->src[1] == b->src[1] && a->src[0]->type == b->src[0]->type &&
-           is_packed(a->src[0]) == is_packed(b->src[0]);
+    const struct ggml_tensor *x = a->src[1], *y = b->src[1];
+    // The experts read a reshaped view of what the other matmuls of their layer read.
+    if (x != y && !(x->data == y->data && x->ne[0] == y->ne[0] && row_count(x) == row_count(y) &&
+                    is_dense(x) && is_dense(y)))
+        return false;
+    const struct weight_type *first = type_of(a->src[0]), *second = type_of(b->src[0]);
+    if (!first || !second) return a->src[0]->type == b->src[0]->type;
+    return !memcmp(&first->arithmetic, &second->arithmetic, sizeof first->arithmetic);
 }
 
 void prepare_activations(const struct step *step, const struct worker *worker) {
     const struct ggml_tensor *weights = step->node->src[0], *input = step->node->src[1];
-    size_t row_bytes = prepared_row_bytes(weights);
-    int dot_type = ggml_get_type_traits_cpu(weights->type)->vec_dot_type;
+    const struct weight_type *type = type_of(weights);
+    size_t row_bytes = input_row_bytes(step->node);
     struct range rows = share_of(row_count(input), worker->thread, worker->threads);
     for (int64_t row = rows.begin; row < rows.end; row++) {
         const float *in = nth_row(input, row);
-        void *out = (char *)step->prepared->data + row * row_bytes;
-        if (is_packed(weights))
-            variant->quantize(weights->type, in, out, input->ne[0] / 32);
-        else
+        void *out = (char *)step->out->data + row * row_bytes;
+        if (type) {
+            variant->quantize(type->arithmetic, in, out, input->ne[0] / GROUP);
+        } else {
+            int dot_type = ggml_get_type_traits_cpu(weights->type)->vec_dot_type;
             ggml_get_type_traits_cpu(dot_type)->from_float(in, out, input->ne[0]);
+        }
     }
 }
 
@@ -72,47 +101,51 @@ void prepare_activations(const struct step *step, const struct worker *worker) {
 static int64_t matrix_of(const struct ggml_tensor *node, struct row_index at) {
     const struct ggml_tensor *weights = node->src[0];
     if (node->op == GGML_OP_MUL_MAT_ID) return index_at(node->src[2], at.i1, at.i2, 0);
+    if (matrix_count(weights) == 1) return 0;
     return at.i3 * weights->ne[3] / node->ne[3] * weights->ne[2] +
            at.i2 * weights->ne[2] / node->ne[2];
 }
 
 // A counting sort of the result's rows by matrix. Afterwards matrix m's rows end at ends[m].
-static void sort_rows(const struct step *step, const struct worker *worker,
-                      struct matmul_row *rows, int64_t *ends) {
+static void sort_rows(const struct step *step, const struct worker *worker, struct destination to,
+                      struct matmul_row *rows, int32_t *ends) {
     const struct ggml_tensor *node = step->node, *input = node->src[1];
-    int64_t matrices = matrix_count(node->src[0]);
-    size_t row_bytes = prepared_row_bytes(node->src[0]);
+    const int64_t matrices = matrix_count(node->src[0]), count = row_count(node);
+    const size_t row_bytes = input_row_bytes(node);
     memset(ends, 0, (matrices + 1) * sizeof *ends);
-    for (int64_t row = 0; row < row_count(node); row++) {
-        int64_t matrix = matrix_of(node, index_of_row(node, row));
+    struct row_index at = {0};
+    for (int64_t row = 0; row < count; row++, at = next_row(node, at)) {
+        int64_t matrix = matrix_of(node, at);
         if (matrix >= matrices) ggml_abort(__FILE__, __LINE__, "%s: no such expert", node->name);
         if (matrix >= 0) ends[matrix + 1]++;
     }
     for (int64_t matrix = 1; matrix < matrices; matrix++) ends[matrix] += ends[matrix - 1];
-    for (int64_t row = 0; row < row_count(node); row++) {
-        struct row_index at = index_of_row(node, row);
-        int64_t matrix = matrix_of(node, at);
-        int64_t source = (at.i3 * input->ne[2] + at.i2) * input->ne[1] + at.i1 % input->ne[1];
-        float *out = row_at(node, at.i1, at.i2, at.i3);
+    at = (struct row_index){0};
+    for (int64_t row = 0; row < count; row++, at = next_row(node, at)) {
+        int64_t matrix = matrix_of(node, at), i1 = (uint32_t)at.i1 % (uint32_t)input->ne[1];
+        int64_t source = (at.i3 * input->ne[2] + at.i2) * input->ne[1] + i1;
+        const void *in = step->in ? (char *)step->in->data + source * row_bytes
+                                  : row_at(input, i1, at.i2, at.i3);
+        char *out = to.data + at.i1 * to.nb[1] + at.i2 * to.nb[2] + at.i3 * to.nb[3];
         if (matrix >= 0)
-            rows[ends[matrix]++] =
-                (struct matmul_row){(char *)step->prepared->data + source * row_bytes, out};
+            rows[ends[matrix]++] = (struct matmul_row){in, out};
         else if (worker->thread == 0)
-            memset(out, 0, node->ne[0] * sizeof *out);
+            memset(out, 0, to.nb[0]);
     }
 }
 
 // Every thread works the segments out for itself, which is cheaper than a barrier.
 static int64_t find_segments(const struct step *step, const struct worker *worker,
-                             struct segment *segments) {
-    const struct ggml_tensor *weights = step->node->src[0];
-    struct matmul_row *rows = (struct matmul_row *)(segments + row_count(step->node));
-    int64_t *ends = (int64_t *)(rows + row_count(step->node));
-    sort_rows(step, worker, rows, ends);
+                             struct destination to, struct segment *segments) {
+    const struct ggml_tensor *node = step->node;
+    struct matmul_row *rows = (struct matmul_row *)(segments + row_count(node));
+    int32_t *ends = (int32_t *)(rows + row_count(node));
+    sort_rows(step, worker, to, rows, ends);
 
-    int64_t height = round_up(SEGMENT_BYTES / prepared_row_bytes(weights) + 1, SEGMENT_ROW_UNIT);
+    int64_t height = smaller(round_up(SEGMENT_BYTES / input_row_bytes(node) + 1, SEGMENT_ROW_UNIT),
+                             MOST_SEGMENT_ROWS - SEGMENT_ROW_UNIT);
     int64_t count = 0, row = 0;
-    for (int64_t matrix = 0; matrix < matrix_count(weights); matrix++) {
+    for (int64_t matrix = 0; matrix < matrix_count(node->src[0]); matrix++) {
         while (row < ends[matrix]) {
             int64_t left = ends[matrix] - row;
             int64_t taken = left < height + SEGMENT_ROW_UNIT ? left : height;
@@ -123,15 +156,59 @@ static int64_t find_segments(const struct step *step, const struct worker *worke
     return count;
 }
 
-// Weights in ggml's layout: its dot product, one at a time, as it does itself for a single row.
-static void multiply_plain(const struct ggml_tensor *weights, const struct segment *segment,
-                           int64_t first) {
-    const struct ggml_type_traits_cpu *traits = ggml_get_type_traits_cpu(weights->type);
-    int64_t i2 = segment->matrix % weights->ne[2], i3 = segment->matrix / weights->ne[2];
-    for (int64_t column = first; column < smaller(first + PANEL_COLUMNS, weights->ne[1]); column++)
-        for (int row = 0; row < segment->count; row++)
-            traits->vec_dot(weights->ne[0], segment->rows[row].out + column, 0,
-                            row_at(weights, column, i2, i3), 0, segment->rows[row].in, 0, 1);
+static const uint8_t *columns_at(const struct ggml_tensor *weights, int64_t matrix, int64_t first) {
+    if (is_packed(weights)) return panel_at(weights, matrix, first / PANEL_COLUMNS);
+    return row_at(weights, first, matrix % weights->ne[2], matrix / weights->ne[2]);
+}
+
+// The units of work of a step, in order: each segment by each run of `width` columns.
+struct items {
+    struct queue queue;
+    const struct segment *segments;
+    uint32_t runs, width;
+    // The item that was last claimed, and the one after it.
+    const struct segment *segment, *next_segment;
+    int64_t column, next_column;
+};
+
+static struct items open_items(const struct step *step, const struct worker *worker,
+                               struct destination to, int64_t columns, int width) {
+    struct segment *segments = ((struct scratch *)worker->self->scratch)->segments;
+    int64_t runs = divide_up(columns, width), count = find_segments(step, worker, to, segments);
+    return (struct items){open_queue(worker, count * runs), segments, runs, width};
+}
+
+static bool claim_item(struct items *items) {
+    int64_t item;
+    if (!claim(&items->queue, &item)) return false;
+    int64_t next = smaller(item + 1, items->queue.items - 1);
+    items->segment = &items->segments[item / items->runs];
+    items->column = item % items->runs * items->width;
+    items->next_segment = &items->segments[next / items->runs];
+    items->next_column = next % items->runs * items->width;
+    return true;
+}
+
+static struct panel_job job_for(const struct items *items, const struct ggml_tensor *weights,
+                                int64_t column, struct scratch *scratch) {
+    return (struct panel_job){
+        .weights = weights,
+        .data = columns_at(weights, items->segment->matrix, column),
+        .is_packed = is_packed(weights),
+        .columns = smaller(items->width, weights->ne[1] - column),
+        .rows = items->segment->rows,
+        .count = items->segment->count,
+        .results = scratch->results[0],
+        .scratch = scratch->panel,
+    };
+}
+
+static void multiply_by_dot_products(const struct panel_job *job) {
+    const struct ggml_type_traits_cpu *traits = ggml_get_type_traits_cpu(job->weights->type);
+    for (int column = 0; column < job->columns; column++)
+        for (int row = 0; row < job->count; row++)
+            traits->vec_dot(job->weights->ne[0], job->results[row] + column, 0,
+                            job->data + column * job->weights->nb[1], 0, job->rows[row].in, 0, 1);
 }
 
 static void aim_at_upcoming(const struct ggml_tensor *weights, const struct worker *worker) {
@@ -140,24 +217,61 @@ static void aim_at_upcoming(const struct ggml_tensor *weights, const struct work
     if (!weights || matrix_count(weights) > 1) return;
     struct range share = share_of(panels_per_matrix(weights), worker->thread, worker->threads);
     int64_t bytes = (share.end - share.begin) * panel_bytes(weights);
-    self->ahead = panel_at(weights, 0, share.begin);
+    self->ahead = (const uint8_t *)weights->data + share.begin * panel_bytes(weights);
     self->ahead_end = self->ahead + smaller(bytes, FETCH_AHEAD_BYTES);
 }
 
 void multiply(const struct step *step, const struct worker *worker) {
-    const struct ggml_tensor *weights = step->node->src[0];
-    struct decoded_group *decoded = (struct decoded_group *)worker->self->scratch;
-    struct segment *segments = (struct segment *)(decoded + weights->ne[0] / 32);
-    int64_t panels = panels_per_matrix(weights);
-    struct queue queue = open_queue(worker, find_segments(step, worker, segments) * panels);
-    for (int64_t item; claim(&queue, &item);) {
-        const struct segment *segment = &segments[item / panels];
-        int64_t panel = item % panels;
-        if (is_packed(weights))
-            variant->multiply_panel(weights, panel_at(weights, segment->matrix, panel),
-                                    panel * PANEL_COLUMNS, segment->rows, segment->count, decoded);
-        else
-            multiply_plain(weights, segment, panel * PANEL_COLUMNS);
+    const struct ggml_tensor *node = step->node, *weights = node->src[0];
+    const enum matmul_kind kind = matmul_kind(node);
+    panel_function *run = kind == QUANTIZED ? variant->multiply_panel
+                          : kind == FLOATS  ? variant->multiply_floats
+                                            : multiply_by_dot_products;
+    struct destination to = {node->data,
+                             {node->ne[0] * sizeof(float), node->nb[1], node->nb[2], node->nb[3]}};
+    struct items items = open_items(step, worker, to, node->ne[0],
+                                    kind == QUANTIZED ? PANEL_COLUMNS : FLOAT_COLUMNS);
+    while (claim_item(&items)) {
+        struct panel_job job =
+            job_for(&items, weights, items.column, (struct scratch *)worker->self->scratch);
+        job.next = columns_at(weights, items.next_segment->matrix, items.next_column);
+        run(&job);
+        for (int row = 0; row < job.count; row++) {
+            float *out = (float *)job.rows[row].out + items.column;
+            if (job.columns == PANEL_COLUMNS)
+                memcpy(out, job.results[row], sizeof(panel_results));
+            else
+                memcpy(out, job.results[row], job.columns * sizeof(float));
+            // The next panel's results, which are too scattered for the processor to foresee.
+            __builtin_prefetch(out + PANEL_COLUMNS, 1, 2);
+            __builtin_prefetch(out + PANEL_COLUMNS + CACHE_LINE / sizeof(float), 1, 2);
+        }
+    }
+    aim_at_upcoming(step->upcoming, worker);
+}
+
+void multiply_gated(const struct step *step, const struct worker *worker) {
+    const struct ggml_tensor *node = step->node, *gates = node->src[0], *ups = step->with[0]->src[0];
+    const struct ggml_tensor *down = step->with[1]->src[0];
+    const int64_t width = down->ne[0], up_at = step->with[0] == node ? width : 0;
+    const size_t row = input_row_bytes(step->with[1]), matrix = row * node->ne[1];
+    struct destination to = {step->out->data, {row, row, matrix, matrix * node->ne[2]}};
+    struct scratch *scratch = (struct scratch *)worker->self->scratch;
+    struct items items = open_items(step, worker, to, width, PANEL_COLUMNS);
+    while (claim_item(&items)) {
+        struct panel_job gate = job_for(&items, gates, items.column, scratch);
+        struct panel_job up = job_for(&items, ups, up_at + items.column, scratch);
+        gate.next = up.data;
+        up.next = columns_at(gates, items.next_segment->matrix, items.next_column);
+        up.results = scratch->results[1];
+        variant->multiply_panel(&gate);
+        variant->multiply_panel(&up);
+        variant->apply_gate(*gate.results, *up.results, gate.count * PANEL_COLUMNS);
+        // A panel's columns are one block of the next matmul's activations.
+        struct activation_block *blocks = (struct activation_block *)up.results;
+        variant->quantize(type_of(down)->arithmetic, *gate.results, blocks, gate.count);
+        for (int i = 0; i < gate.count; i++)
+            ((struct activation_block *)gate.rows[i].out)[items.column / GROUP] = blocks[i];
     }
     aim_at_upcoming(step->upcoming, worker);
 }

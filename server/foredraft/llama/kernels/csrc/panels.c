@@ -1,57 +1,73 @@
 // Conversion between ggml's layout and panels.
 #include "panels.h"
 
-enum { LARGEST_BLOCK_BYTES = 210 };
+#include "variant.h"
+
+enum { LARGEST_BLOCK_BYTES = 256 };
 
 static inline void move(uint8_t *packed, uint8_t *plain, size_t bytes, bool pack) {
     memcpy(pack ? packed : plain, pack ? plain : packed, bytes);
 }
 
-static inline void move_block(struct block_format format, uint8_t *block, int column,
-                              uint8_t *plain, bool pack) {
-    uint8_t *words = block + format.halves * 2 * PANEL_COLUMNS;
-    for (int i = 0; i < format.halves; i++)
-        move(block + (i * PANEL_COLUMNS + column) * 2, plain + format.halves_at + i * 2, 2, pack);
-    for (int i = 0; i < format.words; i++)
-        move(words + (i * PANEL_COLUMNS + column) * 4, plain + format.words_at + i * 4, 4, pack);
-}
-
-static inline void move_rows(const struct ggml_tensor *weights, int64_t first, int64_t count,
-                             uint8_t *plain, bool pack) {
-    struct block_format format = block_format(weights->type);
-    size_t row_bytes = weights->nb[1];
-    for (int64_t row = first; row < first + count; row++, plain += row_bytes) {
-        int64_t column = row % weights->ne[1];
-        uint8_t *panel = panel_at(weights, row / weights->ne[1], column / PANEL_COLUMNS);
-        for (size_t at = 0; at < row_bytes; at += block_bytes(format))
-            move_block(format, panel + at * PANEL_COLUMNS, column % PANEL_COLUMNS, plain + at,
-                       pack);
+// Moves some blocks of one column.
+static inline void move_blocks(struct block_layout layout, uint8_t *packed, int column,
+                               uint8_t *plain, int64_t blocks, bool pack) {
+    const int size = block_bytes(layout), field_bytes = layout.field_bytes;
+    for (; blocks; blocks--, plain += size, packed += size * PANEL_COLUMNS) {
+        uint8_t *words = packed + layout.fields * field_bytes * PANEL_COLUMNS;
+        for (int i = 0; i < layout.fields; i++)
+            move(packed + (i * PANEL_COLUMNS + column) * field_bytes,
+                 plain + layout.fields_at + i * field_bytes, field_bytes, pack);
+        for (int i = 0; i < layout.words; i++)
+            move(words + (i * PANEL_COLUMNS + column) * 4, plain + layout.words_at + i * 4, 4, pack);
     }
 }
 
 size_t packed_bytes(const struct ggml_tensor *weights) {
-    return weights->ne[2] * weights->ne[3] * panels_per_matrix(weights) * panel_bytes(weights);
+    return matrix_count(weights) * panels_per_matrix(weights) * panel_bytes(weights);
+}
+
+void pack_panel(struct block_layout layout, const uint8_t *plain, size_t stride, int columns,
+                int64_t blocks, uint8_t *packed) {
+    if (columns == PANEL_COLUMNS) {
+        variant->pack_blocks(layout, plain, stride, blocks, packed);
+        return;
+    }
+    // The spare columns are multiplied too, so they must hold numbers.
+    memset(packed, 0, blocks * block_bytes(layout) * PANEL_COLUMNS);
+    for (int column = 0; column < columns; column++)
+        move_blocks(layout, packed, column, (uint8_t *)plain + column * stride, blocks, true);
 }
 
 void pack_tensor(struct ggml_tensor *weights, const void *plain) {
-    // The spare columns of a matrix's last panel are multiplied too, so they must hold numbers.
-    for (int64_t matrix = 0; matrix < weights->ne[2] * weights->ne[3]; matrix++)
-        memset(panel_at(weights, matrix, panels_per_matrix(weights) - 1), 0, panel_bytes(weights));
-    move_rows(weights, 0, row_count(weights), (uint8_t *)plain, true);
+    struct block_layout layout = type_of(weights)->layout;
+    const int64_t columns = weights->ne[1];
+    for (int64_t matrix = 0; matrix < matrix_count(weights); matrix++)
+        for (int64_t first = 0; first < columns; first += PANEL_COLUMNS)
+            pack_panel(layout, (const uint8_t *)plain + (matrix * columns + first) * weights->nb[1],
+                       weights->nb[1], smaller(PANEL_COLUMNS, columns - first),
+                       weights->ne[0] / layout.weights,
+                       panel_at(weights, matrix, first / PANEL_COLUMNS));
 }
 
 void unpack_rows(const struct ggml_tensor *weights, int64_t first, int64_t count, void *plain) {
-    move_rows(weights, first, count, plain, false);
+    struct block_layout layout = type_of(weights)->layout;
+    for (int64_t row = first; row < first + count; row++) {
+        int64_t column = row % weights->ne[1];
+        move_blocks(layout, panel_at(weights, row / weights->ne[1], column / PANEL_COLUMNS),
+                    column % PANEL_COLUMNS, (uint8_t *)plain + (row - first) * weights->nb[1],
+                    weights->ne[0] / layout.weights, false);
+    }
 }
 
 void dequantize_packed_row(const struct ggml_tensor *weights, int64_t matrix, int64_t row,
                            float *out) {
-    struct block_format format = block_format(weights->type);
+    struct block_layout layout = type_of(weights)->layout;
     const struct ggml_type_traits *traits = ggml_get_type_traits(weights->type);
     uint8_t *panel = panel_at(weights, matrix, row / PANEL_COLUMNS);
     _Alignas(4) uint8_t plain[LARGEST_BLOCK_BYTES];
-    for (size_t at = 0; at < weights->nb[1]; at += block_bytes(format), out += format.weights) {
-        move_block(format, panel + at * PANEL_COLUMNS, row % PANEL_COLUMNS, plain, false);
-        traits->to_float(plain, out, format.weights);
+    for (size_t at = 0; at < weights->nb[1]; at += block_bytes(layout), out += layout.weights) {
+        move_blocks(layout, panel + at * PANEL_COLUMNS, row % PANEL_COLUMNS, plain, 1, false);
+        traits->to_float(plain, out, layout.weights);
     }
 }

@@ -1,4 +1,4 @@
-// A step is the unit of work in a pass: one graph node, or the preparation for one.
+// A step is the unit of work in a pass: one graph node, several fused, or the preparation for one.
 #pragma once
 
 #include "thread_pool.h"
@@ -13,12 +13,17 @@ struct region {
 };
 
 struct step {
+    // NULL for a small node that ggml computes, on the first thread.
     step_function *run;
     struct ggml_tensor *node;
-    // Too small to share: the first thread runs it alone, with no barrier before another such step.
-    bool solo;
-    // What a preparing step leaves for its node: quantized activations, or attention tiles.
-    const struct region *prepared;
+    // The other nodes that a fused step stands for. Its function says which they are.
+    const struct ggml_tensor *with[3];
+    // What an earlier step has prepared for this one, and what this one prepares.
+    const struct region *in, *out;
     // The weights of the next packed matmul.
     const struct ggml_tensor *upcoming;
+    // Too small to share: the first thread runs it alone.
+    bool solo;
+    // The steps of a level need no barrier between them.
+    int level;
 };

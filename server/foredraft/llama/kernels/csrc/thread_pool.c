@@ -1,6 +1,5 @@
 #include "thread_pool.h"
 
-#include <immintrin.h>
 #include <sched.h>
 
 enum {
@@ -14,14 +13,20 @@ enum {
 static void turn_to(struct queue *queue, int thread) {
     const struct worker *worker = queue->worker;
     queue->share = share_of(queue->items, thread, worker->threads);
-    queue->claimed = &worker->pool->states[thread].claimed[worker->self->queues_opened % 2].count;
+    queue->claimed = &worker->pool->states[thread].claimed[worker->self->parity][queue->index];
+}
+
+// Levels alternate between two sets of counters, so the idle one can be reset without a barrier.
+void start_level(const struct worker *worker) {
+    struct thread_state *self = worker->self;
+    for (int i = 0; i < self->queues_opened; i++)
+        atomic_store_explicit(&self->claimed[self->parity][i], 0, memory_order_relaxed);
+    self->parity ^= 1;
+    self->queues_opened = 0;
 }
 
 struct queue open_queue(const struct worker *worker, int64_t items) {
-    // Queues alternate between two counters, so the idle one can be reset without a barrier.
-    struct thread_state *self = worker->self;
-    atomic_store_explicit(&self->claimed[self->queues_opened++ % 2].count, 0, memory_order_relaxed);
-    struct queue queue = {.worker = worker, .items = items};
+    struct queue queue = {.worker = worker, .items = items, .index = worker->self->queues_opened++};
     turn_to(&queue, worker->thread);
     return queue;
 }
@@ -50,12 +55,20 @@ bool claim(struct queue *queue, int64_t *item) {
 }
 
 static bool fetch_ahead(struct thread_state *self) {
-    if (self->ahead == self->ahead_end) return false;
-    for (int i = 0; i < LINES_FETCHED_PER_SPIN && self->ahead != self->ahead_end; i++) {
-        _mm_prefetch((const char *)self->ahead, _MM_HINT_T1);
+    if (self->ahead >= self->ahead_end) return false;
+    for (int i = 0; i < LINES_FETCHED_PER_SPIN && self->ahead < self->ahead_end; i++) {
+        __builtin_prefetch(self->ahead, 0, 2);
         self->ahead += CACHE_LINE;
     }
     return true;
+}
+
+static void relax(void) {
+#ifdef __aarch64__
+    __asm__ volatile("yield");
+#else
+    __builtin_ia32_pause();
+#endif
 }
 
 // OpenMP's barrier makes a system call each time, and a pass has hundreds.
@@ -75,7 +88,7 @@ void barrier(const struct worker *worker) {
             sched_yield();
         } else {
             spins++;
-            _mm_pause();
+            relax();
         }
     }
 }

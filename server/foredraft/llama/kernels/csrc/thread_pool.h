@@ -5,12 +5,13 @@
 
 #include "tensor.h"
 
+// The queues that may be opened in one level.
+enum { MOST_QUEUES = 8 };
+
 // One thread's state during a pass. The claims are on lines of their own, since others read them.
 struct thread_state {
-    _Alignas(CACHE_LINE) struct {
-        _Alignas(CACHE_LINE) atomic_llong count;
-    } claimed[2];
-    unsigned queues_opened;
+    _Alignas(CACHE_LINE) atomic_llong claimed[2][MOST_QUEUES];
+    int parity, queues_opened;
     char *scratch;
     // Weights that this thread will need next, which it fetches while it waits.
     const uint8_t *ahead, *ahead_end;
@@ -38,16 +39,17 @@ static inline struct range share_of(int64_t items, int thread, int threads) {
 }
 
 // Hands out items 0 to n - 1 once each. A thread takes its own share in order, which keeps its
-// reads sequential, and then helps its neighbours. Every thread must open the queue, and a
-// barrier must come between two queues.
+// reads sequential, and then helps its neighbours. Every thread must open the queue.
 struct queue {
     const struct worker *worker;
     int64_t items;
-    int helped;
+    int index, helped;
     struct range share, held;
     atomic_llong *claimed;
 };
 
+// Every thread calls this after the barrier that ends a level, and before the first level.
+void start_level(const struct worker *worker);
 struct queue open_queue(const struct worker *worker, int64_t items);
 bool claim(struct queue *queue, int64_t *item);
 void barrier(const struct worker *worker);

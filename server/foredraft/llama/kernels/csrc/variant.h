@@ -4,37 +4,67 @@
 #include "panels.h"
 #include "step.h"
 
-// 32 activations as signed bytes, with what the weight type needs to cancel its own bias.
+// 32 activations as signed bytes, with what the weight type needs to cancel its own offsets.
 struct activation_block {
-    int8_t quants[32];
+    int8_t quants[GROUP];
     float scale;
+    // A bias is minus the zero point times a sum of quants; a sum, of activations, meets a minimum.
     union {
-        int32_t bias[2]; // minus the weights' zero point times the sum of the quants; Q6_K: by half
-        float sum;       // Q4_K and Q5_K: the sum of the activations
-    };
+        int32_t bias;
+        float sum;
+    } terms[2];
 };
 
-// One row of a matmul: its prepared activations, and where its results go.
+// One row of a matmul: its activations as the weights want them, and where its results go.
 struct matmul_row {
     const void *in;
-    float *out;
+    void *out;
 };
 
-// 32 weights of each column of a panel, a byte each.
-struct decoded_group {
-    _Alignas(CACHE_LINE) uint32_t steps[8][PANEL_COLUMNS];
-    float factors[2][PANEL_COLUMNS];
+typedef float panel_results[PANEL_COLUMNS];
+
+// Up to a panel's columns of one matrix, by some rows.
+struct panel_job {
+    const struct ggml_tensor *weights;
+    // The columns, packed or in ggml's layout, and those that this thread is likely to take next.
+    const uint8_t *data, *next;
+    bool is_packed;
+    int columns;
+    const struct matmul_row *rows;
+    int count;
+    panel_results *results;
+    // Of PANEL_SCRATCH_BYTES.
+    void *scratch;
 };
+
+enum { PANEL_SCRATCH_BYTES = 48 << 10 };
+
+typedef void quantize_function(struct arithmetic, const float *in, struct activation_block *out,
+                               int64_t blocks);
+// Packs some blocks of each of a whole panel's rows, which lie `stride` bytes apart.
+typedef void pack_function(struct block_layout, const uint8_t *plain, size_t stride, int64_t blocks,
+                           uint8_t *packed);
+typedef void panel_function(const struct panel_job *);
+// SwiGLU, into `gate`.
+typedef void gate_function(float *gate, const float *up, int64_t count);
 
 struct variant {
-    void (*quantize)(int type, const float *in, struct activation_block *out, int64_t blocks);
-    void (*multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel, int64_t column,
-                           const struct matmul_row *rows, int count,
-                           struct decoded_group *scratch);
-    step_function *attend;
+    // NULL for a type that the kernels do not read.
+    const struct weight_type *types[GGML_TYPE_COUNT];
+    quantize_function *quantize;
+    pack_function *pack_blocks;
+    panel_function *multiply_panel, *multiply_floats;
+    gate_function *apply_gate;
+    step_function *attend, *delta_net, *convolve, *sum_experts;
     // The step for an element-wise node, or NULL to leave it to ggml.
     step_function *(*rowwise_step)(const struct ggml_tensor *node);
 };
 
-extern const struct variant variant_avx2, variant_avx512;
 extern const struct variant *variant;
+
+// NULL if there is none of that name, or this CPU cannot run it.
+const struct variant *runnable_variant(const char *name);
+
+static inline const struct weight_type *type_of(const struct ggml_tensor *weights) {
+    return variant->types[weights->type];
+}

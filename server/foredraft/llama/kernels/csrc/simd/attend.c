@@ -1,289 +1,455 @@
 // Attention whose result depends neither on the batch nor on the order of the cells.
 //
-// A score is one fixed chain of operations, and a maximum is exact. That leaves the two sums over
-// cells. Each starts, in double precision, from a constant so large that the running sum never
-// changes exponent, so every term is rounded to the same grid and the additions are exact. A term
-// halfway between two grid points would round by the sum's parity; setting the lowest bit of each
-// weight puts the term's own lowest bit far below the grid, so there is none. A masked cell gets
-// the weight e^-80, which rounds to nothing.
-#include "cells.h"
+// Every sum is of integers, so it is exact in any order. Keys and queries have 16 bits, and values
+// 12, each with a scale of its own. A cell's weight takes in its value's scale and is then rounded,
+// to a step that must be known before any value is read. That step comes from the total of the
+// weights, the number of cells, and a reference for the size of values: those with the lowest
+// score, which are ordinary ones. A poor reference costs time, since weights that outgrow 14 bits
+// are added one by one. Doubles hold the sums exactly while the number of cells, times the largest
+// value over the reference, is below 2^33.
+#include "float_scores.h"
 
-// Weights are at most 1, so this holds the total of 2^22 cells, on a grid of 2^-28.
-#define TOTAL_BASE 0x1.8p24
-// Values are below 2^16. Times the total's power of two, this gives the mean a grid of 2^-32.
-#define SUM_BASE 0x1.8p20
+#define LOG2_E 1.44269504f
+#define SMALLEST_REFERENCE 0x1p-10f
 
-// The register tile of the weighted sum: vectors of one head, by queries.
-enum { SUM_VECTORS = LANES == 16 ? 4 : 2, SUM_WIDTH = SUM_VECTORS * DOUBLE_LANES, SUM_QUERIES = 6 };
+enum {
+    // The highest score's weight, in the total.
+    TOP_WEIGHT_BITS = 27,
+    // The mean weight is this many steps, and more in a short context.
+    STEPS_PER_CELL = 512,
+    SPARE_CELLS = 256,
+    HEAVY = 1 << 14,
+    MANY_QUERIES = 12,
+    // A lane's share of the weight that 32-bit sums can take. A block never has more.
+    MOST_UNFLUSHED = CELL_BLOCK / LANES * HEAVY,
+};
 
-// Up to this many queries, converting halves again for each beats staging them.
-enum { MOST_UNSTAGED_SCORES = 2, MOST_UNSTAGED_SUMS = LANES == 16 ? 16 : SUM_QUERIES };
-
-// One tile for some consecutive query heads. Query i is head i / rows of row i % rows.
+// Some blocks of one tile, for some heads of the cache. Query i is head i / rows of row i % rows.
 struct task {
     const struct ggml_tensor *node;
     const struct attention_tile *tile;
-    int first_head, heads, queries;
-    int key_width, value_width;
-    float *stage;   // see cells.h
-    float *q;       // [query][key_width]
-    float *maxima;  // [query][CELL_BLOCK]
-    float *scores;  // [block][query][CELL_BLOCK], later the weights
-    double *totals; // [query][CELL_BLOCK]; then the whole total, and the base of the sums
-    double *sums;   // [query][value_width]
+    int first_kv_head, kv_heads, first_head, queries, queries_per_head;
+    int first_block, end_block;
+    int64_t key_width, value_width;
+    bool in_floats;
+    // The threads that share the task. Their memory is laid out alike.
+    const struct thread_state *sharers;
+    int sharer, sharer_count;
+    // The block after the one in hand, for every head, in the order that they have in memory.
+    const char *ahead;
+    int32_t *offsets;
+    int ahead_bytes;
+
+    float *rows;
+    words *staged;
+    struct query_state *states;
+    double *sums;      // [query][value_width]
+    int32_t *partials; // the same, for what has not been flushed to the sums
+    int32_t *q;        // [query][pair of elements], or floats
+    int32_t *weights;  // [query][pair of a block's cells]
+    float *scores;     // [block][query][CELL_BLOCK], later the weights
 };
 
-// One block of one head of the cache, and the queries of the task that read it.
-struct visit {
-    int block, first_query, queries;
-    const struct ggml_tensor *cache;
-    struct cells cells;
-};
-
-INLINE floats hyperbolic_tangent(floats x) {
-    return splat(1) - splat(2) / (exponential(x + x) + splat(1));
+INLINE const void *of_sharer(const struct task *task, int sharer, const void *own) {
+    return task->sharers[sharer].scratch + ((const char *)own - task->sharers[task->sharer].scratch);
 }
 
-// LANES cells' dot products with a query. They are the same to the bit, staged or not.
-INLINE floats dot_products(bool staged, const struct cells *cells, int first, const float *q,
-                           int width) {
-    floats dots[LANES];
-    UNROLLED for (int c = 0; c < LANES; c++) dots[c] = splat(0);
-    for (int i = 0; i < width; i += LANES) {
-        floats part = load(q + i);
-        UNROLLED for (int c = 0; c < LANES; c++)
-            dots[c] = multiply_add(part, read_floats(staged, cells, first + c, i), dots[c]);
-    }
-    return sum_each(dots);
+INLINE float *scores_of(const struct task *task, int block, int query) {
+    return task->scores + ((size_t)(block - task->first_block) * task->queries + query) * CELL_BLOCK;
 }
 
-INLINE void score_queries(bool staged, const struct task *task, const struct visit *visit) {
-    const int width = task->key_width, rows = task->tile->rows;
-    const int end = visit->first_query + visit->queries;
-    const float cap = float_param(task->node, 2), *q = task->q;
-    const uint16_t *masks = task->tile->mask + (size_t)visit->block * rows * CELL_BLOCK;
-    float *scores = task->scores + (size_t)visit->block * task->queries * CELL_BLOCK;
-    float *maxima = task->maxima;
-    const struct cells cells = visit->cells;
-    for (int query = visit->first_query, row = 0, fetched = 0; query < end; query++) {
-        if (staged)
-            fetch_share(&cells, width, &fetched, query - visit->first_query + 1, visit->queries);
-        for (int cell = 0; cell < CELL_BLOCK; cell += LANES) {
-            floats score = dot_products(staged, &cells, cell, q + query * width, width);
-            if (cap != 0) score = splat(cap) * hyperbolic_tangent(score);
-            score = apply_mask(score, load_halves(masks + row * CELL_BLOCK + cell));
-            int at = query * CELL_BLOCK + cell;
-            store(scores + at, score);
-            store(maxima + at, V(max_ps)(load(maxima + at), score));
-        }
-        if (++row == rows) row = 0;
-    }
+// How many of a block's cells are worked on.
+INLINE int cells_in(const struct task *task, int block) {
+    return smaller(CELL_BLOCK, round_up(task->tile->count - block * CELL_BLOCK, SPAN));
 }
 
-static void score_block(const struct task *task, const struct visit *visit) {
-    if (visit->queries <= MOST_UNSTAGED_SCORES && is_readable_in_place(visit->cache)) {
-        score_queries(false, task, visit);
-    } else {
-        stage(visit->cache, &visit->cells);
-        score_queries(true, task, visit);
-    }
+static struct head head_of(struct task *task, const struct ggml_tensor *cache, int head) {
+    int64_t slices = task->node->src[0]->ne[3];
+    int64_t stream = cache->ne[3] == 1 ? 0 : task->tile->slice * cache->ne[3] / slices;
+    return (struct head){cache, row_at(cache, 0, task->first_kv_head + head, stream), task->rows};
 }
 
-INLINE doubles load_weights(const float *p) {
-    const ints lowest_bit = (ints)V(set1_pd)(0x1p-1074);
-    return (doubles)((ints)load_widened(p) | lowest_bit);
-}
-
-INLINE void add_values(bool staged, int height, const struct task *task, const struct visit *visit,
-                       int query) {
-    const int width = task->value_width;
-    const float *weights =
-        task->scores + ((size_t)visit->block * task->queries + query) * CELL_BLOCK;
-    double *sums = task->sums + query * width;
-    const struct cells cells = visit->cells;
-    _Alignas(CACHE_LINE) double wide[SUM_QUERIES * CELL_BLOCK];
-    for (int i = 0; i < height * CELL_BLOCK; i += DOUBLE_LANES)
-        V(store_pd)(wide + i, load_weights(weights + i));
-    for (int i = 0; i < width; i += SUM_WIDTH) {
-        doubles sum[SUM_QUERIES][SUM_VECTORS];
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
-                sum[r][v] = V(load_pd)(sums + r * width + i + v * DOUBLE_LANES);
-        _Pragma("GCC unroll 2") for (int cell = 0; cell < CELL_BLOCK; cell++) {
-            doubles value[SUM_VECTORS];
-            UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
-                value[v] = read_doubles(staged, &cells, cell, i, v);
-            UNROLLED for (int r = 0; r < height; r++) {
-                doubles weight = V(set1_pd)(wide[r * CELL_BLOCK + cell]);
-                UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
-                    sum[r][v] = V(fmadd_pd)(weight, value[v], sum[r][v]);
-            }
-        }
-        UNROLLED for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < SUM_VECTORS; v++)
-                V(store_pd)(sums + r * width + i + v * DOUBLE_LANES, sum[r][v]);
-    }
-}
-
-INLINE void sum_queries(bool staged, const struct task *task, const struct visit *visit) {
-    for (int query = visit->first_query, left = visit->queries, fetched = 0; left;) {
-        int height = left <= SUM_QUERIES ? left : left < 2 * SUM_QUERIES ? left / 2 : SUM_QUERIES;
-        if (staged)
-            fetch_share(&visit->cells, task->value_width, &fetched, visit->queries - left + height,
-                        visit->queries);
-        switch (height) {
-        case 1: add_values(staged, 1, task, visit, query); break;
-        case 2: add_values(staged, 2, task, visit, query); break;
-        case 3: add_values(staged, 3, task, visit, query); break;
-        case 4: add_values(staged, 4, task, visit, query); break;
-        case 5: add_values(staged, 5, task, visit, query); break;
-        default: add_values(staged, 6, task, visit, query);
-        }
-        query += height;
-        left -= height;
-    }
-}
-
-static void sum_block(const struct task *task, const struct visit *visit) {
-    if (visit->queries <= MOST_UNSTAGED_SUMS && is_readable_in_place(visit->cache)) {
-        sum_queries(false, task, visit);
-    } else {
-        stage(visit->cache, &visit->cells);
-        sum_queries(true, task, visit);
-    }
-}
-
-// Visits the keys or the values a block at a time, and within a block a head at a time.
-static void sweep(const struct task *task, const struct ggml_tensor *cache,
-                  void (*work)(const struct task *, const struct visit *)) {
-    const struct ggml_tensor *q = task->node->src[0];
-    const struct attention_tile *tile = task->tile;
-    const int sharing = q->ne[2] / cache->ne[2], kv_heads = divide_up(task->heads, sharing);
-    const size_t cell_stride = cache->nb[1], head_stride = cache->nb[2];
-    const char *start =
-        row_at(cache, 0, task->first_head / sharing, tile->slice * cache->ne[3] / q->ne[3]);
-    size_t offsets[CELL_BLOCK];
-    const char *ahead[CELL_BLOCK];
-    struct visit visit = {.queries = task->queries / kv_heads,
-                          .cache = cache,
-                          .cells = {.offsets = offsets, .ahead = ahead, .stage = task->stage}};
-    for (; visit.block < tile->blocks; visit.block++) {
-        const int32_t *cells = tile->cells + visit.block * CELL_BLOCK;
-        for (int cell = 0; cell < CELL_BLOCK; cell++) offsets[cell] = cells[cell] * cell_stride;
-        // The next block is fetched cell by cell instead, which is the order it has in memory.
-        const int32_t *next_cell = visit.block + 1 < tile->blocks ? cells + CELL_BLOCK : cells;
-        for (int head = 0, next_head = 0; head < kv_heads; head++) {
-            for (int i = 0; i < CELL_BLOCK; i++) {
-                ahead[i] = start + *next_cell * cell_stride + next_head * head_stride;
-                if (++next_head == kv_heads) next_head = 0, next_cell++;
-            }
-            visit.cells.head = start + head * head_stride;
-            visit.first_query = head * visit.queries;
-            work(task, &visit);
-        }
-    }
-}
-
+// Scores are in units of log 2, here and below.
 static float sink_of(const struct task *task, int query) {
     const struct ggml_tensor *sinks = task->node->src[4];
     int head = task->first_head + query / task->tile->rows;
-    return sinks ? ((const float *)sinks->data)[head] : -INFINITY;
+    return sinks ? ((const float *)sinks->data)[head] * LOG2_E : -INFINITY;
+}
+
+// Returns what the integers are to be multiplied by.
+static float round_query(const float *row, int64_t width, int32_t *pairs) {
+    float unit = (sqrtf(measure_row(SUM, row, width)) + SMALLEST_SIZE) / KEY_LENGTH;
+    floats factor = splat(1 / unit);
+    for (int i = 0; i < width; i += SPAN)
+        store_words(pairs + i / 2, round_pairs(load(row + i), factor, load(row + i + LANES), factor));
+    return unit;
 }
 
 static void load_queries(const struct task *task) {
     const struct ggml_tensor *q = task->node->src[0];
     const struct attention_tile *tile = task->tile;
-    float cap = float_param(task->node, 2);
-    float scale = float_param(task->node, 0) / (cap != 0 ? cap : 1);
+    const float cap = float_param(task->node, 2), scale = float_param(task->node, 0);
     for (int query = 0; query < task->queries; query++) {
-        const float *in = row_at(q, tile->first_row + query % tile->rows,
-                                 task->first_head + query / tile->rows, tile->slice);
-        float *out = task->q + query * task->key_width, sink = sink_of(task, query);
-        for (int i = 0; i < q->ne[0]; i++) out[i] = in[i] * scale;
-        for (int i = q->ne[0]; i < task->key_width; i++) out[i] = 0;
-        for (int i = 0; i < CELL_BLOCK; i++) task->maxima[query * CELL_BLOCK + i] = sink;
+        int head = task->first_head + query / tile->rows;
+        float *row = task->in_floats ? (float *)task->q + query * task->key_width : task->rows;
+        convert_row(q, row_at(q, tile->first_row + query % tile->rows, head, tile->slice), row);
+        int32_t *pairs = task->q + query * task->key_width / 2;
+        float unit = task->in_floats ? 1 : round_query(row, task->key_width, pairs);
+        struct query_state *state = &task->states[query];
+        *state = (struct query_state){.scale = unit * (cap != 0 ? 2 * scale / cap : scale * LOG2_E)};
+        store(state->highest, splat(-INFINITY));
+        store(state->lowest, splat(INFINITY));
     }
 }
 
-static void turn_scores_into_weights(const struct task *task) {
-    const int lanes = task->queries * CELL_BLOCK;
-    for (int at = 0; at < lanes; at += CELL_BLOCK) {
+// Turns a block's dot products into scores. They are floats if the keys have no scales.
+INLINE void finish_scores(bool is_plain, const struct task *task, int block, int first_query,
+                          const float *scales) {
+    const int rows = task->tile->rows, cells = is_plain ? CELL_BLOCK : cells_in(task, block);
+    const uint16_t *masks = task->tile->mask + (size_t)block * rows * CELL_BLOCK;
+    const float cap = float_param(task->node, 2) * LOG2_E;
+    float *scores = scores_of(task, block, first_query);
+    struct query_state *state = task->states + first_query, *end = state + task->queries_per_head;
+    for (int row = 0; state < end; state++, scores += CELL_BLOCK) {
+        floats highest = load(state->highest), lowest = load(state->lowest);
+        const floats scale = splat(state->scale);
+        for (int i = 0; i < cells; i += LANES) {
+            floats score = load(scores + i);
+            if (scales) score = to_floats((ints)score) * load(scales + i);
+            floats low = score *= scale;
+            if (!is_plain) {
+                if (cap != 0) score = cap * (1 - 2 / (exponential(score) + 1));
+                floats mask = load_halves(masks + row * CELL_BLOCK + i);
+                ints is_hidden = mask == -INFINITY;
+                score = choose(is_hidden, mask, multiply_add(mask, splat(LOG2_E), score));
+                low = choose(is_hidden, -mask, score);
+            }
+            store(scores + i, score);
+            highest = maximum(highest, score);
+            lowest = minimum(lowest, low);
+        }
+        store(state->highest, highest);
+        store(state->lowest, lowest);
+        if (++row == rows) row = 0;
+    }
+}
+
+// A head's share of what is fetched, from its cell `at` on. Staging fetches it when queries are
+// few, and otherwise the multiplying does, as that takes longer.
+INLINE struct ahead ahead_of(const struct task *task, int head, int at) {
+    return (struct ahead){task->ahead, task->offsets + head * CELL_BLOCK + at};
+}
+
+INLINE struct ahead ahead_of_staging(const struct task *task, int head, int at) {
+    static const int32_t none[SPAN];
+    if (task->queries_per_head < MANY_QUERIES) return ahead_of(task, head, at);
+    return (struct ahead){(const char *)task->rows, none};
+}
+
+INLINE int fetches_of_multiplying(const struct task *task, int share) {
+    return task->queries_per_head < MANY_QUERIES ? 0 : share;
+}
+
+static void score_block(struct task *task, int block, int head) {
+    const struct head keys = head_of(task, task->node->src[1], head);
+    const int first_query = head * task->queries_per_head, pairs = task->key_width / 2;
+    const int cells = cells_in(task, block);
+    float key_scales[CELL_BLOCK], *scales = task->in_floats ? NULL : key_scales;
+    for (int at = 0; at < cells && task->in_floats; at += LANES)
+        score_in_floats(&keys, task->tile->cells + block * CELL_BLOCK + at, ahead_of(task, head, at),
+                        (float *)task->q + first_query * task->key_width, task->queries_per_head,
+                        scores_of(task, block, first_query) + at);
+    for (int at = 0; at < cells && !task->in_floats; at += SPAN) {
+        stage(true, &keys, task->tile->cells + block * CELL_BLOCK + at,
+              ahead_of_staging(task, head, at), task->staged, scales + at);
+        multiply_pairs((struct pair_job){task->staged, task->q + first_query * pairs,
+                                         (int32_t *)scores_of(task, block, first_query) + at, pairs,
+                                         pairs, CELL_BLOCK, false, ahead_of(task, head, at),
+                                         fetches_of_multiplying(task, SPAN), task->ahead_bytes},
+                       task->queries_per_head);
+    }
+    if (task->tile->is_clear[block] && float_param(task->node, 2) == 0)
+        finish_scores(true, task, block, first_query, scales);
+    else
+        finish_scores(false, task, block, first_query, scales);
+}
+
+// 2 to the x + TOP_WEIGHT_BITS, within 4e-6 of its value, for x up to 0. A NaN stays one.
+INLINE floats weight_of(floats x) {
+    const floats rounder = splat(ROUNDER + 127 + TOP_WEIGHT_BITS);
+    x = maximum(splat(-100), x);
+    floats shifted = x + rounder, r = x - (shifted - rounder), series = splat(0.00958285f);
+    const float terms[] = {0.05590642f, 0.24024099f, 0.69312419f, 1};
+    UNROLLED for (int i = 0; i < 4; i++) series = multiply_add(series, r, splat(terms[i]));
+    return series * (floats)((words)shifted << 23);
+}
+
+static void find_extremes(const struct task *task) {
+    for (int query = 0; query < task->queries; query++) {
+        struct query_state *state = &task->states[query];
         // Finite, so that a row that sees nothing gets weights of nothing.
-        float most = -0x1p127f, *maxima = task->maxima + at;
-        for (int i = 0; i < CELL_BLOCK; i++) most = maxima[i] > most ? maxima[i] : most;
-        for (int i = 0; i < CELL_BLOCK; i++) maxima[i] = most;
-    }
-    for (int at = 0; at < lanes; at++) task->totals[at] = TOTAL_BASE;
-    for (int block = 0; block < task->tile->blocks; block++) {
-        float *scores = task->scores + (size_t)block * lanes;
-        for (int at = 0; at < lanes; at += LANES)
-            store(scores + at, exponential(load(scores + at) - load(task->maxima + at)));
-        for (int at = 0; at < lanes; at += DOUBLE_LANES)
-            V(store_pd)(task->totals + at,
-                        V(load_pd)(task->totals + at) + load_weights(scores + at));
+        floats highest = maximum(splat(-0x1p127f), splat(sink_of(task, query)));
+        floats lowest = splat(INFINITY);
+        for (int sharer = 0; sharer < task->sharer_count; sharer++) {
+            const struct query_state *other = of_sharer(task, sharer, state);
+            highest = maximum(highest, load(other->highest));
+            lowest = minimum(lowest, load(other->lowest));
+        }
+        state->top = fold_lanes(MAXIMUM, highest);
+        state->bottom = -fold_lanes(MAXIMUM, -lowest);
     }
 }
 
-INLINE double power_of_two_below(double x) {
-    return _mm_cvtsd_f64(_mm_and_pd(_mm_set_sd(x), _mm_set_sd(INFINITY)));
+static void take_reference(struct task *task, int query, int first_cell, ints is_lowest) {
+    const struct head values = head_of(task, task->node->src[2], query / task->queries_per_head);
+    float *reference = &task->states[query].reference;
+    for (int i = 0; i < LANES; i++)
+        if (is_lowest[i])
+            *reference = fmaxf(*reference, size_of_value(&values, task->tile->cells[first_cell + i]));
 }
 
-static void start_sums(const struct task *task) {
+static void weigh_block(struct task *task, int block) {
+    const int cells = cells_in(task, block);
+    float *scores = scores_of(task, block, 0);
+    for (int query = 0; query < task->queries; query++, scores += CELL_BLOCK) {
+        struct query_state *state = &task->states[query];
+        const floats top = splat(state->top), bottom = splat(state->bottom);
+        ints has_lowest = {0};
+        for (int i = 0; i < cells; i += LANES) has_lowest |= load(scores + i) == bottom;
+        if (__builtin_expect(any(has_lowest), 0))
+            for (int i = 0; i < cells; i += LANES)
+                take_reference(task, query, block * CELL_BLOCK + i, load(scores + i) == bottom);
+        words total = {0};
+        for (int i = 0; i < cells; i += LANES) {
+            floats weight = weight_of(load(scores + i) - top);
+            store(scores + i, weight);
+            total += (words)round_to_ints(weight);
+        }
+        store_words(state->total[0], load_words(state->total[0]) + (total & 0xFFFF));
+        store_words(state->total[1], load_words(state->total[1]) + (total >> 16));
+    }
+}
+
+static void choose_steps(const struct task *task) {
     for (int query = 0; query < task->queries; query++) {
-        double *totals = task->totals + query * CELL_BLOCK, total = 0;
-        for (int i = 0; i < CELL_BLOCK; i++) total += totals[i] - TOTAL_BASE;
-        if (task->node->src[4])
-            total += expf(sink_of(task, query) - task->maxima[query * CELL_BLOCK]);
-        double base = SUM_BASE * power_of_two_below(total);
-        double *sums = task->sums + query * task->value_width;
-        for (int i = 0; i < task->value_width; i++) sums[i] = base;
-        totals[0] = total;
-        totals[1] = base;
+        struct query_state *state = &task->states[query];
+        int64_t cells_total = 0;
+        float reference = SMALLEST_REFERENCE;
+        for (int sharer = 0; sharer < task->sharer_count; sharer++) {
+            const struct query_state *other = of_sharer(task, sharer, state);
+            for (int i = 0; i < LANES; i++)
+                cells_total += other->total[0][i] + ((int64_t)other->total[1][i] << 16);
+            reference = other->reference > reference ? other->reference : reference;
+        }
+        double total = cells_total;
+        if (task->node->src[4]) total += exp2f(sink_of(task, query) - state->top + TOP_WEIGHT_BITS);
+        int visible = task->tile->visible[query % task->tile->rows];
+        double steps = (double)STEPS_PER_CELL * (visible + SPARE_CELLS);
+        state->weight_factor = total ? steps / (total * reference) : 0;
+        state->result_factor = reference / (steps * LARGEST_VALUE);
+    }
+    memset(task->sums, 0, task->queries * task->value_width * (sizeof(double) + sizeof(int32_t)));
+}
+
+static void add_widened(double *restrict sums, const int32_t *restrict terms, int64_t count) {
+    for (int64_t i = 0; i < count; i++) sums[i] += terms[i];
+}
+
+static void flush(const struct task *task, int query) {
+    double *restrict sums = task->sums + query * task->value_width;
+    int32_t *restrict partials = task->partials + query * task->value_width;
+    add_widened(sums, partials, task->value_width);
+    memset(partials, 0, task->value_width * sizeof *partials);
+}
+
+// Adds the cells whose weights are too large for the tiles, and leaves them none.
+static void add_heavy_cells(const struct task *task, int query, float *weights, const float *sizes,
+                            int cells) {
+    const float factor = task->states[query].weight_factor;
+    for (int at = 0; at < cells; at += LANES) {
+        floats steps = load(weights + at) * load(sizes + at) * factor;
+        ints is_heavy = ~(steps < (float)HEAVY);
+        if (!any(is_heavy)) continue;
+        store(weights + at, choose(is_heavy, splat(0), load(weights + at)));
+        for (int i = 0; i < LANES; i++) {
+            if (!is_heavy[i]) continue;
+            const double weight = truncf(steps[i] + 0.5f);
+            const int shift = i % 2 ? 0 : 16;
+            const words *pairs = task->staged + at + i / 2 * 2;
+            double *restrict sums = task->sums + query * task->value_width;
+            for (double *end = sums + task->value_width; sums < end; pairs += CELL_BLOCK)
+                UNROLLED for (int v = 0; v < 2; v++, sums += LANES)
+                    add_scaled(sums, (ints)(pairs[v] << shift) >> 16, weight);
+        }
     }
 }
 
-static void write_means(const struct task *task) {
+// Rounds a block's weights for one query. Returns their sums by lane, and marks any heavy lanes.
+INLINE ints round_weights(const float *weights, const float *sizes, float factor, int cells,
+                          int32_t *out, ints *has_heavy) {
+    floats most = {0};
+    words total = {0};
+    for (int at = 0; at < cells; at += SPAN) {
+        floats first = load(weights + at) * load(sizes + at) * factor;
+        floats second = load(weights + at + LANES) * load(sizes + at + LANES) * factor;
+        words low = (words)round_to_ints(first), high = (words)round_to_ints(second);
+        most = maximum(most, maximum(first, second));
+        store_words(out + at / 2, narrow((ints)low, (ints)high));
+        total += low + high;
+    }
+    *has_heavy = ~(most < (float)HEAVY);
+    return (ints)total;
+}
+
+static void sum_block(struct task *task, int block, int head) {
+    const struct head values = head_of(task, task->node->src[2], head);
+    const int first_query = head * task->queries_per_head, cells = cells_in(task, block);
+    float sizes[CELL_BLOCK];
+    for (int at = 0; at < cells; at += SPAN)
+        stage(false, &values, task->tile->cells + block * CELL_BLOCK + at,
+              ahead_of_staging(task, head, at), task->staged + at, sizes + at);
+    for (int i = 0, query = first_query; i < task->queries_per_head; i++, query++) {
+        struct query_state *state = &task->states[query];
+        float *weights = scores_of(task, block, query);
+        int32_t *out = task->weights + i * CELL_BLOCK / 2;
+        ints has_heavy;
+        ints added = round_weights(weights, sizes, state->weight_factor, cells, out, &has_heavy);
+        if (any(has_heavy)) {
+            add_heavy_cells(task, query, weights, sizes, cells);
+            added = round_weights(weights, sizes, state->weight_factor, cells, out, &has_heavy);
+        }
+        ints unflushed = (ints)(load_words(state->unflushed) + (words)added);
+        if (any(unflushed > MOST_UNFLUSHED)) {
+            flush(task, query);
+            unflushed = added;
+        }
+        store_words(state->unflushed, (words)unflushed);
+    }
+    int32_t *partials = task->partials + first_query * task->value_width;
+    for (int span = 0, spans = task->value_width / SPAN, fetched = 0; span < spans; span++) {
+        int fetches = fetches_of_multiplying(task, (CELL_BLOCK - fetched) / (spans - span));
+        multiply_pairs((struct pair_job){task->staged + span * CELL_BLOCK, task->weights,
+                                         partials + span * SPAN, cells / 2, CELL_BLOCK / 2,
+                                         task->value_width, true, ahead_of(task, head, fetched),
+                                         fetches, task->ahead_bytes},
+                       task->queries_per_head);
+        fetched += fetches;
+    }
+}
+
+static void write_results(const struct task *task) {
     const struct attention_tile *tile = task->tile;
-    for (int query = 0; query < task->queries; query++) {
-        const double *totals = task->totals + query * CELL_BLOCK;
-        const double *sums = task->sums + query * task->value_width;
-        double factor = totals[0] == 0 ? 0 : 1 / totals[0], base = totals[1];
+    const int64_t width = task->node->ne[0];
+    struct range share = share_of(task->queries, task->sharer, task->sharer_count);
+    for (int query = share.begin; query < share.end; query++) {
+        double *sums = task->sums + query * task->value_width;
+        for (int sharer = 0; sharer < task->sharer_count; sharer++) {
+            const double *other = of_sharer(task, sharer, sums);
+            const int32_t *partials =
+                of_sharer(task, sharer, task->partials + query * task->value_width);
+            add_widened(sums, partials, width);
+            if (other != sums)
+                for (int64_t i = 0; i < width; i++) sums[i] += other[i];
+        }
         float *out = row_at(task->node, task->first_head + query / tile->rows,
                             tile->first_row + query % tile->rows, tile->slice);
-        for (int i = 0; i < task->node->ne[0]; i++) out[i] = (sums[i] - base) * factor;
+        const double factor = task->states[query].result_factor;
+        for (int64_t i = 0; i < width; i++) out[i] = sums[i] * factor;
     }
 }
 
-static void run_task(struct task task, char *scratch) {
-    task.queries = task.heads * task.tile->rows;
-    task.key_width = round_up(task.node->src[1]->ne[0], HEAD_UNIT);
-    task.value_width = round_up(task.node->src[2]->ne[0], HEAD_UNIT);
-    task.stage = (float *)scratch;
-    task.sums = (double *)(scratch + stage_bytes(task.node));
-    task.totals = task.sums + task.queries * task.value_width;
-    task.q = (float *)(task.totals + task.queries * CELL_BLOCK);
-    task.maxima = task.q + task.queries * task.key_width;
-    task.scores = task.maxima + task.queries * CELL_BLOCK;
+static void lay_out(struct task *task) {
+    const struct ggml_tensor *node = task->node, *keys = node->src[1], *values = node->src[2];
+    const int sharing = node->src[0]->ne[2] / keys->ne[2];
+    task->first_head = task->first_kv_head * sharing;
+    task->queries_per_head = sharing * task->tile->rows;
+    const int queries = task->queries = task->kv_heads * task->queries_per_head;
+    task->in_floats = scores_in_floats(node);
+    task->key_width = padded_width(keys);
+    task->value_width = padded_width(values);
+    struct range blocks = share_of(task->tile->blocks, task->sharer, task->sharer_count);
+    task->first_block = blocks.begin;
+    task->end_block = blocks.end;
 
-    load_queries(&task);
-    sweep(&task, task.node->src[1], score_block);
-    turn_scores_into_weights(&task);
-    start_sums(&task);
-    sweep(&task, task.node->src[2], sum_block);
-    write_means(&task);
+    task->rows = (float *)task->sharers[task->sharer].scratch;
+    task->staged = (words *)(task->rows + LANES * larger(task->key_width, task->value_width));
+    task->states = (struct query_state *)((char *)task->rows + stage_bytes(node));
+    task->sums = (double *)(task->states + queries);
+    task->partials = (int32_t *)(task->sums + queries * task->value_width);
+    task->q = task->partials + queries * task->value_width;
+    task->weights = task->q + queries * task->key_width;
+    task->offsets = task->weights + queries * CELL_BLOCK / 2;
+    task->scores = (float *)(task->offsets + task->kv_heads * CELL_BLOCK);
+}
+
+// Aims at a block, and returns whether its cells are consecutive. Two such have the same offsets.
+static bool aim(struct task *task, const struct ggml_tensor *cache, int block, bool was_consecutive) {
+    const int32_t *cells = task->tile->cells + block * CELL_BLOCK;
+    const bool is_consecutive = cells[CELL_BLOCK - 1] - cells[0] == CELL_BLOCK - 1;
+    task->ahead = head_of(task, cache, 0).start + cells[0] * cache->nb[1];
+    if (is_consecutive && was_consecutive) return true;
+    const uint32_t stride = cache->nb[1], head_stride = cache->nb[2], heads = task->kv_heads;
+    int32_t *offset = task->offsets;
+    for (int i = 0; i < CELL_BLOCK; i++)
+        for (uint32_t head = 0; head < heads; head++)
+            *offset++ = (cells[i] - cells[0]) * stride + head * head_stride;
+    task->ahead_bytes = ggml_row_size(cache->type, cache->ne[0]);
+    return is_consecutive;
+}
+
+// Visits the keys or the values a block at a time, and within a block a head at a time.
+static void sweep(struct task *task, const struct ggml_tensor *cache,
+                  void (*visit)(struct task *, int block, int head)) {
+    bool consecutive = false;
+    for (int block = task->first_block; block < task->end_block; block++) {
+        if (block + 1 < task->end_block)
+            consecutive = aim(task, cache, block + 1, consecutive);
+        else
+            aim(task, task->node->src[2], task->first_block, false);
+        for (int head = 0; head < task->kv_heads; head++) visit(task, block, head);
+    }
+}
+
+enum { PHASES = 4 };
+
+// Threads that share a task read what the others left in the phase before.
+static void run_phase(struct task *task, int phase) {
+    if (phase == 0) {
+        lay_out(task);
+        load_queries(task);
+        sweep(task, task->node->src[1], score_block);
+    } else if (phase == 1) {
+        find_extremes(task);
+        for (int block = task->first_block; block < task->end_block; block++)
+            weigh_block(task, block);
+    } else if (phase == 2) {
+        choose_steps(task);
+        sweep(task, task->node->src[2], sum_block);
+    } else {
+        write_results(task);
+    }
 }
 
 void VARIANT(attend)(const struct step *step, const struct worker *worker) {
-    const struct attention_tiles *tiles = step->prepared->data;
-    int heads = heads_per_task(step->node, tiles, worker->threads);
-    int all_heads = step->node->src[0]->ne[2];
-    struct queue queue = open_queue(worker, divide_up(all_heads, heads) * tiles->count);
-    for (int64_t item; claim(&queue, &item);) {
-        int first = item / tiles->count * heads;
-        run_task((struct task){.node = step->node,
-                               .tile = &tiles->tile[item % tiles->count],
-                               .first_head = first,
-                               .heads = smaller(heads, all_heads - first)},
-                 worker->self->scratch);
+    const struct attention_tiles *tiles = step->in->data;
+    const struct attention_split split = split_attention(step->node, tiles, worker->threads);
+    const int kv_heads = step->node->src[1]->ne[2], sharer = worker->thread % split.sharers;
+    const int64_t tasks = divide_up(kv_heads, split.kv_heads) * tiles->count;
+    const bool is_shared = split.sharers > 1;
+    struct queue queue = open_queue(worker, tasks);
+    for (int64_t item = worker->thread / split.sharers; is_shared || claim(&queue, &item);) {
+        int first = item / tiles->count * split.kv_heads;
+        struct task task = {.node = step->node,
+                            .tile = &tiles->tile[item % tiles->count],
+                            .first_kv_head = first,
+                            .kv_heads = smaller(split.kv_heads, kv_heads - first),
+                            .sharers = worker->self - sharer,
+                            .sharer = sharer,
+                            .sharer_count = split.sharers};
+        for (int phase = 0; phase < PHASES; phase++) {
+            if (item < tasks) run_phase(&task, phase);
+            if (is_shared) barrier(worker);
+        }
+        if (is_shared) break;
     }
 }

@@ -1,231 +1,81 @@
-// Multiplies a panel by rows of activations.
+// Multiplies a panel of quantized weights by rows of activations.
 //
-// Every result is the same chain of operations: an exact integer sum for each group of weights,
-// scaled and added in order. Tiles only decide which chains run side by side, so the row count,
-// the thread count and even the instruction set leave no trace in it.
-#include "formats.h"
-
-// A tile is this many vectors of columns by at most TILE_ROWS rows, and lives in registers.
-enum { TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
-
-// Products gather in a partial sum for a stretch of steps, and are then added to the group's sum.
-#ifdef __AVX512VNNI__
-
-#define TILE_ROWS 6
-
-INLINE int steps_per_stretch(int type) { return 8 / parts_per_group(type); }
-INLINE ints start_stretch(int32_t bias) { return V(set1_epi32)(bias); }
-INLINE ints end_stretch(int type, ints sum, ints partial) { return partial; }
-
-INLINE ints add_products(int type, ints partial, ints weights, ints activations) {
-    return V(dpbusd_epi32)(partial, weights, activations);
-}
-
-#else
-
-#define TILE_ROWS 4
-
-// As many as fit in 16 bits: a step adds up to twice 127 times the largest weight.
-INLINE int steps_per_stretch(int type) {
-    return type == GGML_TYPE_Q8_0 ? 1 : type == GGML_TYPE_Q6_K ? 2 : type == GGML_TYPE_Q5_K ? 4 : 8;
-}
-
-INLINE ints start_stretch(int32_t bias) { return V(setzero_si256)(); }
-
-INLINE ints end_stretch(int type, ints sum, ints partial) {
-    return V(add_epi32)(sum, V(madd_epi16)(partial, V(set1_epi16)(1)));
-}
-
-INLINE ints add_products(int type, ints partial, ints weights, ints activations) {
-    if (type != GGML_TYPE_Q8_0)
-        return V(add_epi16)(partial, V(maddubs_epi16)(weights, activations));
-    // Even one step of unsigned bytes would saturate, so their signs move to the activations.
-    weights ^= V(set1_epi8)(-128);
-    return V(maddubs_epi16)(V(abs_epi8)(weights), V(sign_epi8)(activations, weights));
-}
-
-#endif
+// The panel is taken a slice at a time. The first band of rows decodes a slice as it multiplies,
+// and the other bands find it decoded in the L1 cache.
+#include "tile.h"
 
 enum {
-    // How far ahead, in bytes, a panel's only tile fetches.
-    SINGLE_TILE_LEAD = 16 << 10,
-    // VNNI leaves ports idle on which a tile decodes almost for free; AVX2 does not.
-    MOST_UNDECODED_ROWS = LANES == 16 ? 18 : TILE_ROWS,
+    // A whole number of blocks of every type.
+    SLICE_GROUPS = 16,
+    DECODED_BYTES = SLICE_GROUPS * (STEPS + 4) * 4 * PANEL_COLUMNS,
 };
 
-// The tiles of a panel fetch the next one between them, so that memory and arithmetic overlap.
-struct lookahead {
-    uintptr_t address, step;
-};
-
-struct tile {
-    const uint8_t *panel;
-    const struct decoded_group *decoded;
-    int64_t groups;
-    int column;
-    const struct matmul_row *rows;
-    struct lookahead *lookahead;
-    // Where the results go in each row, and how many of them are not padding.
-    int64_t first, count;
-};
-
-INLINE ints four_activations(const struct activation_block *a, int first) {
-    int32_t four;
-    memcpy(&four, a->quants + first, sizeof four);
-    return V(set1_epi32)(four);
+INLINE void pack_fields(struct block_layout layout, const uint8_t *plain, size_t stride,
+                        uint8_t *packed) {
+    for (int i = 0; i < layout.fields; i++, plain += 2, packed += 2 * PANEL_COLUMNS) {
+        if (layout.field_bytes == 1)
+            for (int c = 0; c < PANEL_COLUMNS; c++) packed[c] = plain[c * stride];
+        else
+            for (int c = 0; c < PANEL_COLUMNS; c++) memcpy(packed + 2 * c, plain + c * stride, 2);
+    }
 }
 
-INLINE int32_t bias_of(int type, const struct activation_block *a, int part) {
-    bool is_signed = type == GGML_TYPE_Q8_0 && LANES == 8; // see add_products
-    return has_minimum(type) || is_signed ? 0 : a->bias[part];
-}
-
-// Stops the compiler from regrouping the sums, which spills registers.
-#define KEEP_IN_ORDER(x) __asm__ volatile("" : "+v"(x))
-#define FOR_TILE(r, v)                                                                             \
-    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-
-INLINE void add_part(int type, int height, struct source source, int part,
-                     const struct activation_block *a[], floats totals[][TILE_VECTORS]) {
-    const int steps = 8 / parts_per_group(type), stretch = steps_per_stretch(type);
-    ints partials[TILE_ROWS][TILE_VECTORS], sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int i = 0; i < steps; i++) {
-        int step = part * steps + i;
-        ints weights[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-            weights[v] = read_weights(type, source, v, step);
-        FOR_TILE(r, v) {
-            int32_t bias = bias_of(type, a[r], part);
-            ints partial = i % stretch ? partials[r][v] : start_stretch(bias);
-            partial = add_products(type, partial, weights[v],
-                                   four_activations(a[r], first_of_step(type, step)));
-            if (i % stretch == stretch - 1) {
-                ints sum = i < stretch ? V(set1_epi32)(bias) : sums[r][v];
-                sums[r][v] = end_stretch(type, sum, partial);
-                KEEP_IN_ORDER(sums[r][v]);
-            } else {
-                KEEP_IN_ORDER(partial);
-                partials[r][v] = partial;
+void VARIANT(pack_blocks)(struct block_layout layout, const uint8_t *plain, size_t stride,
+                          int64_t blocks, uint8_t *packed) {
+    const int size = block_bytes(layout), words_at = (size - 4 * layout.words) * PANEL_COLUMNS;
+    for (int64_t block = 0; block < blocks; block++)
+        pack_fields(layout, plain + block * size + layout.fields_at, stride,
+                    packed + block * size * PANEL_COLUMNS);
+    for (int column = 0; column < PANEL_COLUMNS; column += LANES)
+        for (int64_t block = 0; block < blocks; block++) {
+            const uint8_t *in = plain + column * stride + block * size + layout.words_at;
+            uint8_t *out = packed + block * size * PANEL_COLUMNS + words_at + 4 * column;
+            for (int next = 0; next < layout.words; next += 4) {
+                int first = smaller(next, layout.words - 4);
+                words x[4];
+                UNROLLED for (int i = 0; i < 4; i++)
+                    x[i] = load_parts(in + i * stride + 4 * first, 4 * stride);
+                transpose_parts(x);
+                UNROLLED for (int i = 0; i < 4; i++)
+                    store_words(out + (first + i) * 4 * PANEL_COLUMNS, x[i]);
             }
         }
-    }
-
-    floats scales[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        scales[v] = read_factor(type, source, v, part);
-    FOR_TILE(r, v) {
-        floats scale = scales[v] * splat(a[r]->scale);
-        totals[r][v] = multiply_add(V(cvtepi32_ps)(sums[r][v]), scale, totals[r][v]);
-    }
 }
 
-INLINE void add_group(int type, int height, struct source source,
-                      const struct activation_block *a[], floats totals[][TILE_VECTORS]) {
-    UNROLLED for (int part = 0; part < parts_per_group(type); part++)
-        add_part(type, height, source, part, a, totals);
-    if (!has_minimum(type)) return;
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-        floats minimum = read_factor(type, source, v, 1);
-        UNROLLED for (int r = 0; r < height; r++)
-            totals[r][v] = V(fnmadd_ps)(minimum, splat(a[r]->sum), totals[r][v]);
-    }
-}
-
-INLINE int lines_per_group(int type) {
-    struct block_format format = block_format(type);
-    return divide_up(block_bytes(format) * PANEL_COLUMNS / (format.weights / 32), CACHE_LINE);
-}
-
-INLINE void multiply_tile(int type, bool is_decoded, int height, const struct tile *tile) {
-    const struct block_format format = block_format(type);
-    floats totals[TILE_ROWS][TILE_VECTORS];
-    const struct activation_block *a[TILE_ROWS];
-    UNROLLED for (int r = 0; r < height; r++) {
-        a[r] = tile->rows[r].in;
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) totals[r][v] = splat(0);
-    }
-    struct lookahead ahead = *tile->lookahead;
-    struct source source = {is_decoded, tile->decoded, tile->panel, 0, tile->column};
-    _Pragma("GCC unroll 1") for (int64_t left = tile->groups; left; left--) {
-        UNROLLED for (int i = 0; i < lines_per_group(type); i++) {
-            _mm_prefetch((const char *)ahead.address, _MM_HINT_T0);
-            ahead.address += ahead.step;
-            __asm__("" : "+r"(ahead.address)); // or each multiple of the step takes a register
+void VARIANT(multiply_panel)(const struct panel_job *job) {
+    const struct weight_type *type = type_of(job->weights);
+    const struct block_layout layout = type->layout;
+    const int groups = job->weights->ne[0] / GROUP, later_bands = (job->count - 1) / TILE_ROWS;
+    const unsigned group_bytes = block_bytes(layout) * PANEL_COLUMNS * GROUP / layout.weights;
+    const unsigned fetches =
+        (fetches_per_group(layout, false) + later_bands * fetches_per_group(layout, true)) *
+        (PANEL_COLUMNS / TILE_COLUMNS);
+    struct tile tile = {.decoded = later_bands ? job->scratch : NULL,
+                        .ahead_step = (group_bytes + fetches - 1) / fetches};
+    memset(job->results, 0, job->count * sizeof *job->results);
+    for (int first = 0; first < groups; first += SLICE_GROUPS) {
+        size_t at = (size_t)first * group_bytes;
+        tile.first_group = first;
+        tile.groups = smaller(SLICE_GROUPS, groups - first);
+        tile.rows = job->rows;
+        tile.results = job->results;
+        if (job->is_packed) {
+            tile.blocks = job->data + at;
+            bool is_last = first + tile.groups == groups;
+            tile.ahead = (uintptr_t)(is_last ? job->next : tile.blocks + tile.groups * group_bytes);
+        } else {
+            // A slice of ggml's layout is 32 short runs, so the whole next panel is fetched.
+            uint8_t *packed = (uint8_t *)job->scratch + DECODED_BYTES;
+            pack_panel(layout, job->data + at / PANEL_COLUMNS, job->weights->nb[1], job->columns,
+                       tile.groups * GROUP / layout.weights, packed);
+            tile.blocks = packed;
+            tile.ahead = (uintptr_t)job->next + at;
         }
-        add_group(type, height, source, a, totals);
-        UNROLLED for (int r = 0; r < height; r++) a[r]++;
-        if (is_decoded) {
-            source.decoded++;
-        } else if (++source.group == format.weights / 32) {
-            source.group = 0;
-            source.block += block_bytes(format) * PANEL_COLUMNS;
-        }
-    }
-    tile->lookahead->address = ahead.address;
-
-    float spare[TILE_ROWS][TILE_COLUMNS];
-    bool is_whole = tile->count >= TILE_COLUMNS;
-    FOR_TILE(r, v)
-        store((is_whole ? tile->rows[r].out + tile->first : spare[r]) + v * LANES, totals[r][v]);
-    for (int r = 0; r < height && !is_whole; r++)
-        memcpy(tile->rows[r].out + tile->first, spare[r], tile->count * sizeof(float));
-}
-
-typedef void tile_function(const struct tile *);
-
-#define UP_TO_FOUR(DO, ...)                                                                        \
-    DO(__VA_ARGS__, 1) DO(__VA_ARGS__, 2) DO(__VA_ARGS__, 3) DO(__VA_ARGS__, 4)
-#if TILE_ROWS == 6
-#define EACH_HEIGHT(DO, ...) UP_TO_FOUR(DO, __VA_ARGS__) DO(__VA_ARGS__, 5) DO(__VA_ARGS__, 6)
-#else
-#define EACH_HEIGHT UP_TO_FOUR
-#endif
-#define EACH_TILE(DO)                                                                              \
-    EACH_HEIGHT(DO, Q4_0, 0) EACH_HEIGHT(DO, Q8_0, 0)                                             \
-    EACH_HEIGHT(DO, Q4_K, 0) EACH_HEIGHT(DO, Q5_K, 0) EACH_HEIGHT(DO, Q6_K, 0)                     \
-    EACH_HEIGHT(DO, Q4_K, 1) EACH_HEIGHT(DO, Q5_K, 1) EACH_HEIGHT(DO, Q6_K, 1)
-#define DEFINE_TILE(T, DECODED, HEIGHT)                                                            \
-    static void tile_##T##_##DECODED##_##HEIGHT(const struct tile *tile) {                         \
-        multiply_tile(GGML_TYPE_##T, DECODED, HEIGHT, tile);                                       \
-    }
-#define LIST_TILE(T, DECODED, HEIGHT)                                                              \
-    [GGML_TYPE_##T][DECODED][HEIGHT] = tile_##T##_##DECODED##_##HEIGHT,
-
-EACH_TILE(DEFINE_TILE)
-static tile_function *const tile_functions[][2][TILE_ROWS + 1] = {EACH_TILE(LIST_TILE)};
-
-// Returns whether it did: for the simple types, reading twice the bytes costs more than decoding.
-static bool decode(int type, const uint8_t *panel, int64_t width, struct decoded_group *out) {
-    switch (type) {
-    case GGML_TYPE_Q4_K: decode_panel(GGML_TYPE_Q4_K, panel, width / 256, out); return true;
-    case GGML_TYPE_Q5_K: decode_panel(GGML_TYPE_Q5_K, panel, width / 256, out); return true;
-    case GGML_TYPE_Q6_K: decode_panel(GGML_TYPE_Q6_K, panel, width / 256, out); return true;
-    default: return false;
+        type->first_tile[job->count - later_bands * TILE_ROWS](&tile);
+        for (int band = 0; band < later_bands; band++) type->decoded_tile(&tile);
     }
 }
 
-void VARIANT(multiply_panel)(const struct ggml_tensor *weights, const uint8_t *panel,
-                             int64_t column, const struct matmul_row *rows, int count,
-                             struct decoded_group *scratch) {
-    int bands = divide_up(count, TILE_ROWS);
-    int tiles = bands * (PANEL_COLUMNS / TILE_COLUMNS);
-    bool is_decoded =
-        count > MOST_UNDECODED_ROWS && decode(weights->type, panel, weights->ne[0], scratch);
-    size_t lead = tiles == 1 ? SINGLE_TILE_LEAD : panel_bytes(weights);
-    struct lookahead ahead = {(uintptr_t)panel + lead, divide_up(CACHE_LINE, tiles)};
-    struct tile tile = {.panel = panel,
-                        .decoded = scratch,
-                        .groups = weights->ne[0] / 32,
-                        .rows = rows,
-                        .lookahead = &ahead};
-    for (; bands; bands--) {
-        int height = (count + bands - 1) / bands;
-        for (tile.column = 0; tile.column < PANEL_COLUMNS; tile.column += TILE_COLUMNS) {
-            tile.first = column + tile.column;
-            tile.count = weights->ne[1] - tile.first;
-            if (tile.count > 0) tile_functions[weights->type][is_decoded][height](&tile);
-        }
-        tile.rows += height;
-        count -= height;
-    }
+void VARIANT(apply_gate)(float *gate, const float *up, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) store(gate + i, silu(load(gate + i)) * load(up + i));
 }

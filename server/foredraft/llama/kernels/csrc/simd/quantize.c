@@ -1,52 +1,79 @@
 // Rounds activations to bytes, with a scale for every 32.
-#include "vector.h"
+#include "tile.h"
 
 // Below this the reciprocal of the scale would overflow; such a block counts as zeros.
 #define SMALLEST_MAGNITUDE 1e-30f
 
-INLINE float largest_magnitude(const __m256 x[4]) {
-    __m256 most = _mm256_setzero_ps();
-    UNROLLED for (int i = 0; i < 4; i++)
-        most = _mm256_max_ps(most, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x[i]));
-    __m128 half = _mm_max_ps(_mm256_castps256_ps128(most), _mm256_extractf128_ps(most, 1));
-    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
-    return _mm_cvtss_f32(_mm_max_ss(half, _mm_movehdup_ps(half)));
+INLINE four_floats load_step(const float *in, int step) {
+    four_floats x;
+    memcpy(&x, in + 4 * step, sizeof x);
+    return x;
 }
 
-INLINE void set_bias(int type, struct activation_block *block, __m256i bytes) {
-    // Summing absolute differences from -128 adds up signed bytes, eight at a time.
-    __m256i eights = _mm256_sad_epu8(bytes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-    __m256i halves = _mm256_add_epi32(eights, _mm256_srli_si256(eights, 8));
-    int32_t first = _mm256_extract_epi32(halves, 0) - 16 * 128;
-    int32_t second = _mm256_extract_epi32(halves, 4) - 16 * 128;
-    switch (type) {
-    case GGML_TYPE_Q4_0: block->bias[0] = -8 * (first + second); break;
-    case GGML_TYPE_Q8_0: block->bias[0] = -128 * (first + second); break;
-    case GGML_TYPE_Q6_K:
-        block->bias[0] = -32 * first;
-        block->bias[1] = -32 * second;
-        break;
-    default: block->sum = block->scale * (first + second);
+INLINE four_floats size_of(four_floats x) { return (four_floats)((four_ints)x & 0x7FFFFFFF); }
+INLINE four_floats neighbours(four_floats x) { return (four_floats){x[1], x[0], x[3], x[2]}; }
+
+// The magnitude that is to become 127.
+//
+// Weights that fill a byte could overflow AVX2's 16-bit sums, and widening those after each step
+// halves the speed. So the scale leaves headroom instead. Neighbours add up to at most 128 once
+// rounded, so that their products with unsigned weights do not saturate. The 8 activations that
+// meet in a sum add up to at most 255 in magnitude, so that the sum fits once its bias is in.
+INLINE float full_scale(const float *in, bool needs_headroom) {
+    four_floats most = {0};
+    UNROLLED for (int first = 0; first < STEPS; first += 4) {
+        four_floats sizes = {0};
+        UNROLLED for (int step = first; step < first + 4; step++) {
+            four_floats x = load_step(in, step), size = size_of(x);
+            sizes += size;
+            if (needs_headroom) size = maximum_of_four(size, size_of(x + neighbours(x)));
+            most = maximum_of_four(most, size);
+        }
+        if (needs_headroom)
+            most = maximum_of_four(most, (sizes + neighbours(sizes)) * (127.0f / 251));
+    }
+    most = maximum_of_four(most, neighbours(most));
+    return most[0] > most[2] ? most[0] : most[2];
+}
+
+INLINE int32_t total_of(four_ints x) { return x[0] + x[1] + x[2] + x[3]; }
+
+INLINE int32_t bias_of(int zero_point, four_ints quants) {
+    four_ints x = quants * -zero_point;
+    if (!HAS_SHORT_SUMS) return total_of(x);
+    return (uint16_t)(x[0] + x[1]) | (uint32_t)(x[2] + x[3]) << 16;
+}
+
+INLINE void set_terms(struct arithmetic arithmetic, struct activation_block *block,
+                      four_ints first, four_ints second) {
+    if (stretches_per_group(arithmetic) == 1) {
+        block->terms[0].bias = bias_of(arithmetic.zero_point, first + second);
+        block->terms[1].sum = block->scale * total_of(first + second);
+    } else if (arithmetic.has_minimum) {
+        block->terms[0].sum = block->scale * total_of(first);
+        block->terms[1].sum = block->scale * total_of(second);
+    } else {
+        block->terms[0].bias = bias_of(arithmetic.zero_point, first);
+        block->terms[1].bias = bias_of(arithmetic.zero_point, second);
     }
 }
 
-void VARIANT(quantize)(int type, const float *in, struct activation_block *out, int64_t blocks) {
+void VARIANT(quantize)(struct arithmetic arithmetic, const float *in, struct activation_block *out,
+                       int64_t blocks) {
     // Scales first, in a loop of their own: the chain from a load through the maximum and the
     // division to the sums is too long for the processor to overlap one block with the next.
     for (int64_t block = 0; block < blocks; block++) {
-        __m256 x[4];
-        UNROLLED for (int i = 0; i < 4; i++) x[i] = _mm256_loadu_ps(in + 32 * block + 8 * i);
-        out[block].scale = largest_magnitude(x) * (1.0f / 127);
+        const float *x = in + GROUP * block;
+        float most =
+            HAS_SHORT_SUMS && is_wide(arithmetic) ? full_scale(x, true) : full_scale(x, false);
+        out[block].scale = most * (1.0f / 127);
     }
-    for (; blocks; blocks--, in += 32, out++) {
-        __m256 factor = _mm256_set1_ps(out->scale > SMALLEST_MAGNITUDE ? 1 / out->scale : 0);
-        __m256i q[4];
-        UNROLLED for (int i = 0; i < 4; i++)
-            q[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(in + 8 * i) * factor);
-        __m256i bytes =
-            _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
-        bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-        _mm256_storeu_si256((__m256i *)out->quants, bytes);
-        set_bias(type, out, bytes);
+    for (; blocks; blocks--, in += GROUP, out++) {
+        float factor = out->scale > SMALLEST_MAGNITUDE ? 1 / out->scale : 0;
+        four_ints q[STEPS];
+        UNROLLED for (int i = 0; i < STEPS; i++) q[i] = round_four(load_step(in, i) * factor);
+        store_sixteen_bytes(out->quants, q);
+        store_sixteen_bytes(out->quants + 16, q + 4);
+        set_terms(arithmetic, out, q[0] + q[1] + q[2] + q[3], q[4] + q[5] + q[6] + q[7]);
     }
 }

@@ -10,64 +10,86 @@ enum { MOST_ROTATED = 512 };
     for (struct row_index at = index_of_row(t, share.begin); share.begin++ < share.end;            \
          at = next_row(t, at))
 
-INLINE struct row_index next_row(const struct ggml_tensor *t, struct row_index at) {
-    if (++at.i1 < t->ne[1]) return at;
-    at.i1 = 0;
-    if (++at.i2 < t->ne[2]) return at;
-    return (struct row_index){0, 0, at.i3 + 1};
-}
+INLINE int64_t wrap(int64_t i, int64_t size) { return i < size ? i : size == 1 ? 0 : i % size; }
 
 INLINE float *row_of(const struct ggml_tensor *t, struct row_index at) {
     return row_at(t, at.i1, at.i2, at.i3);
 }
 
-INLINE floats combine(int op, floats a, floats b) {
-    if (op == GGML_OP_ADD) return a + b;
-    if (op == GGML_OP_MUL) return a * b;
-    return a / (splat(1) + exponential(-a)) * b;
-}
+enum operation { ADD, MULTIPLY, MULTIPLY_BY_ROW, SWIGLU, SCALE, SILU, SIGMOID };
 
-INLINE void combine_rows(int op, const struct step *step, const struct worker *worker) {
+INLINE void map_rows(enum operation operation, const struct step *step,
+                     const struct worker *worker) {
     const struct ggml_tensor *node = step->node, *other = node->src[1];
     const int64_t width = node->ne[0];
+    const floats factor = splat(float_param(node, 0)), bias = splat(float_param(node, 1));
     FOR_EACH_ROW(at, node, worker) {
-        const float *a = row_of(node->src[0], at);
-        const float *b =
-            row_at(other, at.i1 % other->ne[1], at.i2 % other->ne[2], at.i3 % other->ne[3]);
-        float *out = row_of(node, at);
-        for (int64_t i = 0; i < width; i += LANES)
-            store(out + i, combine(op, load(a + i), load(b + i)));
+        const float *a = row_of(node->src[0], at), *b = a;
+        if (operation <= SWIGLU)
+            b = row_at(other, wrap(at.i1, other->ne[1]), wrap(at.i2, other->ne[2]),
+                       wrap(at.i3, other->ne[3]));
+        float *out = row_of(node, at), first = *b;
+        for (int64_t i = 0; i < width; i += LANES) {
+            floats x = load(a + i);
+            switch (operation) {
+            case ADD: x += load(b + i); break;
+            case MULTIPLY: x *= load(b + i); break;
+            case MULTIPLY_BY_ROW: x *= first; break;
+            case SWIGLU: x = silu(x) * load(b + i); break;
+            case SCALE: x = multiply_add(x, factor, bias); break;
+            case SILU: x = silu(x); break;
+            case SIGMOID: x = sigmoid(x); break;
+            }
+            store(out + i, x);
+        }
     }
 }
 
-static void add(const struct step *step, const struct worker *worker) {
-    combine_rows(GGML_OP_ADD, step, worker);
-}
+#define DEFINE_MAP(name, OPERATION)                                                                \
+    static void name(const struct step *step, const struct worker *worker) {                       \
+        map_rows(OPERATION, step, worker);                                                         \
+    }
 
-static void scale(const struct step *step, const struct worker *worker) {
-    combine_rows(GGML_OP_MUL, step, worker);
-}
-
-static void swiglu(const struct step *step, const struct worker *worker) {
-    combine_rows(GGML_OP_GLU, step, worker);
-}
+DEFINE_MAP(add_rows, ADD)
+DEFINE_MAP(multiply_rows, MULTIPLY)
+DEFINE_MAP(multiply_by_row, MULTIPLY_BY_ROW)
+DEFINE_MAP(swiglu_rows, SWIGLU)
+DEFINE_MAP(scale_rows, SCALE)
+DEFINE_MAP(silu_rows, SILU)
+DEFINE_MAP(sigmoid_rows, SIGMOID)
 
 static void rms_norm(const struct step *step, const struct worker *worker) {
     const struct ggml_tensor *node = step->node;
     const int64_t width = node->ne[0];
     FOR_EACH_ROW(at, node, worker) {
         const float *in = row_of(node->src[0], at);
-        doubles low = V(setzero_pd)(), high = low;
-        for (int64_t i = 0; i < width; i += LANES) {
-            doubles a = load_widened(in + i), b = load_widened(in + i + DOUBLE_LANES);
-            low = V(fmadd_pd)(a, a, low);
-            high = V(fmadd_pd)(b, b, high);
-        }
-        double squares = 0;
-        for (int i = 0; i < DOUBLE_LANES; i++) squares += low[i] + high[i];
-        floats factor = splat(1 / sqrtf((float)(squares / width) + float_param(node, 0)));
+        floats sums[4] = {0};
+        for (int64_t i = 0; i < width; i += 4 * LANES)
+            UNROLLED for (int v = 0; v < 4; v++) {
+                floats x = i + v * LANES < width ? load(in + i + v * LANES) : splat(0);
+                sums[v] = multiply_add(x, x, sums[v]);
+            }
+        float squares = fold_lanes(SUM, (sums[0] + sums[1]) + (sums[2] + sums[3]));
+        floats factor = splat(1 / sqrtf(squares / width + float_param(node, 0)));
         float *out = row_of(node, at);
         for (int64_t i = 0; i < width; i += LANES) store(out + i, load(in + i) * factor);
+    }
+}
+
+// Each token's experts (with[0]) times their weights (in), added in order as ggml's nodes would.
+void VARIANT(sum_experts)(const struct step *step, const struct worker *worker) {
+    const struct ggml_tensor *node = step->node, *experts = step->with[0];
+    const int64_t used = experts->ne[1], width = node->ne[0];
+    FOR_EACH_ROW(at, node, worker) {
+        const float *weights = (const float *)step->in->data + at.i1 * used;
+        const float *first = row_at(experts, 0, at.i1, 0);
+        float *out = row_of(node, at);
+        for (int64_t i = 0; i < width; i += LANES) store(out + i, load(first + i) * weights[0]);
+        for (int64_t expert = 1; expert < used; expert++) {
+            const float *in = row_at(experts, expert, at.i1, 0), weight = weights[expert];
+            for (int64_t i = 0; i < width; i += LANES)
+                store(out + i, load(out + i) + load(in + i) * weight);
+        }
     }
 }
 
@@ -115,8 +137,8 @@ static void rope(const struct step *step, const struct worker *worker) {
         for (int i = 0; i < half; i += LANES) {
             floats a = load(in + i), b = load(in + half + i);
             bool swap = pairs_neighbours(node);
-            floats a_partner = swap ? V(permute_ps)(a, 0xB1) : b;
-            floats b_partner = swap ? V(permute_ps)(b, 0xB1) : a;
+            floats a_partner = swap ? swap_neighbours(a) : b;
+            floats b_partner = swap ? swap_neighbours(b) : a;
             store(out + i, rotate(&rotation, i, a, a_partner));
             store(out + half + i, rotate(&rotation, half + i, b, b_partner));
         }
@@ -155,9 +177,16 @@ step_function *VARIANT(rowwise_step)(const struct ggml_tensor *node) {
     if (!has_float_rows(node)) return NULL;
     bool is_pair = b && has_float_rows(b) && b->ne[0] == a->ne[0];
     switch (node->op) {
-    case GGML_OP_ADD: return is_pair ? add : NULL;
-    case GGML_OP_MUL: return is_pair ? scale : NULL;
-    case GGML_OP_GLU: return is_pair && node->op_params[0] == GGML_GLU_OP_SWIGLU ? swiglu : NULL;
+    case GGML_OP_ADD: return is_pair ? add_rows : NULL;
+    case GGML_OP_MUL:
+        if (is_pair) return multiply_rows;
+        return b->type == GGML_TYPE_F32 && b->ne[0] == 1 ? multiply_by_row : NULL;
+    case GGML_OP_SCALE: return scale_rows;
+    case GGML_OP_UNARY:
+        if (node->op_params[0] == GGML_UNARY_OP_SILU) return silu_rows;
+        return node->op_params[0] == GGML_UNARY_OP_SIGMOID ? sigmoid_rows : NULL;
+    case GGML_OP_GLU:
+        return is_pair && node->op_params[0] == GGML_GLU_OP_SWIGLU ? swiglu_rows : NULL;
     case GGML_OP_RMS_NORM: return rms_norm;
     case GGML_OP_ROPE: return is_plain_rope(node) ? rope : NULL;
     default: return NULL;

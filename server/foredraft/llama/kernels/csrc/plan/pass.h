@@ -4,21 +4,36 @@
 // any graph, on its own threads, so there is one thread pool and the scheduler splits nothing.
 #pragma once
 
-#include "step.h"
+#include "../step.h"
 
-struct run;
 struct plain_copy;
 
-enum { TILE_SETS = 2 }; // a model with sliding windows alternates between two masks
+enum {
+    // A model with sliding windows alternates between two masks.
+    TILE_SETS = 2,
+    // A layer's experts and its shared expert each have an input and a hidden layer.
+    ACTIVATION_SETS = 4,
+};
+
+// A node that is left to a stock kernel whose rounding depends on the batch. `op` is 0 for none.
+struct variance {
+    int op;
+    const char *cause;
+    bool is_type;
+};
 
 // A back end keeps one of these, and reuses its memory from pass to pass. Starts zeroed.
 struct pass {
     struct ggml_cgraph graph;
-    // Whether a node was left to a stock kernel whose rounding depends on the batch.
-    bool depends_on_batch;
+    struct variance variance;
+    // A stock back end of one thread, which computes small nodes inside a run, and its first failure.
+    struct ggml_backend *solo_backend;
+    int status;
 
-    struct region nodes, steps, runs;
-    struct region pool, scratch, activations, tiles[TILE_SETS];
+    struct {
+        struct region nodes, steps, order, runs, pool, scratch;
+        struct region activations[ACTIVATION_SETS], tiles[TILE_SETS], expert_weights, state_rows;
+    } memory;
     struct plain_copy *copies;
 };
 

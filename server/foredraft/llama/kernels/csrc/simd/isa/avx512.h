@@ -1,0 +1,58 @@
+// x86-64 with AVX-512 and VNNI. avx2.h says what each name means.
+#pragma once
+
+#include <immintrin.h>
+
+#define VARIANT(name) name##_avx512
+#define LANES 16
+#define TILE_ROWS 6
+#define HAS_SHORT_SUMS false
+#define HAS_SIGNED_WEIGHTS false
+
+#include "lanes.h"
+
+#define V(operation) _mm512_##operation
+#define HALF_OF(x, i) (i ? _mm512_extracti64x4_epi64(x, 1) : _mm512_castsi512_si256(x))
+typedef __m512i packed;
+
+INLINE floats even_parts(floats a, floats b) { return _mm512_shuffle_f32x4(a, b, 0x88); }
+INLINE floats odd_parts(floats a, floats b) { return _mm512_shuffle_f32x4(a, b, 0xDD); }
+
+#include "x86.h"
+
+INLINE floats load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE words load_shorts(const void *p) { return (words)V(cvtepu16_epi32)(_mm256_loadu_si256(p)); }
+INLINE ints load_signed_bytes(const void *p) { return (ints)V(cvtepi8_epi32)(_mm_loadu_si128(p)); }
+
+INLINE void store_halves(void *p, floats x) {
+    _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE words load_parts(const uint8_t *p, size_t stride) {
+    packed x = _mm512_castsi128_si512(_mm_loadu_si128((const __m128i *)p));
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + stride)), 1);
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + 2 * stride)), 2);
+    return (words)_mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + 3 * stride)), 3);
+}
+
+INLINE words gather(const uint32_t *table, words indices) {
+    return (words)_mm512_i32gather_epi32((packed)indices, table, 4);
+}
+
+INLINE bool any(ints mask) { return _mm512_test_epi32_mask((packed)mask, (packed)mask); }
+INLINE words join_pairs(words first, words second) { return (first & 0xFFFF) | second << 16; }
+
+INLINE words narrow(ints first, ints second) {
+    return (words)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0),
+                                           V(packs_epi32)((packed)first, (packed)second));
+}
+
+INLINE ints add_pair_products(ints sum, words pairs, const void *p) {
+    return (ints)V(dpwssd_epi32)((packed)sum, (packed)pairs, repeat_word(p));
+}
+
+INLINE ints add_products(ints partial, bytes weights, const int8_t *quants, int step) {
+    return (ints)V(dpbusd_epi32)((packed)partial, (packed)weights, repeat_word(quants + 4 * step));
+}
+
+INLINE ints widen_partial(ints partial) { return partial; }

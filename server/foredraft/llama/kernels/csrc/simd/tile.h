@@ -1,0 +1,43 @@
+// What multiply.c, a type's tiles and the quantizer agree on.
+#pragma once
+
+#include "vector.h"
+
+// A tile is this many vectors of columns by at most TILE_ROWS rows, and lives in registers.
+enum { TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
+
+// A group takes eight steps of four weights.
+enum { STEPS = 8 };
+
+// Some groups of a panel, by a band of rows. A tile function leaves it at the next band.
+struct tile {
+    const uint8_t *blocks;
+    // Where the groups are kept decoded for further bands; NULL when there are none.
+    words *decoded;
+    int64_t first_group;
+    int groups;
+    const struct matmul_row *rows;
+    panel_results *results;
+    // The bands fetch later weights between them, so that memory and arithmetic overlap.
+    uintptr_t ahead, ahead_step;
+};
+
+// Cache lines that a tile fetches for each group: its share of the group's, if it is the only band.
+INLINE int fetches_per_group(struct block_layout layout, bool is_decoded) {
+    int lines = divide_up(block_bytes(layout) * TILE_COLUMNS * GROUP, layout.weights * CACHE_LINE);
+    return is_decoded ? divide_up(lines, 4) : lines;
+}
+
+// A stretch is the steps whose products gather in one partial sum, which starts at a bias.
+INLINE int stretches_per_group(struct arithmetic arithmetic) {
+    return HAS_SHORT_SUMS && is_wide(arithmetic) ? 2 : arithmetic.parts;
+}
+
+INLINE bool has_bias(struct arithmetic arithmetic) {
+    return arithmetic.zero_point && !(HAS_SIGNED_WEIGHTS && is_wide(arithmetic));
+}
+
+// Which of an activation block's terms holds a part's sum. No type has two sums and a bias.
+INLINE int sum_term(struct arithmetic arithmetic, int part) {
+    return arithmetic.parts == 2 ? part : 1;
+}

@@ -1,0 +1,78 @@
+// Reads a block of a panel. A type's file includes this, defines the following, and ends by
+// including tiles.h:
+//
+//   TYPE, LAYOUT and ARITHMETIC
+//   four_quants(block, group, step)   those that meet the group's activations from 4 * step on
+//   scale(block, group, part)
+//   offset(block, group, part)        the minimum, if HAS_MINIMUM is defined
+#pragma once
+
+#include "../tile.h"
+
+// A block, at the first of the columns that one vector covers.
+struct block {
+    const uint8_t *fields, *words;
+};
+
+INLINE words word(struct block b, int64_t i) { return load_words(b.words + i * 4 * PANEL_COLUMNS); }
+INLINE const uint8_t *field(struct block b, int i) { return b.fields + i * 2 * PANEL_COLUMNS; }
+INLINE floats half(struct block b, int i) { return load_halves(field(b, i)); }
+
+// The count is a vector, as a shift by a scalar that is not a constant takes two operations.
+INLINE words shift_down(words x, int bits) {
+    if (__builtin_constant_p(bits)) return x >> bits;
+    words counts = splat_word(bits);
+    KEEP_IN_ORDER(counts);
+    return x >> counts;
+}
+
+INLINE bytes each_byte(words x, uint8_t mask) { return (bytes)(x & mask * 0x01010101u); }
+INLINE floats bit_field(words x, int from, int mask) {
+    return to_floats((ints)(shift_down(x, from) & mask));
+}
+
+// The masked bits from bit `from` of each byte, moved to bit `to`.
+INLINE bytes moved_bits(words x, int from, uint8_t mask, int to) {
+    return (bytes)((words)each_byte(shift_down(x, from), mask) << to);
+}
+
+// A step's quants from four words, whose low nibbles are a group's first half.
+INLINE bytes nibbles(struct block b, int64_t first_word, int step) {
+    return each_byte(word(b, first_word + step % 4) >> step / 4 * 4, 15);
+}
+
+// What the nibbles stand for, in a table of sixteen.
+INLINE bytes translate(const uint8_t table[16], bytes nibbles) {
+    return look_up(*(const bytes *)__builtin_assume_aligned(table, 4 * LANES), nibbles);
+}
+
+// Sixteen values plus a zero point, once for each part of the widest vector.
+#define SIXTEEN(Z, a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p)                                 \
+    Z + a, Z + b, Z + c, Z + d, Z + e, Z + f, Z + g, Z + h, Z + i, Z + j, Z + k, Z + l, Z + m,     \
+        Z + n, Z + o, Z + p
+#define NIBBLE_TABLE(name, ...)                                                                    \
+    static _Alignas(64) const uint8_t name[64] = {SIXTEEN(__VA_ARGS__), SIXTEEN(__VA_ARGS__),      \
+                                                  SIXTEEN(__VA_ARGS__), SIXTEEN(__VA_ARGS__)}
+
+// All ones in byte i of a lane where bit 4 * step + i of the lane is set.
+INLINE bytes spread_bits(words x, int step) {
+    words sources;
+    UNROLLED for (int i = 0; i < LANES; i++) sources[i] = (i % 4 * 4 + step / 2) * 0x01010101u;
+    bytes bits = (bytes)splat_word(0x08040201u << step % 2 * 4);
+    return (bytes)((look_up((bytes)x, (bytes)sources) & bits) == bits);
+}
+
+// Q4_K and Q5_K keep 6-bit scales (0) and minimums (1) in their first three words.
+INLINE floats six_bit_factor(struct block b, int group, int which) {
+    words own = shift_down(word(b, which), (group & 3) * 8), value = own & 63;
+    if (group >= 4)
+        value = (shift_down(word(b, 2), (group & 3) * 8 + which * 4) & 15) | (own >> 2 & 48);
+    return half(b, which) * to_floats((ints)value);
+}
+
+// Q2_K's and Q3_K's two low bits.
+INLINE bytes bit_pairs(struct block b, int first_word, int group, int step) {
+    return moved_bits(word(b, first_word + (group >> 2) * 8 + step), (group & 3) * 2, 3, 0);
+}
+
+#define IQ4_VALUES -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

@@ -1,0 +1,20 @@
+// 256 third bits, 256 pairs of bits, a 6-bit scale for each 16 weights, and a factor.
+#include "block.h"
+
+#define TYPE Q3_K
+#define LAYOUT                                                                                     \
+    .weights = 256, .fields_at = 108, .fields = 1, .field_bytes = 2, .words_at = 0, .words = 27
+#define ARITHMETIC .zero_point = 4, .parts = 2
+
+INLINE bytes four_quants(struct block b, int group, int step) {
+    return bit_pairs(b, 8, group, step) | moved_bits(word(b, step), group, 1, 2);
+}
+
+INLINE floats scale(struct block b, int group, int part) {
+    int byte = (group & 1) * 16 + part * 8;
+    words low = shift_down(word(b, 24 + (group >> 1 & 1)), byte + (group & 4)) & 15;
+    words high = shift_down(word(b, 26), byte + (group & 6)) & 3;
+    return half(b, 0) * to_floats((ints)(low | high << 4) - 32);
+}
+
+#include "tiles.h"

@@ -1,0 +1,167 @@
+// Makes the tiles and the descriptor of the type whose file includes this.
+//
+// Every result is the same chain of operations: an exact integer sum for each part of a group,
+// scaled and added in order. Tiles only decide which chains run side by side, so neither the row
+// count nor the thread count leaves a trace in it.
+
+#ifndef HAS_MINIMUM
+#define HAS_MINIMUM false
+INLINE floats offset(struct block b, int group, int part) { return splat(0); }
+#endif
+
+#define FORMAT ((struct block_layout){LAYOUT})
+#define MATH ((struct arithmetic){ARITHMETIC, .has_minimum = HAS_MINIMUM})
+#define FOR_VECTORS(v) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+#define FOR_ROWS(r) UNROLLED for (int r = 0; r < height; r++)
+
+// A group has a vector for each step, then for each scale, then for each minimum.
+INLINE int slots_per_group(void) { return STEPS + MATH.parts * (1 + HAS_MINIMUM); }
+
+struct source {
+    bool is_decoded, keeps;
+    words *decoded;
+    const uint8_t *fields, *words;
+    int group;
+};
+
+INLINE words decode(struct block b, int group, int slot) {
+    if (slot < STEPS) return (words)as_operand(four_quants(b, group, slot), is_wide(MATH));
+    if (slot < STEPS + MATH.parts) return (words)scale(b, group, slot - STEPS);
+    return (words)-offset(b, group, slot - STEPS - MATH.parts);
+}
+
+INLINE void read_slot(struct source s, int slot, words out[TILE_VECTORS]) {
+    FOR_VECTORS(v) {
+        struct block b = {s.fields + v * LANES * FORMAT.field_bytes, s.words + v * LANES * 4};
+        out[v] = s.is_decoded ? s.decoded[slot * TILE_VECTORS + v] : decode(b, s.group, slot);
+    }
+    if (s.keeps) FOR_VECTORS(v) s.decoded[slot * TILE_VECTORS + v] = out[v];
+}
+
+typedef const struct activation_block *tile_rows[TILE_ROWS];
+
+INLINE void sum_stretch(int height, struct source source, int stretch, tile_rows a,
+                        ints sums[][TILE_VECTORS]) {
+    const int steps = STEPS / stretches_per_group(MATH), first = stretch * steps;
+    words weights[TILE_VECTORS];
+    FOR_ROWS(r) FOR_VECTORS(v)
+        sums[r][v] = (ints)splat_word(has_bias(MATH) ? a[r]->terms[stretch].bias : 0);
+#ifdef HAS_ROW_PAIRS
+    const int paired = height / 2 * 2;
+    words previous[TILE_VECTORS] = {0};
+    UNROLLED for (int r = 0; r < paired; r += 2)
+        FOR_VECTORS(v) exchange_halves(&sums[r][v], &sums[r + 1][v]);
+#else
+    const int paired = 0;
+#endif
+    UNROLLED for (int step = first; step < first + steps; step++) {
+        read_slot(source, step, weights);
+        UNROLLED for (int r = paired; r < height; r++) FOR_VECTORS(v) {
+            sums[r][v] = add_products(sums[r][v], (bytes)weights[v], a[r]->quants, step);
+            KEEP_IN_ORDER(sums[r][v]);
+        }
+#ifdef HAS_ROW_PAIRS
+        UNROLLED for (int r = 0; r < step % 2 * paired; r += 2) FOR_VECTORS(v)
+            add_block_products(&sums[r][v], &sums[r + 1][v], (bytes)previous[v], (bytes)weights[v],
+                               a[r]->quants, a[r + 1]->quants, step - 1);
+        FOR_VECTORS(v) previous[v] = weights[v];
+#endif
+    }
+#ifdef HAS_ROW_PAIRS
+    UNROLLED for (int r = 0; r < paired; r += 2)
+        FOR_VECTORS(v) exchange_halves(&sums[r][v], &sums[r + 1][v]);
+#endif
+    FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] = widen_partial(sums[r][v]);
+}
+
+INLINE void add_part(int height, struct source source, int part, tile_rows a,
+                     floats totals[][TILE_VECTORS]) {
+    ints sums[TILE_ROWS][TILE_VECTORS];
+    sum_stretch(height, source, part, a, sums);
+    if (stretches_per_group(MATH) > MATH.parts) {
+        // In memory, since the second stretch needs every register.
+        volatile ints kept[TILE_ROWS][TILE_VECTORS];
+        FOR_ROWS(r) FOR_VECTORS(v) kept[r][v] = sums[r][v];
+        sum_stretch(height, source, 1, a, sums);
+        FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] += kept[r][v];
+    }
+    words scales[TILE_VECTORS], minimums[TILE_VECTORS];
+    read_slot(source, STEPS + part, scales);
+    if (HAS_MINIMUM) read_slot(source, STEPS + MATH.parts + part, minimums);
+    FOR_ROWS(r) FOR_VECTORS(v) {
+        floats both = (floats)scales[v] * splat(a[r]->scale);
+        floats total = multiply_add(to_floats(sums[r][v]), both, totals[r][v]);
+        if (HAS_MINIMUM)
+            total = multiply_add((floats)minimums[v], splat(a[r]->terms[sum_term(MATH, part)].sum),
+                                 total);
+        totals[r][v] = total;
+    }
+}
+
+INLINE void multiply_columns(bool is_decoded, int height, struct tile *tile, int column) {
+    floats totals[TILE_ROWS][TILE_VECTORS];
+    tile_rows a;
+    FOR_ROWS(r) {
+        a[r] = (const struct activation_block *)tile->rows[r].in + tile->first_group;
+        FOR_VECTORS(v) totals[r][v] = load(tile->results[r] + column + v * LANES);
+    }
+    const int field_bytes = FORMAT.fields * FORMAT.field_bytes;
+    struct source source = {
+        .is_decoded = is_decoded,
+        .keeps = !is_decoded && tile->decoded,
+        .fields = tile->blocks + column * FORMAT.field_bytes,
+        .words = tile->blocks + field_bytes * PANEL_COLUMNS + column * 4,
+    };
+    uintptr_t decoded = (uintptr_t)tile->decoded + column * 4 * slots_per_group() * tile->groups;
+    uintptr_t ahead = tile->ahead, ahead_step = tile->ahead_step;
+    NOT_UNROLLED for (int left = tile->groups; left; left--) {
+        UNROLLED for (int i = 0; i < fetches_per_group(FORMAT, is_decoded); i++) {
+            fetch_for_later((const void *)ahead);
+            ahead += ahead_step;
+            __asm__("" : "+r"(ahead)); // or each multiple of the step takes a register
+        }
+        source.decoded = (words *)decoded;
+        UNROLLED for (int part = 0; part < MATH.parts; part++)
+            add_part(height, source, part, a, totals);
+        FOR_ROWS(r) a[r]++;
+        decoded += slots_per_group() * TILE_COLUMNS * 4;
+        if (!is_decoded && (FORMAT.weights == GROUP || ++source.group == FORMAT.weights / GROUP)) {
+            source.group = 0;
+            source.fields += block_bytes(FORMAT) * PANEL_COLUMNS;
+            source.words += block_bytes(FORMAT) * PANEL_COLUMNS;
+        }
+    }
+    tile->ahead = ahead;
+    FOR_ROWS(r) FOR_VECTORS(v) store(tile->results[r] + column + v * LANES, totals[r][v]);
+}
+
+INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
+    NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS)
+        multiply_columns(is_decoded, height, tile, column);
+    tile->rows += height;
+    tile->results += height;
+}
+
+#define PASTE(a, b) a##b
+#define NAMED(prefix, TYPE) PASTE(prefix, TYPE)
+#define DESCRIPTOR(name) VARIANT(name)
+#if TILE_ROWS == 6
+#define EACH_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
+#else
+#define EACH_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4)
+#endif
+#define DEFINE_TILE(HEIGHT)                                                                        \
+    static void NAMED(tile_##HEIGHT##_, TYPE)(struct tile * tile) {                                \
+        multiply_band(false, HEIGHT, tile);                                                        \
+    }
+#define LIST_TILE(HEIGHT) [HEIGHT] = NAMED(tile_##HEIGHT##_, TYPE),
+
+EACH_HEIGHT(DEFINE_TILE)
+static void NAMED(decoded_, TYPE)(struct tile *tile) { multiply_band(true, TILE_ROWS, tile); }
+
+const struct weight_type DESCRIPTOR(NAMED(type_, TYPE)) = {
+    .layout = {LAYOUT},
+    .arithmetic = {ARITHMETIC, .has_minimum = HAS_MINIMUM},
+    .first_tile = {EACH_HEIGHT(LIST_TILE)},
+    .decoded_tile = NAMED(decoded_, TYPE),
+};
