@@ -22,11 +22,11 @@ from pathlib import Path
 
 import httpx
 import psutil
-from foredraft.api.pooling import running
 
 from benchmarks.soak.client import Client, Json
 from benchmarks.soak.questions import CHAT, MAIN, write_models
 from foredraft.api import limits
+from foredraft.api.pooling import running
 from foredraft.api.settings import ServerSettings
 from foredraft.chat import images
 from foredraft.contracts.recipe import MAX_DRY_BREAKERS
