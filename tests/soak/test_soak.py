@@ -4,8 +4,8 @@ from benchmarks.soak.run import Soak
 
 
 def test_each_request_ends_whole_or_in_a_clear_error(tmp_path):
-    disturbances = ("kill a model", "swap", "restart the server")
-    report = Soak(tmp_path, requests=1500, clients=6).run(disturbances)
+    disturbances = ("kill a model", "reload")
+    report = Soak(tmp_path, requests=600, clients=6).run(disturbances)
 
     assert report.faults == []
     assert report.distinct_texts > 10

@@ -85,3 +85,18 @@ async def test_an_embedding_model_evicts_only_another(new_pool, tmp_path, small_
     for name in ("a", "e1", "r", "e2"):
         await pool.load(name)
     assert states(pool) == {"a": "ready", "e1": "unloaded", "r": "ready", "e2": "ready"}
+
+
+@on_a_loop
+async def test_a_model_in_steady_use_outlasts_one_that_came_for_a_request(new_pool, tmp_path):
+    pool = new_pool(max_loaded_models=2, turn_seconds=600)
+    await pool.load("a")
+    pool._supervisors["a"].turn_ends = 0
+    visiting = await ask(pool, "gate", "hi")
+    await until(lambda: pool._supervisors["gate"].place)
+    returning = await ask(pool, "b", "<<back>>")
+    (tmp_path / "gate").touch()
+    await answer(visiting)
+    pool._supervisors["a"].touch()
+    assert await answer(returning) == "back"
+    assert states(pool) == {"a": "ready", "gate": "unloaded", "b": "ready"}

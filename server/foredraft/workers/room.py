@@ -48,6 +48,9 @@ class Room:
     def _holders(self, task: Task) -> list[Supervisor]:
         return [each for each in self._supervisors if each.place == task]
 
+    def _long_idle(self, supervisor: Supervisor) -> bool:
+        return time.time() - supervisor.last_used > self._settings.turn_seconds
+
     async def _next_to_leave(self, task: Task) -> Supervisor | None:
         """The least recently used idle model, or a busy one whose running requests have ended.
 
@@ -62,7 +65,12 @@ class Room:
         try:
             while len(holders := self._holders(task)) >= self._limit:
                 now = time.monotonic()
-                if free := [e for e in holders if e.idle or (e is draining and e.drained)]:
+                free = [e for e in holders if e.idle or (e is draining and e.drained)]
+                if any(e.turn_ends > now and not e.idle for e in holders):
+                    # A model that has just come may soon be idle, and one in use should stay.
+                    free = [e for e in free if e.turn_ends > now or self._long_idle(e)]
+                    until = max(until, now + _POLL_SECONDS)
+                if free:
                     leaver = min(free, key=lambda each: each.last_used)
                     return leaver
                 if now > deadline:
