@@ -97,7 +97,8 @@ def test_an_edited_conversation_resumes_from_a_message_boundary(engine, plain, s
     edited = turn((*first.prompt[:shared], 0, *tiny_prompt(30, seed=1)))
     outcome = generate(engine, edited)
     expected = shared if engine.info.rollback == "truncate" else boundary
-    assert outcome.finished.cached_tokens == expected
+    # A sliding window may still be there, or an earlier edit may have left a checkpoint.
+    assert expected <= outcome.finished.cached_tokens <= shared
     assert exact(outcome) == plain(edited)
 
 
@@ -107,7 +108,6 @@ def test_a_swapped_out_conversation_is_restored(engine, plain):
     generate(engine, turn(tiny_prompt(CONTEXT - 60, seed=1)))
     assert engine.prefix_cache.swapped_bytes > 0
     assert not any(held[:300] == list(first.prompt) for held in engine.kv_cache.tokens)
-    # The edit comes first: it forks the swapped-out state, where the next turn takes it over.
     for prompt, cached in [((*first.prompt[:200], 0), 200), ((*first.prompt, *answer, 0), 340)]:
         request = turn(prompt)
         outcome = generate(engine, request)

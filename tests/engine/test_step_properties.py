@@ -168,13 +168,14 @@ def test_the_output_equals_plain_decoding(drafter, request, rollback):
     drafter=st.sampled_from(["random", "tree", "small model"]),
     idle_free=st.booleans(),
     slots=st.sampled_from([2, 4, 12]),
+    cache=st.sampled_from([{"cache_bytes": 4000}, {}, {"layout": None}]),
 )
 def test_crowded_requests_with_cancellations_get_plain_output_and_leak_nothing(
-    rollback, arrivals, cancels, drafter, idle_free, slots
+    rollback, arrivals, cancels, drafter, idle_free, slots, cache
 ):
     limits = {"cells": 260, "batch_rows": 24, "output_rows": 20, "idle_cells_are_free": idle_free}
     runner = ScriptedRunner(MODEL, slots=slots, **limits, **ROLLBACKS[rollback])
-    engine = scripted_engine(runner, drafters=[DRAFTERS[drafter]()], cache_bytes=600)
+    engine = scripted_engine(runner, drafters=[DRAFTERS[drafter]()], **cache)
     outcomes, sent = {}, []
     for number, (request, choices, steps, continues) in enumerate(arrivals):
         prompt = (*sent[-1].prompt, *request.prompt)[:100] if continues and sent else request.prompt

@@ -96,7 +96,6 @@ def test_a_swapped_out_conversation_keeps_the_heads_state(
 ):
     prompt = tiny_prompt(200)
     answer = generate(engine, turn(prompt, max_tokens=max_tokens)).ids
-    assert engine.kv_cache.saved_bytes(0) == engine.kv_cache.save(0).size
     generate(engine, turn(tiny_prompt(CONTEXT - 30, seed=1)))
     assert engine.prefix_cache.swapped_bytes > 0
     request = turn((*prompt, *answer, *tiny_prompt(10, seed=1)))

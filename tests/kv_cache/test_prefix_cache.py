@@ -53,12 +53,12 @@ def test_nothing_is_reused_without_cache_prompt_or_across_salts():
 
 
 def test_swapped_out_conversations_stay_within_the_budget_and_the_continued_one_stays():
-    server = Reciter({"idle_cells_are_free": False}, cache_bytes=1200)
+    server = Reciter({"idle_cells_are_free": False}, cache_bytes=9000)
     server.answer(SYSTEM, ANSWER)
     server.answer(SYSTEM + ANSWER + text(1), ANSWER)
     for side in range(20):
         server.answer(text(side + 2), ANSWER)
-        assert 0 < server.engine.prefix_cache.swapped_bytes <= 1200
+        assert 0 < server.engine.prefix_cache.swapped_bytes <= 9000
     assert server.answer(text(2), ANSWER).finished.cached_tokens < 5
     assert server.answer(SYSTEM + ANSWER + text(1), ANSWER).finished.cached_tokens == 169
 

@@ -70,3 +70,21 @@ def test_vocabularies_may_differ_by_padding():
 def test_a_real_mismatch_names_the_first_differing_token(extra, shown):
     with pytest.raises(ModelLoadError, match=f"token 258 is 'two' in the target and {shown} in"):
         check_same_vocabulary(ByteVocabulary([b"one", b"two"]), ByteVocabulary(extra), "draft.gguf")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reused"),
+    [({}, {}, True), ({"scope": "a"}, {"scope": "b"}, False), ({"cache_prompt": False}, {}, False)],
+)
+def test_the_draft_models_cache_is_shared_only_as_the_targets_is(first, second, reused):
+    drafter, config = scripted_draft_model(MODEL), SpeculativeConfig(schedule="fixed", draft_max=2)
+    engine, runner = (
+        scripted_engine(ScriptedRunner(MODEL), drafters=[drafter]),
+        drafter.kv_cache.runner,
+    )
+    for fields in (first, second):
+        runner.passes.clear()
+        generate(
+            engine, GenerationRequest("a", (97,) * 50, speculation=config, max_tokens=6, **fields)
+        )
+    assert (sum(entries[0].rows for entries in runner.passes) < 50) == reused

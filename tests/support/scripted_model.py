@@ -3,7 +3,6 @@
 It keeps real cells, refuses what llama.cpp would refuse, and fails on what would abort it.
 """
 
-import pickle
 import zlib
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +13,7 @@ from foredraft.contracts.model import EngineInfo
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.runner import ROOT, Runner, RunnerLimits
 from foredraft.engine.engine import Engine
+from foredraft.engine.equipment import Equipment
 from foredraft.kv_cache.cache import KvCache
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
@@ -53,7 +53,9 @@ def babbler(alphabet=b"abcde \n", size=257, end_chance=0.0, salt=0):
 
     def logits(context):
         recent = np.random.default_rng([salt, *context[-2:]])
-        whole = np.random.default_rng(zlib.crc32(np.array(context, np.int32).tobytes()))
+        whole = np.random.default_rng(
+            zlib.crc32(np.array(context, np.int64).astype(np.int32).tobytes())
+        )
         row = np.full(size, -30.0, np.float32)
         row[letters] = 3 * recent.standard_normal(len(letters)) + whole.standard_normal(
             len(letters)
@@ -84,9 +86,10 @@ class ScriptedRunner(Runner):
         self.logits = logits
         self.passes = []
         # By slot: (cell, token) for each position, and how many tokens it can still take back.
-        self.held = [[] for _ in range(self.limits.slots)]
-        self._undoable = [0] * self.limits.slots
-        self._state_length = [0] * self.limits.slots
+        # The last slot is a spare branch's.
+        self.held = [[] for _ in range(self.limits.slots + 1)]
+        self._undoable = [0] * len(self.held)
+        self._state_length = [0] * len(self.held)
 
     @property
     def used_cells(self):
@@ -111,6 +114,10 @@ class ScriptedRunner(Runner):
             parents = entry.parents or range(-1, len(entry.draft) - 1)
             for node, (parent, token) in enumerate(zip(parents, entry.draft, strict=True)):
                 contexts[node] = [*contexts[parent], token]
+            if entry.all_outputs:
+                rows += [
+                    self.logits(contexts[ROOT][: entry.start + n + 1]) for n in range(entry.rows)
+                ]
             rows += [self.logits(context) for context in contexts.values() if entry.outputs]
             added = [*entry.tokens, *entry.draft, *[0] * entry.padding]
             self.held[entry.slot] += [(object(), token) for token in added]
@@ -138,26 +145,44 @@ class ScriptedRunner(Runner):
         self._undoable[slot], self._state_length[slot] = 0, len(self.held[slot])
         return True
 
-    def share(self, source, target, length):
-        assert self.limits.rollback == "truncate" and not self.held[target]
-        self.held[target] = self.held[source][:length]
-        self._state_length[target] = len(self.held[target])
-
-    def state_size(self, slot):
-        return self.save(slot, partial=False).size
+    def share(self, source, target, length, first=0):
+        assert not self.held[target]
+        self.held[target] = self.held[source][first:length]
+        # No pass may follow where only the cells were shared.
+        whole = self.limits.rollback == "truncate" and not first
+        self._state_length[target] = len(self.held[target]) if whole else -1
 
     def save(self, slot, *, partial):
-        return np.frombuffer(pickle.dumps(self.tokens(slot)), np.uint8)
+        """The cells, and then a checkpoint: the number of tokens and their checksum."""
+        tokens = np.array(self.tokens(slot), np.int64)
+        checkpoint = np.array([len(tokens), zlib.crc32(tokens)], np.int64)
+        return (checkpoint if partial else np.concatenate([tokens, checkpoint])).view(np.uint8)
 
     def restore(self, slot, state, *, partial):
-        tokens = pickle.loads(state.tobytes())
-        if partial:
-            assert self.tokens(slot)[: len(tokens)] == tokens
-        else:
+        *tokens, length, checksum = state.view(np.int64).tolist()
+        if not partial:
             assert not self.held[slot] and self.used_cells + len(tokens) <= self.limits.cells
             self.held[slot] = [(object(), token) for token in tokens]
-        self._undoable[slot], self._state_length[slot] = 0, len(tokens)
+        if self.limits.rollback == "truncate":
+            length = len(tokens)
+        else:
+            assert zlib.crc32(np.array(self.tokens(slot)[:length], np.int64)) == checksum
+        self._undoable[slot], self._state_length[slot] = 0, length
         return True
+
+
+class ScriptedLayout:
+    cell_bytes = 8
+    signature = b"scripted"
+
+    def split(self, state, count):
+        assert state.size == 8 * (count + 2)
+        return state[:-16].reshape(count, 8)
+
+    def join(self, parts, count, checkpoint):
+        cells = np.concatenate(list(parts))[:count].ravel()
+        assert cells.size == 8 * count
+        return np.concatenate([cells, np.zeros(16, np.uint8) if checkpoint is None else checkpoint])
 
 
 class StatedCurve(CostCurve):
@@ -182,6 +207,7 @@ def scripted_engine(
     curve=FLAT_CURVE,
     parallel=4,
     cache_bytes=1 << 20,
+    **equipment,
 ):
     """The real engine, with the retrieval drafters and any others given."""
     vocabulary, config = vocabulary or ByteVocabulary(), config or SpeculativeConfig()
@@ -204,7 +230,8 @@ def scripted_engine(
         drafters=tuple(d.name for d in speculator.select(config)),
         prefix_cache_bytes=cache_bytes,
     )
-    return Engine(info, KvCache(runner, 1 << 20), vocabulary, speculator)
+    equipment = Equipment(**{"layout": ScriptedLayout()} | equipment)
+    return Engine(info, KvCache(runner), vocabulary, speculator, equipment)
 
 
 @dataclass

@@ -16,6 +16,8 @@ from foredraft.workers.messages import Accepted, Cancel, FrameReader, Submit, fr
 
 
 class CountingEngine:
+    info = None
+
     def __init__(self):
         self.events = []
 
@@ -41,7 +43,7 @@ class OneRequestChannel:
         self.commands, self.reports = [command], []
 
     def receive(self, *, wait):
-        if wait and not self.commands:
+        if wait is None and not self.commands:
             raise ConnectionResetError
         commands, self.commands = self.commands, []
         return commands
@@ -86,6 +88,13 @@ class SlowToPrepare(CountingEngine):
 
     def stream_to(self, sink):
         pass
+
+    limit_step_seconds = stream_to
+
+    def work_while_idle(self):
+        return False
+
+    close = work_while_idle
 
     def needs_preparing(self, request):
         return request.id == "slow"

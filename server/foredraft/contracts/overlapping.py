@@ -17,3 +17,12 @@ class OverlappingEngine(Protocol):
 
     def prepare(self, request: GenerationRequest) -> None:
         """Does the slow part of `submit`, and raises as that would. Any thread may call it."""
+
+    def limit_step_seconds(self, seconds: float) -> None:
+        """Asks that prompts be cut into chunks that take no longer."""
+
+    def work_while_idle(self) -> bool:
+        """A short piece of what can wait for a pause. Returns whether more is left."""
+
+    def close(self) -> None:
+        """Saves what should outlast the process. Call nothing afterwards."""

@@ -146,10 +146,11 @@ class Runner(Protocol):
         After a refusal, the slot must be restored or emptied.
         """
 
-    def share(self, source: int, target: int, position: int) -> None:
-        """Lets the empty `target` use the source's first cells. Only where rollback truncates."""
+    def share(self, source: int, target: int, position: int, first: int = 0) -> None:
+        """Lets the empty `target` use the source's cells from `first` up to `position`.
 
-    def state_size(self, slot: int) -> int: ...
+        Only where rollback truncates can the target go on from them.
+        """
 
     def save(self, slot: int, *, partial: bool) -> State:
         """The slot's state; with `partial`, only the part that `truncate` cannot take back."""

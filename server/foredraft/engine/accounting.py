@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foredraft.contracts.runner import BatchEntry
+from foredraft.contracts.runner import BatchEntry, RunnerLimits
 from foredraft.engine.batch import Verified
 from foredraft.engine.timing import StepTimes
 from foredraft.kv_cache.capabilities import Capabilities
@@ -21,20 +21,25 @@ class StepRecord:
 
 
 class Accountant:
-    def __init__(self, planner: Planner, capabilities: Capabilities) -> None:
+    def __init__(self, planner: Planner, limits: RunnerLimits) -> None:
         self._planner = planner
         self._curve = planner.curve
         self._costs = planner.costs
-        self._capabilities = capabilities
+        self._capabilities = Capabilities.of(limits)
+        self._captures_graphs = limits.captures_graphs
         # Whether the last pass had another width than the one before it.
         self._reshaped = False
+        # Whether the device captured the last pass as a graph, which the next ones replay.
+        self._captured = False
         self.steps = 0
         self.outside_seconds = 0.0
 
     def note_pass(self, record: StepRecord) -> None:
         """The part that cannot wait for `settle`, since the next plan depends on it."""
         rows = sum(entry.rows for entry in record.entries)
-        self._reshaped = rows != self._planner.last_rows
+        reshaped = rows != self._planner.last_rows
+        self._captured = self._captures_graphs and self._reshaped and not reshaped
+        self._reshaped = reshaped
         self._planner.note_pass(rows, plain=not any(entry.draft for entry in record.entries))
 
     def settle(self, record: StepRecord) -> None:
@@ -73,7 +78,7 @@ class Accountant:
             return
         costs.observe("fixed", times.other)
         # A run of passes of one width teaches little, so only some of them are looked at.
-        if self._reshaped or self.steps % 4 == 0:
+        if self._reshaped or (self.steps % 4 == 0 and not self._captured):
             self._curve.observe(*_shape(entries), times.decode, self._reshaped)
 
     def _report(

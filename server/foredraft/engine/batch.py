@@ -1,7 +1,7 @@
 """The values that pass through a step."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.runner import BatchEntry
@@ -25,7 +25,7 @@ class ScheduledSequence:
         if draft or proposal.padding:
             parents = None if draft.is_chain else draft.parents
             entries = tuple(
-                BatchEntry(e.slot, e.start, e.tokens, True, draft.tokens, parents, proposal.padding)
+                replace(e, draft=draft.tokens, parents=parents, padding=proposal.padding)
                 for e in entries
             )
         return ScheduledSequence(self.sequence, entries, self.decoding, proposal)
@@ -45,6 +45,8 @@ class SchedulerOutput:
     chunks: list[PrefillChunk]
     # The rows that are left for drafts.
     spare_rows: int
+    # Whether every running sequence can sample from its top candidates alone.
+    candidates: bool = False
 
     @property
     def decoding(self) -> list[Sequence]:
@@ -64,7 +66,7 @@ class SchedulerOutput:
         """Takes one for each of `decoding`."""
         coming = iter(proposals)
         sampling = [s.with_proposal(next(coming)) if s.decoding else s for s in self.sampling]
-        return SchedulerOutput(sampling, self.chunks, self.spare_rows)
+        return SchedulerOutput(sampling, self.chunks, self.spare_rows, self.candidates)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from foredraft.contracts.events import Token
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.text_stream import TextStream
+from foredraft.sampling.reasoning import Phase, ReasoningWatch
 
 
 class Detokenizer:
@@ -15,6 +16,9 @@ class Detokenizer:
         self._hidden_tokens = control_tokens - request.spelled_tokens
         self._stream = TextStream(request.stop)
         self._has_stops = any(request.stop)
+        # None once the answer has begun, to which alone stop strings apply.
+        self._reasoning = ReasoningWatch(request.reasoning) if request.reasoning else None
+        self._undecided = b""
         # Those that `take` has yet to return, and the text of the first `_read` of them.
         self._tokens: list[Token] = []
         self._text: list[str] = []
@@ -28,7 +32,10 @@ class Detokenizer:
     def add(self, token: Token) -> bool:
         """Whether the token ends the text. Only a stop string needs the text to tell."""
         if token.id in self._end_tokens:
-            return True
+            self._catch_up()
+            # Some models close their reasoning with a token that also ends a turn.
+            if not (self._reasoning and self._reasoning.closes(self._pieces[token.id])):
+                return True
         self._tokens.append(token)
         if self._has_stops:
             self._catch_up()
@@ -38,13 +45,35 @@ class Detokenizer:
         """The text and the tokens since the last call."""
         self._catch_up()
         if last:
-            self._text.append(self._stream.flush())
+            self._text += [self._stream.add_unchecked(self._undecided), self._stream.flush()]
         taken = "".join(self._text), tuple(self._tokens)
         self._tokens, self._text, self._read = [], [], 0
         return taken
 
     def _catch_up(self) -> None:
         for token in self._tokens[self._read :]:
-            if token.id not in self._hidden_tokens:
-                self._text.append(self._stream.add(self._pieces[token.id]))
+            piece = self._pieces[token.id]
+            shown = b"" if token.id in self._hidden_tokens else piece
+            if self._reasoning:
+                reasoned, shown = self._split(self._reasoning, piece, shown)
+                self._text.append(self._stream.add_unchecked(reasoned))
+            if shown:
+                self._text.append(self._stream.add(shown))
         self._read = len(self._tokens)
+
+    def _split(self, watch: ReasoningWatch, piece: bytes, shown: bytes) -> tuple[bytes, bytes]:
+        """The text up to the answer, with the white space after the reasoning, and the answer."""
+        before, after = watch.phase, watch.feed(piece)
+        text, self._undecided = self._undecided + shown, b""
+        if watch.phase is Phase.UNDECIDED:
+            self._undecided = text
+            return b"", b""
+        if watch.phase is Phase.INSIDE:
+            return text, b""
+        if not watch.reasoned:
+            self._reasoning = None
+            return b"", text
+        answer = (shown if before is Phase.OUTSIDE else shown[len(shown) - after :]).lstrip()
+        if answer:
+            self._reasoning = None
+        return text[: len(text) - len(answer)], answer

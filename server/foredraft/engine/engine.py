@@ -1,6 +1,7 @@
 """The step: schedule, draft, decode, verify, commit. Plain decoding is an empty draft."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError
 from foredraft.contracts.events import Event
@@ -9,6 +10,7 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.accounting import Accountant, StepRecord
 from foredraft.engine.batch import SchedulerOutput, Verified, accepted_by_slot
+from foredraft.engine.equipment import Equipment
 from foredraft.engine.intake import Intake
 from foredraft.engine.outbox import Outbox
 from foredraft.engine.scheduler import Scheduler
@@ -23,16 +25,31 @@ from foredraft.speculation.speculator import Speculator
 
 class Engine:
     def __init__(
-        self, info: EngineInfo, kv_cache: KvCache, vocabulary: Vocabulary, speculator: Speculator
+        self,
+        info: EngineInfo,
+        kv_cache: KvCache,
+        vocabulary: Vocabulary,
+        speculator: Speculator,
+        equipment: Equipment | None = None,
     ) -> None:
+        equipment = equipment or Equipment()
         self.info = info
         self.kv_cache = kv_cache
-        self.prefix_cache = PrefixCache(kv_cache, info.prefix_cache_bytes)
         self.speculator = speculator
         self._curve = speculator.planner.curve
-        self._intake = Intake(info.context_size, kv_cache.limits, vocabulary, speculator)
-        self._scheduler = Scheduler(kv_cache, self.prefix_cache, info.parallel, self._curve)
-        self._accountant = Accountant(speculator.planner, kv_cache.capabilities)
+        self.prefix_cache = PrefixCache(
+            kv_cache,
+            info.prefix_cache_bytes,
+            self._curve.row_seconds,
+            equipment.layout,
+            equipment.disk,
+        )
+        self._disk_trouble: str | None = None
+        self._intake = Intake(info.context_size, kv_cache.limits, vocabulary, speculator, equipment)
+        self._scheduler = Scheduler(
+            kv_cache, self.prefix_cache, info.parallel, self._curve, equipment.image_encoder
+        )
+        self._accountant = Accountant(speculator.planner, kv_cache.limits)
         self._prepared: dict[str, list[Sequence]] = {}
         # What the last step left for this one to finish, and where its events then go.
         self._previous: StepRecord | None = None
@@ -50,8 +67,8 @@ class Engine:
 
     def step(self) -> list[Event]:
         """Returns the events of the step before, unless `stream_to` has taken them."""
-        batch = self._scheduler.schedule()
         try:
+            batch = self._scheduler.schedule()
             if batch.sampling or batch.chunks:
                 self._run(batch)
             else:
@@ -67,14 +84,14 @@ class Engine:
         batch = self._propose(batch)
         entries = batch.entries
         self._save_states(entries)
-        pending = self.kv_cache.submit(entries)
+        pending = self.kv_cache.submit(entries, candidates=batch.candidates)
         self._finish_previous_step()
         output = pending.wait()
         results = self._verify(batch, output)
         self._learn(results)
         self._feed_heads(entries, accepted_by_slot(results))
         self._update(batch, results)
-        self._hand_over(StepRecord(entries, results, self.timer.lap(output.seconds)))
+        self._hand_over(batch, StepRecord(entries, results, self.timer.lap(output.seconds)))
 
     def _with_drafts(self, batch: SchedulerOutput) -> SchedulerOutput:
         return batch.with_proposals(
@@ -87,10 +104,15 @@ class Engine:
                 proposal = result.scheduled.proposal
                 self.speculator.learn(result.sequence, proposal, result.accepted, result.committed)
 
-    def _hand_over(self, record: StepRecord) -> None:
+    def _hand_over(self, batch: SchedulerOutput, record: StepRecord) -> None:
         """Does only what the next step's schedule and plan depend on."""
         self._previous = record
         self._accountant.note_pass(record)
+        for sequence in dict.fromkeys(chunk.sequence for chunk in batch.chunks):
+            self._outbox.add(sequence)
+            if not sequence.remaining and not sequence.scoring_prompt:
+                sequence.finish("length")
+                self._scheduler.retire(sequence)
         for result in record.results:
             if not result.error:
                 self._outbox.add(result.sequence)
@@ -124,7 +146,7 @@ class Engine:
     def submit(self, request: GenerationRequest, *row_readers: RowReader) -> None:
         for sequence in self._prepared.pop(request.id, None) or self._intake.sequences(request):
             sequence.draft_state.row_readers += row_readers
-            if sequence.remaining > 0:
+            if sequence.remaining > 0 or sequence.scoring_prompt:
                 self._scheduler.waiting.append(sequence)
             else:
                 sequence.finish("length")
@@ -142,7 +164,26 @@ class Engine:
         for sequence in sequences:
             self._scheduler.retire(sequence, keep=keep)
 
+    def limit_step_seconds(self, seconds: float) -> None:
+        self._scheduler.step_seconds = min(seconds, self._scheduler.step_seconds)
+
+    def work_while_idle(self) -> bool:
+        return self.prefix_cache.save_some()
+
+    def close(self) -> None:
+        for sequence in list(self._scheduler.running):
+            self._scheduler.retire(sequence)
+        self.prefix_cache.close()
+
+    def _note_disk_trouble(self) -> None:
+        disk = self.prefix_cache.tiers.disk
+        if disk and disk.trouble != self._disk_trouble:
+            notes = [note for note in self.info.degraded if note != self._disk_trouble]
+            self.info = replace(self.info, degraded=(*notes, *filter(None, [disk.trouble])))
+            self._disk_trouble = disk.trouble
+
     def stats(self) -> EngineLoad:
+        self._note_disk_trouble()
         running = self._scheduler.running
         context = max((len(sequence.tokens) for sequence in running), default=0)
         used_cells = self.kv_cache.used_cells(self.prefix_cache.running_slots)
@@ -167,7 +208,7 @@ def _progress(sequence: Sequence) -> ChoiceProgress:
         sequence.choice,
         min(sequence.num_computed_tokens, sequence.prompt_length),
         sequence.cached_tokens,
-        "device",
+        sequence.cache_tier,
         sequence.generated,
         sequence.draft_state.tally.stats(),
     )

@@ -5,6 +5,8 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import RunnerLimits
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.detokenizer import Detokenizer
+from foredraft.engine.equipment import Equipment
+from foredraft.engine.prompt import Prompt, expand
 from foredraft.engine.sequence import Sequence
 from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.sampler import Sampler
@@ -18,37 +20,43 @@ class Intake:
         limits: RunnerLimits,
         vocabulary: Vocabulary,
         speculator: Speculator,
+        equipment: Equipment,
     ) -> None:
         self._context_size = context_size
         self._limits = limits
         self._vocabulary = vocabulary
         self._control_tokens = frozenset(vocabulary.control_tokens.values())
         self._speculator = speculator
+        self._equipment = equipment
 
     @staticmethod
     def is_slow(request: GenerationRequest) -> bool:
-        return request.grammar is not None
+        return request.grammar is not None or bool(request.images)
 
     def sequences(self, request: GenerationRequest) -> list[Sequence]:
         """One for each choice. Raises a `ForedraftError` if the request can never run."""
-        max_tokens = self._room_for_answer(request)
+        self._check(request)
+        prompt = expand(request, self._equipment.image_encoder, self._context_size)
+        self._check_images(prompt)
+        max_tokens = self._room_for_answer(request, prompt)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
-        vocabulary = self._vocabulary
+        vocabulary, suppressed = self._vocabulary, self._equipment.suppressed_tokens
         constraint = Constraint(request.grammar, vocabulary) if request.grammar else None
         return [
             Sequence(
                 request,
+                prompt,
                 choice,
                 max_tokens,
-                Sampler(request, choice, vocabulary, constraint and constraint.copy()),
+                Sampler(request, choice, vocabulary, constraint and constraint.copy(), suppressed),
                 self._speculator.draft_state(request),
                 Detokenizer(request, vocabulary, self._control_tokens),
             )
             for choice in range(request.choices)
         ]
 
-    def _room_for_answer(self, request: GenerationRequest) -> int:
+    def _check(self, request: GenerationRequest) -> None:
         prompts = {"prompt": request.prompt}
         if request.guidance:
             if self._limits.slots < 2:
@@ -64,8 +72,26 @@ class Intake:
                 raise InvalidRequestError(
                     f"The {name} holds a token id outside 0 to {size - 1}.", name
                 )
-        used = sum(len(tokens) for tokens in prompts.values())
-        room = (self._context_size - used) // len(prompts)
+        if request.images and (self._limits.slots < 2 or request.prompt_logprobs is not None):
+            raise InvalidRequestError(
+                "Images cannot be read with static_shapes, or with the prompt's logprobs.",
+                request.images[0].param,
+            )
+
+    def _check_images(self, prompt: Prompt) -> None:
+        most = self._limits.ubatch_rows or self._limits.batch_rows
+        for chunk in prompt.images.values():
+            if not chunk.causal and chunk.cells > most:
+                raise InvalidRequestError(
+                    f"This model reads an image's {chunk.cells} tokens in one pass, which holds "
+                    f"{most}. Send a smaller image, or raise ubatch_size in the recipe.",
+                    chunk.image.param,
+                )
+
+    def _room_for_answer(self, request: GenerationRequest, prompt: Prompt) -> int:
+        negative = request.guidance.negative_prompt if request.guidance else ()
+        used = len(prompt.tokens) + len(negative)
+        room = (self._context_size - used) // (2 if negative else 1)
         if room < 1:
             raise ContextOverflowError(used, self._context_size)
         return room

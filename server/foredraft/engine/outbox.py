@@ -1,11 +1,12 @@
 """Turns what sequences have done into events, after the step in which they did it."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from foredraft.contracts.errors import ForedraftError
-from foredraft.contracts.events import Delta, Event, Failed, Finished, FinishReason
+from foredraft.contracts.events import Delta, Event, Failed, Finished, FinishReason, PrefillProgress
 from foredraft.engine.prediction import predicted_tokens
 from foredraft.engine.sequence import Sequence
 
@@ -35,6 +36,7 @@ class Outbox:
         events: list[Event] = []
         for sequence in self._sequences:
             request, reason = sequence.request, sequence.finish_reason
+            events += _prompt_news(sequence)
             text, tokens = sequence.detokenizer.take(last=reason is not None)
             if text or tokens:
                 events.append(Delta(request.id, sequence.choice, text, tokens))
@@ -53,6 +55,24 @@ class Outbox:
         return events
 
 
+def _prompt_news(sequence: Sequence) -> Iterator[Delta]:
+    request = sequence.request
+    if sequence.reports_progress and sequence.admitted_at:
+        total, seconds = sequence.prompt_length, time.perf_counter() - sequence.admitted_at
+        done = (
+            total
+            if sequence.generated
+            else max(sequence.num_computed_tokens, sequence.cached_tokens)
+        )
+        sequence.reports_progress = not sequence.generated
+        yield Delta(
+            request.id, 0, "", (), PrefillProgress(total, sequence.cached_tokens, done, seconds)
+        )
+    if sequence.prompt_logprobs is not None and not sequence.scoring_prompt:
+        logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), None
+        yield Delta(request.id, 0, "", (), prompt_logprobs=logprobs)
+
+
 def _finished(sequence: Sequence, reason: FinishReason) -> Finished:
     finished_at = sequence.finished_at or time.perf_counter()
     admitted_at = sequence.admitted_at or finished_at
@@ -69,6 +89,7 @@ def _finished(sequence: Sequence, reason: FinishReason) -> Finished:
         prefill_seconds=first_token_at - admitted_at,
         decode_seconds=finished_at - first_token_at,
         speculation=sequence.draft_state.tally.stats(),
+        cache_tier=sequence.cache_tier,
     )
 
 

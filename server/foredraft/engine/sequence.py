@@ -3,9 +3,11 @@
 import time
 from enum import Enum, auto
 
-from foredraft.contracts.events import FinishReason, Token
+from foredraft.contracts.events import CacheTier, FinishReason, Logprobs, Token
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.detokenizer import Detokenizer
+from foredraft.engine.prompt import Prompt
+from foredraft.kv_cache.slot_pool import Owner
 from foredraft.sampling.sampler import Sampler
 from foredraft.speculation.drafter import DraftState
 
@@ -21,13 +23,19 @@ class Status(Enum):
 class Branch:
     """A prompt and the output after it, in one slot."""
 
-    def __init__(self, prompt: tuple[int, ...]) -> None:
-        self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.tokens = list(prompt.tokens)
+        self.prompt_length = len(prompt.tokens)
         self.slot = -1
         self.num_computed_tokens = 0
-        # Lengths at which a cache that cannot trim saves its state, ascending.
-        self.checkpoint_positions: tuple[int, ...] = ()
+        # Lengths still to come at which a cache that cannot trim saves its state, and whether each
+        # is a place where prompts are known to part.
+        self.checkpoint_positions: dict[int, bool] = {}
+
+    @property
+    def cache_tokens(self) -> list[int]:
+        return self.prompt.with_image_cells(self.tokens)
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -38,24 +46,34 @@ class Sequence(Branch):
     def __init__(
         self,
         request: GenerationRequest,
+        prompt: Prompt,
         choice: int,
         max_tokens: int,
         sampler: Sampler,
         draft_state: DraftState,
         detokenizer: Detokenizer,
     ) -> None:
-        super().__init__(request.prompt)
+        super().__init__(prompt)
         self.request = request
         self.choice = choice
         self.sampler = sampler
         self.draft_state = draft_state
         self.detokenizer = detokenizer
-        self.guidance = Branch(request.guidance.negative_prompt) if request.guidance else None
+        self.guidance = request.guidance and Branch(Prompt(request.guidance.negative_prompt))
         self.rows_per_token = 2 if request.guidance else 1
         self.status = Status.WAITING
         self.finish_reason: FinishReason | None = None
         self.generated = 0
         self.cached_tokens = 0
+        self.cache_tier: CacheTier = "device"
+        private = not request.cache_prompt
+        self.owner = Owner(request.cache_salt + f"\0{request.id}" * private, private)
+        # The length at which the answer should have its next checkpoint. None: it needs none.
+        self.next_checkpoint: int | None = None
+        self.reports_progress = request.return_progress and choice == 0
+        # Those computed so far, until they are reported. None where they are not wanted.
+        wanted = request.prompt_logprobs is not None and choice == 0
+        self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
         self.submitted_at = time.perf_counter()
         self.admitted_at: float | None = None
         self.first_token_at: float | None = None
@@ -74,6 +92,11 @@ class Sequence(Branch):
     def pending(self) -> int:
         own = self.num_uncomputed_tokens
         return max(own, self.guidance.num_uncomputed_tokens) if self.guidance else own
+
+    @property
+    def scoring_prompt(self) -> bool:
+        logprobs = self.prompt_logprobs
+        return logprobs is not None and len(logprobs) < self.prompt_length - 1
 
     def append(self, token: Token) -> None:
         """Commits a sampled token, which may end the sequence."""

@@ -22,6 +22,10 @@ class TextStream:
         self._held = ""
         return text
 
+    def add_unchecked(self, piece: bytes) -> str:
+        """For text that no stop string applies to, before any that one does."""
+        return self._decoder.decode(piece)
+
     def _cut(self, text: str, first: int) -> str:
         found = [(at, len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:

@@ -2,8 +2,9 @@
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import FROM_MODEL, Token
-from foredraft.contracts.runner import ROOT, PassOutput
-from foredraft.engine.batch import ScheduledSequence, SchedulerOutput, Verified
+from foredraft.contracts.runner import ROOT, Logits, PassOutput
+from foredraft.engine.batch import PrefillChunk, ScheduledSequence, SchedulerOutput, Verified
+from foredraft.sampling.rows import logprobs_of
 
 
 def verify(batch: SchedulerOutput, output: PassOutput) -> list[Verified]:
@@ -14,7 +15,21 @@ def verify(batch: SchedulerOutput, output: PassOutput) -> list[Verified]:
         except ForedraftError as error:
             results.append(Verified(scheduled, [], [], error))
         first += sum(entry.output_rows for entry in scheduled.entries)
+    for chunk in batch.chunks:
+        if chunk.entry.all_outputs:
+            _score_prompt(chunk, output.values[first : first + chunk.entry.rows])
+            first += chunk.entry.rows
     return results
+
+
+def _score_prompt(chunk: PrefillChunk, rows: Logits) -> None:
+    sequence, start = chunk.sequence, chunk.entry.start
+    assert sequence.prompt_logprobs is not None
+    following = sequence.tokens[start + 1 : start + 1 + len(rows)]
+    alternatives = sequence.request.prompt_logprobs or 0
+    sequence.prompt_logprobs[start:] = [
+        logprobs_of(row, token, alternatives) for row, token in zip(rows, following, strict=True)
+    ]
 
 
 def _verify_one(scheduled: ScheduledSequence, output: PassOutput, first: int) -> Verified:
@@ -31,7 +46,10 @@ def _verify_one(scheduled: ScheduledSequence, output: PassOutput, first: int) ->
         index = first + 1 + node
         row = output.values[index]
         negative = output.values[index + branch_rows] if sequence.guidance else None
-        sample = sequence.sampler.sample(row, negative)
+        if output.candidates is None:
+            sample = sequence.sampler.sample(row, negative)
+        else:
+            sample = sequence.sampler.sample_candidates(row, output.candidates[index])
         for read in sequence.draft_state.row_readers:
             read(row)
         node = draft.child(node, sample.token)

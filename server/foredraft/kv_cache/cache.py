@@ -1,15 +1,18 @@
 """What each of a runner's slots holds, and the cheapest way to take some of it back."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
+from foredraft.contracts.cell_layout import CellLayout, Cells
 from foredraft.contracts.runner import BatchEntry, PendingPass, Runner, State
 from foredraft.kv_cache.capabilities import Capabilities
 from foredraft.kv_cache.cell_ledger import CellLedger
+from foredraft.kv_cache.image_cells import after_image, before_image, takes_no_position
 from foredraft.kv_cache.saved_state import Checkpoint, SavedSlot
-
-_CHECKPOINTS_PER_SLOT = 6
 
 
 @dataclass(frozen=True)
@@ -36,22 +39,21 @@ class HiddenStateConsumer(Protocol):
 
     def share(self, source: int, target: int, length: int) -> None: ...
 
-    def saved_bytes(self, slot: int) -> int: ...
-
     def save(self, slot: int) -> Sequence[State]: ...
 
     def restore(self, slot: int, states: Sequence[State]) -> None: ...
 
 
 class KvCache:
-    def __init__(self, runner: Runner, checkpoint_bytes_per_slot: int = 0) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.limits = runner.limits
         self.capabilities = Capabilities.of(runner.limits)
         self.consumers: list[HiddenStateConsumer] = []
         self.tokens: list[list[int]] = [[] for _ in range(self.limits.slots)]
-        self.checkpoints: list[list[Checkpoint]] = [[] for _ in range(self.limits.slots)]
-        self._checkpoint_bytes = checkpoint_bytes_per_slot
+        # By slot: its latest checkpoint, and the indices of the image cells that take no position.
+        self._checkpoints: list[Checkpoint | None] = [None] * self.limits.slots
+        self._unplaced: list[list[int]] = [[] for _ in range(self.limits.slots)]
         self._ledger = CellLedger(self.limits.slots)
         self._before_draft: dict[int, Checkpoint] = {}
 
@@ -61,6 +63,10 @@ class KvCache:
     @property
     def free_cells(self) -> int:
         return self.limits.cells - self._ledger.used()
+
+    def position(self, slot: int, length: int) -> int:
+        """Of the token that follows the slot's first `length`."""
+        return length - bisect_left(self._unplaced[slot], length)
 
     def prepare(self, entries: Sequence[BatchEntry]) -> None:
         """Saves what `commit` may have to go back to."""
@@ -72,8 +78,8 @@ class KvCache:
             and not self.capabilities.can_undo(entry.rows)
         }
 
-    def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
-        return self.runner.submit(entries)
+    def submit(self, entries: Sequence[BatchEntry], *, candidates: bool) -> PendingPass:
+        return self.runner.submit(entries, candidates=candidates)
 
     def notify(
         self, entries: Sequence[BatchEntry], accepted_by_slot: Mapping[int, Sequence[int]]
@@ -100,6 +106,8 @@ class KvCache:
         held += entry.tokens
         held += [entry.draft[node] for node in accepted]
         self._ledger.append(entry.slot, len(held) - entry.start)
+        if entry.embeddings:
+            self._note_images(entry.slot, entry.start)
         saved = self._before_draft.pop(entry.slot, None)
         if entry.parents is not None:
             self.runner.keep_branch(entry, accepted)
@@ -107,78 +115,103 @@ class KvCache:
             self._go_back(entry.slot, len(held), saved)
         return len(held)
 
-    def rewind(self, slot: int, length: int) -> int:
+    def _note_images(self, slot: int, start: int) -> None:
+        held = self.tokens[slot]
+        self._unplaced[slot] += [n for n in range(start, len(held)) if takes_no_position(held[n])]
+
+    def rewind(self, slot: int, length: int, checkpoint: Checkpoint | None = None) -> int:
         """Keeps at most `length` tokens, and returns how many that came to."""
         if length < len(self.tokens[slot]) or length == 0:
-            self._go_back(slot, length)
+            self._go_back(slot, length, checkpoint)
         for consumer in self.consumers:
             consumer.rewind(slot, len(self.tokens[slot]))
         return len(self.tokens[slot])
 
-    def _go_back(self, slot: int, length: int, saved: Checkpoint | None = None) -> None:
-        if not self.runner.truncate(slot, length):
-            usable = [point for point in self.checkpoints[slot] if point.length <= length]
-            saved = saved or (usable[-1] if usable else None)
+    def _go_back(self, slot: int, length: int, saved: Checkpoint | None) -> None:
+        latest = self._checkpoints[slot]
+        if not self.runner.truncate(slot, self.position(slot, length)):
+            saved = saved or (latest if latest and latest.length <= length else None)
             if (
                 saved is not None
                 and self.runner.restore(slot, saved.state, partial=True)
-                and self.runner.truncate(slot, saved.length)
+                and self.runner.truncate(slot, self.position(slot, saved.length))
             ):
                 length = saved.length
             else:
                 length = 0
                 self.runner.truncate(slot, 0)
         del self.tokens[slot][length:]
+        del self._unplaced[slot][bisect_left(self._unplaced[slot], length) :]
         self._ledger.truncate(slot, length)
-        self.checkpoints[slot] = [p for p in self.checkpoints[slot] if p.length <= length]
+        if latest and latest.length > length:
+            self._checkpoints[slot] = None
 
-    def reachable(self, held: int, checkpoints: Sequence[Checkpoint], length: int) -> int:
-        """How much `rewind(length)` is sure to keep of `held` tokens."""
+    def reachable(self, slot: int, length: int) -> int:
+        """How much `rewind(slot, length)` is sure to keep without being given a checkpoint."""
+        held, latest = len(self.tokens[slot]), self._checkpoints[slot]
         if length >= held or self.capabilities.can_trim or held < self.capabilities.trims_below:
             return min(length, held)
-        return max((point.length for point in checkpoints if point.length <= length), default=0)
+        return latest.length if latest and latest.length <= length else 0
 
-    def checkpoint(self, slot: int) -> None:
-        """Lets a later `rewind` come back to here. The first and the latest ones are kept."""
-        points = self.checkpoints[slot]
-        if points and points[-1].length == len(self.tokens[slot]):
-            return
-        points.append(self._take_checkpoint(slot))
-        while len(points) > _CHECKPOINTS_PER_SLOT or (
-            len(points) > 1 and sum(point.state.size for point in points) > self._checkpoint_bytes
-        ):
-            del points[1 if len(points) > 2 else 0]
+    def checkpoint(self, slot: int) -> Checkpoint:
+        """Lets `rewind` come back to here, until the next checkpoint."""
+        latest = self._checkpoints[slot]
+        if latest is None or latest.length != len(self.tokens[slot]):
+            latest = self._checkpoints[slot] = self._take_checkpoint(slot)
+        return latest
 
     def _take_checkpoint(self, slot: int) -> Checkpoint:
         return Checkpoint(len(self.tokens[slot]), self.runner.save(slot, partial=True))
 
     def share(self, source: int, target: int, length: int) -> None:
-        self.runner.share(source, target, length)
+        self.runner.share(source, target, self.position(source, length))
         self.tokens[target] = self.tokens[source][:length]
+        self._unplaced[target] = [n for n in self._unplaced[source] if n < length]
         self._ledger.share(source, target, length)
         for consumer in self.consumers:
             consumer.share(source, target, length)
 
-    def saved_bytes(self, slot: int) -> int:
-        """The size of what `save` would return."""
-        size = self.runner.state_size(slot) + sum(p.state.size for p in self.checkpoints[slot])
-        return size + sum(consumer.saved_bytes(slot) for consumer in self.consumers)
+    def read_cells(
+        self, slot: int, start: int, end: int, layout: CellLayout | None, scratch: int | None
+    ) -> Cells:
+        """With an empty `scratch` sequence, the slot's other cells need not be copied too."""
+        if layout is None or not layout.cell_bytes:
+            return np.empty((end - start, 0), np.uint8)
+        held = self.tokens[slot]
+        if scratch is None:
+            first, last, state = 0, len(held), self.runner.save(slot, partial=False)
+        else:
+            first, last = before_image(held, start), after_image(held, end)
+            self.runner.share(slot, scratch, self.position(slot, last), self.position(slot, first))
+            state = self.runner.save(scratch, partial=False)
+            self.runner.truncate(scratch, 0)
+        return layout.split(state, last - first)[start - first : end - first]
 
-    def save(self, slot: int) -> SavedSlot:
-        return SavedSlot(
-            list(self.tokens[slot]),
-            self.runner.save(slot, partial=False),
-            tuple(self.checkpoints[slot]),
-            tuple(consumer.save(slot) for consumer in self.consumers),
-        )
+    def save(self, slot: int, checkpoint: Checkpoint | None = None) -> SavedSlot:
+        """A copy for another slot, which can go back to `checkpoint` or to this one's latest."""
+        state = self.runner.save(slot, partial=False)
+        checkpoint = checkpoint or self._checkpoints[slot]
+        return SavedSlot(len(self.tokens[slot]), state, checkpoint, self.save_consumers(slot))
 
-    def restore(self, slot: int, saved: SavedSlot) -> None:
-        """Fills an empty slot. If llama.cpp refuses the state, the slot stays empty."""
+    def save_consumers(self, slot: int) -> tuple[State, ...]:
+        """How many states each consumer has, and then all of those."""
+        saved = [consumer.save(slot) for consumer in self.consumers]
+        counts = np.array([len(states) for states in saved], np.int64).view(np.uint8)
+        return (counts, *(state for states in saved for state in states))
+
+    def restore(self, slot: int, saved: SavedSlot, tokens: list[int]) -> None:
+        """Fills an empty slot with the saved state's first `tokens`, or as many as can be had."""
         if not self.runner.restore(slot, saved.state, partial=False):
             self.runner.truncate(slot, 0)
             return
-        self.tokens[slot] = list(saved.tokens)
-        self.checkpoints[slot] = list(saved.checkpoints)
-        self._ledger.append(slot, len(saved.tokens))
-        for consumer, states in zip(self.consumers, saved.consumer_states, strict=True):
-            consumer.restore(slot, states)
+        self.tokens[slot] = tokens + [0] * (saved.cells - len(tokens))
+        self._checkpoints[slot] = saved.checkpoint
+        self._ledger.append(slot, saved.cells)
+        if min(tokens) < 0:
+            self._note_images(slot, 0)
+        if saved.consumer_states:
+            counts, *states = saved.consumer_states
+            for consumer, count in zip(self.consumers, counts.view(np.int64), strict=False):
+                consumer.restore(slot, states[:count])
+                del states[:count]
+        self.rewind(slot, len(tokens))

@@ -1,193 +1,236 @@
 """Hands out slots, filled with as much of a prompt as has been computed before."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
 
+from foredraft.contracts.cell_layout import CellLayout
+from foredraft.contracts.events import CacheTier
 from foredraft.kv_cache.cache import KvCache
-from foredraft.kv_cache.saved_state import Checkpoint, SavedSlot, common_prefix
+from foredraft.kv_cache.disk import DiskStore
+from foredraft.kv_cache.image_cells import before_image
+from foredraft.kv_cache.prefix_index import Item
+from foredraft.kv_cache.prefix_store import (
+    COPY_BYTES_PER_SECOND,
+    LostItemError,
+    Match,
+    PrefixStore,
+)
+from foredraft.kv_cache.saved_state import SavedSlot, common_prefix
+from foredraft.kv_cache.slot_pool import Owner, Resident, SlotPool
+from foredraft.kv_cache.tiers import Tiers
 
-# Restoring a token's state takes about this share of computing it.
-_RESTORE_COST = 0.05
-# A conversation that has been continued outlasts this many one-off requests.
-_CONVERSATION_CREDIT = 64
-_SHORTEST_SWAPPED = 32
+# No model computes a token quicker, whatever a noisy timing says.
+_LEAST_TOKEN_SECONDS = 2e-5
+# Where a prompt parts this near the end of an earlier one, only the old answer differs.
+_SAME_CONVERSATION = 8
 
 
-@dataclass(eq=False)
-class _Entry:
-    """What a request computed: in a slot while it runs and for a while after, then swapped out."""
+@dataclass(frozen=True)
+class Acquired:
+    slot: int
+    tier: CacheTier
+    # How far the prompt agrees with any earlier one, which may be more than the slot holds.
+    common: int
 
-    salt: str
-    prompt_length: int
-    worth_swapping: bool
-    continued: bool = False
-    running: bool = True
-    last_used: int = 0
-    slot: int = -1
-    swapped: SavedSlot | None = None
 
-    @property
-    def priority(self) -> int:
-        return self.last_used + _CONVERSATION_CREDIT * self.continued
+@dataclass(frozen=True)
+class _Source:
+    """Where a prompt's prefix could come from: a slot, or the store."""
+
+    length: int = 0
+    seconds_saved: float = 0.0
+    common: int = 0
+    resident: Resident | None = None
+    checkpoint: Item | None = None
+    match: Match | None = None
 
 
 class PrefixCache:
-    """Finished conversations stay in the KV pool until their cells or slots are needed, and then
-    move to host kv_cache, within `budget_bytes`."""
+    """Finished conversations stay in the KV pool until their cells or slots are needed. The store
+    takes them then, and whenever the engine is idle if there is a disk."""
 
-    def __init__(self, kv_cache: KvCache, budget_bytes: int) -> None:
+    def __init__(
+        self,
+        kv_cache: KvCache,
+        budget_bytes: int,
+        token_seconds: Callable[[float], float],
+        layout: CellLayout | None = None,
+        disk: DiskStore | None = None,
+    ) -> None:
+        """`token_seconds` is what computing a token takes, by the length of its context."""
         self._kv_cache = kv_cache
-        self._budget_bytes = budget_bytes
-        self._entries: list[_Entry] = []
-        self._free_slots = list(range(kv_cache.limits.slots))
-        self._clock = count()
+        self._token_seconds = token_seconds
+        self._layout = layout
+        self.tiers = Tiers(budget_bytes, disk)
+        self._store = PrefixStore(kv_cache, self.tiers, layout)
+        self._pool = SlotPool(kv_cache, self._store)
+        self.release = self._pool.release
+        self.make_room = self._pool.make_room
+        self._reader = ThreadPoolExecutor(1, "disk cache reader")
+        self._reading: tuple[Match, Future[SavedSlot]] | None = None
+        self._idle_work: Iterator[None] | None = None
 
     @property
     def idle_conversations(self) -> int:
-        return sum(not entry.running for entry in self._entries)
+        unsaved = sum(not r.saved and not r.owner.private for r in self._pool.idle)
+        return unsaved + len(self.tiers.ends)
 
     @property
     def swapped_bytes(self) -> int:
-        return sum(entry.swapped.size for entry in self._entries if entry.swapped)
+        return self.tiers.host.used
 
     @property
     def running_slots(self) -> list[int]:
-        return [entry.slot for entry in self._entries if entry.running]
+        return self._pool.running_slots
 
-    def known(self, tokens: list[int], salt: str) -> int:
+    def known(self, tokens: list[int], owner: Owner) -> int:
         """How many of these tokens `acquire` would find computed."""
-        return self._best(tokens, salt, None)[1]
+        return self._best(tokens, owner, len(tokens) - 1)[0].length
 
-    def acquire(
-        self, tokens: list[int], salt: str, *, reuse: bool, siblings: Sequence[int] = ()
-    ) -> int:
-        """Returns a slot holding a prefix of `tokens`, short of the last one.
+    def is_at_hand(self, tokens: list[int], owner: Owner, most: int) -> bool:
+        """False while the prefix is being read from the disk, which this starts."""
+        if self._reading and not self._reading[1].done():
+            return False
+        match = self._best(tokens, owner, most)[0].match if self.tiers.disk else None
+        if not match or not match.on_disk_only or (self._reading and self._reading[0] == match):
+            return True
+        self._reading = match, self._reader.submit(self._store.read, match)
+        return False
 
-        Without `reuse`, only the slots in `siblings` are used.
-        """
-        source, length, common = self._best(tokens, salt, None if reuse else siblings)
-        entry = _Entry(salt, len(tokens), worth_swapping=reuse)
-        # Past the end of an earlier prompt, what differs is only that prompt's old answer.
-        if source and not source.running and common >= min(source.prompt_length - 8, len(tokens)):
-            entry.continued = source.continued or len(tokens) > source.prompt_length > 64
-            self._take_over(source, entry)
-        elif source:
-            self._fork(source, entry, length)
-        else:
-            entry.slot = self._free_slot()
-        self._entries.append(entry)
-        self._kv_cache.rewind(entry.slot, common)
+    def acquire(self, tokens: list[int], owner: Owner, most: int, keep: int | None) -> Acquired:
+        """A slot that holds at most `most` of the tokens. `keep` is where the prompt's successors
+        are likeliest to part from it."""
+        self._idle_work = None
+        resident = Resident(-1, owner, len(tokens), keep=keep)
+        while True:
+            source, common = self._best(tokens, owner, most)
+            try:
+                self._fill(resident, source, tokens)
+                break
+            except LostItemError as lost:
+                self.tiers.remove(lost.item)
+        self._pool.residents[resident.slot] = resident
+        if length := len(self._kv_cache.tokens[resident.slot]):
+            self._store.use(self._store.path(tokens[:length], owner.salt), protect=True)
         if not self._kv_cache.limits.idle_cells_are_free:
-            while self._evict_one():
+            while self._pool.evict_one():
                 pass
-        return entry.slot
+        return Acquired(resident.slot, source.match.tier if source.match else "device", common)
 
-    def release(self, slot: int, *, keep: bool = True, must_swap: bool = False) -> None:
-        entry = next(entry for entry in self._entries if entry.running and entry.slot == slot)
-        entry.running, entry.last_used = False, next(self._clock)
-        entry.worth_swapping |= must_swap
-        if not keep or not self._kv_cache.tokens[slot]:
-            self._drop(entry)
-        elif not self._kv_cache.limits.idle_cells_are_free and self.running_slots:
-            self._swap_out(entry)
+    def checkpoint(self, slot: int, *, marked: bool) -> None:
+        """Lets later prompts come back to the end of this running slot."""
+        resident = self._pool.residents[slot]
+        owner = resident.owner
+        path = self._store.path(self._kv_cache.tokens[slot], owner.salt)
+        self._store.add_checkpoint(
+            slot, path, marked=marked, keep=resident.keep, private=owner.private
+        )
+        self._store.use(path, protect=resident.continued)
 
-    def make_room(self, cells: int) -> bool:
-        """Moves idle conversations out of the pool until this many cells are free."""
-        while self._kv_cache.free_cells < cells:
-            if not self._evict_one():
-                return False
-        return True
-
-    def _contents(self, entry: _Entry) -> tuple[list[int], Sequence[Checkpoint]]:
-        if entry.swapped:
-            return entry.swapped.tokens, entry.swapped.checkpoints
-        return self._kv_cache.tokens[entry.slot], self._kv_cache.checkpoints[entry.slot]
-
-    def _best(
-        self, tokens: list[int], salt: str, only: Sequence[int] | None
-    ) -> tuple[_Entry | None, int, int]:
-        """The entry that saves the most work, how much of it is usable, and how much matches."""
-        kv_cache = self._kv_cache
+    def _best(self, tokens: list[int], owner: Owner, most: int) -> tuple[_Source, int]:
+        """The source that saves the most time, and the longest agreement with any."""
+        kv_cache, path = self._kv_cache, self._store.path(tokens, owner.salt)
         room = kv_cache.limits.cells - kv_cache.used_cells(self.running_slots)
-        best: tuple[_Entry | None, int, int] = (None, 0, 0)
-        most_saved = 0.0
-        for entry in self._entries:
-            if entry.salt != salt or (only is not None and entry.slot not in only):
+        match = self._store.match(path, tokens, most)
+        seconds = self._computing(match.length) - self._store.seconds(match)
+        cells = match.whole.length if match.whole and not self._layout else match.length
+        stored = _Source(match.length, seconds if cells <= room else 0, match.common, match=match)
+        sources = [stored]
+        for resident in self._pool.residents.values():
+            if resident.owner != owner:
                 continue
-            held, checkpoints = self._contents(entry)
-            common = min(common_prefix(held, tokens), len(tokens) - 1)
-            length = kv_cache.reachable(len(held), checkpoints, common)
-            copied = entry.swapped or not kv_cache.capabilities.can_share
-            saved = length - (_RESTORE_COST * len(held) if copied else 0)
-            if saved > 0 and saved >= most_saved and not (copied and len(held) > room):
-                best, most_saved = (entry, length, common), saved
-        return best
+            held = kv_cache.tokens[resident.slot]
+            common = before_image(tokens, min(common_prefix(held, tokens), most))
+            length, checkpoint = kv_cache.reachable(resident.slot, common), None
+            if length < common:
+                checkpoint = self._store.checkpoint_before(path, common)
+                checkpoint = checkpoint if checkpoint and checkpoint.length > length else None
+                length = checkpoint.length if checkpoint else length
+            seconds = self._computing(length)
+            if resident.running and not kv_cache.capabilities.can_share:
+                copied = len(held) * self._store.cell_bytes / COPY_BYTES_PER_SECOND
+                seconds = seconds - copied if len(held) <= room else 0
+            sources.append(_Source(length, seconds, common, resident, checkpoint))
+        best = max(reversed(sources), key=lambda source: source.seconds_saved)
+        if self.tiers.disk and match.on_disk_only and best is not stored:
+            self.tiers.disk.note_passed_over()
+        return best if best.seconds_saved > 0 else _Source(), max(s.common for s in sources)
 
-    def _take_over(self, source: _Entry, entry: _Entry) -> None:
-        self._entries.remove(source)
-        if source.swapped:
-            self._restore(source.swapped, entry)
-        else:
-            entry.slot = source.slot
+    def _computing(self, tokens: int) -> float:
+        return tokens * max(self._token_seconds(tokens / 2), _LEAST_TOKEN_SECONDS)
 
-    def _fork(self, source: _Entry, entry: _Entry, length: int) -> None:
-        kv_cache = self._kv_cache
-        if source.swapped or not kv_cache.capabilities.can_share:
-            self._restore(source.swapped or kv_cache.save(source.slot), entry)
+    def _fill(self, resident: Resident, source: _Source, tokens: list[int]) -> None:
+        """Gives the resident a slot. Raises `LostItemError` before it has changed anything."""
+        kv_cache, pool, other = self._kv_cache, self._pool, source.resident
+        if source.match:
+            reading, self._reading = self._reading, None
+            read = reading[1].result() if reading and reading[0] == source.match else None
+            self._restore(resident, read or self._store.read(source.match), tokens[: source.length])
+            resident.continued = source.common > len(tokens) // 2
             return
-        running, source.running = source.running, True
-        if self._free_slots or self._evict_one():
-            entry.slot = self._free_slots.pop(0)
-            kv_cache.share(source.slot, entry.slot, length)
-            source.running = running
+        if other is None:
+            resident.slot = pool.take_slot()
+            return
+        checkpoint = self._store.read_checkpoint(source.checkpoint) if source.checkpoint else None
+        continues = source.common >= min(other.prompt_length - _SAME_CONVERSATION, len(tokens) - 1)
+        grown = len(tokens) > other.prompt_length > 64
+        if not other.running and (continues or not self._can_fork(other)):
+            if not continues:
+                pool.save(other)
+            resident.slot = other.slot
+            resident.continued = other.continued or (continues and grown)
+        elif kv_cache.capabilities.can_share:
+            resident.slot = pool.take_slot()
+            kv_cache.share(other.slot, resident.slot, source.length)
         else:
-            self._take_over(source, entry)
+            saved = kv_cache.save(other.slot, checkpoint)
+            self._restore(resident, saved, tokens[: source.length])
+            return
+        kv_cache.rewind(resident.slot, source.common, checkpoint)
 
-    def _restore(self, saved: SavedSlot, entry: _Entry) -> None:
-        entry.slot = self._free_slot()
+    def _can_fork(self, idle: Resident) -> bool:
+        """Whether the idle conversation can stay whole beside a new one that shares its start."""
+        if not self._kv_cache.capabilities.can_share:
+            return False
+        idle.running = True
+        has_slot = self._pool.has_free_slot or self._pool.evict_one()
+        idle.running = False
+        return has_slot
+
+    def _restore(self, resident: Resident, saved: SavedSlot, tokens: list[int]) -> None:
+        resident.slot = self._pool.take_slot()
         if not self._kv_cache.limits.idle_cells_are_free:
             # Attention spans up to the last occupied cell, so clear the way to the first ones.
             self.make_room(self._kv_cache.limits.cells)
-        if self.make_room(len(saved.tokens)):
-            self._kv_cache.restore(entry.slot, saved)
+        if self.make_room(saved.cells):
+            self._kv_cache.restore(resident.slot, saved, tokens)
 
-    def _free_slot(self) -> int:
-        if not self._free_slots:
-            self._evict_one()
-        return self._free_slots.pop(0)
-
-    def _evict_one(self) -> bool:
-        idle = [entry for entry in self._entries if not entry.running and not entry.swapped]
-        if idle:
-            self._swap_out(min(idle, key=lambda entry: entry.priority))
-        return bool(idle)
-
-    def _swap_out(self, entry: _Entry) -> None:
-        kv_cache = self._kv_cache
-        if entry.worth_swapping and len(kv_cache.tokens[entry.slot]) >= _SHORTEST_SWAPPED:
-            size = kv_cache.saved_bytes(entry.slot)
-            if self._make_swap_room(size, entry.priority):
-                entry.swapped = kv_cache.save(entry.slot)
-                self._vacate(entry)
-                return
-        self._drop(entry)
-
-    def _make_swap_room(self, size: int, priority: int) -> bool:
-        lesser = [entry for entry in self._entries if entry.swapped and entry.priority < priority]
-        spare = self._budget_bytes - self.swapped_bytes
-        if size > spare + sum(entry.swapped.size for entry in lesser if entry.swapped):
+    def save_some(self) -> bool:
+        """One piece of an idle engine's work for the disk. Returns whether more is left."""
+        self._reading = None
+        if self.tiers.disk is None:
             return False
-        for entry in sorted(lesser, key=lambda entry: entry.priority):
-            if self.swapped_bytes + size > self._budget_bytes:
-                self._entries.remove(entry)
-        return True
+        if self.tiers.write_some():
+            return True
+        unsaved = [resident for resident in self._pool.idle if not resident.saved]
+        if unsaved and self._idle_work is None:
+            self._idle_work = self._pool.saving(unsaved[0], for_disk=True, with_heads=False)
+        if self._idle_work and next(self._idle_work, "done"):
+            self._idle_work = None
+        return bool(unsaved) or self.tiers.write_some()
 
-    def _drop(self, entry: _Entry) -> None:
-        self._vacate(entry)
-        self._entries.remove(entry)
+    def close(self) -> None:
+        """Writes all that the disk should have, the most valuable first."""
+        if self.tiers.disk is None:
+            return
+        for resident in sorted(self._pool.idle, key=lambda r: r.priority, reverse=True):
+            for _ in self._pool.saving(resident, for_disk=True, with_heads=True):
+                self._write_all()
+            self._write_all()
+        self._write_all()
+        self.tiers.disk.close()
 
-    def _vacate(self, entry: _Entry) -> None:
-        self._kv_cache.rewind(entry.slot, 0)
-        self._free_slots.append(entry.slot)
-        entry.slot = -1
+    def _write_all(self) -> None:
+        while self.tiers.write_some(wait=True):
+            pass

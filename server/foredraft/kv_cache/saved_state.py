@@ -1,9 +1,11 @@
 """A slot's state outside the KV pool, and how much of it a new prompt can use."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from foredraft.contracts.runner import State
+
+_Text = TypeVar("_Text", list[int], bytes)
 
 
 @dataclass(frozen=True)
@@ -16,20 +18,15 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class SavedSlot:
-    tokens: list[int]
+    # The cells that `state` holds, which may be more than are wanted.
+    cells: int
     state: State
-    checkpoints: tuple[Checkpoint, ...]
-    # One for each consumer of the memory that it came from.
-    consumer_states: tuple[Sequence[State], ...]
-
-    @property
-    def size(self) -> int:
-        states = [self.state, *(checkpoint.state for checkpoint in self.checkpoints)]
-        states += [state for consumer in self.consumer_states for state in consumer]
-        return sum(state.size for state in states)
+    checkpoint: Checkpoint | None
+    # What `KvCache.save_consumers` gave, or nothing.
+    consumer_states: tuple[State, ...]
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
+def common_prefix(first: _Text, second: _Text) -> int:
     """Bisects on slices, which compare at C speed."""
     low, high = 0, min(len(first), len(second))
     while low < high:

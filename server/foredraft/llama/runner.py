@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -108,6 +109,12 @@ class LlamaRunner:
     def close(self) -> None:
         llama_cpp.llama_free(self.native)
         self._top.close()
+
+    def suppressed_tokens(self) -> tuple[int, ...]:
+        count = ctypes.c_int32()
+        vocabulary: Any = llama_cpp.llama_model_get_vocab(self.model.native)
+        tokens: Any = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.pointer(count))
+        return tuple(t for t in tokens[: count.value] if 0 <= t < self.model.vocabulary.size)
 
     def set_threads(self, threads: int, batch_threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.native, threads, batch_threads)
@@ -284,8 +291,8 @@ class LlamaRunner:
     def _remove(self, slot: int, start: int) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, slot, start, -1))
 
-    def share(self, source: int, target: int, position: int) -> None:
-        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, position)
+    def share(self, source: int, target: int, position: int, first: int = 0) -> None:
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, first, position)
 
     def state_size(self, slot: int, flags: int = 0) -> int:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.native, slot, flags))

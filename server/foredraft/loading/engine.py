@@ -15,6 +15,7 @@ from foredraft.loading.budget import GIBIBYTE
 from foredraft.loading.checking import check_spec, prepare
 from foredraft.loading.context import LoadContext
 from foredraft.loading.draft_loader import note_or_raise
+from foredraft.loading.equipment import equip
 from foredraft.loading.invariance import WatchedRunner, known_variance
 from foredraft.loading.placement import LoadPlan
 from foredraft.loading.profiling import measure_curve
@@ -47,8 +48,7 @@ def load_engine(spec: ModelSpec) -> Engine:
     cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * plan.spare_bytes))
     if options.cache_ram_mb is not None:
         cache_bytes = options.cache_ram_mb << 20
-    # Saved states at message boundaries may take as much again, over all slots.
-    kv_cache = KvCache(runner, cache_bytes // runner.limits.slots)
+    kv_cache = KvCache(runner)
     # The size of the context does not change what a short pass costs.
     setup += f" {replace(settings, cells=0)} {options.batch_invariant}"
     drafters = retrieval_drafters(model.vocabulary)
@@ -78,7 +78,8 @@ def load_engine(spec: ModelSpec) -> Engine:
     if model.vocabulary.end_tokens:
         # Building it holds the GIL, so even on another thread it would stop the steps.
         tokenizer_for(model.vocabulary, "grammar")
-    engine = Engine(info, kv_cache, model.vocabulary, speculator)
+    equipment = equip(spec, info, target, runner, plan.layout.devices)
+    engine = Engine(info, kv_cache, model.vocabulary, speculator, equipment)
     _follow_invariance(engine, target, asked=bool(options.batch_invariant))
     return engine
 

@@ -61,7 +61,7 @@ class StaticRunner(Runner):
         if self.limits.output_rows > 1:
             rest = tokens[1:] + tokens[-1:] * padding
             logits = self._inner.decode([BatchEntry(slot, start, tokens[:1], True, rest)])
-            logits = logits[len(entry.tokens) - 1 :]
+            logits = logits[0 if entry.all_outputs else len(entry.tokens) - 1 :]
         else:
             padding = padding if len(tokens) > 1 else 0
             logits = self._inner.decode([BatchEntry(slot, start, tokens, True, padding=padding)])
@@ -74,11 +74,8 @@ class StaticRunner(Runner):
     def truncate(self, slot: int, position: int) -> bool:
         return self._inner.truncate(slot, position)
 
-    def share(self, source: int, target: int, position: int) -> None:
-        self._inner.share(source, target, position)
-
-    def state_size(self, slot: int) -> int:
-        return self._inner.state_size(slot)
+    def share(self, source: int, target: int, position: int, first: int = 0) -> None:
+        self._inner.share(source, target, position, first)
 
     def save(self, slot: int, *, partial: bool) -> State:
         return self._inner.save(slot, partial=partial)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.errors import InvalidRequestError, ModelFailedError
 from foredraft.contracts.events import Logprobs
@@ -20,12 +21,15 @@ from foredraft.sampling.noise import NoiseSource, key_of
 from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
 from foredraft.sampling.processor import LogitsProcessor, Previewing
-from foredraft.sampling.rows import LOWEST, Row, logprobs_of, total_of, weights_of
+from foredraft.sampling.reasoning import ReasoningBudget
+from foredraft.sampling.rows import LOWEST, Row, logprobs_of, spread, total_of, weights_of
 from foredraft.sampling.truncation import Candidates
 from foredraft.sampling.watermark import CONTESTANTS, Watermark
 
 # A colder sample is greedy, and a hotter one is no more even.
 _COLDEST, _HOTTEST = 1e-6, 1e9
+# Tokens that tie with the last of top_k stay too, so there must be candidates to spare.
+_TIES = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Sampler:
         choice: int,
         vocabulary: Vocabulary,
         constraint: Constraint | None = None,
+        suppressed: Sequence[int] = (),
     ) -> None:
         """`constraint` is the request's grammar, where that has been compiled already."""
         config = request.sampling
@@ -59,6 +64,8 @@ class Sampler:
         self._scratch = np.empty(self._size, dtype=np.float32)
 
         self._previewing = _previewing_processors(request, self._size)
+        if suppressed:
+            self._previewing.insert(0, LogitBias(dict.fromkeys(suppressed, -np.inf), self._size))
         self._processors: list[LogitsProcessor] = [*self._previewing]
         if config.dry_multiplier and config.dry_penalty_last_n:
             self._processors.append(Dry(config, request.prompt, vocabulary.pieces))
@@ -66,6 +73,9 @@ class Sampler:
             seed = int(key_of(self._seed, choice))
             context = ProcessorContext(request.prompt, vocabulary, plugin.options, seed)
             self._processors.append(Plugin(plugin.name, context))
+        if request.reasoning and request.reasoning.budget is not None:
+            budget = request.reasoning.budget
+            self._processors.append(ReasoningBudget(request.reasoning, budget, vocabulary.pieces))
         # The grammar comes last, so that no processor can bring back a token that it forbids.
         if request.grammar and not constraint:
             constraint = Constraint(request.grammar, vocabulary)
@@ -101,6 +111,20 @@ class Sampler:
         if math.isnan(logprobs.chosen):
             raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
         return Sample(token, logprobs)
+
+    def needs_only(self, candidates: int) -> bool:
+        """Whether a row's highest logits, this many, lead to the same token as the whole row."""
+        request, kept = self._request, 1 if self._greedy else self._request.sampling.top_k
+        whole = self._processors or self._mirostat or self._watermark or request.guidance
+        enough = 0 < kept <= candidates - len(self._banned) - _TIES
+        return enough and not whole and request.top_logprobs is None
+
+    def sample_candidates(self, logits: Row, tokens: NDArray[np.int32]) -> Sample:
+        """`sample`, from the logits of these tokens alone."""
+        if self._greedy and not self._banned and (peak := logits.max()) > -np.inf:
+            self._position += 1
+            return Sample(int(tokens[logits == peak].min()))
+        return self.sample(spread(logits, tokens, self._size))
 
     @np.errstate(all="ignore")
     def sample_draft(self, logits: Row, ahead: Sequence[int]) -> tuple[int, float]:

@@ -186,20 +186,15 @@ class FeatureFeed:
         if copy.fed > copy.first:
             self._head.share(source, target, copy.fed + self._offset)
 
-    def saved_bytes(self, slot: int) -> int:
-        return sum(state.size for state in self._saved_trail(slot)) + self._head.state_size(slot)
-
     def save(self, slot: int) -> Sequence[State]:
-        return (self._head.save(slot, partial=False), *self._saved_trail(slot))
-
-    def _saved_trail(self, slot: int) -> list[State]:
         trail = self._trails[slot]
-        parts = (np.array([trail.first, trail.fed, trail.end]), *trail.backlog)
-        return [part.reshape(-1).view(np.uint8) for part in parts]
+        marks = np.array([trail.first, trail.fed, trail.end], np.int64).view(np.uint8)
+        own = [marks, *(part.reshape(-1).view(np.uint8) for part in trail.backlog)]
+        return [self._head.save(slot, partial=False), *own]
 
     def restore(self, slot: int, states: Sequence[State]) -> None:
         cells, marks, *backlog = states
-        first, fed, end = marks.view(int).tolist()
+        first, fed, end = marks.view(np.int64).tolist()
         parts = deque(part.view(np.float32).reshape(-1, self._aux.width) for part in backlog)
         self._trails[slot] = _Trail(first, fed, end, parts)
         if fed > first and not self._head.restore(slot, cells, partial=False):

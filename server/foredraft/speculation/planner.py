@@ -79,8 +79,12 @@ class Planner:
         self._plain_share += 0.1 * (plain - self._plain_share)
 
     def _reshaping(self, rows: int, plain_rows: int) -> float:
-        """Changing the width costs now, and again if the next pass goes back to plain."""
-        changes = (rows != self.last_rows) + self._plain_share * (rows != plain_rows)
+        """Changing the width costs now, and again if the next pass goes back to plain.
+
+        A device that replays graphs must then also capture the plain one again.
+        """
+        going_back = self._plain_share * (1 + self._limits.captures_graphs)
+        changes = (rows != self.last_rows) + going_back * (rows != plain_rows)
         return changes * self.curve.reshape_seconds
 
     def prices(self, requests: Sequence[DraftRequest]) -> Prices:

@@ -45,6 +45,8 @@ _STATUS_SECONDS = 0.5
 _SHARING_SECONDS = 0.02
 # How long a step waits for the GIL while another thread runs Python. It asks many times.
 _SWITCH_SECONDS = 1e-4
+# A pause this long counts as idle; and the pause between two pieces of idle work.
+_IDLE_SECONDS, _IDLE_PAUSE_SECONDS = 1.0, 0.005
 # llguidance recurses as deep as a grammar nests.
 _STACK_BYTES = 32 << 20
 
@@ -55,10 +57,11 @@ class Channel:
         self._reader = FrameReader()
         self._alarm, self._alarm_sender = socket.socketpair()
 
-    def receive(self, *, wait: bool) -> list[Command]:
+    def receive(self, *, wait: float | None) -> list[Command]:
+        """Waits this many seconds for the first command. None: until there is one."""
         commands: list[Command] = []
         sources = (self._connection, self._alarm)
-        while ready := select.select(sources, (), (), None if wait and not commands else 0)[0]:
+        while ready := select.select(sources, (), (), 0 if commands else wait)[0]:
             data = ready[0].recv(1 << 16)
             if not data:
                 raise ConnectionResetError
@@ -96,6 +99,9 @@ class StepLoop:
         self._reported_at = 0.0
         self._awaited = False
         self._step_seconds = 0.0
+        # How long to wait for a command before doing idle work. None: there is none to do.
+        self._idle_wait: float | None = None
+        self._info = engine.info
         self._preparer = ThreadPoolExecutor(2, "prepare")
         self._preparing: dict[str, _Preparing] = {}
         self._overlapping = engine if isinstance(engine, OverlappingEngine) else None
@@ -104,7 +110,7 @@ class StepLoop:
 
     def run(self) -> None:
         while True:
-            commands = self._channel.receive(wait=not self._engine.busy)
+            commands = self._channel.receive(wait=0 if self._engine.busy else self._idle_wait)
             for command in commands:
                 self._obey(command)
             if (self._preparing and self._submit_prepared()) or commands:
@@ -113,9 +119,19 @@ class StepLoop:
                 self._status_due = 0.0
             if self._engine.busy:
                 self._step()
+                self._idle_wait = _IDLE_SECONDS if self._overlapping else None
+            elif self._overlapping and not commands and self._idle_wait is not None:
+                self._work_while_idle(self._overlapping)
+
+    def _work_while_idle(self, engine: OverlappingEngine) -> None:
+        self._idle_wait = _IDLE_PAUSE_SECONDS if engine.work_while_idle() else None
+        if self._idle_wait is None:
+            self._report(status=True)
 
     def _obey(self, command: Command) -> None:
         if isinstance(command, Shutdown):
+            if self._overlapping:
+                self._overlapping.close()
             os._exit(0)
         elif isinstance(command, Cancel):
             if preparing := self._preparing.get(command.request_id):
@@ -183,6 +199,9 @@ class StepLoop:
         if status:
             self._outbox.insert(0, self._engine.load())
             self._status_due = time.monotonic() + _STATUS_SECONDS
+            if self._engine.info != self._info:
+                self._info = self._engine.info
+                self._outbox.insert(0, self._info)
         self._channel.send(self._outbox)
         self._outbox, self._awaited, self._reported_at = [], False, time.monotonic()
 
@@ -201,7 +220,7 @@ def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
 
 
 def _serve(channel: Channel) -> None:
-    (start,) = channel.receive(wait=True)
+    (start,) = channel.receive(wait=None)
     assert isinstance(start, Start)
     logging.basicConfig(format="%(levelname)s\t%(message)s")
     logging.getLogger("foredraft").setLevel(start.log_level)
@@ -210,6 +229,8 @@ def _serve(channel: Channel) -> None:
     except Exception as error:
         channel.send(Fatal(_explain(error, ModelLoadError)))
         return
+    if isinstance(engine, OverlappingEngine):
+        engine.limit_step_seconds(start.hang_seconds / 4)
     channel.send(Ready(engine.info, engine.load()))
     try:
         StepLoop(engine, channel, _SHARING_SECONDS if _fills_every_core(engine.info) else 0).run()

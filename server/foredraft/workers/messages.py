@@ -18,6 +18,8 @@ class Start:
     # "module:function", called with the spec.
     engine_factory: str
     log_level: int
+    # A process that sends nothing for this long while it has work is taken to hang.
+    hang_seconds: float = 300.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Accepted:
 
 # A step's report is a list of these. Deltas go as tuples, which pickle without a class lookup.
 PackedDelta: TypeAlias = tuple[str, int, str, list[tuple[int, str, Logprobs | None]]]
-ReportItem: TypeAlias = PackedDelta | Delta | Finished | Failed | Accepted | EngineLoad
+ReportItem: TypeAlias = PackedDelta | Delta | Finished | Failed | Accepted | EngineLoad | EngineInfo
 Command: TypeAlias = Start | Submit | Cancel | Shutdown
 Report: TypeAlias = Ready | Fatal | list[ReportItem]
 

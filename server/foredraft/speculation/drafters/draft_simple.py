@@ -40,6 +40,8 @@ class DraftModelDrafter:
         self._places: dict[SequenceView, _Place] = {}
         # Slots that no sequence holds, least recently used first. They keep their tokens.
         self._idle = list(range(runner.limits.slots))
+        # By slot: the cache salt that may use its tokens again, if any may.
+        self._salts: list[str | None] = [None] * runner.limits.slots
 
     def begin(self, sequence: SequenceView) -> None:
         """A slot is taken at the first proposal."""
@@ -75,14 +77,22 @@ class DraftModelDrafter:
         if sequence not in self._places:
             if not self._idle:
                 return False
-            reuse = sequence.request.cache_prompt
-            shared = [reuse and common_prefix(held[slot], sequence.tokens) for slot in self._idle]
+            salt = sequence.request.cache_salt if sequence.request.cache_prompt else None
+            shared = [
+                common_prefix(held[slot], sequence.tokens)
+                if salt is not None and self._salts[slot] == salt
+                else 0
+                for slot in self._idle
+            ]
             # Sharing only a system prompt is no reason to overwrite a recent conversation.
             kept = [
                 n if 2 * n >= len(held[s]) else 0 for n, s in zip(shared, self._idle, strict=True)
             ]
             index = kept.index(max(kept))
-            self._places[sequence] = _Place(self._idle.pop(index), shared[index])
+            slot = self._idle.pop(index)
+            if not shared[index]:
+                self.kv_cache.rewind(slot, 0)
+            self._places[sequence], self._salts[slot] = _Place(slot, shared[index]), salt
         place = self._places[sequence]
         start = place.agreed
         place.agreed += common_prefix(held[place.slot][start:], sequence.tokens[start:])

@@ -1,0 +1,200 @@
+"""Moves prefixes between the KV pool and the items that host memory and disk hold."""
+
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from foredraft.contracts.cell_layout import CellLayout, Cells
+from foredraft.contracts.events import CacheTier
+from foredraft.contracts.runner import State
+from foredraft.kv_cache.cache import KvCache
+from foredraft.kv_cache.checkpoints import surplus
+from foredraft.kv_cache.image_cells import before_image
+from foredraft.kv_cache.item_file import UnreadableError
+from foredraft.kv_cache.prefix_index import BLOCK, Item, Kind, Path, key_of
+from foredraft.kv_cache.saved_state import Checkpoint, SavedSlot
+from foredraft.kv_cache.tiers import Tiers
+
+_log = logging.getLogger("foredraft.engine")
+
+# Copying a state into or out of the pool.
+COPY_BYTES_PER_SECOND = 4e9
+# The share of the larger budget that one conversation's checkpoints may take.
+_CHECKPOINT_SHARE = 0.5
+# An idle slot is copied out in pieces of this size, so that a new request need not wait for all.
+_PIECE_BYTES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Match:
+    """What is stored of a prompt."""
+
+    # How many tokens agree, and how many of them can be restored.
+    common: int
+    length: int = 0
+    blocks: tuple[Item, ...] = ()
+    checkpoint: Item | None = None
+    whole: Item | None = None
+
+    @property
+    def items(self) -> list[Item]:
+        return [*self.blocks, *filter(None, (self.checkpoint, self.whole))]
+
+    @property
+    def on_disk_only(self) -> list[Item]:
+        return [item for item in self.items if item.states is None]
+
+    @property
+    def tier(self) -> CacheTier:
+        return "disk" if self.on_disk_only else "host"
+
+
+class LostItemError(Exception):
+    def __init__(self, item: Item) -> None:
+        self.item = item
+
+
+class PrefixStore:
+    def __init__(self, kv_cache: KvCache, tiers: Tiers, layout: CellLayout | None) -> None:
+        """Without a `layout`, a conversation's state is stored in one piece."""
+        self._kv_cache = kv_cache
+        self._tiers = tiers
+        self._index = tiers.index
+        self._layout = layout
+        self.cell_bytes = layout.cell_bytes if layout else 0
+        self._root = tiers.disk.identity if tiers.disk else b""
+
+    def path(self, tokens: Sequence[int], salt: str) -> Path:
+        return Path(key_of(self._root, 0, salt.encode(errors="surrogatepass")), tokens)
+
+    def match(self, path: Path, tokens: Sequence[int], most: int) -> Match:
+        blocks, common = self._index.blocks(path)
+        common = length = before_image(tokens, min(common, most))
+        del blocks[-(-common // BLOCK) :]
+        whole = blocks[-1].whole if blocks else None
+        whole = whole if whole and whole.stored else None
+        if self._layout is None and (whole is None or whole.length > self._kv_cache.limits.cells):
+            return Match(common)
+        checkpoint = None
+        if not self._kv_cache.capabilities.can_trim:
+            checkpoint = self.checkpoint_before(path, common)
+            length = checkpoint.length if checkpoint else 0
+        return Match(common, length, tuple(blocks[: -(-length // BLOCK)]), checkpoint, whole)
+
+    def checkpoint_before(self, path: Path, length: int) -> Item | None:
+        return next(self._index.along(Kind.CHECKPOINT, path, length), None)
+
+    def seconds(self, match: Match) -> float:
+        """What restoring it should take."""
+        seconds = sum(item.size for item in match.items) / COPY_BYTES_PER_SECOND
+        disk = self._tiers.disk
+        return seconds + (disk.read_seconds(match.on_disk_only) if disk else 0.0)
+
+    def _states(self, item: Item) -> tuple[State, ...]:
+        try:
+            return self._tiers.states(item)
+        except UnreadableError as error:
+            _log.warning("A cached prefix is computed again: %s", error)
+            raise LostItemError(item) from error
+
+    def read_checkpoint(self, item: Item) -> Checkpoint:
+        return Checkpoint(item.length, self._states(item)[0])
+
+    def read(self, match: Match) -> SavedSlot:
+        """Any thread may call it. Raises `LostItemError`."""
+        started, size = time.perf_counter(), sum(item.size for item in match.on_disk_only)
+        checkpoint = self.read_checkpoint(match.checkpoint) if match.checkpoint else None
+        whole = self._states(match.whole) if match.whole else ()
+        if self._layout:
+            partial = checkpoint.state if checkpoint else None
+            state = self._layout.join(self._cells(match.blocks), match.length, partial)
+            saved = SavedSlot(match.length, state, checkpoint, whole)
+        else:
+            held = match.whole.length if match.whole else 0
+            saved = SavedSlot(held, whole[0], checkpoint, whole[1:])
+        if self._tiers.disk:
+            self._tiers.disk.note_read(size, time.perf_counter() - started)
+        return saved
+
+    def _cells(self, blocks: Sequence[Item]) -> Iterator[Cells]:
+        for block in blocks:
+            count = (block.length - 1) % BLOCK + 1
+            if block.size != count * self.cell_bytes:
+                raise LostItemError(block)
+            yield self._states(block)[0].reshape(count, self.cell_bytes)
+
+    def add_checkpoint(
+        self, slot: int, path: Path, *, marked: bool, keep: int | None, private: bool
+    ) -> None:
+        """At the slot's end, which is the path's. `keep` is the position that matters most."""
+        if known := self._index.get(Kind.CHECKPOINT, *path.place(path.length)):
+            known.marked |= marked
+        else:
+            state = self._kv_cache.checkpoint(slot).state
+            self._add(Kind.CHECKPOINT, path, path.length, (state,), private).marked = marked
+        checkpoints = list(self._index.along(Kind.CHECKPOINT, path, path.length))[::-1]
+        budget = int(_CHECKPOINT_SHARE * self._capacity(private))
+        for item in surplus(checkpoints, budget, keep):
+            self._tiers.remove(item)
+
+    def _add(
+        self, kind: Kind, path: Path, length: int, states: tuple[State, ...], private: bool
+    ) -> Item:
+        item = Item(kind, *path.place(length), length, sum(state.size for state in states), states)
+        self._tiers.add(item, private=private)
+        return item
+
+    def _capacity(self, private: bool) -> int:
+        disk = self._tiers.disk
+        return max(self._tiers.host.budget, disk.budget if disk and not private else 0)
+
+    def add_cells(
+        self, slot: int, path: Path, scratch: int | None, *, private: bool, in_pieces: bool
+    ) -> int:
+        """Stores the slot's next blocks, and returns the length that is then stored."""
+        common = self._index.blocks(path)[1]
+        start, end = common - common % BLOCK, path.length
+        if self.cell_bytes:
+            most = self._capacity(private) // self.cell_bytes
+            if in_pieces:
+                # Without a scratch slot, each piece takes a copy of the whole state.
+                piece = _PIECE_BYTES + (self._tiers.host.budget // 4 if scratch is None else 0)
+                most = min(most, start + BLOCK + piece // self.cell_bytes)
+            end = end if end <= most else most - most % BLOCK
+        if end <= common:
+            return common
+        cells = self._kv_cache.read_cells(slot, start, end, self._layout, scratch)
+        # The start of the first block may be stored, from when the conversation was shorter.
+        for shorter in list(self._index.along(Kind.CELLS, path, common)):
+            if shorter.length > start:
+                self._tiers.remove(shorter)
+        for first in range(start, end, BLOCK):
+            block = cells[first - start : first - start + BLOCK]
+            self._add(Kind.CELLS, path, first + len(block), (block.reshape(-1).copy(),), private)
+        return end
+
+    def add_whole(self, slot: int, path: Path, *, private: bool, with_heads: bool) -> None:
+        """A head's cache is rewritten whole, so that is left for when the slot is given up."""
+        kv_cache, opaque = self._kv_cache, self._layout is None
+        if not (opaque or (with_heads and kv_cache.consumers)) or not self._capacity(private):
+            return
+        whole = self._index.get(Kind.WHOLE, *path.place(path.length))
+        if whole is None:
+            for earlier in list(self._index.along(Kind.WHOLE, path, path.length)):
+                self._tiers.remove(earlier)
+            own = (kv_cache.runner.save(slot, partial=False),) if opaque else ()
+            states = (*own, *kv_cache.save_consumers(slot))
+            whole = self._add(Kind.WHOLE, path, path.length, states, private)
+        for block in self._index.blocks(path)[0]:
+            block.whole = whole
+
+    def use(self, path: Path, *, protect: bool, write: bool = False, ends: bool = False) -> None:
+        """Marks all that lies on the path as used. With `ends`, a conversation ends there."""
+        blocks, common = self._index.blocks(path)
+        if ends and blocks:
+            self._tiers.ends.difference_update(blocks)
+            self._tiers.ends.add(blocks[-1])
+        whole = [blocks[-1].whole] if blocks and blocks[-1].whole and common == path.length else []
+        items = [*blocks, *self._index.along(Kind.CHECKPOINT, path, path.length), *whole]
+        self._tiers.use(items, protect=protect, write=write)
