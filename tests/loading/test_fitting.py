@@ -133,6 +133,7 @@ def test_experts_beyond_shared_memory_are_paged_with_room_for_their_pages():
     assert found.paged
     assert found.context_size == 32_768
     assert found.footprint["GPU0"].total <= 0.75 * 8.5 * GIB
+    assert summary(fitted(MOE, 4.5, gpu(9, shared=9), goal=AGENT)) == (24_576, 0, 32, True)
 
 
 @pytest.mark.parametrize(

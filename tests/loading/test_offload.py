@@ -1,11 +1,12 @@
 """Real loads onto ggml's RPC devices, which llama.cpp treats as it does any GPU."""
 
+import ctypes
 import socket
 
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama import devices, kernels
+from foredraft.llama import devices, kernels, library
 from foredraft.llama.breakdown import memory_breakdown
 from foredraft.llama.devices import list_devices
 from foredraft.llama.runner import LlamaRunner
@@ -205,6 +206,23 @@ def test_a_conversation_comes_back_from_the_hosts_cache_to_two_gpus(
 def test_a_placement_that_cannot_be_names_its_cause(load, tmp_path, options, message):
     with pytest.raises(ModelLoadError, match=message):
         load([2 * GIB], write_model(tmp_path, "llama"), **options)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
+def all_but_flash_attention(_device, node):
+    return library.ggml("ggml_op_desc", ctypes.c_char_p, ctypes.c_void_p)(node) != b"FLASH_ATTN_EXT"
+
+
+@pytest.mark.parametrize(("asked", "note"), [(None, "it is off"), (True, "the CPU computes it")])
+def test_a_gpu_without_flash_attention_is_noticed(gpus, tmp_path, asked, note):
+    servers = gpus(2 * GIB)
+    # A device begins with its functions, of which supports_op is the tenth.
+    functions = (ctypes.c_void_p * 10).from_address(list_devices(servers)[0].handle)
+    functions[9] = ctypes.cast(all_but_flash_attention, ctypes.c_void_p)
+    options = {"rpc_servers": servers, "flash_attn": asked, "batch_invariant": None}
+    info = load_tiny(write_model(tmp_path, "llama"), **options).info
+    assert info.flash_attn == info.placement.flash_attn == bool(asked)
+    assert note in info.degraded[0]
 
 
 def test_a_server_that_is_gone_is_named(tmp_path):

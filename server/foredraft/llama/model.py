@@ -57,6 +57,9 @@ class LlamaModel:
             params.use_extra_bufts = False
         else:
             kernels.prepare_model_params(params)
+        if self._options.mmap:
+            # The kernels would rather not have the file mapped beside their repacked copy.
+            params.load_mode = _load_mode(self._options, paged)
         if dry_run:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE

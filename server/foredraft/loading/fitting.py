@@ -47,8 +47,10 @@ def fit(name: str, offloader: Offloader, goal: ContextGoal, *, may_page: bool) -
             return min(budget.paged_slack(footprint), budget.device_slack(footprint) - overdrawn)
 
         # Only memory that a device shares with the host can be freed by offloading less.
-        shared = any(device.shared_bytes for device in offloader.config.devices)
-        paged_step = (offloader.first_step(context, paged_slack) if shared else None) or step
+        paged_step: int | None = step
+        if any(device.shared_bytes for device in offloader.config.devices):
+            paged_step = offloader.first_step(context, paged_slack)
+        paged_step = offloader.last_step if paged_step is None else paged_step
         if (paged := search.longest(paged_step, context, paged_slack) or 0) > (resident or 0):
             return search.result(paged_step, paged, paged=True)
     if resident is None:

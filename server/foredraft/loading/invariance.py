@@ -19,12 +19,6 @@ def known_variance(layout: Layout, status: KernelStatus, flash_attn: bool) -> st
     return None if flash_attn else "flash attention is off"
 
 
-def _take() -> str | None:
-    if take := getattr(kernels, "take_variance", None):
-        return str(take() or "") or None
-    return None if kernels.is_batch_invariant() else "some operations run on the stock kernels"
-
-
 class WatchedRunner(LlamaRunner):
     """The kernels' record is for the whole process, so this reads it around its own passes."""
 
@@ -35,7 +29,7 @@ class WatchedRunner(LlamaRunner):
         if self.variance:
             return super().submit(entries, candidates=candidates)
         # Whatever is there came from a draft.
-        _take()
+        kernels.take_variance()
         return _WatchedPass(super().submit(entries, candidates=candidates), self)
 
 
@@ -46,7 +40,7 @@ class _WatchedPass:
 
     def wait(self) -> PassOutput:
         output, runner = self.pending.wait(), self.runner
-        runner.variance = _take()
+        runner.variance = kernels.take_variance()
         if runner.variance and runner.on_variance:
             runner.on_variance()
         return output

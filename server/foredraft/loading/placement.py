@@ -87,6 +87,7 @@ class _Planner:
     ) -> LoadPlan:
         runs, budget = self._runs, self._budget
         one_cell = cell_bytes(runs.target.model, self._settings)
+        self._refuse_hopeless_context(one_cell)
         whole = self._offloader().arrange(0, self._goal.needed)[0]
         if whole.devices and not self._static:
             notes += self._check_flash_attn(whole)
@@ -142,6 +143,17 @@ class _Planner:
         needed = min(wanted, AGENT_CONTEXT if agent or moe else _DENSE_CONTEXT)
         # A token reads few of the experts, so paging slows them far less than dense weights.
         return ContextGoal(wanted, needed, needed if agent and moe else min(needed, SHORT_CONTEXT))
+
+    def _refuse_hopeless_context(self, one_cell: float) -> None:
+        """Even a dry run keeps a record of each cell, so a mistyped size must not reach one."""
+        needed = self._goal.needed * one_cell
+        free = self._budget.host_free + sum(device.free_bytes for device in self._budget.devices)
+        if self._goal.fixed and needed > free:
+            raise ModelLoadError(
+                f"Too little memory for {self._spec.main_path.name}: the cache for a context of "
+                f"{self._goal.needed} tokens takes {needed / GIBIBYTE:.1f} GiB, and "
+                f"{free / GIBIBYTE:.1f} GiB is free in all. Lower ctx_size."
+            )
 
     def _sized(self, context: int) -> ContextSettings:
         # Static passes write their padding into cells of their own.
@@ -246,8 +258,7 @@ class _Planner:
         except ModelLoadError:
             # Some caches and models need flash attention.
             return -1
-        if self._budget.device_slack(footprint) < min(
-            0, self._budget.device_slack(found.footprint)
-        ):
+        overdrawn = min(0, self._budget.device_slack(found.footprint))
+        if self._budget.device_slack(footprint) < overdrawn:
             return -1
         return (self._budget.paged_slack if found.paged else self._budget.host_slack)(footprint)
