@@ -222,6 +222,14 @@ def test_a_flag_wins_until_its_setting_is_changed_and_is_never_saved(catalog):
     assert Catalog().find("m").recipe.sampling.temperature == 1
 
 
+def test_a_flags_file_that_goes_missing_breaks_only_its_own_model(catalog, tmp_path):
+    template = write(tmp_path / "t.jinja", b"{{ messages }}")
+    catalog.resolve("smollm2-135m", [("--chat-template-file", [str(template)])])
+    template.unlink()
+    assert catalog.find("smollm2-1.7b").origin == "bundled"
+    assert ["t.jinja" in fault.message for fault in catalog.faults()] == [True]
+
+
 PATCH_OFTEN = """
 import sys
 from foredraft.catalog.catalog import Catalog

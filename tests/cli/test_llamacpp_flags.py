@@ -3,6 +3,7 @@ import json
 import pytest
 
 from foredraft.cli.llamacpp_flags import split_flags
+from tests.support.server import Server
 
 OWN = {"--port": True, "--api-key": True, "--open-metrics": False}
 
@@ -45,3 +46,15 @@ def test_a_mistake_stops_serve_before_it_starts(run, line, cause):
     status, _, errors = run("serve", *line.split())
     assert status == 2
     assert cause in errors
+
+
+def test_llama_servers_command_line_serves_a_real_model(tmp_path, small_model):
+    line = "-c 512 -t 1 -np 1 --temp 0 -n 3 --alias gpt-4o --jinja --xtc-probability 0.5"
+    with Server(tmp_path, "-m", small_model, *line.split()) as server:
+        reply = server.openai().chat.completions.create(
+            model="gpt-4o", messages=[{"role": "user", "content": "Count from one to twenty."}]
+        )
+        (model,) = server.http.get("/v1/stats").json()["models"]
+    assert (reply.usage.completion_tokens, model["info"]["context_size"]) == (3, 512)
+    assert any("--xtc-probability" in note for note in model["info"]["degraded"])
+    assert "--xtc-probability" in server.log

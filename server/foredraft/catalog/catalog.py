@@ -71,7 +71,7 @@ class Catalog:
         return sorted(self._known().values(), key=lambda entry: entry.id.lower())
 
     def faults(self) -> list[BrokenRecipe]:
-        return self._scan()[1]
+        return self._in_force()[1]
 
     def find(self, model_id: str) -> Entry:
         """By id or alias. Letter case and Lemonade's `user.` prefix may differ."""
@@ -213,7 +213,7 @@ class Catalog:
     def removal(self, model_id: str) -> Removal:
         """What `remove` would do, deleting nothing."""
         entry = self.find(model_id)
-        folders = self._scan_folders()
+        folders = self._recipe_folders()
         visible = [other for other in self._known().values() if other.id != entry.id]
         # What this recipe hides comes back. Only a bundled one does not lay claim to its files.
         hidden = [scan(some)[0].get(entry.id) for some in (folders, folders[:-1])]
@@ -275,15 +275,23 @@ class Catalog:
         return by_id(known, name) or by_alias(known, name, self._flags)
 
     def _known(self) -> dict[str, Entry]:
-        entries, flags = self._scan()[0] | self._arguments, self._flags
-        return entries | {
-            id_: with_flags(entries[id_], flags[id_]) for id_ in flags.keys() & entries
-        }
+        return self._in_force()[0]
+
+    def _in_force(self) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
+        """A later edit can set a recipe against its flags. Then only that recipe is broken."""
+        (entries, broken), flags = self._scan(), self._flags
+        entries |= self._arguments
+        for name in flags.keys() & entries.keys():
+            try:
+                entries[name] = with_flags(entries[name], flags[name])
+            except RecipeError as error:
+                broken.append(BrokenRecipe(entries.pop(name).path or Path(name), str(error)))
+        return entries, broken
 
     def _scan(self) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
-        return scan(self._scan_folders())
+        return scan(self._recipe_folders())
 
-    def _scan_folders(self) -> list[tuple[Origin, Path]]:
+    def _recipe_folders(self) -> list[tuple[Origin, Path]]:
         folders: list[tuple[Origin, Path]] = [("bundled", bundled_folder("recipes"))]
         folders += [("folder", folder) for folder in self._folders if folder != self._user_folder]
         return [*folders, ("user", self._user_folder)]

@@ -30,7 +30,7 @@ def train_heads(
     tokens: Annotated[int, typer.Option(min=500, help="How much the model writes.")] = 200_000,
     epochs: Annotated[int, typer.Option(min=1, help="Passes over that text.")] = 4,
     vocabulary: Annotated[
-        int, typer.Option(min=32, help="The heads guess among this many common tokens.")
+        int, typer.Option(min=32, help="The heads draft among this many common tokens.")
     ] = 4096,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
     recipes: RecipeFolders = None,
@@ -59,7 +59,7 @@ def train_heads(
         "speculative_config": {"draft_model": str(output)},
     }
     typer.echo(
-        f"First guesses right on held-out prompts: {distilled.hits / distilled.trials:.1%} "
+        f"First draft tokens right on held-out prompts: {distilled.hits / distilled.trials:.1%} "
         f"({distilled.hits} of {distilled.trials}).\n"
         "To use the heads, set draft_model in the model's recipe, or save this as a new one:\n"
         f"{json.dumps(attached, indent=2)}\n{output}"
