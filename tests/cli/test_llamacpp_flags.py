@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -46,6 +47,14 @@ def test_a_mistake_stops_serve_before_it_starts(run, line, cause):
     status, _, errors = run("serve", *line.split())
     assert status == 2
     assert cause in errors
+
+
+def test_offline_keeps_serve_from_downloading(run, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr("foredraft.api.server.run_server", lambda *_, **__: None)
+    assert run("serve", "--offline")[0] == 0
+    assert os.environ["HF_HUB_OFFLINE"] == "1"
 
 
 def test_llama_servers_command_line_serves_a_real_model(tmp_path, small_model):

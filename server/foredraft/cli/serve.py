@@ -31,6 +31,9 @@ def serve(
         ),
     ] = None,
     recipes: RecipeFolders = None,
+    offline: Annotated[bool, typer.Option(
+        "--offline", envvar="FOREDRAFT_OFFLINE", help="Download nothing, as HF_HUB_OFFLINE=1 does.",
+    )] = False,
     host: Annotated[str | None, _option(
         _ACCESS, "ADDRESS", "127.0.0.1", "Any address but loopback needs --api-key.", "--host",
     )] = None,
@@ -88,6 +91,8 @@ def serve(
     engine_factory: Annotated[str, typer.Option(hidden=True)] = DEFAULT_ENGINE_FACTORY,
 ) -> None:  # fmt: skip
     """Serve models over HTTP. Each flag has a variable: --max-queue is FOREDRAFT_MAX_QUEUE."""
+    if offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
     # numpy reads these when it is first imported, which the next lines do.
     for name, value in SINGLE_THREADED_BLAS.items():
         os.environ.setdefault(name, value)
