@@ -22,6 +22,7 @@ from tests.support.scripted_model import generate
 from tests.support.tiny_engines import OFF, exact, tiny_request
 from tests.support.tiny_heads import eagle3_head
 from tests.support.tiny_models import WIDTH, tiny_model, tiny_prompt, write_tiny_model
+from tests.support.tiny_projector import write_tiny_projector
 
 CHANGED = "blk.1.ffn_down.weight"
 
@@ -243,6 +244,12 @@ def test_a_running_copys_memory_counts_as_free_when_planning_its_replacement(lla
 def test_a_context_beyond_all_memory_is_refused_at_once(llama):
     with pytest.raises(ModelLoadError, match=r"2147483647 tokens takes 2048\.0 GiB.*ctx_size"):
         load_engine(spec_for(llama, ctx_size=2**31 - 1))
+
+
+def test_the_check_tells_a_projector_from_another_file(llama, tmp_path):
+    check_spec(replace(spec_for(llama), mmproj_path=write_tiny_projector(tmp_path)))
+    with pytest.raises(ModelLoadError, match="projector"):
+        check_spec(replace(spec_for(llama), mmproj_path=llama))
 
 
 def test_an_image_projector_is_given_room(llama, tmp_path):

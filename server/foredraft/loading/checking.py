@@ -48,6 +48,11 @@ def check_spec(spec: ModelSpec) -> None:
     with closing(checked_dry_runs(spec, [], static=static)) as runs:
         for adapter in spec.lora:
             runs.target.model.add_adapter(adapter)
+        if spec.mmproj_path:
+            # It loads mtmd, which a build of the bindings may lack.
+            from foredraft.llama.projector import Projector
+
+            Projector(spec.mmproj_path, runs.target.model, b"", threads=1, device=None)
 
 
 def plan(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:

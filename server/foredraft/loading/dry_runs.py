@@ -112,7 +112,7 @@ class DryRuns:
         adapters = {home: Usage(size * homes.count(home) // len(homes)) for home in homes}
         if not self._spec.mmproj_path:
             return adapters
-        # The projector takes the first GPU that is registered with ggml, which no remote one is.
+        # The projector takes the model's first local device.
         home = next((device.name for device in layout.devices if device.backend != "RPC"), HOST)
         size = self._spec.mmproj_path.stat().st_size
         return _added([adapters, {home: Usage(size, compute=int(_PROJECTOR_COMPUTE * size))}])
