@@ -94,7 +94,7 @@ class ModelProcess(asyncio.Protocol):
             loop = asyncio.get_running_loop()
             await loop.create_connection(lambda: self, sock=self._child.socket)
             factory = settings.factory_for(self.spec.recipe)
-            self._send(Start(self.spec, factory, _log.getEffectiveLevel()))
+            self._send(Start(self.spec, factory, _log.getEffectiveLevel(), settings.hang_seconds))
             in_time = await wait_patiently(self._loaded_or_gone, settings.load_seconds)
             if support is not None and in_time and self._cause is None:
                 self._support = await support
