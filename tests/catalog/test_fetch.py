@@ -141,7 +141,8 @@ def test_a_kill_during_a_conversion_leaves_no_file_in_use(hub, catalog):
     hub.repos["org/m"] = tiny_repo.repository()
     killed_while_quantizing = (
         "import os, sys; from pathlib import Path\n"
-        "from foredraft.catalog import checkpoint, fetch_job, store\n"
+        "from foredraft.catalog import checkpoint, fetch_job\n"
+        "from foredraft.catalog.files import store\n"
         "fetch_job.fetch(checkpoint.HubCheckpoint('org/m', quant='Q8_0'),"
         " store.Store(Path(sys.argv[1]), store.hub_cache_folder()),"
         " lambda at: at.stage == 'quantize' and at.done == 6 and os.kill(os.getpid(), 9))"

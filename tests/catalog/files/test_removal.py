@@ -4,6 +4,7 @@ import os
 import pytest
 
 from foredraft.catalog.catalog import Catalog
+from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.errors import DownloadError, InvalidRequestError, UnknownModelError
 from tests.catalog import tiny_repo
 
@@ -70,6 +71,19 @@ def test_a_file_that_the_user_brought_stays_and_one_that_is_gone_is_no_obstacle(
         saved = catalog.save(name, {"checkpoint": str(file)})
         assert catalog.remove(name).deleted == (saved.path,)
     assert path.read_bytes() == gguf_bytes
+
+
+def test_saved_conversations_go_with_a_models_last_recipe(catalog):
+    model = catalog.home / "models/gone.gguf"
+    for name in ("first", "last"):
+        catalog.save(name, {"checkpoint": str(model)})
+    folder = conversations_folder(catalog.home / "kv-cache", model)
+    folder.mkdir(parents=True)
+    (folder / "saved").write_bytes(bytes(5000))
+    catalog.remove("first")
+    assert folder.is_dir()
+    assert catalog.remove("last").size > 5000
+    assert not folder.exists()
 
 
 def test_the_last_conversion_takes_its_safetensors_along(hub, catalog, tmp_path):

@@ -36,6 +36,10 @@ class ModelFiles:
     store: Store
     home: Path
 
+    @property
+    def cache_folder(self) -> Path:
+        return self.home / "kv-cache"
+
     def locate_checkpoint(self, checkpoint: str) -> Path | None:
         return self.store.locate(parsed(checkpoint))
 
@@ -102,7 +106,7 @@ class ModelFiles:
             mmproj_path=extras["projector"],
             lora=tuple(LoraAdapter(paths[a.path], a.scale) for a in recipe.recipe_options.lora),
             notes=tuple(notes),
-            cache_folder=self.home / "kv-cache",
+            cache_folder=self.cache_folder,
         )
 
 

@@ -1,6 +1,7 @@
 """Removes a recipe, and the files that Foredraft fetched for it alone."""
 
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.recipe_folders import BrokenRecipe
 from foredraft.catalog.recipe_reader import Entry
+from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.errors import InvalidRequestError, RecipeError
 from foredraft.contracts.gguf_header import parts
 from foredraft.contracts.recipe import Recipe
@@ -49,20 +51,39 @@ def plan_removal(
         deleted += files.store.cut_downloads(repo)
     deleted += files.store.spent_sources(deleted)
     deleted += files.store.blobs_only_of(deleted)
+    saved = _conversations(entry.recipe, files)
+    if saved and saved.is_dir() and all(_conversations(o.recipe, files) != saved for o in others):
+        deleted.insert(0, saved)
     if entry.path is not None and entry.origin == "user":
         deleted.append(entry.path)
     elif entry.path is not None and entry.origin == "argument":
         kept.append(f"{entry.path} stays, since it is your own file.")
-    size = sum(path.lstat().st_size for path in deleted if not path.is_symlink())
-    return Removal(entry.id, tuple(deleted), size, tuple(kept))
+    return Removal(entry.id, tuple(deleted), sum(map(_size, deleted)), tuple(kept))
 
 
 def carry_out(removal: Removal) -> None:
     for path in removal.deleted:
         try:
-            path.unlink(missing_ok=True)
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
         except OSError as error:
             raise RecipeError(f"{path} cannot be deleted: {error.strerror}.") from error
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        if not path.is_symlink():
+            return sum(map(_size, path.iterdir())) if path.is_dir() else path.stat().st_size
+    return 0
+
+
+def _conversations(recipe: Recipe, files: ModelFiles) -> Path | None:
+    """They hold prompts, so they go also where the model's file stays, or is already gone."""
+    source = parsed(recipe.checkpoints.main)
+    main = source if isinstance(source, Path) else files.store.locate(source)
+    return conversations_folder(files.cache_folder, main) if main else None
 
 
 def _in_use(recipe: Recipe, files: ModelFiles) -> dict[Path, HubCheckpoint | Path]:
