@@ -81,6 +81,24 @@ def test_what_a_device_shares_with_the_host_leaves_out_its_own_memory(
     assert shared_bytes(device, pci_id) == shared_gib * GIB
 
 
+@pytest.mark.parametrize(
+    ("stated_as", "expected"),
+    [
+        ({"backend": "CUDA"}, (True, True, True)),
+        ({"backend": "ROCm"}, (False, True, True)),
+        ({"backend": "MTL", "shared_bytes": 2 * GIB}, (True, False, False)),
+        ({"backend": "Vulkan"}, (False, False, False)),
+    ],
+)
+def test_the_runner_is_told_what_its_back_end_can_do(
+    gpus, tmp_path, monkeypatch, stated_as, expected
+):
+    gpu, *rest = list_devices(gpus(2 * GIB))
+    monkeypatch.setattr(checking, "list_devices", lambda _: [replace(gpu, **stated_as), *rest])
+    limits = load_tiny(write_tiny_model(tmp_path, "llama")).kv_cache.limits
+    assert (limits.idle_cells_are_free, limits.captures_graphs, limits.candidates > 0) == expected
+
+
 @pytest.fixture
 def load(gpus, tmp_path, monkeypatch):
     """Loads a model and a draft where RPC1 calls itself an NPU, which reports no memory."""

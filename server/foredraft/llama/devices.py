@@ -42,6 +42,12 @@ class Device:
         return self.backend in ("CPU", "CUDA", "MTL")
 
     @property
+    def picks_candidates(self) -> bool:
+        """Whether to fetch only a row's top candidates from it. In shared memory whole rows cost
+        nothing, and Vulkan's top-k sampling corrupts the heap on Mesa's software device."""
+        return not self.shared_bytes and self.backend != "Vulkan"
+
+    @property
     def captures_graphs(self) -> bool:
         return self.backend in ("CUDA", "ROCm")
 

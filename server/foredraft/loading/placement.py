@@ -237,9 +237,9 @@ class _Planner:
 
     def _final_settings(self, found: Fit) -> ContextSettings:
         devices, tensors = found.layout.devices, self._runs.target.tensors
-        # Logits are dear to fetch only from a device's own memory, and Medusa heads read them all.
         output = next((d for d in devices if d.name == tensors.homes(found.layout)[-1]), None)
-        picks = output and not output.shared_bytes and not self._static
+        picks = output and output.picks_candidates and not self._static
+        # Medusa heads read whole rows of logits.
         picks = picks and all(loader.runs_in_llama for loader in self._drafts)
         return replace(
             self._sized(found.context_size),
