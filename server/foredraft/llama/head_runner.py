@@ -1,9 +1,12 @@
 """The context of a trained head, whose rows take a target's features."""
 
+import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import BatchEntry, Features, Logits
@@ -41,15 +44,56 @@ class HeadRunner(LlamaRunner):
             params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
         super().__init__(model, settings, params)
         llama_cpp.llama_set_embeddings_nextn(self.native, True, True)
+        self._row_batch: Any = None
+
+    def close(self) -> None:
+        if self._row_batch:
+            llama_cpp.llama_batch_ext_free(self._row_batch)
+        super().close()
 
     def set_causal(self, causal: bool) -> None:
         llama_cpp.llama_set_causal_attn(self.native, causal)
 
+    def decode(self, entries: Sequence[BatchEntry]) -> Logits:
+        output = self.submit(entries, candidates=True).wait()
+        return self._whole_rows(output.values, output.candidates)
+
+    def _whole_rows(self, values: Logits, candidates: NDArray[np.int32] | None) -> Logits:
+        """Where the device picked the top candidates, no other token is drafted."""
+        if candidates is None:
+            return values
+        rows = np.full((len(values), self.model.vocabulary.size), -np.inf, np.float32)
+        np.put_along_axis(rows, candidates, values, axis=1)
+        return rows
+
     def decode_pairs(self, entries: Sequence[BatchEntry], features: Features) -> Logits:
         """A pass in which each token comes with a row of `features`."""
         features = self._fill(entries, features)
+        top = self._choose_output(entries, candidates=True)
         self._run(self._batch.with_features(features, tokens=True))
-        return self._logits(entries)
+        return self._whole_rows(*self._read(entries, top))
+
+    def write_device_rows(
+        self, slot: int, position: int, rows: Sequence[int], tokens: Sequence[int] | None
+    ) -> None:
+        """Like `decode_pairs` with no outputs, or without `tokens` like `inject`, for features
+        that are these rows of the target's buffer on the device."""
+        batch = self._row_batch = self._row_batch or llama_cpp.llama_batch_ext_init(self.native)
+        llama_cpp.llama_batch_ext_clear(batch)
+        for index, row in enumerate(rows):
+            if tokens is None:
+                llama_cpp.llama_batch_ext_add_embd_row(batch, slot, row)
+            else:
+                llama_cpp.llama_batch_ext_add_token(batch, slot, tokens[index])
+                llama_cpp.llama_batch_ext_set_embd_state_row(batch, index, row)
+            sections: Any = (ctypes.c_int32 * 4)(*[position + index] * 3, 0)
+            llama_cpp.llama_batch_ext_set_pos(batch, index, sections)
+        if status := llama_cpp.llama_process(
+            self.native, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch
+        ):
+            raise ModelFailedError(
+                f"llama.cpp failed to decode ({status}): {library.take_errors()}"
+            )
 
     def inject(self, entries: Sequence[BatchEntry], features: Features) -> None:
         """Turns `features` into cells. The entries give only their places."""

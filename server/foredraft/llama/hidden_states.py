@@ -1,5 +1,6 @@
 """Auxiliary hidden states: what a target's layers made of each row of its last pass."""
 
+import ctypes
 from collections.abc import Sequence
 
 import llama_cpp
@@ -61,12 +62,42 @@ class AuxHiddenStates:
         self.width = sum(width for _, width in self._widths)
         # The rows of a pass that took several calls. Its pages stay untouched until then.
         self._gathered = np.empty((target.limits.batch_rows, self.width), np.float32)
+        # Whether they stay in a buffer on the device, and whether `read` can still get them.
+        self.on_device, self.readable = False, True
         target.part_readers.append(self._gather)
         for layer in layers:
             if layer is None:
                 llama_cpp.llama_set_embeddings_nextn(self._context, True, False)
             else:
                 llama_cpp.llama_set_embeddings_layer_inp(self._context, layer, True)
+
+    def keep_hidden_state_on_device(self, head: LlamaRunner) -> None:
+        """For an MTP head, if llama.cpp can."""
+        # It aborts on the wider state of a model with hyper-connections.
+        if self.width != self._target.model.width:
+            return
+        self.on_device = llama_cpp.llama_set_embeddings_nextn_dev(
+            self._context, True
+        ) and llama_cpp.llama_set_ctx_state_src(head.native, self._context)
+        if not self.on_device:
+            llama_cpp.llama_set_ctx_state_src(head.native, None)
+            llama_cpp.llama_set_embeddings_nextn_dev(self._context, False)
+
+    def keep_layers_on_device(self, head: LlamaRunner) -> None:
+        """For a DFlash head, if llama.cpp can. It has no way to read that buffer back, so the
+        target's passes must never take several calls."""
+        layers = [layer for layer, _ in self._widths if layer is not None]
+        # The buffer holds them in ascending order.
+        if layers == sorted(set(layers)):
+            llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, True)
+            self.on_device = llama_cpp.llama_supports_embd_row(head.native)
+            self.readable = not self.on_device
+            llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, self.on_device)
+
+    @property
+    def rows_on_device(self) -> bool:
+        """Whether the buffer on the device holds every row of the last pass."""
+        return self.on_device and not self._target.was_split
 
     def read(self, rows: Sequence[int]) -> Features:
         """A copy of these rows, which ascend, with the layers side by side."""
@@ -76,6 +107,11 @@ class AuxHiddenStates:
         self._gathered[rows] = self._read_buffers(range(len(rows)))
 
     def _read_buffers(self, rows: Sequence[int]) -> Features:
+        if self.on_device:
+            span = np.empty((rows[-1] + 1 - rows[0], self.width), np.float32)
+            data = span.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            llama_cpp.llama_get_embeddings_nextn_rows(self._context, rows[0], len(span), data)
+            return span[[row - rows[0] for row in rows]]
         parts = []
         for layer, width in self._widths:
             if layer is None:

@@ -23,6 +23,8 @@ from foredraft.speculation.vocabulary_check import check_same_vocabulary
 
 # The rows of a head's pass. It has as many cells beyond the target's, for its drafts.
 _ROWS = 256
+# The most rows with output that one sequence usually has in a pass of the other heads.
+_BLOCK_ROWS = 17
 
 
 class HeadLoader(WeightsLoader):
@@ -30,6 +32,9 @@ class HeadLoader(WeightsLoader):
 
     @abstractmethod
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter: ...
+
+    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+        """llama.cpp has no way to for EAGLE-3."""
 
     def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
         if static:
@@ -56,7 +61,7 @@ class HeadLoader(WeightsLoader):
             output_rows=max(16, target.limits.slots) if self.load_mtp else rows,
             snapshots=0,
             spare_branches=0,
-            candidate_rows=0,
+            candidate_rows=target.settings.candidate_rows and (1 if self.load_mtp else _BLOCK_ROWS),
         )
         return HeadRunner(model, settings, target, mtp=self.load_mtp)
 
@@ -75,6 +80,9 @@ class HeadLoader(WeightsLoader):
         model = target.model if self.in_main_file else self._load_model(context)
         head = self.open_context(model, context.layout, target)
         aux = AuxHiddenStates(target, self.kind.aux_layers(model, target.model))
+        # That is set where the host is a bus away.
+        if target.settings.candidate_rows:
+            self._keep_on_device(aux, head, target)
         try:
             return self._drafter(head, aux, context.kv_cache)
         except ModelFailedError as error:
@@ -84,6 +92,11 @@ class HeadLoader(WeightsLoader):
 
 class MtpLoader(HeadLoader):
     kind, load_mtp = MTP, True
+
+    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+        # Gemma 4's head reads only the latest row.
+        if head.model.vocabulary.architecture != ASSISTANT:
+            aux.keep_hidden_state_on_device(head)
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
         assistant = head.model.vocabulary.architecture == ASSISTANT
@@ -100,11 +113,16 @@ class Eagle3Loader(HeadLoader):
 class DflashLoader(HeadLoader):
     kind = DFLASH
 
+    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+        # Snapshots and images split a pass into several calls.
+        if not (target.limits.snapshot_rows or self.spec.mmproj_path):
+            aux.keep_layers_on_device(head)
+
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
         return DflashDrafter(head, aux, kv_cache)
 
 
-class DsparkLoader(HeadLoader):
+class DsparkLoader(DflashLoader):
     kind = DSPARK
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:

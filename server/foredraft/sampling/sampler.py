@@ -22,7 +22,7 @@ from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
 from foredraft.sampling.processor import LogitsProcessor, Previewing
 from foredraft.sampling.reasoning import ReasoningBudget
-from foredraft.sampling.rows import LOWEST, Row, logprobs_of, spread, total_of, weights_of
+from foredraft.sampling.rows import LOWEST, Row, logprobs_of, spread, weights_of
 from foredraft.sampling.truncation import Candidates
 from foredraft.sampling.watermark import CONTESTANTS, Watermark
 
@@ -30,6 +30,8 @@ from foredraft.sampling.watermark import CONTESTANTS, Watermark
 _COLDEST, _HOTTEST = 1e-6, 1e9
 # Tokens that tie with the last of top_k stay too, so there must be candidates to spare.
 _TIES = 16
+# Tokens this far below the peak, in units of the temperature, add nothing to a draft's confidence.
+_NEGLIGIBLE = 16
 
 
 @dataclass(frozen=True)
@@ -141,8 +143,9 @@ class Sampler:
         if not math.isfinite(peak):
             return top, 0.0
         token = self._pick(row, top, ahead)
-        weights = weights_of(row, peak, self._temperature)
-        return token, float(weights[token]) / total_of(weights)
+        likely = row[row >= min(peak - _NEGLIGIBLE * self._temperature, row[token])]
+        total = float(weights_of(likely, peak, self._temperature).sum())
+        return token, min(1.0, math.exp((row[token] - peak) / self._temperature) / total)
 
     def forced(self) -> list[int]:
         """The tokens that the grammar forces next."""

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.runner import Features, Runner, State
+from foredraft.contracts.runner import Features, State
 from foredraft.kv_cache.cache import AcceptedRows
 from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.llama.head_runner import HeadRunner
 from foredraft.llama.hidden_states import AuxHiddenStates
 from foredraft.speculation.drafter import SequenceView
 
@@ -68,13 +69,16 @@ class FeatureFeed:
     """A `HiddenStateConsumer` that only copies features. The head sees them when it is about to
     draft, so one that sits out costs no passes.
 
+    Features that stay on a device last only until the target's next pass, so a head that is in use
+    and up to date takes those at once.
+
     Where features were never kept, or had to be dropped, the head starts again after the gap. It
     then knows less of the context, which can cost it acceptance and nothing else.
     """
 
     def __init__(
         self,
-        head: Runner,
+        head: HeadRunner,
         aux: AuxHiddenStates,
         held: Sequence[list[int]],
         write: Callable[[Sequence[Rows]], None],
@@ -94,10 +98,10 @@ class FeatureFeed:
         # Whether a backlog that outgrows its bound is fed to the head, or dropped.
         self.in_use = True
 
-    def behind(self, sequence: SequenceView) -> int:
-        """The rows to feed before the head can draft. 0 if the latest ones are missing."""
+    def behind(self, sequence: SequenceView) -> int | None:
+        """The rows to feed before the head can draft. None if the latest ones are missing."""
         trail = self._trails[sequence.slot]
-        return trail.end - trail.fed if trail.end == len(sequence.tokens) - 1 else 0
+        return trail.end - trail.fed if trail.end == len(sequence.tokens) - 1 else None
 
     def catch_up(self, sequence: SequenceView, leave: int) -> None:
         """Feeds all but the last `leave` rows."""
@@ -152,11 +156,40 @@ class FeatureFeed:
             if part.start > trail.end:
                 trail = self._trails[part.slot] = _Trail(part.start, part.start, part.start)
                 self._head.truncate(part.slot, 0)
-            if rows := part.rows[trail.end - part.start :]:
+            rows = part.rows[trail.end - part.start :]
+            if self._aux.rows_on_device and self.in_use and trail.fed == trail.end:
+                rows = rows[self._feed_on_device(served[part.slot], rows) :]
+            if rows and not self._aux.readable:
+                trail.fed = trail.end = trail.end + len(rows)
+                self._forget_cells(part.slot)
+            elif rows:
                 trail.backlog.append(self._aux.read(rows))
                 trail.end += len(rows)
             if trail.end - trail.fed > self._most_rows:
                 self._shorten_backlog(served[part.slot])
+
+    def _feed_on_device(self, sequence: SequenceView, rows: list[int]) -> int:
+        """Returns how many of the rows the head has taken."""
+        trail, tokens, paired = self._trails[sequence.slot], sequence.tokens, bool(self._offset)
+        start = trail.end
+        # A head that pairs a row with the next token drafts from the latest pair.
+        end = min(start + len(rows), len(tokens) - 2) if paired else start + len(rows)
+        try:
+            if paired and not start and end > 0:
+                self._write([Rows(sequence.slot, 0, self._aux.read(rows[:1]), tokens)])
+                trail.fed = trail.end = 1
+            while (first := trail.end) < end:
+                last = min(end, first + self._chunk)
+                self._head.write_device_rows(
+                    sequence.slot,
+                    first + self._offset,
+                    rows[first - start : last - start],
+                    tokens[first + 1 : last + 1] if paired else None,
+                )
+                trail.fed = trail.end = last
+        except ModelFailedError as error:
+            self.recover([sequence], error)
+        return trail.end - start
 
     def _shorten_backlog(self, sequence: SequenceView) -> None:
         trail = self._trails[sequence.slot]

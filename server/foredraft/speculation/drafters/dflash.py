@@ -24,6 +24,7 @@ class DflashDrafter(TrainedHead):
     """A block is the last committed token, called its anchor, and then masks."""
 
     name = "draft-dflash"
+    needs_latest_row = False
 
     def __init__(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> None:
         metadata = head.model.vocabulary.metadata
@@ -63,7 +64,8 @@ class DflashDrafter(TrainedHead):
 
     def _draft(self, chains: Sequence[Chain], prices: Prices) -> None:
         sequences = [chain.sequence for chain in chains]
-        self._feed([self.feed.take(sequence) for sequence in sequences])
+        if backlog := [self.feed.take(s) for s in sequences if self.feed.behind(s)]:
+            self._feed(backlog)
         # DSpark aborts unless the blocks of a pass have one size.
         longest = max(self._block_rows(chain.request) for chain in chains)
         rows = min(longest, self.head.limits.batch_rows // len(chains))

@@ -29,6 +29,8 @@ class TrainedHead(ABC):
     name: str
     # The head's position for a row of features, less that row's.
     offset = 0
+    # Whether its first drafting pass takes the latest row, which must then not be fed before.
+    needs_latest_row = True
 
     def __init__(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> None:
         self.head = head
@@ -80,7 +82,7 @@ class TrainedHead(ABC):
         sequences = [chain.sequence for chain in chains]
         try:
             for sequence in sequences:
-                if self.feed.behind(sequence) > self._few:
+                if (self.feed.behind(sequence) or 0) > self._few:
                     self.feed.catch_up(sequence, 1)
             self._draft(chains, prices)
         except ModelFailedError as error:
@@ -90,14 +92,14 @@ class TrainedHead(ABC):
 
     def _is_worth_it(self, request: DraftRequest, prices: Prices, sharing: int) -> bool:
         behind = self.feed.behind(request.sequence)
-        if not behind:
+        if behind is None or (not behind and self.needs_latest_row):
             return False
         # Every token that a draft gains is also a row to feed.
         row_seconds = self._feed_curve.row_seconds()
         seconds = self._token_seconds(request, sharing) + row_seconds
         if self._payoff.should_go_on(request, request.draft, ROOT, prices, seconds):
             self._idle_steps = 0
-        return self._payoff.should_start(request, prices, seconds, (behind - 1) * row_seconds)
+        return self._payoff.should_start(request, prices, seconds, max(0, behind - 1) * row_seconds)
 
     def _extend(
         self, chain: Chain, row: Logits, prices: Prices, confidence: float | None = None
