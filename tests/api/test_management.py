@@ -6,9 +6,13 @@ import psutil
 import pytest
 
 from foredraft.api.management.draft_check import check_draft
-from foredraft.engine.draft_loading import _KINDS
+from foredraft.api.management.files import facts_of
+from foredraft.contracts.gguf_header import read_header
+from foredraft.speculation.drafters.registry import HEAD_ARCHITECTURES
 from tests.catalog.mock_hub import MockHub
 from tests.support.server import PUPPET_ENGINE, serve_model, wait_until, write_recipe
+from tests.support.tiny_heads import add_mtp
+from tests.support.tiny_models import tiny_model
 from tests.webui.ggufs import with_other_token, write_gguf
 
 
@@ -68,7 +72,16 @@ def named_events(response):
 
 @pytest.mark.parametrize(
     "route",
-    ["GET stats", "GET recipes", "GET checkpoints", "POST load", "POST pull", "POST unload"],
+    [
+        "GET stats",
+        "GET recipes",
+        "GET checkpoints",
+        "POST load",
+        "POST pull",
+        "POST unload",
+        "POST delete",
+        "POST plan",
+    ],
 )
 def test_management_needs_the_key(server, route):
     method, path = route.split()
@@ -129,6 +142,63 @@ def test_settings_that_fail_to_load_leave_the_old_ones_serving(server):
     assert say(server) == "Hello there"
 
 
+def test_an_unloaded_model_is_tried_before_its_settings_are_saved(server):
+    post(server, "unload", model_name="third")
+    before, loaded = saved(server, "third"), len(server.model_processes())
+    assert "refuses" in post(server, "recipes", 422, model_name="third", labels=["refuse"])
+    assert saved(server, "third") == before
+    post(server, "recipes", model_name="third", labels=["fine"])
+    assert saved(server, "third") == before | {"labels": ["fine"]}
+    assert len(server.model_processes()) == loaded
+
+
+def test_sampling_and_draft_bounds_change_without_a_reload(server):
+    say(server)
+    pid = models(server)["small"]["pid"]
+    changes = {"sampling": {"temperature": 0.25}, "speculative_config": {"draft_max": 6}}
+    card = post(server, "recipes", model_name="small", **changes)["recipe"]
+    assert {"temperature", "top_k"} <= set(card["explicit"]["sampling"])
+    assert "top_p" not in card["explicit"]["sampling"]
+    described = post(server, "completions", model="small", prompt="[describe]", max_tokens=900)
+    assert json.loads(described["choices"][0]["text"])["sampling"]["temperature"] == 0.25
+    small = models(server)["small"]
+    assert (small["pid"], small["speculative_config"]["draft_max"]) == (pid, 6)
+
+
+def test_delete_unloads_and_removes_the_recipe_but_no_file_of_the_users(server):
+    file = server.home / "models" / "twin.gguf"
+    recipe = write_recipe(server.home / "recipes", "doomed", file)
+    say(server, "doomed")
+    foreseen = post(server, "delete", model_name="doomed", dry_run=True)
+    assert foreseen["deleted"] == [str(recipe)]
+    assert (recipe.exists(), models(server)["doomed"]["state"]) == (True, "ready")
+    done = post(server, "delete", model_name="doomed")
+    assert done == foreseen | {"message": "Deleted model: doomed"}
+    assert (recipe.exists(), file.exists()) == (False, True)
+    assert "doomed" not in models(server) | recipes(server)
+    assert "does not exist" in post(server, "delete", 404, model_name="doomed")
+
+
+def test_a_model_that_is_not_downloaded_has_no_plan(server):
+    assert "must be on disk" in post(server, "plan", 404, model_name="smollm2-1.7b")
+
+
+def test_a_draft_is_weighed_against_the_experts_that_a_token_reads(tmp_path):
+    sparse = tiny_model("qwen3moe").write(tmp_path / "sparse.gguf")
+    header = read_header(sparse)
+    share = header.setting("expert_used_count") / header.setting("expert_count")
+    read = sum(t.size * (share if "_exps" in n else 1) for n, t in header.tensors.items())
+    assert share < 1
+    assert facts_of(sparse).active_bytes == pytest.approx(read, abs=1)
+    assert "100% as many weights" in check_draft(sparse, sparse).warning
+
+
+def test_mtp_layers_alone_are_a_head_and_with_their_model_a_model(tmp_path):
+    whole = add_mtp(tiny_model("qwen35")).write(tmp_path / "whole.gguf")
+    alone = add_mtp(tiny_model("qwen35"), alone=True).write(tmp_path / "alone.gguf")
+    assert [facts_of(whole).kind, facts_of(alone).kind] == ["model", "head"]
+
+
 def test_saving_a_bundled_recipe_writes_the_users_own(server):
     assert recipes(server)["smollm2-1.7b"]["origin"] == "bundled"
     card = post(server, "recipes", model_name="smollm2-1.7b", speculative_config={"draft_max": 4})
@@ -142,7 +212,7 @@ def test_a_bad_setting_is_named(server):
     assert "draft_max" in post(server, "recipes", 400, model_name="small", **changes)
 
 
-@pytest.mark.parametrize("route", ["recipes", "load", "pull"])
+@pytest.mark.parametrize("route", ["recipes", "load", "pull", "plan"])
 @pytest.mark.parametrize(
     "changes",
     [
@@ -151,6 +221,8 @@ def test_a_bad_setting_is_named(server):
         {"recipe_options": 5, "speculative_config": {"draft_max": 1}},
         {"recipe_options": {"llamacpp_args": "'open"}},
         {"recipe_options": {"chat_template": "{{ 1 }}"}},
+        {"recipe_options": {"rpc_servers": ["127.0.0.1:1"]}},
+        {"recipe_options": {"llamacpp_args": "--rpc 127.0.0.1:1"}},
         {"speculative_config": []},
         {"speculative_config": {"draft_model": 7}},
         {"speculative_config": {"spec_type": {"a": 1}}},
@@ -193,13 +265,17 @@ def test_drafts_are_checked_by_the_engines_rule(server, small_model):
     assert {f"{name}.gguf" for name in names} <= on_disk
 
     before = saved(server, "third")
+    absent = {"draft_model": "org/absent:Q4_0"}
+    assert "org/absent" in post(
+        server, "recipes", 502, model_name="third", speculative_config=absent
+    )
     unfit = {"draft_model": str(folder / "stranger.gguf")}
     refusal = post(server, "recipes", 400, model_name="third", speculative_config=unfit)
     assert "' function' in the target" in refusal
     assert saved(server, "third") == before
 
 
-@pytest.mark.parametrize("architecture", _KINDS)
+@pytest.mark.parametrize("architecture", HEAD_ARCHITECTURES)
 def test_no_head_that_the_engine_loads_is_refused(small_model, tmp_path, architecture):
     head = write_gguf(tmp_path / "head.gguf", architecture)
     assert check_draft(small_model, head).verdict == "head"
@@ -215,6 +291,12 @@ def test_paths_outside_the_model_folders_are_refused(server, tmp_path):
             ("pull", {"model_name": "new", "checkpoint": path}),
             ("recipes", {"model_name": "small", "speculative_config": {"draft_model": path}}),
             ("checkpoints/check_draft", {"model_name": "small", "draft_model": path}),
+            ("plan", {"model_name": path}),
+            ("recipes", {"model_name": "small", "checkpoints": {"mmproj": path}}),
+            ("recipes", {"model_name": "small", "recipe_options": {"lora": [{"path": path}]}}),
+            ("load", {"model_name": "small", "lora": [{"path": path}]}),
+            ("load", {"model_name": "small", "llamacpp_args": f"--lora {path}"}),
+            ("load", {"model_name": "small", "llamacpp_args": f"--mmproj {path}"}),
         ]
         for route, body in attempts:
             assert "model folders" in post(server, route, 400, **body)

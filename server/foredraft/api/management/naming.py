@@ -3,14 +3,23 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
+from foredraft.api.fields import Body
 from foredraft.catalog.catalog import Catalog, Entry
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
 from foredraft.contracts.recipe import Recipe
 
 Json = dict[str, Any]
 ModelName = Annotated[str, Field(min_length=1, max_length=512)]
+
+
+class RecipeChanges(Body):
+    """The other keys are a JSON merge patch of the recipe: null removes a setting."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model_name: ModelName
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pydantic import Field
 from foredraft.api.faults import Fault
 from foredraft.api.fields import Body, Items
 from foredraft.api.management.download import Fetch, download, progress_of
+from foredraft.api.management.draft_check import refuse_unfit_files
 from foredraft.api.management.naming import Json, ModelName, find_wanted, success
 from foredraft.api.services import Services
 from foredraft.api.sse import EventStream, event
@@ -39,32 +40,37 @@ class PullRequest(Body):
 @router.post("/v1/pull")
 async def pull(request: Request, body: PullRequest) -> Response:
     """Downloads a model. A new one is saved as a recipe once its files are whole."""
-    name, fetch = await asyncio.to_thread(_plan, Services.of(request), body)
+    pulled, fetch = await asyncio.to_thread(_plan, Services.of(request), body)
     if body.stream:
-        return EventStream(_events(request, name, fetch), on_error=_error_event)
+        return EventStream(_events(request, pulled, fetch), on_error=_error_event)
     await download(request, fetch)
-    return JSONResponse(success(f"Installed model: {name}", model_name=name))
+    return JSONResponse(success(f"Installed model: {pulled['model_name']}", **pulled))
 
 
-def _plan(services: Services, body: PullRequest) -> tuple[str, Fetch]:
+def _plan(services: Services, body: PullRequest) -> tuple[Json, Fetch]:
     catalog = services.catalog
     if body.model_name is None:
         if body.checkpoint is None:
             raise InvalidRequestError("'model_name' is required.", "model_name")
         catalog.check_remote_checkpoint(body.checkpoint)
-        return body.checkpoint, partial(catalog.fetch_checkpoint, body.checkpoint)
+        pulled = {"model_name": body.checkpoint, "is_new": False}
+        return pulled, partial(catalog.fetch_checkpoint, body.checkpoint)
     changes = body.model_dump(exclude={"model_name", "stream"}, exclude_none=True)
-    wanted = find_wanted(catalog, services.pool.canonical(body.model_name), changes)
+    # With a checkpoint, the name is one to give, and `default` is refused as that.
+    is_naming = changes.keys() & {"checkpoint", "checkpoints"}
+    name = body.model_name if is_naming else services.pool.canonical(body.model_name)
+    wanted = find_wanted(catalog, name, changes)
 
     def fetch(on_progress: OnProgress) -> None:
-        catalog.fetch(wanted.recipe, on_progress)
+        spec = catalog.fetch(wanted.recipe, on_progress)
         if wanted.is_new:
+            refuse_unfit_files(spec)
             catalog.save(wanted.name, wanted.changes)
 
-    return wanted.name, fetch
+    return {"model_name": wanted.name, "is_new": wanted.is_new}, fetch
 
 
-async def _events(request: Request, name: str, fetch: Fetch) -> AsyncGenerator[bytes, None]:
+async def _events(request: Request, pulled: Json, fetch: Fetch) -> AsyncGenerator[bytes, None]:
     # A repository's listing stays in the fetching process, so files are counted as they appear.
     files: dict[str, int] = {}
     async with contextlib.aclosing(progress_of(request, fetch)) as reports:
@@ -73,7 +79,7 @@ async def _events(request: Request, name: str, fetch: Fetch) -> AsyncGenerator[b
             counts = {"file_index": index, "total_files": len(files)}
             yield event(_described(progress) | counts, "progress")
     counts = {"file_index": len(files), "total_files": len(files)}
-    yield event({"model_name": name, **counts, "percent": 100}, "complete")
+    yield event({**pulled, **counts, "percent": 100}, "complete")
 
 
 def _described(progress: Progress) -> Json:

@@ -1,15 +1,13 @@
-"""/v1/recipes, and the model files that a recipe may name."""
+"""/v1/recipes."""
 
 import asyncio
-from dataclasses import asdict
 
 from fastapi import APIRouter, Request
-from pydantic import ConfigDict
 
-from foredraft.api.fields import Body
 from foredraft.api.management.applying import apply_changes
-from foredraft.api.management.draft_check import DraftVerdict, check_draft
-from foredraft.api.management.naming import Json, ModelName, success
+from foredraft.api.management.files import facts_of, missing_files
+from foredraft.api.management.naming import Json, RecipeChanges, success
+from foredraft.api.management.repairs import clear_stale_failures
 from foredraft.api.services import Services
 from foredraft.catalog.catalog import Catalog, Entry
 
@@ -19,23 +17,12 @@ router = APIRouter(tags=["Management"])
 _WITHHELD = {"sampling": {"watermark", "processors"}, "recipe_options": {"chat_template"}}
 
 
-class RecipeChanges(Body):
-    """The other keys are a JSON merge patch of the recipe: null removes a setting."""
-
-    model_config = ConfigDict(extra="allow")
-
-    model_name: ModelName
-
-
-class DraftQuestion(Body):
-    model_name: ModelName
-    draft_model: ModelName
-
-
 @router.get("/v1/recipes")
 async def list_recipes(request: Request) -> Json:
     """Every recipe, downloaded or not, and the files that could not be read as one."""
-    catalog = Services.of(request).catalog
+    services = Services.of(request)
+    catalog = services.catalog
+    await clear_stale_failures(services)
 
     def listing() -> Json:
         return {
@@ -56,45 +43,25 @@ async def retrieve_recipe(request: Request, model_name: str) -> Json:
 
 @router.post("/v1/recipes")
 async def save_recipe(request: Request, body: RecipeChanges) -> Json:
-    """Writes a user recipe. A loaded model is reloaded first; if that fails, nothing changes."""
+    """Writes a user recipe. Settings that the model cannot load with are refused."""
     name = Services.of(request).pool.canonical(body.model_name)
     name = await apply_changes(request, name, body.model_extra or {}, load=False, save=True)
     return success(f"Saved recipe: {name}", recipe=await retrieve_recipe(request, name))
 
 
-@router.get("/v1/checkpoints")
-async def list_checkpoints(request: Request) -> Json:
-    """The GGUFs on disk, each under the name that a recipe gives it."""
-    found = await asyncio.to_thread(Services.of(request).catalog.local_ggufs)
-    data = [{"checkpoint": f.checkpoint, "file": f.path.name, "size": f.size} for f in found]
-    return {"object": "list", "data": data}
-
-
-@router.post("/v1/checkpoints/check_draft")
-async def check_draft_for_model(request: Request, body: DraftQuestion) -> Json:
-    """Whether `draft_model` can draft for the model. It downloads and changes nothing."""
-    services = Services.of(request)
-    catalog, name = services.catalog, services.pool.canonical(body.model_name)
-
-    def check() -> DraftVerdict:
-        catalog.check_remote_checkpoint(body.draft_model)
-        draft = catalog.locate_checkpoint(body.draft_model)
-        target = catalog.locate_checkpoint(catalog.find(name).recipe.checkpoints.main)
-        if draft is None:
-            return DraftVerdict("not_downloaded", "The draft is not on disk.")
-        if target is None:
-            return DraftVerdict("unchecked", "It will be checked once the model is downloaded.")
-        return check_draft(target, draft)
-
-    return asdict(await asyncio.to_thread(check))
-
-
 def _card(catalog: Catalog, entry: Entry) -> Json:
+    spec = catalog.locate(entry.recipe)
+    recipe = spec.recipe if spec else entry.recipe
+    sections = ("recipe_options", "sampling", "speculative_config")
     return {
-        **entry.recipe.model_dump(mode="json", exclude=_WITHHELD),
+        **recipe.model_dump(mode="json", exclude=_WITHHELD),
+        "explicit": {key: sorted(getattr(entry.recipe, key).model_fields_set) for key in sections},
         "origin": entry.origin,
         "description": entry.description,
         "size": entry.size_gb,
-        "downloaded": catalog.is_downloaded(entry.recipe),
+        "downloaded": spec is not None,
+        "missing": missing_files(catalog, recipe),
+        "reads_images": bool(spec.mmproj_path if spec else recipe.checkpoints.mmproj),
+        "has_experts": facts_of(spec.main_path).has_experts if spec else None,
         "warnings": entry.warnings,
     }

@@ -1,5 +1,21 @@
 """Every management route."""
 
-from foredraft.api.management import loading, pulling, recipes, stats
+from foredraft.api.management import (
+    checkpoints,
+    deleting,
+    loading,
+    planning,
+    pulling,
+    recipes,
+    stats,
+)
 
-ROUTERS = (loading.router, pulling.router, recipes.router, stats.router)
+ROUTERS = (
+    loading.router,
+    pulling.router,
+    deleting.router,
+    planning.router,
+    recipes.router,
+    checkpoints.router,
+    stats.router,
+)

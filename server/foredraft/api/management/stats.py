@@ -1,7 +1,7 @@
 """GET /v1/stats."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -12,6 +12,7 @@ from foredraft.api.services import Services
 from foredraft.api.sse import compact_json
 from foredraft.workers.activity import ModelTotals, RequestSummary
 from foredraft.workers.pool import ModelPool
+from foredraft.workers.status import ModelStatus
 
 router = APIRouter(tags=["Management"])
 
@@ -38,6 +39,7 @@ async def stats(
         "default_model": pool.default_name,
         "max_loaded_models": pool.max_loaded_models,
         "models": [model_stats(pool, status.name) for status in pool.statuses()],
+        "running": [each for status in pool.statuses() for each in _running(status)],
         "recent": [_request(summary) for summary in ended[max(0, len(ended) - recent) :]],
     }
     # FastAPI's own encoder would hold the event loop for tens of milliseconds at every poll.
@@ -56,9 +58,35 @@ def model_stats(pool: ModelPool, name: str) -> Json:
         "restarts": status.restarts,
         "speculative_config": config.model_dump(mode="json") if config else None,
         "info": asdict(status.info) if status.info else None,
-        "load": asdict(status.load) | {"running": status.running, "waiting": status.waiting},
+        "resident_bytes": status.resident_bytes,
+        "load": _load(status),
         "totals": _totals(pool.activity.totals.get(status.name, ModelTotals())),
     }
+
+
+def _load(status: ModelStatus) -> Json:
+    load = asdict(replace(status.load, progress=()))
+    del load["progress"]
+    return load | {"running": status.running, "waiting": status.waiting}
+
+
+def _running(status: ModelStatus) -> list[Json]:
+    """The figures so far of each running choice, in the shape of an ended request's."""
+    summaries = [
+        RequestSummary(
+            choice.request_id,
+            status.name,
+            "stop",
+            0.0,
+            prompt_tokens=choice.prompt_tokens,
+            cached_tokens=choice.cached_tokens,
+            completion_tokens=choice.completion_tokens,
+            decode_seconds=choice.speculation.decode_seconds,
+            speculation=choice.speculation,
+        )
+        for choice in (status.load.progress if status.requests else ())
+    ]
+    return [{"id": each.id, "model_name": each.model, **figures(each)} for each in summaries]
 
 
 def _totals(totals: ModelTotals) -> Json:
@@ -75,6 +103,7 @@ def _totals(totals: ModelTotals) -> Json:
 
 def _request(summary: RequestSummary) -> Json:
     return {
+        "id": summary.id,
         "model_name": summary.model,
         "outcome": summary.outcome,
         "ended_at": summary.ended_at,
