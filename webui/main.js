@@ -1,5 +1,6 @@
 // Starts the page, and shows the view that the address names.
 
+import { guardControls } from "./page/guards.js";
 import { mountKeyButton } from "./page/key-dialog.js";
 import { mountBanner, mountModelBar } from "./page/model-bar.js";
 import { mountThemeButton } from "./page/theme.js";
@@ -17,17 +18,23 @@ const views = new Map([
   ["#models", modelsView()],
 ]);
 
+const scrollPositions = new Map();
+let current = null;
+
 function showView() {
-  const current = views.has(location.hash) ? location.hash : "#chat";
+  scrollPositions.set(current, window.scrollY);
+  current = views.has(location.hash) ? location.hash : "#chat";
   for (const [address, view] of views) view.hidden = address !== current;
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === current ? "page" : null;
     if (link.ariaCurrent) document.title = `${link.textContent} · Foredraft`;
   }
-  window.scrollTo(0, 0);
+  window.scrollTo(0, scrollPositions.get(current) ?? 0);
   views.get(current).dispatchEvent(new Event("shown"));
 }
 
+history.scrollRestoration = "manual";
+guardControls();
 document.querySelector("main").append(...views.values());
 mountModelBar(document.querySelector("#model-bar"));
 mountBanner(document.querySelector("#banner"));

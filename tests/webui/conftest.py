@@ -5,7 +5,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.catalog.mock_hub import MockHub
-from tests.support.server import PATIENCE, PUPPET_ENGINE, serve_model, write_recipe
+from tests.support.server import PATIENCE, PUPPET_ENGINE, Server, serve_model, write_recipe
+from tests.support.tiny_heads import eagle3_head
+from tests.support.tiny_models import WIDTH, tiny_model
 from tests.webui.ggufs import write_gguf
 from tests.webui.using import KEY, MARKUP, THINKING_TEMPLATE
 
@@ -27,9 +29,9 @@ def browser():
 def page(browser):
     """The test fails on a script error, a breach of the page's policy, or an `alert`."""
     faults = []
-    with browser.new_context() as context:
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
-        page.set_default_timeout(1000 * PATIENCE)
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("console", lambda line: faults.append(line.text) if _is_fault(line) else None)
@@ -52,8 +54,22 @@ def real_server(browser, tmp_path_factory, small_model):
         "sampling": {"temperature": 0},
         "speculative_config": {"schedule": "fixed", "draft_max": 4},
     }
-    with serve_model(home, small_model, sections=sections, options={"batch_invariant": True}) as s:
-        yield s
+    options = {"batch_invariant": True, "ctx_size": 8192}
+    with serve_model(home, small_model, sections=sections, options=options) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def tiny_server(browser, tmp_path_factory):
+    """The real engine on generated models, which load at once. It serves a recipe by its path."""
+    home = tmp_path_factory.mktemp("tiny")
+    (home / "models").mkdir()
+    dense = tiny_model("llama").write(home / "models" / "dense.gguf")
+    tiny_model("qwen3moe").write(home / "models" / "experts.gguf")
+    eagle3_head(target_width=2 * WIDTH).write(home / "models" / "foreign-head.gguf")
+    served = write_recipe(tmp_path_factory.mktemp("project"), "served", dense)
+    with Server(home, served) as server:
+        yield server
 
 
 @pytest.fixture(scope="package")
@@ -62,6 +78,9 @@ def hub(tmp_path_factory, small_model):
     with MockHub() as hub:
         hub.repos["org/tiny-GGUF"] = {"tiny-Q4_0.gguf": tiny}
         hub.repos["org/draft-GGUF"] = {"draft-Q4_0.gguf": small_model.read_bytes()}
+        projector = write_gguf(tmp_path_factory.mktemp("hub") / "eyes.gguf", "clip").read_bytes()
+        hub.repos["org/eyes-GGUF"] = {"eyes.gguf": projector}
+        hub.repos["org/spare-GGUF"] = {"spare-Q4_0.gguf": tiny}
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.resume.set()
@@ -74,6 +93,8 @@ def keyed_server(browser, tmp_path_factory, small_model, hub):
     home = tmp_path_factory.mktemp("keyed")
     write_recipe(home / "recipes", MARKUP, small_model, labels=["degraded", MARKUP])
     write_recipe(home / "recipes", "refusing", small_model, labels=["refuse"])
+    seeing = {"main": str(small_model), "mmproj": str(write_gguf(home / "eyes.gguf", "clip"))}
+    write_recipe(home / "recipes", "seeing", small_model, checkpoints=seeing)
     write_recipe(home / "recipes", "remote", "org/tiny-GGUF:Q4_0")
     with serve_model(
         home,

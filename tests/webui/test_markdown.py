@@ -9,6 +9,7 @@ _RENDER = """async (texts) => {
     const element = document.createElement("div");
     const draw = markdownIn(element);
     for (const text of texts) draw(text, (start, end) => text.slice(start, end));
+    for (const button of element.querySelectorAll("button")) button.remove();
     return element.innerHTML;
 }"""
 _PIECES = [
@@ -34,6 +35,7 @@ def render(browser, keyed_server):
     [
         ("a **b *c*** `d*e*`", "<p>a <strong>b <em>c</em></strong> <code>d*e*</code></p>"),
         ("**a** and **b**", "<p><strong>a</strong> and <strong>b</strong></p>"),
+        ("**a**/**b**: (*c*)", "<p><strong>a</strong>/<strong>b</strong>: (<em>c</em>)</p>"),
         ("__init__, a_b_c, 2*3*4 and \\*x\\*", "<p>__init__, a_b_c, 2*3*4 and *x*</p>"),
         (
             "```py\n  a <b>\n\n# c",
@@ -59,6 +61,44 @@ def render(browser, keyed_server):
 )
 def test_markdown_becomes_elements(render, text, expected):
     assert render(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x = a**2 + b**2",
+        "(a+b)**2 - (a-b)**n",
+        "x**(1/2) + y**(1/3)",
+        "a[0]**k * b[1]**k",
+        "(a)*(b)*(c)",
+        "f(*args,**kwargs) and g(*a,*b)",
+        "src/**/*.js, **/test/** and /*c*/",
+        "a~~b~~c",
+    ],
+)
+def test_arithmetic_and_globs_keep_their_marks(render, text):
+    assert render(text) == f"<p>{text}</p>"
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("|1||3|", ["1", "", "3"]),
+        ("||2||", ["", "2", ""]),
+        ("1 || 3", ["1", "", "3"]),
+        ("| 1 |", ["1", "", ""]),
+        ("|1|2|3|4|", ["1", "2", "3", "4"]),
+        ("| `a|b` | c\\|d | e", ["<code>a|b</code>", "c|d", "e"]),
+    ],
+)
+def test_a_cell_stays_in_its_column(render, row, cells):
+    assert re.findall("<td>(.*?)</td>", render(f"|a|b|c|\n|-|-|-|\n{row}")) == cells
+
+
+def test_a_link_keeps_its_brackets(render):
+    drawn = render("(see [a[0]](https://a.test/Heap_(data_structure)))")
+    assert 'href="https://a.test/Heap_(data_structure)"' in drawn
+    assert drawn.endswith(">a[0]</a>)</p>")
 
 
 def test_endless_nesting_is_cut_off(render):

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
 from tests.support.server import write_recipe
-from tests.webui.ggufs import with_other_token
+from tests.webui.ggufs import with_other_token, write_gguf
 from tests.webui.using import MARKUP, model_card, open_settings, press, save, saved_recipe, visit
 
 
@@ -55,23 +55,80 @@ def test_a_draft_is_checked_before_it_can_be_saved(page, keyed_server, small_mod
     dialog.get_by_label("Draft model").select_option("By checkpoint name…")
     dialog.get_by_label("Checkpoint", exact=True).fill("org/draft-GGUF:Q4_0")
     press(dialog, "Download and check")
-    expect(dialog).to_contain_text("Compatible.")
+    expect(dialog).to_contain_text("Too large to help.")
+    expect(dialog).to_contain_text("reads 100% as many weights")
     save(dialog)
     attached = {"spec_type": "auto", "draft_model": "org/draft-GGUF:Q4_0"}
     assert saved_recipe(keyed_server, "drafted") == before | {"speculative_config": attached}
 
 
-def test_a_list_of_types_survives_a_save_and_a_bad_bound_is_explained(page, keyed_server):
-    config = {"spec_type": ["suffix", "ngram-mod"], "draft_device": "cpu", "draft_max": 8}
-    write_recipe(keyed_server.home / "recipes", "listed", "org/x:Q4_0", speculative_config=config)
-    visit(page, keyed_server)
-    dialog = open_settings(page, "listed")
-    dialog.get_by_text("Advanced").click()
-    dialog.get_by_label("Shortest draft").fill("9")
-    press(dialog, "Save")
-    expect(dialog.get_by_role("alert")).to_contain_text("draft_min (9) is above draft_max (8)")
-    dialog.get_by_label("Shortest draft").fill("2")
-    dialog.get_by_label("N-gram lookup length").fill("5")
-    save(dialog)
-    saved = saved_recipe(keyed_server, "listed")["speculative_config"]
-    assert saved == config | {"draft_min": 2, "ngram_size_n": 5}
+def add(page, checkpoint, name=""):
+    page.get_by_label("Hugging Face checkpoint").fill(checkpoint)
+    page.get_by_label("Name", exact=True).fill(name)
+    press(page, "Add")
+    return page.locator(".add-model .notice")
+
+
+def test_add_refuses_what_would_not_be_a_new_model(page, keyed_server):
+    (keyed_server.home / "models").mkdir(exist_ok=True)
+    head = write_gguf(keyed_server.home / "models" / "head.gguf", "eagle3")
+    before = set((keyed_server.home / "recipes").iterdir())
+    visit(page, keyed_server, "models")
+    for checkpoint, name, reason in [
+        (str(head), "default", "default"),
+        ("org/spare-GGUF:Q4_0", "Small", "The name Small is taken"),
+        ("org/tiny-GGUF:q4_0", "", "already has this checkpoint"),
+        ("org/eyes-GGUF:eyes.gguf", "", "is an image projector, not a model"),
+        (str(head), "", "is a draft head, not a model"),
+    ]:
+        said = add(page, checkpoint, name)
+        expect(said).to_contain_text(reason)
+        expect(said).to_have_attribute("data-tone", "bad")
+    assert set((keyed_server.home / "recipes").iterdir()) == before
+
+
+def test_removing_says_what_goes_and_deletes_the_download(page, keyed_server):
+    visit(page, keyed_server, "models")
+    expect(add(page, "org/spare-GGUF:Q4_0", "mistake")).to_have_text("Added mistake.")
+    [file] = (keyed_server.home / "hub").rglob("spare-Q4_0.gguf")
+    card, dialog = model_card(page, "mistake"), page.get_by_role("dialog")
+    press(card, "Remove")
+    expect(dialog).to_contain_text("mistake.json")
+    press(dialog, "Cancel")
+    assert file.exists()
+    press(card, "Remove")
+    press(dialog, "Remove")
+    expect(card).to_have_count(0)
+    assert not file.exists()
+
+
+def test_a_file_in_the_models_folder_is_offered_and_its_dead_card_can_go(page, keyed_server):
+    (keyed_server.home / "models").mkdir(exist_ok=True)
+    brought = write_gguf(keyed_server.home / "models" / "brought.gguf", "llama")
+    write_gguf(keyed_server.home / "models" / "lens.gguf", "clip")
+    visit(page, keyed_server, "models")
+    expect(page.locator(".offers")).to_contain_text("brought.gguf")
+    expect(page.locator(".offers")).not_to_contain_text("lens.gguf")
+    press(page, "Add brought.gguf")
+    card = model_card(page, "brought")
+    expect(card.locator(".state")).to_have_text("on disk")
+    expect(page.locator(".offers")).not_to_contain_text("brought.gguf")
+
+    brought.unlink()
+    page.reload()
+    expect(card.locator(".state")).to_have_text("file missing")
+    expect(card.get_by_role("button", name="Download")).to_have_count(0)
+    press(card, "Remove")
+    press(page.get_by_role("dialog"), "Remove")
+    expect(card).to_have_count(0)
+
+
+def test_a_recipe_that_was_mended_by_hand_is_no_longer_failed(page, keyed_server, small_model):
+    write_recipe(keyed_server.home / "recipes", "mended", small_model, labels=["refuse"])
+    visit(page, keyed_server, "models")
+    card = model_card(page, "mended")
+    press(card, "Load")
+    expect(card.locator(".state")).to_have_text("failed")
+    write_recipe(keyed_server.home / "recipes", "mended", small_model)
+    page.reload()
+    expect(card.locator(".state")).to_have_text("on disk")

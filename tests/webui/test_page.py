@@ -36,6 +36,24 @@ def test_a_wrong_key_is_refused_and_a_right_one_lasts_for_the_tab(page, keyed_se
     assert all(url.startswith(keyed_server.url) and "sesame" not in url for url in asked)
 
 
+def test_a_typo_and_cancel_leave_the_remembered_key(page, keyed_server):
+    page.goto(keyed_server.url)
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Key", exact=True).fill(KEY)
+    dialog.get_by_label("Remember it").check()
+    press(dialog, "Continue")
+    expect(dialog).to_have_count(0)
+    press(page, "Set the API key")
+    expect(dialog.get_by_label("Remember it")).to_be_checked()
+    dialog.get_by_label("Key", exact=True).fill("open sesamy")
+    press(dialog, "Continue")
+    expect(dialog).to_contain_text("does not accept this key")
+    press(dialog, "Cancel")
+    other_tab = page.context.new_page()
+    other_tab.goto(keyed_server.url)
+    expect(other_tab.get_by_label("Model", exact=True)).to_have_value("small")
+
+
 def test_it_works_by_keyboard(page, keyed_server):
     visit(page, keyed_server)
     settings = page.locator(".model-bar button")

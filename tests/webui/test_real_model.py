@@ -1,6 +1,7 @@
 """Chromium, the real server and SmolLM2-135M."""
 
 import json
+import re
 
 import pytest
 from playwright.sync_api import expect
@@ -10,12 +11,17 @@ from tests.webui.using import (
     MARKUP,
     REPEAT,
     chat,
+    expect_in_sight,
     figure,
     go,
+    new_chat,
     open_settings,
+    option,
     press,
     save,
     saved_recipe,
+    sent_chats,
+    start_reply,
     visit,
 )
 
@@ -49,7 +55,7 @@ def test_a_reply_shows_the_servers_figures_and_each_tokens_source(page, real_ser
     expect(drafted_token).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
     drafted_token.hover()
     expect(reply.locator(".passes .lit")).to_contain_text("copied from earlier text")
-    page.locator(".chat").get_by_label("Colour by source").uncheck()
+    option(page, "Colour by source").uncheck()
     expect(drafted_token).to_have_css("background-color", "rgba(0, 0, 0, 0)")
 
     go(page, "Charts")
@@ -59,6 +65,42 @@ def test_a_reply_shows_the_servers_figures_and_each_tokens_source(page, real_ser
     drawn = speeds.count()
     real_server.http.post("/v1/completions", json={"prompt": "One, two,", "max_tokens": 3})
     expect(speeds).to_have_count(drawn + 1)
+
+
+def test_a_long_prompt_shows_its_progress_and_the_next_turn_its_cached_tokens(page, real_server):
+    visit(page, real_server)
+    page.evaluate(
+        """() => new MutationObserver(() => {
+            window.prefill ??= document.querySelector(".prefill:has(progress)")?.textContent;
+        }).observe(document.body, { subtree: true, childList: true })"""
+    )
+    chat(page, " ".join(map(str, range(200))), 2)
+    timings = last_request(real_server)["timings"]
+    total = timings["cache_n"] + timings["prompt_n"]
+    assert re.match(rf"Reading the prompt: \d+ of {total} tokens", page.evaluate("prefill"))
+    reply = chat(page, "Go on.")
+    cached = last_request(real_server)["timings"]["cache_n"]
+    assert cached >= total
+    expect(reply.locator(".prompt")).to_contain_text(f"Cached {cached}")
+
+
+def test_figures_and_charts_move_while_a_reply_runs(page, real_server):
+    def never_end(route):
+        endless = {"ignore_eos": True}
+        route.continue_(post_data=json.dumps(route.request.post_data_json | endless))
+
+    page.route("**/chat/completions", never_end)
+    visit(page, real_server)
+    reply = start_reply(page, REPEAT)
+    expect(reply.locator("[data-figure=acceptance]")).to_contain_text("%")
+    go(page, "Charts")
+    expect(page.get_by_role("img", name="Now:").locator(".column").first).to_be_visible()
+    expect(page.get_by_role("img", name="Speed of")).to_be_visible()
+    stats = real_server.http.get("/v1/stats").json()
+    assert [each["timings"]["predicted_n"] > 0 for each in stats["running"]] == [True]
+    go(page, "Chat")
+    press(page, "Stop")
+    expect(reply.locator(".verdict")).to_be_visible()
 
 
 def test_markup_from_the_model_stays_text(page, real_server):
@@ -74,8 +116,7 @@ def test_markup_from_the_model_stays_text(page, real_server):
 
 
 def test_compare_runs_the_same_request_off_and_on_without_caches(page, real_server):
-    sent = []
-    page.on("request", lambda r: sent.append(r.post_data_json) if "chat/c" in r.url else None)
+    sent = sent_chats(page)
     visit(page, real_server, "compare")
     view = page.locator(".compare")
     view.get_by_label("Prompt").fill(REPEAT)
@@ -102,7 +143,9 @@ def test_settings_that_fail_to_load_leave_the_old_ones_serving(page, real_server
     visit(page, real_server)
     dialog = open_settings(page)
     dialog.get_by_label("Speculative mode").select_option("Custom Draft Model")
-    dialog.get_by_label("Draft model").select_option("hollow.gguf (0 MB)")
+    dialog.get_by_label("Draft model").select_option(
+        str(real_server.home / "models" / "hollow.gguf")
+    )
     expect(dialog).to_contain_text("Its fit is checked when the model loads")
     press(dialog, "Save and reload")
     expect(dialog.get_by_role("alert")).to_contain_text("The old settings go on serving")
@@ -123,7 +166,7 @@ def test_each_mode_is_saved_takes_effect_and_outlasts_a_restart(page, real_serve
 
     def ask(prompt):
         go(page, "Chat")
-        press(page, "New chat")
+        new_chat(page)
         return chat(page, prompt, 12)
 
     visit(page, real_server)
@@ -134,7 +177,7 @@ def test_each_mode_is_saved_takes_effect_and_outlasts_a_restart(page, real_serve
 
     dialog = choose("Custom Draft Model")
     dialog.get_by_label("Draft model").select_option(twin)
-    expect(dialog).to_contain_text("Compatible.")
+    expect(dialog).to_contain_text("shares the model's vocabulary")
     dialog.get_by_text("Advanced").click()
     dialog.get_by_label("Longest draft").fill("3")
     save(dialog)
@@ -143,10 +186,21 @@ def test_each_mode_is_saved_takes_effect_and_outlasts_a_restart(page, real_serve
 
     real_server.stop()
     expect(page.locator("#banner")).to_have_text("The server cannot be reached.")
+    expect(page.locator(".model-bar .light")).to_have_attribute("data-state", "unknown")
+    go(page, "Chat")
+    expect_in_sight(chat(page, "Still there?").get_by_role("alert"))
     real_server.start()
     visit(page, real_server)
     expect(page.locator(".model-bar button")).to_have_text("Custom Draft Model")
-    assert "draft-simple" in sources(ask("Name three colours."))
+    reply = ask("Name three colours.")
+    assert "draft-simple" in sources(reply)
+    ink = "element => getComputedStyle(element).getPropertyValue('--ink')"
+    drafted = reply.locator(".token[data-source=draft-simple]").first
+    expect(drafted).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    assert "#8660e8" in drafted.evaluate(ink)
+    assert reply.locator(".sources [data-source=draft-simple]").evaluate(ink) == drafted.evaluate(
+        ink
+    )
 
     dialog = open_settings(page)
     expect(dialog.get_by_label("Draft model")).to_have_value(twin)

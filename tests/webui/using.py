@@ -4,6 +4,8 @@ import json
 
 from playwright.sync_api import expect
 
+from tests.support.server import wait_until
+
 KEY = "open sesame"
 MARKUP = "<img src=x onerror=alert(1)>"
 THINKING_TEMPLATE = (
@@ -15,11 +17,9 @@ REPEAT = "Repeat this sentence: The quick brown fox jumps over the lazy dog near
 
 
 def visit(page, server, view="chat"):
-    page.goto(f"{server.url}/#{view}")
     if server.api_key:
-        page.get_by_label("Key", exact=True).fill(server.api_key)
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("dialog")).to_have_count(0)
+        page.add_init_script(f"sessionStorage['foredraft.key'] = {json.dumps(server.api_key)}")
+    page.goto(f"{server.url}/#{view}")
     expect(page.get_by_label("Model", exact=True)).to_be_visible()
 
 
@@ -31,19 +31,47 @@ def press(place, name):
     place.get_by_role("button", name=name, exact=True).click()
 
 
-def start_reply(page, text, most_tokens=None):
-    if most_tokens:
+def option(page, label):
+    if not page.locator(".popup[open]").count():
         page.get_by_text("Options", exact=True).click()
-        page.locator(".chat").get_by_label("Max tokens").fill(str(most_tokens))
-    replies = page.locator(".chat .reply")
-    reply = replies.nth(replies.count())
+    return page.locator(".popup").get_by_label(label)
+
+
+def start_reply(page, text, max_tokens=None):
+    if max_tokens:
+        option(page, "Max tokens").fill(str(max_tokens))
     page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return reply
+    with page.expect_request("**/chat/completions"):
+        page.keyboard.press("Enter")
+    replies = page.locator(".chat .reply")
+    return replies.nth(replies.count() - 1)
 
 
-def chat(page, text, most_tokens=None):
-    reply = start_reply(page, text, most_tokens)
+def new_chat(page):
+    press(page, "New chat")
+    expect(page.locator(".welcome")).to_be_visible()
+
+
+def sent_chats(page):
+    """A list that grows by the body of each chat request that the page sends."""
+    sent = []
+    page.on("request", lambda r: sent.append(r.post_data_json) if "/v1/chat/" in r.url else None)
+    return sent
+
+
+def expect_in_sight(locator):
+    """Its first and last lines are on the screen, and nothing lies over them."""
+    expect(locator).to_be_visible()
+    uncovered = """element => {
+        const { left, width, top, bottom } = element.getBoundingClientRect();
+        const shows = (y) => element.contains(document.elementFromPoint(left + width / 2, y));
+        return shows(top + 2) && shows(bottom - 2);
+    }"""
+    wait_until(lambda: locator.evaluate(uncovered), f"{locator} to be in sight")
+
+
+def chat(page, text, max_tokens=None):
+    reply = start_reply(page, text, max_tokens)
     expect(reply).to_have_attribute("aria-busy", "false")
     return reply
 
@@ -69,3 +97,8 @@ def save(dialog):
 
 def saved_recipe(server, name="small"):
     return json.loads((server.home / "recipes" / f"{name}.json").read_text())
+
+
+def wait_for_storage(page):
+    """A read of the browser's database waits for the writes that were begun before it."""
+    page.evaluate('import("/ui/chat/saved.js").then((saved) => saved.listConversations())')

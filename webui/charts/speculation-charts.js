@@ -1,4 +1,4 @@
-// The four charts. Each `draw` takes a model's status and its recent requests, oldest first, and
+// Each `draw` takes a model's status and its requests, oldest first and the running ones last, and
 // gives nothing while there is no data.
 
 import { duration, percent, plural, speed } from "../page/format.js";
@@ -9,7 +9,7 @@ const LEAST_SLOTS = 12;
 const MOST_POSITIONS = 64;
 const asPercent = (share) => `${Number((100 * share).toPrecision(3))}%`;
 
-export const CHARTS = [
+export const SPECULATION_CHARTS = [
   {
     title: "Speed",
     about: "Tokens per second of each recent request.",
@@ -50,8 +50,12 @@ export const CHARTS = [
 function requestColumns({ width, requests }, label, y, partsOf, titleOf) {
   if (!requests.length) return null;
   const slots = Math.max(LEAST_SLOTS, requests.length);
-  const clock = (place) =>
-    new Date(1000 * requests[place - 1].ended_at).toLocaleTimeString([], { timeStyle: "short" });
+  const clock = (place) => {
+    const { ended_at } = requests[place - 1];
+    return ended_at
+      ? new Date(1000 * ended_at).toLocaleTimeString([], { timeStyle: "short" })
+      : "now";
+  };
   const every = Math.ceil(slots / (width / 110));
   const ticks = requests.map((_, index) => index + 1).filter((place) => (place - 1) % every === 0);
   const heights = requests.map((each) => partsOf(each).reduce((sum, [, value]) => sum + value, 0));

@@ -7,6 +7,8 @@ const RULE = /^ {0,3}([-*_])(?: *\1){2,}\s*$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) {1,4}(?=\S)/;
 const TABLE_RULE = /^(?=.*\|)(?=.*-)[ |:-]+$/;
+// A bar that is escaped, or lies in a code span, ends no cell.
+const CELL = /((?:\\.|`[^`]*`|[^|])*)(?:\||$)/g;
 const DEEPEST = 12;
 
 export function parseBlocks(text) {
@@ -99,16 +101,23 @@ function startsTable(lines, index) {
 function table(lines, index) {
   if (!startsTable(lines, index)) return null;
   const end = endOfRun(lines, index + 2, (line) => line.text.includes("|"));
-  const rows = lines.slice(index + 2, end).map(cells);
-  return [{ kind: "table", head: cells(lines[index]), rows }, end];
+  const rows = [lines[index], ...lines.slice(index + 2, end)].map(cells);
+  const columns = rows.reduce((most, row) => Math.max(most, row.length), 0);
+  const [head, ...body] = rows.map((row) =>
+    Array.from({ length: columns }, (_, column) => row[column] ?? { text: "", at: 0 }),
+  );
+  return [{ kind: "table", head, rows: body }, end];
 }
 
 function cells(line) {
-  const row = from(line, indentOf(line));
-  return [...row.text.trimEnd().matchAll(/(?:\\.|[^|])+/g)].map((cell) => ({
-    text: cell[0].trim(),
-    at: row.at + cell.index + indentOf({ text: cell[0] }),
-  }));
+  const row = from(line, /^\s*\|?/.exec(line.text)[0].length);
+  const text = row.text.trimEnd();
+  return [...text.matchAll(CELL)]
+    .filter((cell) => cell.index < text.length)
+    .map((cell) => ({
+      text: cell[1].trim(),
+      at: row.at + cell.index + indentOf({ text: cell[1] }),
+    }));
 }
 
 function paragraph(lines, index) {

@@ -2,16 +2,21 @@
 
 import { html } from "../page/dom.js";
 
+// Marks that touch a word or a bracket on their outer side, or close after a slash, are arithmetic
+// or a glob, as in a**2, (a)*(b) and src/**/x. CommonMark would swallow them.
+const emphasis = (pattern) => new RegExp(String.raw`(?<![\w*)\]])${pattern.source}(?![\w(])`);
+
 const MARKUP = new RegExp(
   [
     /\\(?<escaped>[\\`*_~|[\]#>])/,
     /(?<ticks>`{1,3})(?<code>[^`].*?)\k<ticks>/,
-    /\*\*(?<strong>[^\s*](?:.*?\S)??\*?|\*\S.*?\*)\*\*/,
-    /(?<![\w*])\*(?<em>[^\s*](?:[^*]*?[^\s*])?)\*(?!\w)/,
+    emphasis(/\*\*(?<strong>[^\s*](?:.*?\S)??\*?|\*\S.*?\*)(?<!\/)\*\*/),
+    emphasis(/(?<!\/)\*(?<em>[^\s*](?:[^*]*?[^\s*])?)(?<![/,])\*/),
     // __init__ and snake_case are commoner here than emphasis written with two underscores.
-    /(?<!\w)_(?<em2>[^\s_](?:[^_]*?[^\s_])?)_(?!\w)/,
-    /~~(?<del>\S.*?)~~/,
-    /!?\[(?<label>[^[\]]+)\]\((?<address>https?:\/\/[^\s)]+)\)/,
+    emphasis(/_(?<em2>[^\s_](?:[^_]*?[^\s_])?)_/),
+    emphasis(/~~(?<del>\S.*?)~~/),
+    // Both parts may hold a pair of brackets, as in [a[0]](https://…/Heap_(data_structure)).
+    /!?\[(?<label>(?:[^[\]]|\[[^[\]]*\])+)\]\((?<address>https?:\/\/(?:[^\s()]|\([^\s()]*\))+)\)/,
   ]
     .map((pattern) => pattern.source)
     .join("|"),

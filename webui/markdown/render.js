@@ -1,5 +1,6 @@
 // Draws a growing Markdown text.
 
+import { copyButton } from "../page/clipboard.js";
 import { html } from "../page/dom.js";
 import { parseBlocks } from "./blocks.js";
 import { inline } from "./inline.js";
@@ -29,7 +30,8 @@ function drawBlock(block, write) {
   switch (block.kind) {
     case "code": {
       const lines = joined(({ text, at }) => write(at, at + text.length));
-      return html("pre", { "data-language": block.language || null }, html("code", lines));
+      const copy = copyButton("Copy the code", () => block.lines.map((l) => l.text).join("\n"));
+      return html("pre", { "data-language": block.language || null }, copy, html("code", lines));
     }
     case "heading":
       // The page's own headings take the first two levels.

@@ -1,46 +1,37 @@
 // The drafter's type, the n-gram sizes and the bounds on a draft.
 
-import { field, html, numberInput, numberOf, show } from "../page/dom.js";
+import { field, html, select, show } from "../page/dom.js";
+import { fold, numberFields } from "./fields.js";
 import { MODES, modeOf } from "./modes.js";
+import { LABELS } from "./words.js";
 
-const NUMBERS = {
-  ngram_size_n: ["N-gram lookup length", { min: 1, max: 1024 }],
-  ngram_size_m: ["N-gram continuation", { min: 1, max: 1024 }],
-  ngram_min_hits: ["N-gram hits needed", { min: 1 }],
-  draft_min: ["Shortest draft", { min: 0, max: 1024 }],
-  draft_max: ["Longest draft", { min: 0, max: 1024 }],
-  draft_p_min: ["Minimum confidence", { min: 0, max: 1, step: "any" }],
+const LIMITS = {
+  ngram_size_n: { min: 1, max: 1024 },
+  ngram_size_m: { min: 1, max: 1024 },
+  ngram_min_hits: { min: 1 },
+  draft_min: { min: 0, max: 1024 },
+  draft_max: { min: 0, max: 1024 },
+  draft_p_min: { min: 0, max: 1, step: "any" },
 };
-const SCHEDULES = ["measured", "heuristic", "fixed"];
+const SCHEDULES = { measured: "measured", heuristic: "heuristic", fixed: "fixed" };
 const HINT =
-  "Only the measured schedule holds back draft tokens that would not pay. The n-gram sizes are for " +
-  "the ngram types: suffix, which auto uses, finds matches of any length.";
+  "Only the measured schedule holds back draft tokens that would not pay. The n-gram sizes are " +
+  "for the ngram types: suffix, which auto uses, finds matches of any length.";
 
-export function advancedFields(config) {
+export function advancedFields(recipe) {
+  const config = recipe.speculative_config;
   const type = html("select");
-  const schedule = html(
-    "select",
-    SCHEDULES.map((name) => html("option", name)),
+  const schedule = select(SCHEDULES, config.schedule);
+  const numbers = numberFields(recipe, "speculative_config", LIMITS);
+  const overridden = Object.keys(config.drafters).join(", ");
+  const element = fold(
+    "Advanced",
+    html("div.columns", field(LABELS.spec_type, type), field(LABELS.schedule, schedule)),
+    html("div.columns.narrow", numbers.fields),
+    html("small", HINT),
+    overridden !== "" &&
+      html("small", `The recipe's own bounds for ${overridden} come before these.`),
   );
-  schedule.value = config.schedule;
-  const inputs = Object.entries(NUMBERS).map(([key, [, limits]]) => [
-    key,
-    numberInput({ ...limits, value: config[key], placeholder: "Default" }),
-  ]);
-  const element = html(
-    "details.advanced",
-    html("summary", "Advanced"),
-    html(
-      "div.stack",
-      html("div.columns", field("Type", type), field("Schedule", schedule)),
-      html(
-        "div.columns.narrow",
-        inputs.map(([key, input]) => field(NUMBERS[key][0], input)),
-      ),
-      html("small", HINT),
-    ),
-  );
-  element.addEventListener("invalid", () => (element.open = true), true);
 
   /** A recipe's list of types is offered as one choice, so that it survives a save. */
   function setMode(mode) {
@@ -48,13 +39,14 @@ export function advancedFields(config) {
     const values = [...own, ...MODES[mode].types].map((each) => JSON.stringify(each));
     const option = (value) => html("option", { value }, [JSON.parse(value)].flat().join(" + "));
     show(type, [...new Set(values)].map(option));
-    element.hidden = mode === "off";
+    // A bad value in a field that is only hidden would block the form without a word.
+    element.hidden = element.lastChild.disabled = mode === "off";
   }
 
-  function values() {
-    const numbers = Object.fromEntries(inputs.map(([key, input]) => [key, numberOf(input)]));
-    return { spec_type: JSON.parse(type.value), schedule: schedule.value, ...numbers };
+  function changes() {
+    const scheduled = schedule.value !== config.schedule && { schedule: schedule.value };
+    return { spec_type: JSON.parse(type.value), ...scheduled, ...numbers.changes() };
   }
 
-  return { element, setMode, values };
+  return { element, setMode, changes };
 }

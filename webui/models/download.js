@@ -4,10 +4,11 @@ import { button, html, notice, show } from "../page/dom.js";
 import { bytes } from "../page/format.js";
 import { ApiError, stream, wasAborted } from "../server/api.js";
 import { refresh } from "../server/state.js";
+import { inFormWords } from "./words.js";
 
 const STAGES = { download: "Downloading", convert: "Converting", quantize: "Quantizing" };
 
-/** Draws in `place`, and resolves to whether the files are now whole. */
+/** Draws in `place`, and resolves to the closing event if the files are now whole. */
 export async function download(place, body, control = new AbortController()) {
   const bar = html("progress", { max: 100, "aria-label": "Download" });
   const text = html("span.muted", "Looking for the files…");
@@ -20,19 +21,19 @@ export async function download(place, body, control = new AbortController()) {
     ),
   );
   try {
-    let whole = false;
+    let last = null;
     for await (const progress of stream("pull", body, control.signal)) {
-      whole = !progress.stage;
+      last = progress;
       bar.value = progress.percent;
-      if (!whole) text.textContent = describe(progress);
+      if (progress.stage) text.textContent = describe(progress);
     }
-    if (!whole) throw new ApiError("The download was cut off.");
+    if (!last || last.stage) throw new ApiError("The download was cut off.");
     await refresh({ recipes: true });
     show(place);
-    return true;
+    return last;
   } catch (error) {
-    show(place, !wasAborted(error) && notice("bad", error.message));
-    return false;
+    show(place, !wasAborted(error) && notice("bad", inFormWords(error.message)));
+    return null;
   }
 }
 

@@ -2,8 +2,9 @@
 
 import { button, field, html, notice, show } from "../page/dom.js";
 import { bytes } from "../page/format.js";
-import { get, post } from "../server/api.js";
+import { listCheckpoints, post } from "../server/api.js";
 import { download } from "./download.js";
+import { inFormWords } from "./words.js";
 
 const BY_NAME = "";
 const TYPING_MS = 500;
@@ -50,10 +51,10 @@ export class DraftPicker {
       return false;
     }
     say(notice("plain", "Checking the vocabularies…"));
-    const { verdict, message } = await post("checkpoints/check_draft", {
+    const { verdict, message, warning } = await post("checkpoints/check_draft", {
       model_name: this.#model,
       draft_model: draft,
-    }).catch((error) => ({ verdict: "incompatible", message: error.message }));
+    }).catch((error) => ({ verdict: "incompatible", message: inFormWords(error.message) }));
     if (verdict === "not_downloaded") {
       say(
         notice(
@@ -64,7 +65,9 @@ export class DraftPicker {
       );
       return false;
     }
-    say(notice(TONES[verdict], verdict === "compatible" && html("b", "Compatible. "), message));
+    const fits =
+      verdict === "compatible" && html("b", warning ? "Too large to help. " : "Compatible. ");
+    say(notice(warning ? "warn" : TONES[verdict], fits, message, warning && ` ${warning}`));
     return verdict !== "incompatible" && draft === this.value;
   }
 
@@ -82,7 +85,8 @@ export class DraftPicker {
   }
 
   async #listFiles(attached) {
-    const { data } = await get("checkpoints");
+    const canDraft = ({ kind }) => kind === "model" || kind === "head";
+    const data = (await listCheckpoints()).filter(canDraft);
     const option = ({ checkpoint, file, size }) =>
       html("option", { value: checkpoint, title: checkpoint }, `${file} (${bytes(size)})`);
     data.sort((a, b) => a.size - b.size);

@@ -3,10 +3,13 @@
 import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { bytes, count, plural } from "../page/format.js";
 import { post } from "../server/api.js";
-import { chooseModel, recipeOf, refresh, statusOf } from "../server/state.js";
+import { chooseModel, recipeOf, refresh, stateOf, statusOf } from "../server/state.js";
 import { download } from "./download.js";
 import { MODES, modeOf } from "./modes.js";
+import { placementFigure } from "./placement.js";
+import { askToRemove } from "./removal.js";
 import { openSettings } from "./settings-dialog.js";
+import { inFormWords } from "./words.js";
 
 const ORIGINS = {
   bundled: "Bundled",
@@ -14,6 +17,7 @@ const ORIGINS = {
   folder: "From a folder",
   argument: "From a file",
 };
+const TASKS = { embed: "Embeddings", rerank: "Reranking" };
 
 /** Its buttons last as long as the card, so that polling never takes the focus from them. */
 export class ModelCard {
@@ -23,13 +27,15 @@ export class ModelCard {
   #work = html("div");
   #main = button("", () => this.#act());
   #chat = button("Chat", () => this.#openChat());
+  #remove = button("Remove", () => this.#askToRemove());
   #action = null;
   #pending = null;
 
   constructor(name) {
     this.#name = name;
     const settings = button("Settings", () => openSettings(name));
-    const head = html("header", this.#title, html("div.actions", this.#chat, settings, this.#main));
+    const actions = html("div.actions", this.#chat, settings, this.#remove, this.#main);
+    const head = html("header", this.#title, actions);
     this.element = html(
       "article.card.model",
       { "aria-label": name },
@@ -54,15 +60,22 @@ export class ModelCard {
     showChanged(this.#main, this.#action, () => this.#action);
     this.#main.ariaDisabled = String(this.#pending !== null);
     this.#main.classList.toggle("primary", this.#action === "Load");
-    this.#chat.hidden = state !== "ready";
-    const shown = state === "unloaded" ? (recipe.downloaded ? "on disk" : "not downloaded") : state;
+    // No download brings back a file of the user's own.
+    this.#main.hidden = atRest && !recipe.downloaded && recipe.missing.length > 0;
+    this.#chat.hidden = state !== "ready" || recipe.recipe_options.task !== "generate";
+    this.#remove.hidden = recipe.origin === "bundled" && !recipe.downloaded;
+    const shown = stateOf(this.#name) === "unloaded" ? presenceOf(recipe) : stateOf(this.#name);
     const config = speculative_config ?? recipe.speculative_config;
     showChanged(this.#title, [recipe, shown, config], () => title(recipe, shown, config));
     showChanged(this.#details, [recipe, info, reason, restarts], () => [
       info && facts(info),
-      reason && notice(state === "loading" ? "plain" : "bad", reason),
+      info?.placement && placementFigure(info.placement, { withNotes: false }),
+      reason && notice(state === "loading" ? "plain" : "bad", inFormWords(reason)),
+      recipe.missing.map((path) => notice("bad", `${path} is gone.`)),
       restarts > 0 && notice("warn", `It has been restarted ${plural(restarts, "time")}.`),
-      [...(info?.degraded ?? []), ...recipe.warnings].map((sentence) => notice("warn", sentence)),
+      [...(info?.degraded ?? []), ...recipe.warnings].map((sentence) =>
+        notice("warn", inFormWords(sentence)),
+      ),
     ]);
   }
 
@@ -81,10 +94,15 @@ export class ModelCard {
       await refresh({ recipes: true });
       // A failed load is already told as the model's state.
       if (statusOf(this.#name)?.reason !== error.message)
-        show(this.#work, notice("bad", error.message));
+        show(this.#work, notice("bad", inFormWords(error.message)));
     }
     this.#pending = null;
     this.update();
+  }
+
+  async #askToRemove() {
+    show(this.#work);
+    await askToRemove(this.#name).catch((error) => show(this.#work, notice("bad", error.message)));
   }
 
   #openChat() {
@@ -93,9 +111,15 @@ export class ModelCard {
   }
 }
 
+function presenceOf({ downloaded, missing }) {
+  if (downloaded) return "on disk";
+  return missing.length ? "file missing" : "not downloaded";
+}
+
 function title(recipe, state, config) {
   const tags = [
-    MODES[modeOf(config)].label,
+    TASKS[recipe.recipe_options.task] ?? MODES[modeOf(config)].label,
+    recipe.reads_images && "Reads images",
     ORIGINS[recipe.origin],
     recipe.size && bytes(1e9 * recipe.size),
     ...recipe.labels,
@@ -121,6 +145,7 @@ function facts(info) {
     Threads: count(info.threads),
     Context: plural(info.context_size, "token"),
     "Requests at once": count(info.parallel),
+    ...(info.tool_format && { "Tool calls": info.tool_format }),
   };
   const row = ([name, value]) => html("div", html("dt", name), html("dd", value));
   return html("dl.facts", Object.entries(rows).map(row));

@@ -27,18 +27,14 @@ export function modeOf({ spec_type, draft_model }) {
   return draft_model && runsDraft ? "draft" : "auto";
 }
 
-/** The merge patch that takes `config` to the form's values. What did not change is left out. */
-export function changesFor(config, mode, values) {
-  const wanted = mode === "off" ? { spec_type: "none" } : { ...values };
-  if (mode === "auto") {
-    // With a draft still attached, these types would go on running it.
-    const attached = modeOf({ ...wanted, draft_model: config.draft_model }) === "draft";
-    wanted.draft_model = attached ? null : config.draft_model;
-  }
-  const differs = ([key, value]) => JSON.stringify(value) !== JSON.stringify(config[key]);
+/** The merge patch that takes `config` to the mode, with the Advanced fields' `changes`. */
+export function changesFor(config, mode, changes, draft) {
   // The type is always written, or a label such as "mtp" would choose it.
-  return {
-    ...Object.fromEntries(Object.entries(wanted).filter(differs)),
-    spec_type: wanted.spec_type,
-  };
+  if (mode === "off") return { spec_type: "none" };
+  if (mode === "draft") {
+    return draft === config.draft_model ? changes : { ...changes, draft_model: draft };
+  }
+  // With a draft still attached, these types would go on running it.
+  const attached = modeOf({ ...changes, draft_model: config.draft_model }) === "draft";
+  return attached ? { ...changes, draft_model: null } : changes;
 }

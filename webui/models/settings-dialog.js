@@ -1,66 +1,135 @@
-// A model's speculation settings.
+// A model's settings: speculation, sampling, and where it goes in memory.
 
-import { button, field, html, notice, openDialog, show } from "../page/dom.js";
+import { button, field, html, notice, openDialog, select, show } from "../page/dom.js";
 import { get, post } from "../server/api.js";
 import { recipeOf, refresh, statusOf } from "../server/state.js";
 import { advancedFields } from "./advanced-fields.js";
 import { DraftPicker } from "./draft-picker.js";
+import { samplingFields } from "./fields.js";
+import { memoryFields } from "./memory-fields.js";
 import { MODES, changesFor, modeOf } from "./modes.js";
+import { inFormWords } from "./words.js";
 
-export async function openSettings(name) {
+const SAVED_TO = {
+  bundled: "Saving makes your own copy of this recipe.",
+  folder: "Saving makes your own copy of this recipe.",
+  argument: "Saving keeps the change for the next start with the same command.",
+};
+const NOT_TRIED = "The model is not downloaded, so these settings cannot be tried yet.";
+// The rest of speculative_config, like all of sampling, applies to a loaded model as it is.
+const FIXED_AT_LOAD = ["spec_type", "draft_model"];
+
+/** `key` names a field to start at. */
+export async function openSettings(name, key) {
   // The file may have been edited since the last listing.
   const recipe = await get(`recipes/${encodeURIComponent(name)}`).catch(() => recipeOf(name));
-  if (!document.querySelector("dialog[open]")) new SettingsDialog(recipe);
+  if (recipe && !document.querySelector("dialog[open]")) new SettingsDialog(recipe, key);
 }
 
 class SettingsDialog {
-  #name;
-  #config;
-  #mode = html(
-    "select",
-    Object.entries(MODES).map(([value, { label }]) => html("option", { value }, label)),
-  );
+  #recipe;
+  #mode;
   #about = html("span");
   #draftPlace = html("div");
   #draft = null;
   #advanced;
+  #sampling;
+  #memory;
   #outcome = html("div", { role: "status" });
+  #submitButton = html("button.primary");
   #saving = false;
+  #form;
   #dialog;
 
-  constructor({ model_name, speculative_config, origin }) {
-    this.#name = model_name;
-    this.#config = speculative_config;
-    this.#advanced = advancedFields(speculative_config);
-    this.#mode.value = modeOf(speculative_config);
+  constructor(recipe, key) {
+    this.#recipe = recipe;
+    const labels = Object.entries(MODES).map(([value, { label }]) => [value, label]);
+    this.#mode = select(Object.fromEntries(labels), modeOf(recipe.speculative_config));
     this.#mode.addEventListener("change", () => this.#showMode());
-    const form = html(
+    this.#advanced = advancedFields(recipe);
+    this.#sampling = samplingFields(recipe);
+    this.#memory = memoryFields(recipe, () => (this.#isComplete() ? this.#request() : null));
+    const generates = recipe.recipe_options.task === "generate";
+    this.#form = html(
       "form.stack",
-      { onsubmit: (event) => this.#submit(event) },
-      field("Speculative mode", this.#mode, this.#about),
-      this.#draftPlace,
-      this.#advanced.element,
-      origin !== "user" && html("small", "Saving makes your own copy of this recipe."),
-      this.#outcome,
+      {
+        novalidate: true,
+        onsubmit: (event) => this.#submit(event),
+        onchange: () => this.#changed(),
+      },
+      generates && [
+        field("Speculative mode", this.#mode, this.#about),
+        this.#draftPlace,
+        this.#advanced.element,
+        this.#sampling.element,
+      ],
+      this.#memory.element,
+      recipe.origin in SAVED_TO && html("small", SAVED_TO[recipe.origin]),
+      !recipe.downloaded && html("small", NOT_TRIED),
       html(
-        "div.actions",
-        button("Close", () => this.#dialog.close()),
-        html("button.primary", this.#loaded ? "Save and reload" : "Save"),
+        "div.stack.closing",
+        this.#outcome,
+        html(
+          "div.actions",
+          button("Close", () => this.#dialog.close()),
+          this.#submitButton,
+        ),
       ),
     );
+    this.#form.addEventListener("input", () => this.#changed());
+    this.#memory.element.open = Boolean(key) || !generates;
     this.#showMode();
-    this.#dialog = openDialog(`Settings of ${model_name}`, form);
-    this.#dialog.addEventListener("close", () => this.#draft?.close());
+    this.#changed();
+    this.#dialog = openDialog(`Settings of ${recipe.model_name}`, this.#form);
+    this.#form.elements[key]?.focus();
+    this.#dialog.addEventListener("close", () => {
+      this.#draft?.close();
+      this.#memory.close();
+    });
   }
 
   get #loaded() {
-    return statusOf(this.#name)?.state === "ready";
+    return statusOf(this.#recipe.model_name)?.state === "ready";
+  }
+
+  #request() {
+    const { model_name, speculative_config: config } = this.#recipe;
+    const changes = this.#advanced.changes();
+    const sections = {
+      speculative_config: changesFor(config, this.#mode.value, changes, this.#draft?.value),
+      sampling: this.#sampling.changes(),
+      recipe_options: this.#memory.changes(),
+    };
+    const changed = Object.entries(sections).filter(([, keys]) => Object.keys(keys).length);
+    return { model_name, ...Object.fromEntries(changed) };
+  }
+
+  #isComplete() {
+    return (
+      this.#form.matches(":valid") && (this.#mode.value !== "draft" || this.#draft.value !== "")
+    );
+  }
+
+  #needsLoad() {
+    const { speculative_config = {}, recipe_options } = this.#request();
+    const saved = this.#recipe.speculative_config;
+    const matters = ([key, value]) =>
+      FIXED_AT_LOAD.includes(key) && JSON.stringify(value) !== JSON.stringify(saved[key]);
+    return Boolean(recipe_options) || Object.entries(speculative_config).some(matters);
+  }
+
+  #changed() {
+    const label = this.#loaded && this.#needsLoad() ? "Save and reload" : "Save";
+    // Leaving a field for the button is a change too, and a new text node would lose the click.
+    if (this.#submitButton.textContent !== label) this.#submitButton.textContent = label;
+    this.#memory.planSoon();
   }
 
   #showMode() {
     const mode = this.#mode.value;
     if (mode === "draft" && !this.#draft) {
-      this.#draft = new DraftPicker(this.#name, this.#config.draft_model);
+      const { model_name, speculative_config } = this.#recipe;
+      this.#draft = new DraftPicker(model_name, speculative_config.draft_model);
       show(this.#draftPlace, this.#draft.element);
     }
     this.#draftPlace.hidden = mode !== "draft";
@@ -77,9 +146,9 @@ class SettingsDialog {
       await this.#save();
     } catch (error) {
       await refresh();
-      const kept = this.#loaded ? " The old settings go on serving." : "";
-      show(this.#outcome, notice("bad", html("b", `Nothing was saved.${kept} `), error.message));
-      // Closed during a long reload, it is the only place that tells of the failure.
+      const name = JSON.stringify(this.#recipe.model_name);
+      this.#refuse(inFormWords(error.message.replace(`${name}: `, "")));
+      // Closed during a long load, it is the only place that tells of the failure.
       if (!this.#dialog.open) {
         document.body.append(this.#dialog);
         this.#dialog.showModal();
@@ -89,17 +158,25 @@ class SettingsDialog {
     }
   }
 
+  #refuse(reason) {
+    const kept = this.#loaded ? " The old settings go on serving." : "";
+    show(this.#outcome, notice("bad", html("b", `Nothing was saved.${kept} `), reason));
+  }
+
   async #save() {
-    const mode = this.#mode.value;
-    const values = { ...this.#advanced.values(), draft_model: this.#draft?.value };
-    const isNewDraft = mode === "draft" && values.draft_model !== this.#config.draft_model;
-    if (isNewDraft && !(await this.#draft.check())) {
-      show(this.#outcome, notice("bad", "Nothing was saved: the draft must pass its check first."));
-      return;
+    if (!this.#form.checkValidity()) {
+      const input = this.#form.querySelector("input:invalid");
+      input.focus();
+      return this.#refuse(`“${input.labels[0].textContent}”: ${input.validationMessage}`);
     }
-    show(this.#outcome, notice("plain", this.#loaded ? "Reloading the model…" : "Saving…"));
-    const speculative_config = changesFor(this.#config, mode, values);
-    await post("recipes", { model_name: this.#name, speculative_config });
+    const isNewDraft = this.#request().speculative_config?.draft_model !== undefined;
+    if (this.#mode.value === "draft" && isNewDraft && !(await this.#draft.check())) {
+      return this.#refuse("The draft model must pass its check first.");
+    }
+    const load = this.#loaded ? "Reloading the model…" : "Trying whether the model loads…";
+    const isLong = this.#needsLoad() && this.#recipe.downloaded;
+    show(this.#outcome, notice("plain", isLong ? load : "Saving…"));
+    await post("recipes", this.#request());
     await refresh({ recipes: true });
     this.#dialog.close();
   }

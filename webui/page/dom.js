@@ -77,10 +77,16 @@ export function notice(tone, ...children) {
   return html("p.notice", { "data-tone": tone, role: tone === "bad" && "alert" }, children);
 }
 
-export function iconButton(label, path, onclick) {
+export function select(choices, value) {
+  const option = ([key, label]) => html("option", { value: key, selected: key === value }, label);
+  return html("select", Object.entries(choices).map(option));
+}
+
+export function iconButton(label, path, onclick, attributes = {}) {
   const picture = svg("svg", { viewBox: "0 0 24 24", "aria-hidden": "true" });
   picture.append(svg("path", { d: path }));
-  return button(picture, onclick, { class: "icon", "aria-label": label, title: label });
+  const names = { "aria-label": label, title: label };
+  return button(picture, onclick, { class: "icon", ...names, ...attributes });
 }
 
 export function openDialog(title, content) {

@@ -10,9 +10,11 @@ export const percent = known((share) => {
   return `${(100 * share).toFixed(digits)}%`;
 });
 export const duration = known((ms) => {
+  if (ms >= 120_000) return `${(ms / 60_000).toFixed(0)} min`;
   return ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`;
 });
 export const bytes = known((size) => {
+  if (size < 1e6) return `${Math.ceil(size / 1e3)} kB`;
   return size < 1e9 ? `${(size / 1e6).toFixed(0)} MB` : `${(size / 1e9).toFixed(1)} GB`;
 });
 

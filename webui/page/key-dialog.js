@@ -1,8 +1,9 @@
 // Asks for the API key when the server wants one.
 
+import { get } from "../server/api.js";
 import { onChange, refresh, state } from "../server/state.js";
 import { button, field, html, iconButton, notice, openDialog, show } from "./dom.js";
-import { remember } from "./storage.js";
+import { isLasting, remember } from "./storage.js";
 
 const KEY = "M11.5 12.5a4.5 4.5 0 1 1-6.4 6.4 4.5 4.5 0 0 1 6.4-6.4zm0 0L20 4m-3.5 3.5 3 3";
 
@@ -19,17 +20,24 @@ export function mountKeyButton(place) {
 
 function askForKey() {
   const key = html("input", { type: "password", autocomplete: "off", autofocus: true });
-  const lasting = html("input", { type: "checkbox" });
+  const lasting = html("input", { type: "checkbox", checked: isLasting("key") });
   const outcome = html("div");
 
   async function submit(event) {
     event.preventDefault();
-    remember("key", key.value.trim(), { lasting: lasting.checked });
+    const typed = key.value.trim();
+    try {
+      // The key that is remembered stays until a new one has been accepted.
+      if (typed) await get("stats?recent=0", { key: typed });
+    } catch (error) {
+      const refused = error.status === 401 && "The server does not accept this key.";
+      show(outcome, notice("bad", refused || error.message));
+      return key.select();
+    }
+    if (!dialog.open) return;
+    remember("key", typed, { lasting: lasting.checked });
     await refresh({ recipes: true });
-    if (!state.locked || !key.value) return dialog.close();
-    remember("key", "");
-    show(outcome, notice("bad", "The server does not accept this key."));
-    key.select();
+    dialog.close();
   }
 
   const form = html(

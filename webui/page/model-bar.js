@@ -2,14 +2,23 @@
 
 import { MODES, modeOf } from "../models/modes.js";
 import { openSettings } from "../models/settings-dialog.js";
-import { chooseModel, onChange, recipeOf, state, statusOf, usableModels } from "../server/state.js";
+import { inFormWords } from "../models/words.js";
+import {
+  chooseModel,
+  onChange,
+  recipeOf,
+  state,
+  stateOf,
+  statusOf,
+  usableModels,
+} from "../server/state.js";
 import { button, html, notice, showChanged } from "./dom.js";
 
 export function mountModelBar(place) {
   const light = html("span.light", { role: "img" });
   const picker = html("select", { "aria-label": "Model" });
   picker.addEventListener("change", () => chooseModel(picker.value));
-  const mode = button("", () => openSettings(state.model), { title: "Speculation settings" });
+  const mode = button("", () => openSettings(state.model), { title: "Settings of this model" });
   mode.classList.add("mode");
 
   onChange(() => {
@@ -17,7 +26,7 @@ export function mountModelBar(place) {
     showChanged(picker, names, () => names.map((name) => html("option", { value: name }, name)));
     if (picker.value !== state.model) picker.value = state.model;
     const status = statusOf(state.model);
-    light.dataset.state = light.title = light.ariaLabel = status?.state ?? "unloaded";
+    light.dataset.state = light.title = light.ariaLabel = stateOf(state.model);
     const config = status?.speculative_config ?? recipeOf(state.model)?.speculative_config;
     showChanged(mode, config ?? null, () => config && MODES[modeOf(config)].label);
     mode.hidden = !config;
@@ -38,6 +47,8 @@ function trouble() {
   if (state.problem) return [state.problem];
   if (state.stats?.phase === "starting") return ["The server is fetching and loading its models."];
   if (state.stats?.phase === "draining") return ["The server is shutting down."];
+  if (state.stats && !state.model) return ["No chat model is on disk. Get one under Models."];
   const status = statusOf(state.model);
-  return status?.reason ? [`${status.model_name} (${status.state}): ${status.reason}`] : [];
+  if (!status?.reason) return [];
+  return [`${status.model_name} (${status.state}): ${inFormWords(status.reason)}`];
 }

@@ -21,3 +21,24 @@ export function remember(name, value, { lasting = true } = {}) {
     // The copy in memory serves.
   }
 }
+
+export function isLasting(name) {
+  try {
+    return localStorage.getItem(`foredraft.${name}`) !== null;
+  } catch {
+    return false;
+  }
+}
+
+/** Makes a field's value outlast a reload. */
+export function remembered(name, input) {
+  input.value = recall(name) ?? input.value;
+  input.addEventListener("input", () => remember(name, input.value));
+  return input;
+}
+
+/** Sets a field as if it had been typed in, so that its listeners hear of it. */
+export function enter(input, value) {
+  input.value = value;
+  input.dispatchEvent(new Event("input", { bubbles: true }));
+}

@@ -1,7 +1,7 @@
 // What speculation gained and what it cost, in figures and in a sentence.
 
 import { html, notice } from "../page/dom.js";
-import { duration, percent, speed, times } from "../page/format.js";
+import { count, duration, percent, plural, speed, times } from "../page/format.js";
 
 export const PHASES = { draft: "Drafting", verify: "Rejected tokens", rollback: "Rollback" };
 
@@ -9,7 +9,7 @@ export const PHASES = { draft: "Drafting", verify: "Rejected tokens", rollback: 
 const LOSING = 0.97;
 const PAYING = 1.05;
 
-/** `speculation` is absent while a reply is still coming. */
+/** `speculation` is absent until the server has reported on the reply. */
 export function tiles(tokensPerSecond, speculation) {
   const tile = (name, label, value, meaning) =>
     html("div", { title: meaning }, html("dt", label), html("dd", { "data-figure": name }, value));
@@ -57,6 +57,33 @@ export function verdict(
     `Speculation is not paying: this took about ${percent(1 / speedup - 1)} longer than plain `,
     `decoding would have. ${cause} If that is usual for your work, choose another mode.`,
   );
+}
+
+export function promptFigure({ cache_n, prompt_n, prompt_ms }) {
+  const total = cache_n + prompt_n;
+  if (!total) return null;
+  return html(
+    "figure.time.prompt",
+    meter(`Prompt of ${plural(total, "token")}`, duration(prompt_ms), [
+      ["cached", cache_n / total],
+      ["plain", prompt_n / total],
+    ]),
+    legend([
+      ["cached", `Cached ${count(cache_n)}`],
+      ["plain", `Computed ${count(prompt_n)}`],
+    ]),
+  );
+}
+
+export function prefillFigure({ total, cache, processed, time_ms }) {
+  const left = processed > cache && ((total - processed) * time_ms) / (processed - cache);
+  const said = [
+    `Reading the prompt: ${count(processed)} of ${plural(total, "token")}`,
+    cache > 0 && `${count(cache)} cached`,
+    left > 1000 && `about ${duration(left)} left`,
+  ];
+  const bar = html("progress", { max: total, value: processed, "aria-label": "Prefill" });
+  return html("div.prefill.muted", said.filter(Boolean).join(", "), bar);
 }
 
 /** The share of decode time that each phase of the overhead took. */

@@ -5,6 +5,7 @@ import { ApiError, stream, wasAborted } from "../server/api.js";
 export const MODEL = "model";
 
 export class Reply {
+  id = null;
   content = "";
   reasoning = "";
   // As generated, with the reasoning's tags and the whitespace that the server trims.
@@ -14,17 +15,33 @@ export class Reply {
   runs = [];
   // For each pass through the model, the runs that it yielded.
   passes = [];
+  // While the prompt is read: { total, cache, processed, time_ms }.
+  progress = null;
   finish = null;
   figures = null;
   error = null;
+  errorCode = null;
+  speculating = true;
+  // Tokens per second, as the browser timed them.
+  pace = null;
   ended = false;
   #firstAt = 0;
-  #latestAt = 0;
+
+  /** From a stored copy. One that was stored while it still ran was cut off by leaving the page. */
+  static revive(stored) {
+    const reply = Object.assign(new Reply(), stored);
+    if (!reply.ended) Object.assign(reply, { ended: true, finish: reply.finish ?? "left" });
+    return reply;
+  }
+
+  get answered() {
+    return Boolean(this.content || this.reasoning);
+  }
 
   /** Never throws: a failure is kept in `error`, beside the text that had come. */
   async receive(request, signal, onChunk) {
     try {
-      const body = { ...request, token_sources: true };
+      const body = { ...request, token_sources: true, return_progress: true };
       for await (const chunk of stream("chat/completions", body, signal)) {
         this.#add(chunk);
         onChunk();
@@ -32,20 +49,20 @@ export class Reply {
       if (!this.finish) throw new ApiError("The reply was cut off.");
     } catch (error) {
       if (wasAborted(error)) this.finish = "stopped";
-      else this.error = error.message;
+      else [this.error, this.errorCode] = [error.message, error.code];
     }
     this.ended = true;
   }
 
-  /** Timed by the browser, until the server's own figure arrives. */
   get tokensPerSecond() {
-    if (this.figures) return this.figures.timings.predicted_per_second || null;
-    const seconds = (this.#latestAt - this.#firstAt) / 1000;
-    return seconds > 0.2 ? (this.tokenIds.length - 1) / seconds : null;
+    return this.figures ? this.figures.timings.predicted_per_second || null : this.pace;
   }
 
-  #add({ choices: [choice], timings, speculation }) {
-    if (timings) this.figures = { timings, speculation };
+  #add({ id, choices: [choice], timings, speculation, prompt_progress }) {
+    this.id = id;
+    this.progress = prompt_progress ?? this.progress;
+    if (timings && speculation) this.figures = { timings, speculation };
+    if (!choice) return;
     this.content += choice.delta.content ?? "";
     this.reasoning += choice.delta.reasoning_content ?? "";
     this.finish ??= choice.finish_reason;
@@ -53,8 +70,9 @@ export class Reply {
   }
 
   #addToken({ id, text, source }) {
-    this.#latestAt = performance.now();
-    this.#firstAt ||= this.#latestAt;
+    this.#firstAt ||= performance.now();
+    const seconds = (performance.now() - this.#firstAt) / 1000;
+    if (seconds > 0.2) this.pace = this.tokenIds.length / seconds;
     let run = this.runs.at(-1);
     // A pass yields the draft tokens that it accepted, and then one token of the model's own.
     if (!run || run.source === MODEL) this.passes.push([]);

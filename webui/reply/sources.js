@@ -12,8 +12,9 @@ const MEANINGS = new Map([
 ]);
 
 function meaningOf(source) {
-  const kind = source.startsWith("ngram") ? "an n-gram lookup" : "a trained head";
-  return MEANINGS.get(source) ?? `drafted by ${kind}`;
+  if (MEANINGS.has(source)) return MEANINGS.get(source);
+  if (source.startsWith("ngram")) return "drafted by an n-gram lookup";
+  return source.startsWith("draft-") ? "drafted by a trained head" : "drafted";
 }
 
 export function describePass(runs) {

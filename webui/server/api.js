@@ -2,19 +2,34 @@
 
 import { recall } from "../page/storage.js";
 
+// A server that takes longer over a look-up counts as hung.
+const PATIENCE_MS = 5000;
+const DISK_PATIENCE_MS = 60_000;
+
 export class ApiError extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = null) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
-export async function get(route) {
-  return (await send(route, {})).json();
+export async function get(route, { key, patience = PATIENCE_MS } = {}) {
+  const response = await send(route, { signal: AbortSignal.timeout(patience) }, key);
+  return reach(response.json());
 }
 
-export async function post(route, body) {
-  return (await send(route, { method: "POST", body: JSON.stringify(body) })).json();
+export function listRecipes() {
+  return get("recipes", { patience: DISK_PATIENCE_MS });
+}
+
+export async function listCheckpoints() {
+  return (await get("checkpoints", { patience: DISK_PATIENCE_MS })).data;
+}
+
+export async function post(route, body, signal) {
+  const response = await send(route, { method: "POST", body: JSON.stringify(body), signal });
+  return reach(response.json());
 }
 
 /** Yields the data of each server-sent event. An error event is thrown. */
@@ -30,7 +45,7 @@ export async function* stream(route, body, signal) {
     for (const line of lines) {
       if (!line.startsWith("data: ") || line === "data: [DONE]") continue;
       const data = JSON.parse(line.slice("data: ".length));
-      if (data.error) throw new ApiError(data.error.message ?? data.error);
+      if (data.error) throw new ApiError(data.error.message ?? data.error, 0, data.error.code);
       yield data;
     }
   }
@@ -40,9 +55,8 @@ export function wasAborted(error) {
   return error.name === "AbortError";
 }
 
-async function send(route, request) {
+async function send(route, request, key = recall("key")) {
   const headers = { "Content-Type": "application/json" };
-  const key = recall("key");
   // A header holds bytes, and the server compares the key's UTF-8.
   if (key)
     headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
@@ -50,13 +64,15 @@ async function send(route, request) {
   if (response.ok) return response;
   const fault = await response.json().catch(() => null);
   const message = fault?.error?.message ?? `The server answered ${response.status}.`;
-  throw new ApiError(message, response.status);
+  throw new ApiError(message, response.status, fault?.error?.code);
 }
 
 async function reach(promise) {
   try {
     return await promise;
   } catch (error) {
-    throw wasAborted(error) ? error : new ApiError("The server cannot be reached.");
+    if (wasAborted(error)) throw error;
+    const hung = error.name === "TimeoutError";
+    throw new ApiError(hung ? "The server does not answer." : "The server cannot be reached.");
   }
 }

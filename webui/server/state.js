@@ -1,7 +1,7 @@
 // What the page knows about the server, kept fresh by polling.
 
 import { recall, remember } from "../page/storage.js";
-import { get } from "./api.js";
+import { get, listRecipes } from "./api.js";
 
 const POLL_MS = 1000;
 // Listing the recipes reads the disk.
@@ -29,13 +29,24 @@ export function statusOf(name) {
   return state.stats?.models.find((each) => each.model_name === name);
 }
 
+/** What was last heard says nothing about a server that has since gone quiet. */
+export function stateOf(name) {
+  return state.problem ? "unknown" : (statusOf(name)?.state ?? "unloaded");
+}
+
+/** The server's figures of a request, by the id of its reply, while it runs or once it has ended. */
+export function requestOf(replyId, list) {
+  return state.stats?.[list].find((each) => replyId?.endsWith(each.id));
+}
+
 export function recipeOf(name) {
   return state.recipes.find((each) => each.model_name === name);
 }
 
 export function usableModels() {
   const usable = (each) => each.downloaded || statusOf(each.model_name)?.state === "ready";
-  return state.recipes.filter(usable).map((each) => each.model_name);
+  const chats = (each) => each.recipe_options.task === "generate";
+  return state.recipes.filter((each) => usable(each) && chats(each)).map((each) => each.model_name);
 }
 
 export function chooseModel(name) {
@@ -46,10 +57,8 @@ export function chooseModel(name) {
 export async function refresh({ recipes = false } = {}) {
   const turn = ++newest.asked;
   try {
-    const [stats, listing] = await Promise.all([
-      get(`stats?recent=${RECENT_REQUESTS}`),
-      recipes ? get("recipes") : null,
-    ]);
+    const stats = await get(`stats?recent=${RECENT_REQUESTS}`);
+    const listing = recipes && (await listRecipes());
     if (listing && turn > newest.listing) {
       newest.listing = turn;
       Object.assign(state, { recipes: listing.data, brokenRecipes: listing.broken });

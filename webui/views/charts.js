@@ -1,11 +1,13 @@
 // Live charts of the chosen model, over every client's requests.
 
-import { CHARTS } from "../charts/speculation-charts.js";
+import { LIVE_CHART, ratesOf, recordTotals } from "../charts/live-chart.js";
+import { SPECULATION_CHARTS } from "../charts/speculation-charts.js";
 import { html, showChanged } from "../page/dom.js";
 import { count, duration, percent, plural } from "../page/format.js";
 import { legend, tiles, verdict } from "../reply/figures.js";
 import { onChange, state, statusOf } from "../server/state.js";
 
+const CHARTS = [LIVE_CHART, ...SPECULATION_CHARTS];
 const NARROWEST = 200;
 
 export function chartsView() {
@@ -27,7 +29,7 @@ export function chartsView() {
   function draw() {
     if (view.hidden || !state.stats) return;
     const status = statusOf(state.model);
-    const requests = state.stats.recent.filter(
+    const requests = [...state.stats.recent, ...state.stats.running].filter(
       (each) => each.model_name === state.model && each.timings.predicted_per_second > 0,
     );
     const sentence = activityText(status);
@@ -35,11 +37,13 @@ export function chartsView() {
     showChanged(totals, [status?.totals, status?.info], () => totalsCard(status));
     showChanged(drafters, status?.totals ?? null, () => drafterTable(status));
     CHARTS.forEach((chart, index) => {
-      const data = { width: Math.max(NARROWEST, canvases[index].clientWidth), status, requests };
+      const width = Math.max(NARROWEST, canvases[index].clientWidth);
+      const data = { width, status, requests, rates: chart.live && ratesOf(state.model) };
       showChanged(canvases[index], data, () => chart.draw(data) ?? html("p.empty", chart.empty));
     });
   }
 
+  onChange(() => state.stats && recordTotals(state.stats));
   onChange(draw);
   view.addEventListener("shown", draw);
   window.addEventListener("resize", draw);

@@ -1,105 +1,195 @@
 // A conversation, with each reply's tokens and figures.
 
-import { button, field, html, numberInput, numberOf, show } from "../page/dom.js";
-import { ReplyCard } from "../reply/reply-card.js";
+import { Attachments } from "../chat/attachments.js";
+import { follower } from "../chat/following.js";
+import { Keeper } from "../chat/keeper.js";
+import { chatOptions } from "../chat/options.js";
+import { openSavedList } from "../chat/saved-list.js";
+import { TurnView, overflowed } from "../chat/turn.js";
+import { welcome } from "../chat/welcome.js";
+import { button, html, show } from "../page/dom.js";
+import { plural } from "../page/format.js";
+import { enter } from "../page/storage.js";
 import { state } from "../server/state.js";
-import { colourSwitch, composer } from "./composer.js";
-import { welcome } from "./welcome.js";
-
-const LONG_MESSAGE_LINES = 6;
-const NEAR_END_PIXELS = 80;
+import { composer } from "./composer.js";
 
 export function chatView() {
-  const log = html("div.conversation");
-  const options = chatOptions();
-  let history = [];
-
-  async function send(text, signal) {
-    const conversation = history;
-    const asked = { role: "user", content: text };
-    const card = new ReplyCard(state.model, options.request([...conversation, asked]));
-    box.input.value = "";
-    log.querySelector(".welcome")?.remove();
-    log.append(userMessage(text), card.element);
-    scrollToEnd();
-    const reply = await card.run(signal, (draw) => (view.hidden ? draw() : following(draw)));
-    if (reply.content || reply.reasoning) {
-      const { content, reasoning } = reply;
-      conversation.push(asked, {
-        role: "assistant",
-        content,
-        reasoning_content: reasoning || null,
-      });
-    } else if (conversation === history) {
-      // Nothing was answered, so the prompt comes back to be sent again.
-      box.input.value ||= text;
-    }
-  }
-
-  function tryExample(prompt) {
-    box.input.value = prompt;
-    box.form.requestSubmit();
-    box.input.focus({ preventScroll: true });
-  }
-
-  function reset() {
-    box.stop();
-    history = [];
-    show(log, welcome(tryExample));
-  }
-
-  const tools = [colourSwitch(), options.element, button("New chat", reset, { class: "quiet" })];
-  const box = composer({ label: "Message", action: "Send", rows: 1, tools, send });
-  const view = html("section.chat", html("h1.unseen", "Chat"), log, html("div.dock", box.form));
-  reset();
-  return view;
+  return new Chat().element;
 }
 
-function chatOptions() {
-  const system = html("textarea", { rows: 2 });
-  const temperature = numberInput({ min: 0, step: "any", placeholder: "Recipe's" });
-  const maxTokens = numberInput({ min: 1, placeholder: "No limit" });
-  const fields = html(
-    "div.card.stack",
-    field("System prompt", system),
-    html("div.columns", field("Temperature", temperature), field("Max tokens", maxTokens)),
-  );
-  const element = html("details.popup", html("summary", "Options"), fields);
-  document.addEventListener("click", (event) => (element.open &&= element.contains(event.target)));
-  element.addEventListener("keydown", (event) => {
-    if (event.key !== "Escape") return;
-    event.stopPropagation();
-    element.open = false;
-    element.firstChild.focus();
-  });
+class Chat {
+  #log = html("div.conversation");
+  #options = chatOptions();
+  #attachments = new Attachments((images) => this.#keeper.keepImages(images));
+  #views = new Map();
+  #box;
+  #keeper;
+  #follower;
 
-  function request(messages) {
-    element.open = false;
-    const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
-    return {
-      model: state.model,
-      messages: [...opening, ...messages],
-      temperature: numberOf(temperature),
-      max_tokens: numberOf(maxTokens),
+  constructor() {
+    const quiet = { class: "quiet" };
+    this.#box = composer({
+      label: "Message",
+      action: "Send",
+      rows: 1,
+      above: this.#attachments.element,
+      hasMore: () => this.#attachments.images.length > 0,
+      tools: [
+        this.#attachments.button,
+        this.#options.element,
+        button("Chats", () => this.#showSaved(), quiet),
+        button("New chat", () => this.#open(null), quiet),
+      ],
+      send: (text, signal) => this.#send(text, signal),
+    });
+    this.#keeper = new Keeper(this.#box.input, this.#attachments);
+    const dock = html("div.dock.stack", this.#keeper.warning, this.#box.form);
+    this.element = html("section.chat", html("h1.unseen", "Chat"), this.#log, dock);
+    this.#follower = follower(this.element, dock);
+    this.#attachments.listenTo(this.element);
+    this.#keeper.reopen().then(() => this.#drawToEnd());
+  }
+
+  get #conversation() {
+    return this.#keeper.conversation;
+  }
+
+  async #open(id) {
+    if (id === this.#conversation.id) return;
+    this.#box.stop();
+    await this.#keeper.open(id);
+    if (this.#conversation.options) this.#options.restore(this.#conversation.options);
+    this.#drawToEnd();
+  }
+
+  #showSaved() {
+    const remove = async (id) => {
+      await this.#keeper.delete(id);
+      if (id === this.#conversation.id) await this.#open(null);
     };
+    openSavedList({ currentId: this.#conversation.id, open: (id) => this.#open(id), remove });
   }
-  return { element, request };
-}
 
-function userMessage(text) {
-  const lines = text.trim().split("\n");
-  if (lines.length <= LONG_MESSAGE_LINES) return html("div.asked", text);
-  const more = html("span.muted", ` (${lines.length - 1} more lines)`);
-  return html("details.asked", html("summary", lines[0], more), lines.slice(1).join("\n"));
-}
+  #fillBox(text, images) {
+    enter(this.#box.input, text);
+    this.#attachments.set(images);
+  }
 
-function scrollToEnd() {
-  window.scrollTo(0, document.documentElement.scrollHeight);
-}
+  async #send(text, signal) {
+    const { images } = this.#attachments;
+    if (images.length && !this.#attachments.canBeRead()) return;
+    this.#fillBox("", []);
+    const conversation = this.#conversation;
+    const last = conversation.path().at(-1);
+    if (last?.returned) conversation.remove(last);
+    const leftOut = conversation.path().at(-1)?.leftOut ?? 0;
+    // Whoever has once left turns out need not be asked at every message.
+    const question = { parent: conversation.leaf, text, images, leftOut, trim: leftOut > 0 };
+    this.#giveBack(await this.#ask(question, signal));
+  }
 
-/** Keeps the newest text in sight, unless the reader has scrolled away from it. */
-function following(draw) {
-  const below = document.documentElement.scrollHeight - window.scrollY - window.innerHeight;
-  draw();
-  if (below < NEAR_END_PIXELS) scrollToEnd();
+  /** The message of a turn that got no answer comes back, to be changed or sent again. */
+  #giveBack(turn) {
+    const boxIsFree = !this.#box.input.value && !this.#attachments.images.length;
+    if (turn.reply.answered || !boxIsFree || this.#conversation.leaf !== turn.id) return;
+    turn.returned = true;
+    this.#fillBox(turn.text, turn.images);
+    this.#keeper.store(this.#conversation);
+    this.#follower.toEnd();
+  }
+
+  #takeBack(turn) {
+    if (turn.returned && this.#box.input.value === turn.text) this.#fillBox("", []);
+  }
+
+  /** The answer becomes another version of `turn`. One that was never answered is replaced. */
+  askAgain(turn, changes = {}) {
+    this.#box.run(async (signal) => {
+      const conversation = this.#conversation;
+      this.#takeBack(turn);
+      this.#views.delete(turn);
+      if (!turn.reply.answered && conversation.leaf === turn.id) conversation.remove(turn);
+      const asked = await this.#ask({ ...turn, ...changes }, signal);
+      if (turn.returned) this.#giveBack(asked);
+    });
+  }
+
+  choose(turn) {
+    this.#conversation.choose(turn);
+    this.#keeper.store(this.#conversation);
+    this.#draw();
+  }
+
+  async moveToNewChat(turn) {
+    this.#takeBack(turn);
+    await this.#open(null);
+    const text = [this.#box.input.value, turn.text].filter(Boolean).join("\n\n");
+    this.#fillBox(text, [...this.#attachments.images, ...turn.images]);
+    this.#box.input.focus();
+  }
+
+  /** With `trim`, the older half of the history is left out for as long as it does not fit. */
+  async #ask({ trim, ...question }, signal) {
+    const conversation = this.#conversation;
+    const turn = conversation.add({ ...question, model: state.model });
+    conversation.options = this.#options.values();
+    this.#keeper.store(conversation);
+    this.#drawToEnd();
+    const request = this.#options.request(turn.model, conversation.messagesFor(turn));
+    await this.#views.get(turn).card.run(request, signal, () => {
+      this.#follower.keepUp();
+      if (turn.reply.ended) this.#keeper.store(conversation);
+      else this.#keeper.storeSoon(conversation);
+    });
+    const sent = conversation.path(turn.parent).length - turn.leftOut;
+    if (!trim || !sent || !overflowed(turn.reply) || signal.aborted) return turn;
+    conversation.remove(turn);
+    return this.#ask({ ...question, trim, leftOut: turn.leftOut + Math.ceil(sent / 2) }, signal);
+  }
+
+  #drawToEnd() {
+    this.#draw();
+    this.#follower.toEnd();
+  }
+
+  #draw() {
+    const conversation = this.#conversation;
+    const turns = conversation.path();
+    const viewOf = (turn) => this.#views.get(turn) ?? new TurnView(turn, conversation, this);
+    this.#views = new Map(turns.map((turn) => [turn, viewOf(turn)]));
+    const leftOut = turns.at(-1)?.leftOut ?? 0;
+    const elements = [...this.#views.values()].map((view, index) => {
+      view.update();
+      view.element.classList.toggle("left-out", index < leftOut);
+      return view.element;
+    });
+    if (leftOut) elements.splice(leftOut, 0, this.#leftOutNote(turns.at(-1)));
+    show(this.#log, turns.length ? elements : welcome((prompt) => this.#tryExample(prompt)));
+  }
+
+  #leftOutNote(last) {
+    const restore = () => {
+      last.leftOut = 0;
+      this.choose(last);
+    };
+    const said = `The model no longer sees the ${plural(last.leftOut, "turn")} above. `;
+    return html(
+      "p.cut.muted",
+      said,
+      button("Send them again", restore, { class: "quiet when-idle" }),
+    );
+  }
+
+  #tryExample(prompt) {
+    const question = { parent: null, text: prompt, images: [], leftOut: 0 };
+    const unsent = [this.#box.input.value, this.#attachments.images];
+    this.#box.run((signal) => {
+      // What was typed moves with the chat, from the new one's place to its own.
+      this.#fillBox("", []);
+      const asking = this.#ask(question, signal);
+      this.#fillBox(...unsent);
+      return asking;
+    });
+    this.#box.input.focus({ preventScroll: true });
+  }
 }

@@ -1,11 +1,13 @@
 // One prompt, with speculation off and then on.
 
+import { summary } from "../compare/summary.js";
+import { inFormWords } from "../models/words.js";
 import { button, field, html, notice, numberInput, numberOf, show } from "../page/dom.js";
-import { count, plural, speed, times } from "../page/format.js";
-import { meter } from "../reply/figures.js";
+import { enter, remembered } from "../page/storage.js";
 import { ReplyCard } from "../reply/reply-card.js";
-import { post } from "../server/api.js";
-import { state, statusOf } from "../server/state.js";
+import { Reply } from "../reply/reply.js";
+import { post, wasAborted } from "../server/api.js";
+import { state } from "../server/state.js";
 import { colourSwitch, composer } from "./composer.js";
 import { EXAMPLES } from "./examples.js";
 
@@ -13,9 +15,11 @@ import { EXAMPLES } from "./examples.js";
 const SWITCHED_ON = { spec_type: "auto", draft_max: 32 };
 
 export function compareView() {
-  const temperature = numberInput({ min: 0, step: "any", value: 0, required: true });
-  const seed = numberInput({ min: 0, value: 1, required: true });
-  const maxTokens = numberInput({ min: 2, value: 256, required: true });
+  const setting = (name, limits) =>
+    remembered(`compare.${name}`, numberInput({ ...limits, required: true }));
+  const temperature = setting("temperature", { min: 0, step: "any", value: 0 });
+  const seed = setting("seed", { min: 0, value: 1 });
+  const maxTokens = setting("maxTokens", { min: 2, value: 256 });
   const outcome = html("div.outcome", { role: "status" });
   const pair = html("div.pair");
 
@@ -35,7 +39,7 @@ export function compareView() {
     try {
       show(outcome, await compare(request, signal, pair));
     } catch (error) {
-      show(outcome, notice("bad", error.message));
+      show(outcome, wasAborted(error) ? unfinished() : notice("bad", inFormWords(error.message)));
     }
   }
 
@@ -47,7 +51,8 @@ export function compareView() {
   ];
   const box = composer({ label: "Prompt", action: "Compare", rows: 3, tools, send });
   box.input.value = EXAMPLES[0].prompt;
-  const example = ({ title, prompt }) => button(title, () => (box.input.value = prompt));
+  remembered("compare.prompt", box.input);
+  const example = ({ title, prompt }) => button(title, () => enter(box.input, prompt));
   const intro =
     "The same prompt and seed, twice. Neither run can use a cache or an earlier answer.";
   return html(
@@ -63,56 +68,27 @@ export function compareView() {
   );
 }
 
+function unfinished() {
+  return notice("plain", "There is no comparison, since a run did not end.");
+}
+
 async function compare(request, signal, pair) {
-  const { model: before } = await post("load", { model_name: request.model });
+  const load = async () => (await post("load", { model_name: request.model }, signal)).model;
+  const before = await load();
   const runs = [
     ["Speculation off", { spec_type: "none" }],
     ["Speculation on", before.info?.drafters.length ? null : SWITCHED_ON],
   ];
   const replies = [];
   for (const [title, speculative_config] of runs) {
-    const card = new ReplyCard(title, { ...request, speculative_config });
+    const reply = new Reply();
+    const card = new ReplyCard(title, reply);
     pair.append(card.element);
-    const reply = await card.run(signal);
-    if (!reply.figures) return notice("plain", "There is no comparison, since a run did not end.");
+    await card.run({ ...request, speculative_config }, signal);
+    if (reply.error || reply.finish === "stopped") return unfinished();
     replies.push(reply);
   }
-  const after = statusOf(request.model);
+  const after = await load();
   const others = after.totals.requests - before.totals.requests - runs.length + after.load.running;
   return summary(...replies, others > 0);
-}
-
-function summary(off, on, disturbed) {
-  const [plain, drafted] = [off.tokensPerSecond, on.tokensPerSecond];
-  const ratio = plain && drafted ? drafted / plain : null;
-  const bar = (label, series, value) =>
-    meter(label, `${speed(value)} tokens/s`, [[series, value / Math.max(plain, drafted, 1e-9)]]);
-  return html(
-    "div.card.summary",
-    html("div.headline", html("b", { "data-figure": "ratio" }, times(ratio)), "measured speedup"),
-    html(
-      "div.stack",
-      bar("Speculation off", "plain", plain),
-      bar("Speculation on", "useful", drafted),
-    ),
-    html(
-      "div.stack",
-      agreement(off.tokenIds, on.tokenIds),
-      disturbed && notice("warn", "Other requests ran meanwhile, and took some of the time."),
-    ),
-  );
-}
-
-function agreement(off, on) {
-  let same = 0;
-  while (same < off.length && off[same] === on[same]) same++;
-  if (same === off.length && same === on.length) {
-    return notice("good", html("b", "The texts match"), `, all ${plural(same, "token")}.`);
-  }
-  return notice(
-    "warn",
-    html("b", `The texts differ from token ${count(same + 1)}.`),
-    " The model chose every token of both. A wider pass rounds differently, which can tip a near " +
-      "tie; on a CPU, the recipe option batch_invariant prevents that.",
-  );
 }

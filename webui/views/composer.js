@@ -4,50 +4,64 @@ import { html } from "../page/dom.js";
 import { recall, remember } from "../page/storage.js";
 import { onChange, state } from "../server/state.js";
 
-/** `send(text, signal)` resolves when its work has ended. */
-export function composer({ label, action, rows, tools, send }) {
+/**
+ * `send(text, signal)` resolves when its work has ended. The result's `run(work)` does other work
+ * under the same Stop button. `above` stands over the text, and `hasMore()` says whether it holds
+ * something to send.
+ */
+export function composer({ label, action, rows, tools, send, above, hasMore = () => false }) {
   const input = html("textarea", { rows, "aria-label": label, placeholder: `${label}…` });
   const submit = html("button.primary", action);
-  const bar = html("div.composer-bar", tools, submit);
-  const form = html("form.composer.card", input, bar);
+  const form = html("form.composer.card", above, input, html("div.composer-bar", tools, submit));
   let running = null;
+  const stop = () => running?.abort();
 
-  async function start() {
-    if (running || !state.model || !input.value.trim()) return input.focus();
+  function drawButton() {
+    submit.textContent = running ? "Stop" : action;
+    submit.disabled = !state.model && !running;
+  }
+
+  async function run(work) {
+    if (running || !state.model || !form.reportValidity()) return;
     running = new AbortController();
-    submit.textContent = "Stop";
+    drawButton();
     try {
-      await send(input.value, running.signal);
+      await work(running.signal);
     } finally {
       running = null;
-      submit.textContent = action;
+      drawButton();
     }
   }
 
   submit.addEventListener("click", (event) => {
     if (!running) return;
     event.preventDefault();
-    running.abort();
+    stop();
   });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    start();
+    if (input.value.trim() || hasMore()) run((signal) => send(input.value, signal));
+    else input.focus();
   });
-  // The browser cannot point at a bad field that is folded away.
-  form.addEventListener(
-    "invalid",
-    (e) => e.target.closest("details")?.setAttribute("open", ""),
-    true,
-  );
+  // Enter in another field would press the button, which may be Stop.
   form.addEventListener("keydown", (event) => {
-    if (event.key === "Escape") running?.abort();
-    if (event.key === "Enter" && event.target === input && !event.shiftKey && !event.isComposing) {
-      event.preventDefault();
-      form.requestSubmit();
-    }
+    if (running && event.key === "Enter" && event.target.matches("input")) event.preventDefault();
   });
-  onChange(() => (submit.disabled = !state.model && !running));
-  return { form, input, stop: () => running?.abort() };
+  submitOnEnter(input);
+  document.addEventListener("keydown", (event) => {
+    const inFront = form.checkVisibility() && !document.querySelector("dialog[open]");
+    if (event.key === "Escape" && inFront) stop();
+  });
+  onChange(drawButton);
+  return { form, input, run, stop };
+}
+
+export function submitOnEnter(textarea) {
+  textarea.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    textarea.form.requestSubmit();
+  });
 }
 
 export function colourSwitch() {

@@ -1,17 +1,19 @@
 // The recipes, and a form that adds one.
 
-import { download } from "../models/download.js";
+import { addForm } from "../models/add-form.js";
 import { ModelCard } from "../models/model-card.js";
-import { field, html, notice, showChanged } from "../page/dom.js";
+import { html, notice, showChanged } from "../page/dom.js";
 import { plural } from "../page/format.js";
-import { onChange, refresh, state, statusOf } from "../server/state.js";
+import { onChange, recipeOf, refresh, state, statusOf } from "../server/state.js";
 
 export function modelsView() {
   const cards = new Map();
   const limit = html("p.muted");
   const broken = html("div.stack");
   const list = html("div.stack");
+  const adding = addForm();
   let visits = 0;
+  let listed = null;
 
   function cardOf({ model_name }) {
     if (!cards.has(model_name)) cards.set(model_name, new ModelCard(model_name));
@@ -32,7 +34,12 @@ export function modelsView() {
     showChanged(list, [visits, state.recipes.map((each) => each.model_name)], () =>
       state.recipes.toSorted(nearestFirst).map((each) => cardOf(each).element),
     );
-    for (const card of cards.values()) card.update();
+    for (const [name, card] of cards) {
+      if (recipeOf(name)) card.update();
+      else cards.delete(name);
+    }
+    if (!view.hidden && listed !== state.recipes) adding.listFiles();
+    listed = state.recipes;
   }
 
   const view = html(
@@ -40,7 +47,7 @@ export function modelsView() {
     html("header.intro", html("div", html("h1", "Models"), limit)),
     broken,
     list,
-    addForm(),
+    adding.element,
   );
   onChange(draw);
   view.addEventListener("shown", () => {
@@ -58,34 +65,5 @@ function nearestFirst(a, b) {
 
 function nearness(recipe) {
   const loaded = (statusOf(recipe.model_name)?.state ?? "unloaded") !== "unloaded";
-  return 2 * loaded + recipe.downloaded;
-}
-
-function addForm() {
-  const plain = { spellcheck: "false", autocomplete: "off" };
-  const checkpoint = html("input", { ...plain, required: true, placeholder: "org/repo:Q4_K_M" });
-  const name = html("input", { ...plain, placeholder: "The checkpoint's" });
-  const submit = html("button.primary", "Add");
-  const progress = html("div");
-
-  async function add(event) {
-    event.preventDefault();
-    const [source, id] = [checkpoint.value.trim(), name.value.trim()];
-    submit.disabled = true;
-    const body = id ? { model_name: id, checkpoint: source } : { model_name: source };
-    if (await download(progress, body)) {
-      form.reset();
-      progress.append(notice("good", `Added ${id || source}.`));
-    }
-    submit.disabled = false;
-  }
-
-  const form = html(
-    "form.card.stack.add-model",
-    { onsubmit: add },
-    html("h2", "Add a model"),
-    html("div.row", field("Hugging Face checkpoint", checkpoint), field("Name", name), submit),
-    progress,
-  );
-  return form;
+  return 4 * loaded + 2 * recipe.downloaded + (recipe.origin !== "bundled");
 }

@@ -1,7 +1,7 @@
 // What an empty chat shows: the idea in one picture, and prompts to try it on.
 
 import { button, html } from "../page/dom.js";
-import { EXAMPLES } from "./examples.js";
+import { EXAMPLES } from "../views/examples.js";
 
 export function welcome(tryExample) {
   const example = ({ title, expect, prompt }) =>

@@ -1,0 +1,54 @@
+from playwright.sync_api import expect
+
+from tests.webui.using import press, visit
+
+_SUMMARY = """async ({ ratio, passes, estimate, seconds }) => {
+    const { summary } = await import("/ui/compare/summary.js");
+    const run = (speed, passes, estimated_speedup) => ({
+        tokensPerSecond: speed,
+        tokenIds: Array(60).fill(7),
+        passes: Array(passes),
+        figures: { timings: { predicted_ms: 1000 * seconds }, speculation: { estimated_speedup } },
+    });
+    return summary(run(10, 60, 1), run(10 * ratio, passes, estimate), false).textContent;
+}"""
+
+
+def test_it_says_where_the_texts_part(page, keyed_server):
+    def change_the_second_run(route):
+        off = '"spec_type":"none"' in route.request.post_data
+        route.continue_(post_data=route.request.post_data.replace("END", "cat" if off else "dog"))
+
+    page.route("**/chat/completions", change_the_second_run)
+    visit(page, keyed_server, "compare")
+    page.get_by_label("Prompt", exact=True).fill("<<I see a END>>")
+    page.get_by_role("button", name="Compare").dblclick()
+    expect(page.locator(".summary")).to_contain_text("The texts differ from token 4.")
+    expect(page.locator(".summary")).to_contain_text("too short to time")
+
+
+def test_a_stopped_run_gives_no_ratio_and_the_prompt_outlasts_a_reload(page, keyed_server):
+    visit(page, keyed_server, "compare")
+    page.get_by_label("Prompt", exact=True).fill("[slow] [endless] <<la >>")
+    page.get_by_label("Seed").fill("7")
+    press(page, "Compare")
+    expect(page.locator(".answer")).to_contain_text("la la")
+    page.keyboard.press("Escape")
+    expect(page.locator(".outcome")).to_contain_text("There is no comparison")
+    page.reload()
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("[slow] [endless] <<la >>")
+    expect(page.get_by_label("Seed")).to_have_value("7")
+
+
+def test_a_ratio_that_cannot_be_trusted_says_why(page, keyed_server):
+    page.goto(keyed_server.url)
+    for ratio, seconds, words in [
+        (1.6, 3, "measured speedup"),
+        (4.24, 3, "60 tokens in 33 passes can gain 1.84× at most."),
+        (0.7, 3, "The server estimated 1.65×"),
+        (1.6, 0.3, "too short to time"),
+    ]:
+        runs = {"ratio": ratio, "passes": 33, "estimate": 1.65, "seconds": seconds}
+        said = page.evaluate(_SUMMARY, runs)
+        assert words in said
+        assert ("not reliable" in said) == (words != "measured speedup")
