@@ -44,6 +44,14 @@ def test_another_conversation_reuses_the_system_prompt_and_leaves_the_first_whol
     assert server.answer(SYSTEM + text(1), ANSWER, boundaries=ends).finished.cached_tokens == 159
 
 
+def test_a_side_request_copies_a_hybrid_models_prefix_and_leaves_the_conversation_in_the_pool():
+    server, ends = Reciter({"rollback": "restore", "slots": 4}), (len(SYSTEM),)
+    server.answer(SYSTEM + text(1, 200), ANSWER, boundaries=ends)
+    assert server.answer(SYSTEM + text(2), ANSWER, boundaries=ends).finished.cached_tokens == 100
+    finished = server.answer(SYSTEM + text(1, 200), ANSWER, boundaries=ends).finished
+    assert (finished.cached_tokens, finished.cache_tier) == (299, "device")
+
+
 def test_nothing_is_reused_without_cache_prompt_or_across_salts():
     server = Reciter()
     server.answer(SYSTEM, ANSWER, scope="a")

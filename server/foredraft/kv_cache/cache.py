@@ -187,11 +187,23 @@ class KvCache:
             self.runner.truncate(scratch, 0)
         return layout.split(state, last - first)[start - first : end - first]
 
-    def save(self, slot: int, checkpoint: Checkpoint | None = None) -> SavedSlot:
-        """A copy for another slot, which can go back to `checkpoint` or to this one's latest."""
-        state = self.runner.save(slot, partial=False)
-        checkpoint = checkpoint or self._checkpoints[slot]
-        return SavedSlot(len(self.tokens[slot]), state, checkpoint, self.save_consumers(slot))
+    def copy(
+        self,
+        slot: int,
+        length: int,
+        checkpoint: Checkpoint | None,
+        layout: CellLayout | None,
+        scratch: int | None,
+    ) -> SavedSlot:
+        """A state from which another slot can get this one's first `length` tokens, by way of
+        `checkpoint` or of the slot's latest."""
+        checkpoint, cells = checkpoint or self._checkpoints[slot], len(self.tokens[slot])
+        if layout and checkpoint and checkpoint.length == length:
+            parts, cells = [self.read_cells(slot, 0, length, layout, scratch)], length
+            state = layout.join(parts, length, checkpoint.state)
+        else:
+            state = self.runner.save(slot, partial=False)
+        return SavedSlot(cells, state, checkpoint, self.save_consumers(slot))
 
     def save_consumers(self, slot: int) -> tuple[State, ...]:
         """How many states each consumer has, and then all of those."""

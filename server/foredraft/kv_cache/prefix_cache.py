@@ -149,8 +149,8 @@ class PrefixCache:
                 length = checkpoint.length if checkpoint else length
             seconds = self._computing(length)
             if resident.running and not kv_cache.capabilities.can_share:
-                copied = len(held) * self._store.cell_bytes / COPY_BYTES_PER_SECOND
-                seconds = seconds - copied if len(held) <= room else 0
+                copied = length * self._store.cell_bytes / COPY_BYTES_PER_SECOND
+                seconds = seconds - copied if (length if self._layout else len(held)) <= room else 0
             sources.append(_Source(length, seconds, common, resident, checkpoint))
         best = max(reversed(sources), key=lambda source: source.seconds_saved)
         if self.tiers.disk and match.on_disk_only and best is not stored:
@@ -184,14 +184,14 @@ class PrefixCache:
             resident.slot = pool.take_slot()
             kv_cache.share(other.slot, resident.slot, source.length)
         else:
-            saved = kv_cache.save(other.slot, checkpoint)
+            saved = kv_cache.copy(other.slot, source.length, checkpoint, self._layout, pool.scratch)
             self._restore(resident, saved, tokens[: source.length])
             return
         kv_cache.rewind(resident.slot, source.common, checkpoint)
 
     def _can_fork(self, idle: Resident) -> bool:
         """Whether the idle conversation can stay whole beside a new one that shares its start."""
-        if not self._kv_cache.capabilities.can_share:
+        if not (self._kv_cache.capabilities.can_share or self._kv_cache.limits.idle_cells_are_free):
             return False
         idle.running = True
         has_slot = self._pool.has_free_slot or self._pool.evict_one()
