@@ -31,7 +31,7 @@ from foredraft.api.settings import ServerSettings
 from foredraft.chat import images
 from foredraft.contracts.recipe import MAX_DRY_BREAKERS
 from tests.support.server import Server
-from tests.support.tiny_encoders import noise_picture
+from tests.support.tiny_projector import picture
 from tests.support.tiny_vocabulary import SIZE
 
 MOST_DELAY, MOST_REFUSAL, MEMORY_CAP = 0.5, 1.0, 10**9
@@ -151,9 +151,7 @@ def stated_limits() -> Iterator[Limit]:
         MAX_DRY_BREAKERS,
         lambda n: raw(dry_multiplier=1, dry_sequence_breakers=list(map(str, range(n)))),
     )
-    yield Limit(
-        "images", CHAT, images.MAX_IMAGES, lambda n: pictures(*map(noise_picture, range(n)))
-    )
+    yield Limit("images", CHAT, images.MAX_IMAGES, lambda n: pictures(*map(picture, range(n))))
     yield Limit(
         "image bytes", CHAT, images.MAX_IMAGE_BYTES, lambda n: pictures(black_png(1, n)), _SLACK
     )

@@ -14,7 +14,8 @@ from gguf import GGUFWriter
 from benchmarks.soak.client import Ending, Json
 from tests.support import tiny_models
 from tests.support.server import write_recipe
-from tests.support.tiny_encoders import noise_picture, write_tiny_bert, write_tiny_projector
+from tests.support.tiny_bert import write_tiny_bert
+from tests.support.tiny_projector import picture, write_tiny_projector
 from tests.support.tiny_vocabulary import SIZE, WORDS, write_vocabulary
 
 # The first also reads images and fills in the middle. The last is loaded only for a swap.
@@ -36,7 +37,7 @@ def write_models(home: Path, context: int = CONTEXT) -> None:
     recipes, options = home / "recipes", {"ctx_size": context, "batch_invariant": True}
     with mock.patch.object(tiny_models, "write_vocabulary", with_infill):
         files = {name: str(tiny_models.write_tiny_model(home, name)) for name in CHAT_MODELS}
-    projector = {"mmproj": str(write_tiny_projector(home / "projector.gguf"))}
+    projector = {"mmproj": str(write_tiny_projector(home))}
     for name, file in files.items():
         checkpoints = {"main": file} | (projector if name == MAIN else {})
         write_recipe(recipes, name, file, options=options, checkpoints=checkpoints)
@@ -94,9 +95,9 @@ def generating(model: str, chance: random.Random) -> Iterator[Question]:
     if model == MAIN:
         around = {"input_prefix": text, "input_suffix": words(chance, 3)}
         yield Question("/infill", "/infill", native | around)
-        data = base64.b64encode(noise_picture(chance.randrange(1000))).decode()
-        picture = {"type": "image_url", "image_url": {"url": f"data:image/bmp;base64,{data}"}}
-        shown = [{"role": "user", "content": [picture, {"type": "text", "text": text}]}]
+        data = base64.b64encode(picture(chance.randrange(1000))).decode()
+        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+        shown = [{"role": "user", "content": [image, {"type": "text", "text": text}]}]
         yield Question("image", CHAT, chat | {"messages": shown})
 
 
