@@ -146,7 +146,7 @@ async def test_sampling_and_draft_bounds_apply_without_a_reload(new_pool):
 
 
 @on_a_loop
-async def test_an_idle_model_is_unloaded_and_wakes_with_its_settings(new_pool):
+async def test_an_idle_model_is_unloaded_and_wakes_with_its_settings(new_pool, tmp_path):
     pool = new_pool()
     options = RecipeOptions(ctx_size=77, idle_unload_seconds=0.2)
     await pool.replace((await pool.recipe("a")).model_copy(update={"recipe_options": options}))
@@ -154,7 +154,8 @@ async def test_an_idle_model_is_unloaded_and_wakes_with_its_settings(new_pool):
     assert await answer(await ask(pool, "a", f"[slow] <<{words}>>")) == words
     await until(lambda: states(pool) == {"a": "unloaded"})
     assert (await pool.load("a")).info.context_size == 77
-    await pool.unload("a")
+    await until(lambda: states(pool) == {"a": "unloaded"})
+    (tmp_path / "recipes" / "a.json").touch()
     assert (await pool.recipe("a")).recipe_options.ctx_size == 1024
 
 

@@ -1,7 +1,6 @@
 """Reads a request's body within its limits, and then watches for the client to leave."""
 
 import asyncio
-import json
 import re
 
 import numpy as np
@@ -16,6 +15,7 @@ from foredraft.contracts.errors import (
     InvalidRequestError,
     RequestCancelledError,
 )
+from foredraft.contracts.text import decode_text
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -91,9 +91,9 @@ async def _watch(call: Call, receive: Receive) -> None:
 def clean_json(body: bytes) -> bytes:
     """Returns UTF-8 that is safe to parse, to encode again and to walk recursively."""
     try:
-        body = body.decode(json.detect_encoding(body)).encode()
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
+        body = decode_text(body).encode()
+    except ValueError as error:
+        raise InvalidRequestError(f"The body {error}") from None
     depth, values = json_extent(body)
     if values > limits.JSON_VALUES:
         raise InvalidRequestError(

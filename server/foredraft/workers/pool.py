@@ -15,6 +15,7 @@ from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.workers.activity import Activity, ModelTotals, RequestSummary
 from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.identity import FileIdentity
 from foredraft.workers.opening import OpenModel, open_model
 from foredraft.workers.process import ModelProcess
 from foredraft.workers.room import Room
@@ -44,9 +45,9 @@ class ModelPool:
         self._describe = describe
         self._supervisors: dict[str, Supervisor] = {}
         self._room = Room(self._supervisors.values(), self.max_loaded_models, settings)
-        # The saved recipe at the time of a load, and the one that was loaded in its place. That
-        # one outlasts a swap and an idle unload, until the saved one changes.
-        self._unsaved: dict[str, tuple[Recipe, Recipe]] = {}
+        # What was loaded in place of a saved recipe. It outlasts a swap and an idle unload, until
+        # the recipe's file is written.
+        self._unsaved: dict[str, tuple[FileIdentity | None, Recipe]] = {}
         # Counting tokens needs no weights, so one vocabulary is kept beside the loaded ones.
         self._last_opened: OpenModel | None = None
         self._opening = asyncio.Lock()
@@ -77,11 +78,11 @@ class ModelPool:
         name = self.canonical(name)
         if model := self._in_use(name):
             return model.given
-        saved = await asyncio.to_thread(self._find, name, any_name)
+        saved, file = await asyncio.to_thread(self._find, name, any_name)
         if model := self._in_use(saved.model_name):
             return model.given
-        saved_then, loaded = self._unsaved.get(saved.model_name, (saved, saved))
-        return loaded if saved_then == saved else saved
+        file_then, loaded = self._unsaved.get(saved.model_name, (file, saved))
+        return loaded if file_then == file else saved
 
     async def open(self, name: str) -> OpenModel:
         """The model's settings and its tokenizer. It downloads nothing.
@@ -91,12 +92,10 @@ class ModelPool:
         recipe = await self.recipe(name, any_name=True)
         if (model := self._in_use(recipe.model_name)) is None:
             return await self._open(recipe)
-        supervisor = self._supervisors[model.name]
-        if supervisor.state != "ready":
+        if self._supervisors[model.name].state != "ready":
             return await self._refresh(model)
         if model.overwritten:
-            model = await self._open(recipe)
-            await asyncio.shield(supervisor.replace(model))
+            return await self._replace(recipe)
         return model
 
     async def load(self, model: str | Recipe) -> ModelStatus:
@@ -107,7 +106,8 @@ class ModelPool:
         recipe = await self.recipe(model) if isinstance(model, str) else model
         in_use = self._in_use(recipe.model_name)
         if in_use and in_use.changed_on_disk and self.status(in_use.name).state == "ready":
-            return await self.replace(in_use.given)
+            await self._replace(in_use.given)
+            return self.status(in_use.name)
         opened = in_use or await self._open(recipe)
         supervisor = self._supervisor(opened.name)
         await supervisor.load(opened)
@@ -119,14 +119,10 @@ class ModelPool:
         Otherwise running requests finish first, and new ones wait. If the load fails this raises,
         and the old settings serve them.
         """
-        opened = await self._open(recipe)
-        supervisor = self._supervisor(opened.name)
-        # Left half done, a change would strand the requests that wait for it.
-        await asyncio.shield(supervisor.replace(opened))
-        status = supervisor.status()
+        name = (await self._replace(recipe)).name
         with contextlib.suppress(UnknownModelError):
-            self._unsaved[opened.name] = await asyncio.to_thread(self._find, opened.name), recipe
-        return status
+            self._unsaved[name] = (await asyncio.to_thread(self._find, name))[1], recipe
+        return self.status(name)
 
     async def trial(self, recipe: Recipe) -> None:
         """Raises unless the recipe loads beside the loaded models. It changes no status."""
@@ -193,14 +189,21 @@ class ModelPool:
     def _in_use(self, name: str) -> OpenModel | None:
         return self._supervisors[name].model if name in self._supervisors else None
 
-    def _find(self, name: str, any_name: bool = False) -> Recipe:
+    def _find(self, name: str, any_name: bool = False) -> tuple[Recipe, FileIdentity | None]:
         answering = any_name and name not in self.served
         try:
-            return (self._catalog.answering if answering else self._catalog.find)(name).recipe
+            entry = (self._catalog.answering if answering else self._catalog.find)(name)
         except UnknownModelError:
             if name in self.served:
-                return self.served[name]
+                return self.served[name], None
             raise
+        return entry.recipe, FileIdentity.of(entry.path) if entry.path else None
+
+    async def _replace(self, recipe: Recipe) -> OpenModel:
+        opened = await self._open(recipe)
+        # Left half done, a change would strand the requests that wait for it.
+        await asyncio.shield(self._supervisor(opened.name).replace(opened))
+        return opened
 
     async def _open(self, recipe: Recipe) -> OpenModel:
         """A file that cannot be opened counts as a failed load."""
