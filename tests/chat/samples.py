@@ -3,9 +3,15 @@
 import json
 import re
 
+import numpy as np
+
+from foredraft.chat.control_tokens import ControlTokens
 from foredraft.chat.conversation import Conversation, Message, Tool, ToolCall
 from foredraft.chat.formats import NATIVE_FORMATS, TAUGHT_FORMATS
+from foredraft.chat.grammars.reply import reply_grammar
+from foredraft.chat.parsing.parser import ReplyShape
 from foredraft.chat.reply import assemble
+from foredraft.chat.schema.normal import normalise
 from foredraft.sampling.constraint import Constraint
 
 FORMATS = (*NATIVE_FORMATS, *TAUGHT_FORMATS)
@@ -115,3 +121,41 @@ def permits(prompt, vocabulary, text):
     """Whether the prompt's grammar lets a model write the text and then end."""
     tokens = [*vocabulary.encode(text, special=True), vocabulary.eos]
     return Constraint(prompt.grammar, vocabulary).permitted(tokens) == len(tokens)
+
+
+class Constrained:
+    def __init__(self, form, tools, *, markers_are_tokens=True, **options):
+        self.form = form
+        self.vocabulary = ByteVocabulary(
+            f"{form.markup} {form.layout}" if markers_are_tokens else ""
+        )
+        conversation = ask(tools=tools, **options)
+        schemas = {tool.name: normalise(tool.parameters).schema for tool in tools}
+        self.shape = ReplyShape(form, schemas, conversation.parallel_tool_calls)
+        self.grammar = reply_grammar(conversation, self.shape, ControlTokens(self.vocabulary), [])
+
+    def permits(self, *calls):
+        return self.permits_text(written(self.form, *calls))
+
+    def permits_text(self, text):
+        return permits(self, self.vocabulary, text)
+
+    def babble(self, seed):
+        """What a model with random preferences writes under the grammar."""
+        random, tokens = np.random.default_rng(seed), []
+        constraint = Constraint(self.grammar, self.vocabulary)
+        while len(tokens) < 2000:
+            logits = random.random(len(self.vocabulary.pieces), dtype=np.float32)
+            constraint.process(logits)
+            if (token := int(logits.argmax())) == self.vocabulary.eos:
+                break
+            constraint.commit(token)
+            tokens.append(token)
+        return self.vocabulary.decode(tokens)
+
+
+def chain(length, link):
+    """A schema whose definitions each hold a reference to the next, as `link` wraps it."""
+    definitions = {f"d{i}": link({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    definitions[f"d{length}"] = {"type": "integer"}
+    return {"type": "object", "properties": {"a": {"$ref": "#/$defs/d0"}}, "$defs": definitions}

@@ -1,48 +1,22 @@
 import json
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
-from foredraft.chat.control_tokens import ControlTokens
 from foredraft.chat.conversation import NamedTool, Tool
-from foredraft.chat.grammars.reply import reply_grammar
-from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
-from foredraft.chat.schema.normal import normalise
+from foredraft.chat.parsing.parser import ReplyParser
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
-from foredraft.sampling.constraint import Constraint
-from tests.chat.samples import FORMATS, TOOLS, ByteVocabulary, ask, parse, permits, written
+from tests.chat.samples import (
+    FORMATS,
+    TOOLS,
+    Constrained,
+    parse,
+    permits,
+    written,
+)
 
 pytestmark = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
-
-
-class Constrained:
-    def __init__(self, form, tools, *, markers_are_tokens=True, **options):
-        self.form = form
-        self.vocabulary = ByteVocabulary(
-            f"{form.markup} {form.layout}" if markers_are_tokens else ""
-        )
-        conversation = ask(tools=tools, **options)
-        schemas = {tool.name: normalise(tool.parameters).schema for tool in tools}
-        self.shape = ReplyShape(form, schemas, conversation.parallel_tool_calls)
-        self.grammar = reply_grammar(conversation, self.shape, ControlTokens(self.vocabulary), [])
-
-    def permits(self, *calls):
-        return permits(self, self.vocabulary, written(self.form, *calls))
-
-    def babble(self, seed):
-        """What a model with random preferences writes under the grammar."""
-        random, tokens = np.random.default_rng(seed), []
-        constraint = Constraint(self.grammar, self.vocabulary)
-        while len(tokens) < 2000:
-            logits = random.random(len(self.vocabulary.pieces), dtype=np.float32)
-            constraint.process(logits)
-            if (token := int(logits.argmax())) == self.vocabulary.eos:
-                break
-            constraint.commit(token)
-            tokens.append(token)
-        return self.vocabulary.decode(tokens)
 
 
 def tool(strict=True, **properties):
@@ -117,3 +91,15 @@ def test_tools_beside_a_response_format_allow_a_call_or_the_answer(form):
     assert either.permits(("now", {}))
     assert permits(either, either.vocabulary, opening + "7")
     assert not permits(either, either.vocabulary, opening + "seven")
+
+
+def test_under_auto_a_strict_call_without_its_outer_tag_is_held_too(form):
+    free = Constrained(form, (tool(count={"type": "integer"}),))
+    for way, rest in ({} if form.channels else form.ways_in).items():
+        sound, unsound = (
+            "So. " + way + rest + written(form, ("f", {"count": value})).removeprefix(form.opening)
+            for value in (1, "one")
+        )
+        assert free.permits_text(sound)
+        assert parse(ReplyParser(free.shape), sound)[1:] == ("So.", [("f", '{"count": 1}')])
+        assert not free.permits_text(unsound)

@@ -5,7 +5,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.chat.formats import REASONING_TAGS, gemma, gpt_oss, hermes, llama, mistral, smollm
+from foredraft.chat.formats import (
+    REASONING_TAGS,
+    gemma,
+    gpt_oss,
+    granite,
+    hermes,
+    lfm,
+    llama,
+    mistral,
+    smollm,
+)
 from foredraft.chat.formats.qwen_xml import QWEN_XML
 from foredraft.chat.parsing.outbox import HELD_CHARACTERS
 from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
@@ -212,3 +222,58 @@ def test_harmony_channels_are_told_apart(rest, content, calls):
     new = parser_for(gpt_oss.GPT_OSS, reasoning=gpt_oss.GPT_OSS.channels.reasoning)
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant" + rest
     assert parse_at_every_split(new, text) == ("Hm.", content, [(name, {}) for name in calls])
+
+
+@every_format
+def test_nothing_after_the_calls_is_returned(form):
+    invention = '\n<tool_response>{"time": "noon"}</tool_response>\nIt is noon.'
+    text = written(form, ("now", {})) + invention
+    assert parse_at_every_split(parser_for(form), text) == ("", "", [("now", {})])
+
+
+def test_a_call_that_rests_on_an_invented_result_is_dropped():
+    first, second = (written(hermes.HERMES, each) for each in [("now", {}), ("edit", {})])
+    assert len(parse(parser_for()(), f"{first}\nAnd also:\n{second}")[2]) == 2
+    assert len(parse(parser_for()(), f"{first}<tool_response>noon</tool_response>{second}")[2]) == 1
+
+
+@pytest.mark.parametrize("closing", ["", "\n</tool_call>\n"])
+def test_qwen_may_leave_out_its_outer_tags(closing):
+    text = "I will.\n\n<function=edit>\n<parameter=path>\n1\n</parameter>\n</function>" + closing
+    expected = ("", "I will.", [("edit", {"path": "1"})])
+    assert parse_at_every_split(parser_for(QWEN_XML), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "is_call"),
+    [
+        ('[{"name": "now", "arguments": {}}]', True),
+        ('{"name": "now", "arguments": {}}', True),
+        ('[{"name": "Ada"}]', False),
+        ("[]", False),
+    ],
+)
+def test_granite_may_open_its_reply_with_an_untagged_call(text, is_call):
+    expected = ("", "", [("now", {})]) if is_call else ("", text, [])
+    assert parse_at_every_split(parser_for(granite.GRANITE_3_1), text) == expected
+
+
+@pytest.mark.parametrize(
+    ("spelled", "value"),
+    [
+        ("'it's \"so\")'", 'it\'s "so")'),
+        (r"'a\'b\n\x41\u00e9\d'", "a'b\nAé\\d"),
+        ("{'a': (1, None,), \"b\": [True]}", {"a": [1, None], "b": [True]}),
+    ],
+)
+def test_python_calls_are_read_with_or_without_escapes(spelled, value):
+    text = f"<|tool_call_start|>[edit(content={spelled}, line=1), now()]<|tool_call_end|>"
+    calls = [("edit", {"content": value, "line": 1}), ("now", {})]
+    assert parse_at_every_split(parser_for(lfm.LFM2), text) == ("", "", calls)
+
+
+def test_granite_may_leave_out_the_name_of_the_only_tool_that_fits():
+    text = '<|tool_call|>[{"arguments": {"path": "a"}}]'
+    assert parse(parser_for(granite.GRANITE_3_1)(), text)[2] == [("edit", '{"path": "a"}')]
+    twins = dict.fromkeys(("edit", "wipe"), SCHEMAS["edit"])
+    assert parse(parser_for(granite.GRANITE_3_1, twins)(), text)[2] == []

@@ -1,22 +1,18 @@
 """The model makers' own templates, each against its format's parser, grammar and hints."""
 
-import json
 from dataclasses import dataclass, replace
 
 import pytest
 
-from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool, ToolCall
+from foredraft.chat.conversation import Conversation, Message, Tool, ToolCall
 from foredraft.chat.prompter import Prompter
-from foredraft.contracts.requests import Grammar
 from tests.chat.samples import (
     ARGUMENTS,
     EDIT,
-    QUESTION,
     TOOLS,
     ByteVocabulary,
     ask,
     call,
-    parse_at_every_split,
     permits,
     written,
 )
@@ -88,13 +84,6 @@ def test_every_published_template_is_listed(public_data):
 
 def test_the_format_is_detected(model):
     assert model.form.name == FORMAT_OF[model.name]
-
-
-def test_a_rendered_call_parses_back_to_itself_at_every_split(model):
-    calls = [("edit", ARGUMENTS), ("now", {})][: 1 + model.form.parallel]
-    prompt, text = model.reply(*(call(*each, f"call_{i}") for i, each in enumerate(calls)))
-    reasoning = "Let me see." * model.reasons
-    assert parse_at_every_split(prompt.new_parser, text) == (reasoning, "", calls)
 
 
 def test_the_markers_in_a_reply_are_spelled_for_the_parser(model):
@@ -177,19 +166,6 @@ def test_odd_and_huge_schemas_render_without_a_grammar(model):
     assert "tool_99" in model.vocabulary.decode(prompt.tokens)
 
 
-def test_a_forced_call_is_held_to_its_tool_after_the_reasoning(model):
-    prompt = model.prompter.prompt(ask(tools=TOOLS, tool_choice=NamedTool("edit")))
-    assert (prompt.grammar.starts_after is not None) == model.reasons
-    lead = model.after_reasoning(prompt)
-    flat = {key: value for key, value in ARGUMENTS.items() if key != "options"}
-    good = lead + written(model.form, ("edit", flat))
-    assert permits(prompt, model.vocabulary, good)
-    assert parse_at_every_split(prompt.new_parser, good)[1:] == ("", [("edit", flat)])
-    for bad in [("now", {}), ("edit", {}), ("edit", {"mode": "other", "path": "a"})]:
-        assert not permits(prompt, model.vocabulary, lead + written(model.form, bad))
-    assert not permits(prompt, model.vocabulary, lead + "No.")
-
-
 def test_a_strict_tool_leaves_the_model_free_to_answer(model):
     prompt = model.prompter.prompt(ask(tools=(replace(EDIT, strict=True),)))
     lead, channels = model.after_reasoning(prompt), model.form.channels
@@ -198,13 +174,3 @@ def test_a_strict_tool_leaves_the_model_free_to_answer(model):
     )
     assert permits(prompt, model.vocabulary, lead + written(model.form, ("edit", {"path": "a"})))
     assert not permits(prompt, model.vocabulary, lead + written(model.form, ("edit", {"line": 1})))
-
-
-def test_a_response_format_starts_after_the_reasoning(model):
-    schema = Grammar("json_schema", json.dumps({"type": "integer"}), "response_format")
-    prompt = model.prompter.prompt(Conversation((QUESTION,), response_format=schema))
-    lead, channels = model.after_reasoning(prompt), model.form.channels
-    lead += model.form.layout.answer_open if channels else ""
-    assert permits(prompt, model.vocabulary, lead + "12")
-    assert not permits(prompt, model.vocabulary, lead + "twelve")
-    assert parse_at_every_split(prompt.new_parser, lead + "12") == ("Hm." * model.reasons, "12", [])

@@ -7,7 +7,7 @@ JSON_DEPTH = 64
 JSON_VALUES = 500_000
 MESSAGES = 10_000
 # A turn of the Responses dialect may be several items.
-ITEMS = 4 * MESSAGES
+ITEMS = 2 * MESSAGES
 TOOLS = 512
 STOP_STRINGS = 256
 STOP_LENGTH = 1024

@@ -27,6 +27,8 @@ def template_messages(
     """`messages` and `tools` are already guarded, so that markup can join them."""
     opening = list(takewhile(lambda message: message.role == "system", messages))
     shaped = list(messages[len(opening) :])
+    if not traits.keeps_lone_result and traits.writes_calls:
+        shaped = list(_lone_results_as_user(shaped, traits.format))
     if traits.needs_question and _lacks_question(shaped):
         shaped.insert(0, Message("user", _FILLER))
     system = [message.content for message in opening]
@@ -74,6 +76,18 @@ def guarded(messages: Sequence[Message], guard: Guard) -> list[Message]:
         )
         for message in messages
     ]
+
+
+def _lone_results_as_user(messages: Sequence[Message], form: ToolFormat) -> Iterator[Message]:
+    """Compaction may cut between a call and its result."""
+    in_loop = False
+    for message in messages:
+        if message.role == "tool" and not in_loop:
+            yield Message("user", Template(form.result).substitute(result=message.content))
+            continue
+        if message.role in ("user", "assistant"):
+            in_loop = bool(message.tool_calls)
+        yield message
 
 
 def _lacks_question(messages: Sequence[Message]) -> bool:

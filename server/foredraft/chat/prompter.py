@@ -104,6 +104,9 @@ class Prompter:
 
     def _prompt(self, conversation: Conversation, context_size: int | None) -> ChatPrompt:
         control, form, notes = self._control, self.traits.format, list[str]()
+        # Rendering takes time too. Templates may shorten the assistant's turns, but no others.
+        said = "".join(each.content for each in conversation.messages if each.role != "assistant")
+        check_length(said, self._vocabulary.encode, context_size)
         rendered = self._render(conversation, notes)
         check_length(rendered.text, control.encode, context_size)
         tokens, images, last_user_end = self._tokens(rendered)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from foredraft.chat.conversation import Message, Tool
@@ -9,7 +10,7 @@ from foredraft.chat.history import Guard, template_messages
 from foredraft.chat.probing.renderer import Renderer, Turn
 from foredraft.chat.probing.traits import Traits
 from foredraft.chat.schema import Schema, dump_json, map_children, mapped, required
-from foredraft.chat.schema.plain import plain
+from foredraft.chat.schema.plain import plain, with_nesting_described
 from foredraft.chat.template import TemplateError
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
@@ -51,13 +52,15 @@ class Rendering:
     ) -> Iterator[tuple[Traits, list[Turn], Turn, str]]:
         traits = self._traits
         is_whole = traits.prints_schemas or not traits.lists_tools
-        listed = [self._listed(t, t.parameters if is_whole else plain(each)) for t, each in tools]
+        listed = [
+            self._listed(t, t.parameters if is_whole else self._plain(each)) for t, each in tools
+        ]
         yield traits, listed, variables, ""
         if tools and traits.lists_tools:
-            simplest = [self._listed(tool, _simplest(plain(normal))) for tool, normal in tools]
-            yield traits, simplest, variables, ""
+            simpler = [self._listed(tool, simplest(self._plain(normal))) for tool, normal in tools]
+            yield traits, simpler, variables, ""
         else:
-            simplest = listed
+            simpler = listed
         if "reasoning_effort" in variables:
             variables = {k: v for k, v in variables.items() if k != "reasoning_effort"}
             variables |= (
@@ -65,13 +68,17 @@ class Rendering:
             )
             note = "reasoning_effort: the template does not know this value"
             yield traits, listed, variables, note
-            yield traits, simplest, variables, note
+            yield traits, simpler, variables, note
         cautious = replace(
             traits, keeps_later_system=False, must_alternate=True, needs_question=True
         )
         note = "messages: reshaped, since the template refused them"
-        yield cautious, simplest, variables, note
-        yield replace(cautious, writes_calls=False), simplest, variables, note
+        yield cautious, simpler, variables, note
+        yield replace(cautious, writes_calls=False), simpler, variables, note
+
+    def _plain(self, normal: Schema) -> Schema:
+        shown = plain(normal)
+        return shown if self._traits.shows_nesting else with_nesting_described(shown)
 
     def _listed(self, tool: Tool, schema: Schema) -> Turn:
         fields = {"name": tool.name, "description": tool.description}
@@ -79,19 +86,21 @@ class Rendering:
         return {"type": "function", "function": function}
 
 
-def _simplest(schema: Any) -> Any:
+def simplest(schema: Any, *, is_part: bool = False) -> Any:
     """Templates add a part's type, description or default to a string, and break on any other."""
     if not isinstance(schema, Mapping):
         return schema
     simple = {
         "type": "object" if "properties" in schema else "string",
-        **map_children(schema, _simplest),
+        **map_children(schema, partial(simplest, is_part=True)),
     }
     simple["description"] = str(schema.get("description", ""))
     if not isinstance(simple.get("default", ""), str):
         simple["default"] = dump_json(simple["default"])
     if simple["type"] == "array" and not mapped(simple, "items"):
         simple["items"] = {"type": "string"}
+    if simple["type"] == "object" and not mapped(simple, "additionalProperties"):
+        simple["additionalProperties"] = {"type": "string"} if is_part else False
     if "required" in simple:
         simple["required"] = [
             key for key in required(simple) if key in mapped(simple, "properties")

@@ -33,7 +33,13 @@ NATIVE_FORMATS = (
 )
 
 # For templates that write no calls: the first whose signature is in the template's source.
-TAUGHT_FORMATS = (smollm.SMOLLM2, granite.GRANITE_3, lfm.LFM2, hermes.GENERIC)
+TAUGHT_FORMATS = (
+    smollm.SMOLLM2,
+    granite.GRANITE_3_3,
+    granite.GRANITE_3_1,
+    lfm.LFM2,
+    hermes.GENERIC,
+)
 
 # For templates that write no reasoning: the first whose closing tag is in the template's source.
 REASONING_TAGS = (

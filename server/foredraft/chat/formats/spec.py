@@ -74,8 +74,12 @@ class ToolFormat:
     channels: Channels | None = None
     # The model may begin a call without closing its reasoning.
     interrupts_reasoning: bool = False
+    # What the model may write in place of the first tag.
+    other_triggers: tuple[str, ...] = ()
     # The model may leave out the tag before calls that open its reply.
     omits_trigger: bool = False
+    # The model may leave out the name, where the arguments fit only one tool.
+    omits_name: bool = False
     # The template has no sound place for text before a call, other than the reasoning.
     text_joins_reasoning: bool = False
     # Teaches the format where the template lists no tools. $tools and $example are filled in.
@@ -111,7 +115,7 @@ class ToolFormat:
         if not (trigger := self.trigger):
             unclosed = self.layout.restart and not self.layout.text_closes
             return {self.layout.restart: self.opening} if unclosed else {}
-        ways = {trigger: self.opening.partition(trigger)[2]}
+        ways = dict.fromkeys((trigger, *self.other_triggers), self.opening.partition(trigger)[2])
         # Models leave out the outer tags, as Qwen3-Coder does its `<tool_call>`.
         inner = self.call_open.rpartition("\n")[2]
         if inner.startswith("<") and not self.envelope and not inner.startswith(trigger):
@@ -122,7 +126,7 @@ class ToolFormat:
     def markup(self) -> str:
         """Every piece of a call's scaffolding, for finding the control tokens among them."""
         around = (self.opening, self.name_open, self.name_close, self.tail, self.separator)
-        return " ".join((*around, self.calls_close, *astuple(self.arguments)))
+        return " ".join((*around, *self.other_triggers, self.calls_close, *astuple(self.arguments)))
 
     def head(self, name: str, call_id: str = ID, index: str = INDEX) -> str:
         """A call up to its arguments."""

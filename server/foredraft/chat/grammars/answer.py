@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from foredraft.chat.sandbox import StoppedError
 from foredraft.chat.sandbox.pool import SHARED
@@ -12,6 +13,7 @@ from foredraft.sampling.grammar import check_on_small_stack, refusal
 
 # Processor time to compile one grammar.
 GRAMMAR_SECONDS = 2.0
+_REMEMBERED_CHARACTERS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,13 @@ def json_answer(schema: Schema, param: str, *, strict: bool = False) -> Grammar:
 
 def checked(grammar: Grammar) -> Grammar:
     """Compiles it in a process that may die, and gives what the engine should get."""
+    is_small = len(grammar.source) <= _REMEMBERED_CHARACTERS
+    return _checked(grammar) if is_small else _checked.__wrapped__(grammar)
+
+
+# An agent sends the same tools with every turn.
+@lru_cache(maxsize=512)
+def _checked(grammar: Grammar) -> Grammar:
     try:
         return SHARED.run(check_on_small_stack, grammar, seconds=GRAMMAR_SECONDS)
     except StoppedError as error:

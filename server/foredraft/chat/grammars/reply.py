@@ -1,6 +1,7 @@
 """The grammar that holds a reply to its tool choice, its strict tools and its response format."""
 
 import json
+import time
 from dataclasses import replace
 
 from foredraft.chat.control_tokens import ControlTokens
@@ -16,6 +17,9 @@ from foredraft.chat.schema.relaxing import UnheldError, hold
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 from foredraft.sampling.grammar import JSON_OPTIONS
+
+# Each tool is compiled within its own limit, and all of them within this.
+_TOOLS_SECONDS = 30
 
 
 def is_constrained(conversation: Conversation) -> bool:
@@ -93,7 +97,11 @@ class _ReplyGrammar:
         self, conversation: Conversation, answer: Grammar | None, notes: list[str]
     ) -> str:
         lark, form, shape, choice = self.lark, self._form, self._shape, conversation.tool_choice
+        deadline = time.monotonic() + _TOOLS_SECONDS
         for index, tool in enumerate(conversation.tools):
+            if time.monotonic() > deadline:
+                message = f"'tools' cannot be compiled within the limit of {_TOOLS_SECONDS} s."
+                raise InvalidRequestError(message, "tools")
             if tool.name in shape.tools:
                 schema = self._usable_schema(tool, index, notes)
                 self._bodies.append(_call(lark, form, tool, schema))

@@ -12,7 +12,7 @@ from foredraft.chat.parsing.cursor import Cursor, MalformedError, Reading, Sink
 from foredraft.chat.parsing.literals import parse, read_json, read_literal
 from foredraft.chat.parsing.outbox import Outbox
 from foredraft.chat.reply import ReplyPart
-from foredraft.chat.schema import Schema, dump_json
+from foredraft.chat.schema import Schema, dump_json, mapped, objects, required
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = re.compile(r"(.*_)?id|type")
@@ -112,6 +112,7 @@ class ReplyParser:
                 yield from self._attempt(self._read_calls_after_trigger(), cursor.put_back)
         for opening in form.layout.text_opens:
             if (yield from cursor.accept(opening)):
+                cursor.take(opening.endswith("\n") and (yield from cursor.peek()) == "\n")
                 break
 
     def _read_text(self) -> Reading[bool]:
@@ -231,11 +232,23 @@ class ReplyParser:
                 break
         yield from cursor.expect("}")
         arguments = parse(arguments) if isinstance(arguments, str) else arguments
+        if not named and form.omits_name and isinstance(arguments, dict) and arguments:
+            self._begin(self._only_tool_taking(arguments))
+            named = True
         if not named or not isinstance(arguments, dict | None):
             raise MalformedError
         if not streamed:
             self._out.arguments(dump_json(arguments or {}))
         self._out.end_call()
+
+    def _only_tool_taking(self, arguments: Mapping[str, Any]) -> str | None:
+        names = {
+            name
+            for name, schema in self._shape.tools.items()
+            for owner in objects(schema, schema)
+            if {*required(owner)} <= arguments.keys() <= mapped(owner, "properties").keys()
+        }
+        return names.pop() if len(names) == 1 else None
 
     def _begin(self, name: object, model_id: str = "") -> Schema:
         if isinstance(name, str) and name not in self._shape.tools:

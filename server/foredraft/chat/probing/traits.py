@@ -19,6 +19,11 @@ _PARAMETERS = {
     },
     "required": ["key_a"],
 }
+_INNER = {"key_inner": {"type": "string", "description": "A text."}}
+_NESTING = {
+    **_PARAMETERS,
+    "properties": {"key_a": {"type": "object", "description": "An object.", "properties": _INNER}},
+}
 _REFERRING = {
     **_PARAMETERS,
     "properties": {"key_a": {"$ref": "#/$defs/part", "type": "string", "description": "A text."}},
@@ -56,6 +61,9 @@ class Traits:
     has_unread_calls: bool
     # It prints a tool's schema as JSON, and does not walk it.
     prints_schemas: bool
+    shows_nesting: bool
+    # It writes a tool's result that follows no call.
+    keeps_lone_result: bool
     takes_system: bool
     keeps_later_system: bool
     must_alternate: bool
@@ -114,6 +122,10 @@ def find_traits(source: str, renderer: Renderer, control: ControlTokens) -> Trai
 
     takes_system = keeps("system", "user")
     opening = _turns(*["system"] * takes_system)
+    # What a tool loop shows with a question before it, it must show without one too.
+    loop = tool_turns(1) if native else [{"role": "assistant", "content": "value_a"}]
+    asked = renderer.attempt([*opening, {"role": "user", "content": "Hello."}, *loop], tools)
+    unasked, wanted = renderer.attempt([*opening, *loop], tools), ("@0", "@tool", "value_a")
     dialogue = renderer.attempt(_turns(*["system"] * takes_system, "user", "assistant", "user"))
     after_texts = [text[1:] for text in dialogue.split("@")[1:]]
     ends = [token for text in after_texts for token in control.found_in(text)[:1]]
@@ -125,12 +137,13 @@ def find_traits(source: str, renderer: Renderer, control: ControlTokens) -> Trai
         writes_parallel_calls=form.parallel,
         has_unread_calls=native is None and "value_a" in with_call and RESULT in with_call,
         prints_schemas="@definition" in referring and '"$ref"' in referring,
-        takes_system=takes_system,
+        shows_nesting="key_inner" in renderer.attempt(question, _tools(_NESTING)),
+        keeps_lone_result=RESULT in renderer.attempt([*question, *tool_turns(1)[1:]], tools),
+        # Mistral Nemo's template drops it during a tool loop.
+        takes_system=takes_system and ("@0" in asked or not asked),
         keeps_later_system=keeps("system", "user", "assistant", "system", "user", "system"),
         must_alternate=not keeps("user", "user"),
-        needs_question="value_a" not in renderer.attempt([*opening, *tool_turns(1)], tools)
-        if native
-        else not keeps(*["system"] * takes_system, "assistant"),
+        needs_question=not all(each in unasked for each in wanted if each in asked),
         reasoning=marks.reasoning,
         switch=switch,
         thinks_by_default=thinks_by_default,

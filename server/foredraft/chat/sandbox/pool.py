@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import pickle
 import subprocess
 import sys
@@ -18,8 +19,8 @@ from foredraft.workers.launching import child_environment
 T = TypeVar("T")
 
 _SETUP_SECONDS = 300
-# Starting a process costs far more than most calls, so a call first waits this long for a busy
-# one, and those of a burst stay for the next burst.
+# Starting a process costs far more than most calls, so a call waits this long for a busy one
+# before another starts, and those of a burst stay for the next burst.
 _PATIENCE_SECONDS = 0.2
 _SPARE_SECONDS = 60
 
@@ -81,7 +82,9 @@ class Sandboxes:
         # The latest used comes last.
         self._idle: list[_Process] = []
         self._busy = 0
-        self._starting = self._closed = False
+        self._starting = False
+        # Why the latest start that failed did so.
+        self._failure: Exception | None = None
 
     def run(self, function: Callable[..., T], *arguments: Any, seconds: float) -> T:
         """Raises the function's own `ForedraftError`, or `StoppedError`."""
@@ -93,49 +96,49 @@ class Sandboxes:
             self._give_back(process)
 
     def close(self) -> None:
+        """Ends the idle processes. The others end with this one, as their input closes."""
         with self._changed:
-            self._closed = True
             idle, self._idle = self._idle, []
         for process in idle:
             process.close()
 
     def _take(self) -> _Process:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._idle or not self._busy, _PATIENCE_SECONDS)
-                if self._idle:
+        """The first that is free, whether it has just started or just finished another call."""
+        with self._changed:
+            earlier_failure, impatient = self._failure, time.monotonic() + _PATIENCE_SECONDS
+            while True:
+                while self._idle:
                     if (process := self._idle.pop()).alive:
                         self._busy += 1
                         return process
                     process.close()
-                    continue
-                if self._starting or self._busy >= self._limit:
-                    continue
-                self._starting = True
-                self._busy += 1
-            if started := self._start():
-                return started
+                if self._failure and self._failure is not earlier_failure and not self._busy:
+                    raise copy.copy(self._failure)
+                is_wanted = not self._busy or time.monotonic() >= impatient
+                if is_wanted and not self._starting and self._busy < self._limit:
+                    self._starting = True
+                    threading.Thread(target=self._start, daemon=True).start()
+                self._changed.wait(_PATIENCE_SECONDS)
 
-    def _start(self) -> _Process | None:
-        """None if it fails where another process can take the call instead."""
-        process = None
+    def _start(self) -> None:
+        process, failure = None, None
         try:
             process = _Process()
             process.call(self._setup, (), _SETUP_SECONDS)
-            return process
-        except Exception:
-            if process:
-                process.close()
-            with self._changed:
-                self._busy -= 1
-                if not (others := self._busy + len(self._idle)):
-                    raise
-                self._limit = others
-            return None
-        finally:
-            with self._changed:
-                self._starting = False
-                self._changed.notify_all()
+        except Exception as error:
+            failure = error
+        with self._changed:
+            self._starting = False
+            if process and not failure:
+                self._busy += 1
+                self._give_back(process)
+                return
+            self._failure = failure
+            # Those that run can go on, as when the model's file has been replaced.
+            self._limit = self._busy + len(self._idle) or self._limit
+            self._changed.notify_all()
+        if process:
+            process.close()
 
     def _give_back(self, process: _Process) -> None:
         with self._changed:
@@ -143,7 +146,7 @@ class Sandboxes:
             process.last_used = now = time.monotonic()
             spares = [each for each in self._idle if each.last_used < now - _SPARE_SECONDS]
             del self._idle[: len(spares)]
-            (self._idle if process.alive and not self._closed else spares).append(process)
+            (self._idle if process.alive else spares).append(process)
             self._changed.notify_all()
         for spare in spares:
             spare.close()

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from foredraft.chat.schema import Schema, map_children, mapped, required, resolve, variants
+from foredraft.chat.schema import (
+    Schema,
+    dump_json,
+    map_children,
+    mapped,
+    required,
+    resolve,
+    variants,
+)
 from foredraft.chat.schema.normal import ANNOTATIONS
 
 # Definitions that use each other twice would double the prompt at every level.
@@ -14,7 +22,20 @@ _MAX_DEPTH = 24
 def plain(normal: Schema) -> dict[str, Any]:
     """With references written out, and the alternatives of each part joined under one type."""
     shown = _Writer(normal).write(normal, ())
-    return {**shown, "type": "object", "properties": shown.get("properties", {})}
+    return {**shown, "type": "object", "properties": mapped(shown, "properties")}
+
+
+def with_nesting_described(shown: Schema) -> dict[str, Any]:
+    """For templates that give only each argument's type and description."""
+    arguments = dict(shown["properties"])
+    for key, each in arguments.items():
+        if mapped(each, "properties") or mapped(mapped(each, "items"), "properties"):
+            shape = dump_json({name: part for name, part in each.items() if name != "description"})
+            arguments[key] = {
+                **each,
+                "description": f"{each.get('description', '')} {shape}".strip(),
+            }
+    return {**shown, "properties": arguments}
 
 
 class _Writer:
