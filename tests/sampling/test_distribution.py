@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from foredraft.sampling.noise import Noise
+from foredraft.sampling.noise import NoiseSource
 from foredraft.sampling.truncation import Candidates
-from tests.sampling.fakes import ByteVocabulary, random_rows, sample_all, sampler
+from tests.sampling.fakes import VOCABULARY, ByteVocabulary, random_rows, sample_all, sampler
 
 SAMPLES = 3000
 LARGE = ByteVocabulary(10_000)
@@ -82,7 +82,7 @@ def test_a_watermark_leaves_the_distribution_unchanged_across_keys():
 @pytest.mark.parametrize("spread", [0.1, 1.0, 4.0])
 def test_the_lazy_winner_is_the_argmax_under_noise_for_every_token(spread):
     for position, row in enumerate(random_rows(40, 10_000, spread)):
-        noise = Noise(3, 0, position, len(row))
+        noise = NoiseSource(3, 0, len(row)).at(position)
         full = noise._late_noise(np.arange(len(row)))
         np.maximum.at(full, noise._early_tokens, noise._early_noise)
         assert noise.winner(row, int(row.argmax()), 0.8, -1e30) == (row / 0.8 + full).argmax()
@@ -112,3 +112,19 @@ def test_a_draft_that_shares_the_noise_agrees_far_more_often_than_chance():
     )
     assert by_chance < 10
     assert agreed > 210
+
+
+def test_one_tokens_noise_is_the_same_alone_as_among_others():
+    noise, tokens = NoiseSource(7, 0, 50_000).at(33), np.array([0, 1, 4097, 49_999])
+    alone = [noise._late_noise_of(token) for token in tokens.tolist()]
+    assert alone == pytest.approx(noise._late_noise(tokens), rel=1e-14)
+
+
+def test_each_of_many_samplers_makes_a_block_of_noise_once(monkeypatch):
+    blocks, make = [], NoiseSource._block
+    monkeypatch.setattr(NoiseSource, "_block", lambda s, n: (blocks.append(n), make(s, n))[1])
+    samplers = [sampler(seed=seed) for seed in range(40)]
+    for _ in range(16):
+        for each in samplers:
+            each.sample(np.zeros(len(VOCABULARY.pieces), np.float32))
+    assert blocks == [0] * 40

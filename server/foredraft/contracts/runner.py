@@ -59,7 +59,7 @@ class Embeddings:
     causal: bool = True
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class BatchEntry:
     """One slot's rows in a pass: committed tokens, then a draft, then padding."""
 

@@ -94,8 +94,11 @@ class Engine:
         self._hand_over(batch, StepRecord(entries, results, self.timer.lap(output.seconds)))
 
     def _with_drafts(self, batch: SchedulerOutput) -> SchedulerOutput:
+        decoding = batch.decoding
+        if not any(sequence.draft_state.drafters for sequence in decoding):
+            return batch
         return batch.with_proposals(
-            self.speculator.propose(batch.decoding, batch.spare_rows, prefilling=batch.prefilling)
+            self.speculator.propose(decoding, batch.spare_rows, prefilling=batch.prefilling)
         )
 
     def _score_drafts(self, results: list[Verified]) -> None:
@@ -129,6 +132,8 @@ class Engine:
             self._previous = None
         if events := self._outbox.take(idle=idle):
             self._sink(events)
+        for sequence in self._scheduler.running:
+            sequence.sampler.prepare()
 
     def stream_to(self, sink: Callable[[list[Event]], None]) -> None:
         self._sink = sink

@@ -14,6 +14,10 @@ class EntryBuilder:
         self._kv_cache = kv_cache
         self._image_encoder = image_encoder
 
+    def last_tokens(self, sequence: Sequence) -> tuple[BatchEntry, ...]:
+        """For a sequence that has only those left to compute."""
+        return tuple([self._text(b, len(b.tokens), outputs=True) for b in sequence.branches])
+
     def last(self, sequence: Sequence, rows: int) -> tuple[BatchEntry, ...]:
         """All that is left of each branch, if that can go into one pass of this many rows."""
         entries = []

@@ -22,6 +22,9 @@ _SHARED_CHUNK_SECONDS, _LEAST_SHARED_CHUNK = 0.3, 64
 # The longest that any chunk should take, since cancelling and new requests wait for it.
 _STEP_SECONDS, _LEAST_CHUNK = 30.0, 16
 
+# A pass before any drafts: its two kinds of entry, its rows, and those with output.
+_Filled = tuple[list[ScheduledSequence], list[PrefillChunk], int, int]
+
 
 class Scheduler:
     def __init__(
@@ -45,22 +48,19 @@ class Scheduler:
         self.step_seconds = _STEP_SECONDS
 
     def schedule(self) -> SchedulerOutput:
-        self._admit()
+        if self.waiting and len(self.running) < self._parallel:
+            self._admit()
         while True:
-            batch = self._fill()
-            rows = self._limits.batch_rows - batch.spare_rows
+            sampling, chunks, rows, outputs = self._fill()
             if self._prefix_cache.make_room(rows):
                 break
             self._preempt(self.running[-1])
-        outputs = sum(len(scheduled.entries) for scheduled in batch.sampling)
-        outputs += sum(chunk.entry.output_rows for chunk in batch.chunks)
-        spare = min(batch.spare_rows, self._limits.output_rows - outputs)
+        limits = self._limits
+        spare = min(limits.batch_rows - rows, limits.output_rows - outputs)
         self._prefix_cache.make_room(rows + spare)
         spare = min(spare, self._kv_cache.free_cells - rows)
-        candidates = bool(self._limits.candidates) and all(
-            map(self._takes_candidates, self.running)
-        )
-        return SchedulerOutput(batch.sampling, batch.chunks, spare, candidates)
+        candidates = bool(limits.candidates) and all(map(self._takes_candidates, self.running))
+        return SchedulerOutput(sampling, chunks, spare, candidates)
 
     def _takes_candidates(self, sequence: Sequence) -> bool:
         """The answer is the same in all its steps, since each change costs llama.cpp a new plan."""
@@ -118,7 +118,7 @@ class Scheduler:
             branch.slot, branch.num_computed_tokens = -1, 0
 
     def _admit(self) -> None:
-        for sequence in list(self.waiting) if len(self.running) < self._parallel else ():
+        for sequence in list(self.waiting):
             if self._admission.should_wait_for_prefix(sequence):
                 continue
             if len(self.running) >= self._parallel or not self._admission.fits(sequence):
@@ -128,7 +128,18 @@ class Scheduler:
             self.waiting.remove(sequence)
             self._admission.start(sequence)
 
-    def _fill(self) -> SchedulerOutput:
+    def _fill(self) -> _Filled:
+        """A device waits for this between two steps, so the usual case goes the shortest way."""
+        sampling, rows = [], 0
+        for sequence in self.running:
+            if not sequence.generated or sequence.pending > 1:
+                return self._fill_with_prompts()
+            entries = self._entries.last_tokens(sequence)
+            sampling.append(ScheduledSequence(sequence, entries, True))
+            rows += len(entries)
+        return sampling, [], rows, rows
+
+    def _fill_with_prompts(self) -> _Filled:
         """Sequences that are decoding go first, and prompts share the rows that are left."""
         sampling: list[ScheduledSequence] = []
         chunks: list[PrefillChunk] = []
@@ -153,7 +164,9 @@ class Scheduler:
             taken = sum(len(entry.tokens) for entry in entries)
             spare_rows -= taken
             prefill_rows = max(0, prefill_rows - max(0, taken - own))
-        return SchedulerOutput(sampling, chunks, spare_rows)
+        outputs = sum(len(scheduled.entries) for scheduled in sampling)
+        outputs += sum(chunk.entry.output_rows for chunk in chunks)
+        return sampling, chunks, self._limits.batch_rows - spare_rows, outputs
 
     def _prefill_rows(self, *, shared: bool) -> int:
         if shared:

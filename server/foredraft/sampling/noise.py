@@ -25,6 +25,8 @@ _POSITIONS_AT_ONCE = 16
 # Enough for the current position and a draft of the default length after it.
 _BLOCKS_KEPT = 4
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_WORD = (1 << 64) - 1
 _ARRIVAL_STEPS = np.arange(2 * _EARLY_ARRIVALS, dtype=np.uint64) * _GOLDEN
 
 
@@ -36,10 +38,9 @@ def key_of(*parts: int) -> np.uint64:
 
 def scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function, in place."""
-    words ^= words >> np.uint64(30)
-    words *= np.uint64(0xBF58476D1CE4E5B9)
-    words ^= words >> np.uint64(27)
-    words *= np.uint64(0x94D049BB133111EB)
+    for shift, factor in _MIXING:
+        words ^= words >> np.uint64(shift)
+        words *= np.uint64(factor)
     words ^= words >> np.uint64(31)
     return words
 
@@ -70,9 +71,13 @@ class Noise:
         scores = np.where(early >= floor, (early - peak) / temperature + self._early_noise, -np.inf)
         best = int(scores.argmax())
 
-        to_beat = max(float(scores[best]), float(self._late_noise(np.array([top]))[0]))
+        best_score = float(scores[best])
+        to_beat = max(best_score, self._late_noise_of(top))
         needed = float(peak) + temperature * (to_beat + math.log(self._horizon))
         late = np.flatnonzero(row >= max(floor, float32_floor(min(needed, float(peak)))))
+        if len(late) == 1:
+            # Only the peak can arrive late and win, as in most of a real model's rows.
+            return top if to_beat > best_score else int(self._early_tokens[best])
         late_scores = (row[late] - peak) / temperature + self._late_noise(late)
         late_best = int(late_scores.argmax())
         if late_scores[late_best] > scores[best]:
@@ -83,6 +88,14 @@ class Noise:
         """A sample among a few tokens, independent of `winner`."""
         times = _exponentials(token_bits(key_of(*self._name, 2), tokens))
         return int(tokens[(probabilities / times).argmax()])
+
+    def _late_noise_of(self, token: int) -> float:
+        """`_late_noise` for one token, without the dozen calls into numpy."""
+        word = (token * int(_GOLDEN) + int(self._late_key)) & _WORD
+        for shift, factor in _MIXING:
+            word = (word ^ word >> shift) * factor & _WORD
+        word ^= word >> 31
+        return -math.log(self._horizon - math.log(((word >> 12) + 0.5) * 2.0**-52))
 
     def _late_noise(self, tokens: Tokens) -> NDArray[np.float64]:
         return -np.log(self._horizon + _exponentials(token_bits(self._late_key, tokens)))

@@ -88,11 +88,27 @@ class Sampler:
         steered = config.mirostat and not self._greedy
         self._mirostat = Mirostat(config, self._temperature) if steered else None
         self._watermark = Watermark(config.watermark) if config.watermark else None
+        # Whether nothing changes the row, or reads more of it than temperature and truncation do.
+        shaped = self._processors or self._mirostat or self._watermark or request.guidance
+        self._plain = not shaped and request.top_logprobs is None
 
-    @np.errstate(all="ignore")
+    def prepare(self) -> None:
+        """Does what the next sample needs no row for."""
+        if not self._greedy:
+            self._noise.at(self._position)
+
     def sample(self, logits: Row, negative_logits: Row | None = None) -> Sample:
         """Samples the next token and commits it. The rows are left as they are."""
         logits = logits[: self._size]
+        if self._greedy and self._plain:
+            top = int(logits.argmax())
+            if top not in self._banned and logits[top] > -np.inf:
+                self._position += 1
+                return Sample(top)
+        return self._sample(logits, negative_logits)
+
+    @np.errstate(all="ignore")
+    def _sample(self, logits: Row, negative_logits: Row | None) -> Sample:
         row = self._processed(logits, negative_logits)
         top = int(row.argmax())
         if not row[top] > -np.inf:
@@ -116,10 +132,8 @@ class Sampler:
 
     def needs_only(self, candidates: int) -> bool:
         """Whether a row's highest logits, this many, lead to the same token as the whole row."""
-        request, kept = self._request, 1 if self._greedy else self._request.sampling.top_k
-        whole = self._processors or self._mirostat or self._watermark or request.guidance
-        enough = 0 < kept <= candidates - len(self._banned) - _TIES
-        return enough and not whole and request.top_logprobs is None
+        kept = 1 if self._greedy else self._request.sampling.top_k
+        return self._plain and 0 < kept <= candidates - len(self._banned) - _TIES
 
     def sample_candidates(self, logits: Row, tokens: NDArray[np.int32]) -> Sample:
         """`sample`, from the logits of these tokens alone."""

@@ -93,8 +93,6 @@ class Speculator:
         self, sequences: Sequence[SequenceView], spare_rows: int, *, prefilling: bool
     ) -> list[Proposal]:
         """`spare_rows` is for all of them together."""
-        if not any(sequence.draft_state.drafters for sequence in sequences):
-            return [NO_PROPOSAL] * len(sequences)
         branching = self.planner.can_branch
         requests = [
             DraftRequest(s, s.draft_state.config, _limit(s, spare_rows), branching, Draft())
