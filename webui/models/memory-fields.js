@@ -7,7 +7,7 @@ import { placementFigure } from "./placement.js";
 import { LABELS, inFormWords } from "./words.js";
 
 const TYPING_MS = 500;
-const EXPERTS = { fitted: "As few as fit", all: "All", some: "Those of the first layers" };
+const EXPERTS = { fitted: "Those that do not fit", all: "All", some: "Those of the first layers" };
 
 /** `wanted()` gives the whole form's request, or null while a field is not valid. */
 export function memoryFields(recipe, wanted) {
