@@ -35,13 +35,11 @@ NO_FLASH = "-nofa"
 
 
 @contextlib.contextmanager
-def llama_server(arguments, name):
-    setting = name.removesuffix(NO_FLASH)
+def peer_server(program, model, flags):
+    """Yields the URL and the process of a llama-server, or of a fork's."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [arguments.llama_server, "-m", arguments.model, "--host", "127.0.0.1"]
-    command += ["--port", port, "-c", arguments.ctx_size, "-fa", "on" if name == setting else "off"]
-    command += SETTINGS[setting].split() + (["-md", arguments.draft] if setting == "draft" else [])
+    command = [program, "-m", model, "--host", "127.0.0.1", "--port", port, *flags]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet) as process:
         try:
@@ -53,6 +51,13 @@ def llama_server(arguments, name):
             yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
         finally:
             process.terminate()
+
+
+def llama_server(arguments, name):
+    setting = name.removesuffix(NO_FLASH)
+    flags = ["-c", arguments.ctx_size, "-fa", "on" if name == setting else "off"]
+    flags += SETTINGS[setting].split() + (["-md", arguments.draft] if setting == "draft" else [])
+    return peer_server(arguments.llama_server, arguments.model, flags)
 
 
 def peak_megabytes(root):

@@ -15,7 +15,7 @@ from foredraft.llama.kernels.native import Library
 # The command that runs emulated.c, and the variants that it has.
 EMULATOR_VARIABLE, VARIANTS_VARIABLE = "FOREDRAFT_TEST_EMULATOR", "FOREDRAFT_TEST_VARIANTS"
 # struct ggml_tensor in 64-bit words: how many, and which are its buffer, its links and its data.
-WORDS, BUFFER, LINKS, DATA = 42, 1, range(19, 30), 31
+WORDS, BUFFER, LINKS, VIEWED, DATA = 42, 1, range(19, 30), 29, 31
 TYPE_COUNT = 44
 
 
@@ -41,6 +41,8 @@ def describe(graph, threads):
 
     for tensor in tensors:
         words = list((c_uint64 * WORDS).from_address(tensor))
+        if words[VIEWED]:
+            words[BUFFER] = (c_uint64 * WORDS).from_address(words[VIEWED])[BUFFER]
         words[DATA] -= call("backend_buffer_get_base", words[BUFFER])
         words[BUFFER] = number(buffers, words[BUFFER])
         for link in LINKS:

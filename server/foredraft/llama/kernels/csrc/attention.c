@@ -10,10 +10,12 @@ enum {
     FETCH_COST = 6,
     // What may be added to a tile for nothing.
     SPARE_CELLS = 16,
-    // A task takes several heads of the cache, which lie side by side, while it fits in this.
-    TASK_BYTES = 2 << 20,
-    // And while they make at most this much of a cell, so that two blocks stay in the L2 cache.
-    RUN_BYTES = 1024,
+    // Up to this many queries a key, memory sets the pace, and it is fastest read a whole cell at a
+    // time. So a task takes all the heads of the cache that fit in its bytes.
+    FEW_QUERIES = 16,
+    TASK_BYTES = 8 << 20,
+    // The least that a thread should get of a shared task.
+    FEWEST_BLOCKS = 8,
     // In a very long context tiles get shorter, so that a thread's scores stay below this.
     MOST_SCORE_BYTES = 16 << 20,
 };
@@ -175,13 +177,16 @@ void find_attention_tiles(const struct step *step, const struct worker *worker) 
 
 struct attention_split split_attention(const struct ggml_tensor *node,
                                        const struct attention_tiles *tiles, int threads) {
-    const struct ggml_tensor *keys = node->src[1];
-    int64_t kv_heads = keys->ne[2], queries = heads_per_key(node) * tiles->rows;
-    if (2 * kv_heads * tiles->count <= threads)
-        return (struct attention_split){1, threads / (kv_heads * tiles->count)};
-    int64_t fitting = smaller(TASK_BYTES / query_bytes(node, tiles->blocks), MOST_TILE_QUERIES);
-    fitting = smaller(fitting / queries, RUN_BYTES / ggml_row_size(keys->type, keys->ne[0]));
-    int64_t tasks = divide_up(kv_heads, larger(1, fitting));
-    if (tiles->count < 4 * threads) tasks = round_up(tasks, threads);
-    return (struct attention_split){larger(1, kv_heads / tasks), 1};
+    const int64_t kv_heads = node->src[1]->ne[2], queries = heads_per_key(node) * tiles->rows;
+    int64_t heads = TASK_BYTES / (queries * query_bytes(node, tiles->blocks));
+    heads = queries > FEW_QUERIES ? 1 : larger(1, smaller(heads, kv_heads));
+    const int64_t most_sharers = larger(1, tiles->blocks / FEWEST_BLOCKS);
+    for (;; heads--) {
+        if (kv_heads % heads) continue;
+        int64_t tasks = kv_heads / heads * tiles->count, sharers = larger(1, threads / tasks);
+        int64_t rounds = divide_up(tasks * sharers, threads);
+        // Until the threads are busy for nine tenths of the time.
+        if (heads == 1 || (sharers <= most_sharers && 10 * tasks * sharers >= 9 * rounds * threads))
+            return (struct attention_split){heads, sharers};
+    }
 }

@@ -20,6 +20,8 @@ enum {
     SPARE_CELLS = 256,
     HEAVY = 1 << 14,
     MANY_QUERIES = 12,
+    // A sweep takes as many cells at a time as have about this many bytes, and fetches as many.
+    VISIT_BYTES = 64 << 10,
     // A lane's share of the weight that 32-bit sums can take. A block never has more.
     MOST_UNFLUSHED = CELL_BLOCK / LANES * HEAVY,
 };
@@ -35,7 +37,9 @@ struct task {
     // The threads that share the task. Their memory is laid out alike.
     const struct thread_state *sharers;
     int sharer, sharer_count;
-    // The block after the one in hand, for every head, in the order that they have in memory.
+    // How many cells a sweep takes at a time, and the next so many: each head of each, in the order
+    // that they have in memory.
+    int stretch;
     const char *ahead;
     int32_t *offsets;
     int ahead_bytes;
@@ -61,6 +65,15 @@ INLINE float *scores_of(const struct task *task, int block, int query) {
 // How many of a block's cells are worked on.
 INLINE int cells_in(const struct task *task, int block) {
     return smaller(CELL_BLOCK, round_up(task->tile->count - block * CELL_BLOCK, SPAN));
+}
+
+// Some cells of a block, for one of the task's heads.
+struct visit {
+    int block, first, count, head;
+};
+
+INLINE const int32_t *cells_of(const struct task *task, struct visit visit) {
+    return task->tile->cells + visit.block * CELL_BLOCK + visit.first;
 }
 
 static struct head head_of(struct task *task, const struct ggml_tensor *cache, int head) {
@@ -102,13 +115,14 @@ static void load_queries(const struct task *task) {
     }
 }
 
-// Turns a block's dot products into scores. They are floats if the keys have no scales.
-INLINE void finish_scores(bool is_plain, const struct task *task, int block, int first_query,
+// Turns dot products into scores. They are floats if the keys have no scales.
+INLINE void finish_scores(bool is_plain, const struct task *task, struct visit visit,
                           const float *scales) {
-    const int rows = task->tile->rows, cells = is_plain ? CELL_BLOCK : cells_in(task, block);
-    const uint16_t *masks = task->tile->mask + (size_t)block * rows * CELL_BLOCK;
+    const int rows = task->tile->rows, cells = visit.count;
+    const int first_query = visit.head * task->queries_per_head;
+    const uint16_t *masks = task->tile->mask + (size_t)visit.block * rows * CELL_BLOCK + visit.first;
     const float cap = float_param(task->node, 2) * LOG2_E;
-    float *scores = scores_of(task, block, first_query);
+    float *scores = scores_of(task, visit.block, first_query) + visit.first;
     struct query_state *state = task->states + first_query, *end = state + task->queries_per_head;
     for (int row = 0; state < end; state++, scores += CELL_BLOCK) {
         floats highest = load(state->highest), lowest = load(state->lowest);
@@ -137,7 +151,7 @@ INLINE void finish_scores(bool is_plain, const struct task *task, int block, int
 // A head's share of what is fetched, from its cell `at` on. Staging fetches it when queries are
 // few, and otherwise the multiplying does, as that takes longer.
 INLINE struct ahead ahead_of(const struct task *task, int head, int at) {
-    return (struct ahead){task->ahead, task->offsets + head * CELL_BLOCK + at};
+    return (struct ahead){task->ahead, task->offsets + head * task->stretch + at};
 }
 
 INLINE struct ahead ahead_of_staging(const struct task *task, int head, int at) {
@@ -150,28 +164,29 @@ INLINE int fetches_of_multiplying(const struct task *task, int share) {
     return task->queries_per_head < MANY_QUERIES ? 0 : share;
 }
 
-static void score_block(struct task *task, int block, int head) {
-    const struct head keys = head_of(task, task->node->src[1], head);
-    const int first_query = head * task->queries_per_head, pairs = task->key_width / 2;
-    const int cells = cells_in(task, block);
+static void score_cells(struct task *task, struct visit visit) {
+    const struct head keys = head_of(task, task->node->src[1], visit.head);
+    const int first_query = visit.head * task->queries_per_head, pairs = task->key_width / 2;
+    const int32_t *cells = cells_of(task, visit);
+    float *scores = scores_of(task, visit.block, first_query) + visit.first;
     float key_scales[CELL_BLOCK], *scales = task->in_floats ? NULL : key_scales;
-    for (int at = 0; at < cells && task->in_floats; at += LANES)
-        score_in_floats(&keys, task->tile->cells + block * CELL_BLOCK + at, ahead_of(task, head, at),
+    for (int at = 0; at < visit.count && task->in_floats; at += LANES)
+        score_in_floats(&keys, cells + at, ahead_of(task, visit.head, at),
                         (float *)task->q + first_query * task->key_width, task->queries_per_head,
-                        scores_of(task, block, first_query) + at);
-    for (int at = 0; at < cells && !task->in_floats; at += SPAN) {
-        stage(true, &keys, task->tile->cells + block * CELL_BLOCK + at,
-              ahead_of_staging(task, head, at), task->staged, scales + at);
+                        scores + at);
+    for (int at = 0; at < visit.count && !task->in_floats; at += SPAN) {
+        stage(true, &keys, cells + at, ahead_of_staging(task, visit.head, at), task->staged,
+              scales + at);
         multiply_pairs((struct pair_job){task->staged, task->q + first_query * pairs,
-                                         (int32_t *)scores_of(task, block, first_query) + at, pairs,
-                                         pairs, CELL_BLOCK, false, ahead_of(task, head, at),
+                                         (int32_t *)scores + at, pairs, pairs, CELL_BLOCK, false,
+                                         ahead_of(task, visit.head, at),
                                          fetches_of_multiplying(task, SPAN), task->ahead_bytes},
                        task->queries_per_head);
     }
-    if (task->tile->is_clear[block] && float_param(task->node, 2) == 0)
-        finish_scores(true, task, block, first_query, scales);
+    if (task->tile->is_clear[visit.block] && float_param(task->node, 2) == 0)
+        finish_scores(true, task, visit, scales);
     else
-        finish_scores(false, task, block, first_query, scales);
+        finish_scores(false, task, visit, scales);
 }
 
 // 2 to the x + TOP_WEIGHT_BITS, within 4e-6 of its value, for x up to 0. A NaN stays one.
@@ -284,7 +299,7 @@ static void add_heavy_cells(const struct task *task, int query, float *weights, 
     }
 }
 
-// Rounds a block's weights for one query. Returns their sums by lane, and marks any heavy lanes.
+// Rounds some weights for one query. Returns their sums by lane, and marks any heavy lanes.
 INLINE ints round_weights(const float *weights, const float *sizes, float factor, int cells,
                           int32_t *out, ints *has_heavy) {
     floats most = {0};
@@ -301,16 +316,17 @@ INLINE ints round_weights(const float *weights, const float *sizes, float factor
     return (ints)total;
 }
 
-static void sum_block(struct task *task, int block, int head) {
+static void sum_cells(struct task *task, struct visit visit) {
+    const int head = visit.head, cells = visit.count;
     const struct head values = head_of(task, task->node->src[2], head);
-    const int first_query = head * task->queries_per_head, cells = cells_in(task, block);
+    const int first_query = head * task->queries_per_head;
     float sizes[CELL_BLOCK];
     for (int at = 0; at < cells; at += SPAN)
-        stage(false, &values, task->tile->cells + block * CELL_BLOCK + at,
-              ahead_of_staging(task, head, at), task->staged + at, sizes + at);
+        stage(false, &values, cells_of(task, visit) + at, ahead_of_staging(task, head, at),
+              task->staged + at, sizes + at);
     for (int i = 0, query = first_query; i < task->queries_per_head; i++, query++) {
         struct query_state *state = &task->states[query];
-        float *weights = scores_of(task, block, query);
+        float *weights = scores_of(task, visit.block, query) + visit.first;
         int32_t *out = task->weights + i * CELL_BLOCK / 2;
         ints has_heavy;
         ints added = round_weights(weights, sizes, state->weight_factor, cells, out, &has_heavy);
@@ -327,7 +343,7 @@ static void sum_block(struct task *task, int block, int head) {
     }
     int32_t *partials = task->partials + first_query * task->value_width;
     for (int span = 0, spans = task->value_width / SPAN, fetched = 0; span < spans; span++) {
-        int fetches = fetches_of_multiplying(task, (CELL_BLOCK - fetched) / (spans - span));
+        int fetches = fetches_of_multiplying(task, (cells - fetched) / (spans - span));
         multiply_pairs((struct pair_job){task->staged + span * CELL_BLOCK, task->weights,
                                          partials + span * SPAN, cells / 2, CELL_BLOCK / 2,
                                          task->value_width, true, ahead_of(task, head, fetched),
@@ -364,6 +380,9 @@ static void lay_out(struct task *task) {
     task->first_head = task->first_kv_head * sharing;
     task->queries_per_head = sharing * task->tile->rows;
     const int queries = task->queries = task->kv_heads * task->queries_per_head;
+    size_t cell_bytes = task->kv_heads * ggml_row_size(keys->type, keys->ne[0]);
+    for (task->stretch = CELL_BLOCK; task->stretch > SPAN && task->stretch * cell_bytes > VISIT_BYTES;)
+        task->stretch /= 2;
     task->in_floats = scores_in_floats(node);
     task->key_width = padded_width(keys);
     task->value_width = padded_width(values);
@@ -382,31 +401,35 @@ static void lay_out(struct task *task) {
     task->scores = (float *)(task->offsets + task->kv_heads * CELL_BLOCK);
 }
 
-// Aims at a block, and returns whether its cells are consecutive. Two such have the same offsets.
-static bool aim(struct task *task, const struct ggml_tensor *cache, int block, bool was_consecutive) {
-    const int32_t *cells = task->tile->cells + block * CELL_BLOCK;
-    const bool is_consecutive = cells[CELL_BLOCK - 1] - cells[0] == CELL_BLOCK - 1;
+// Aims at some cells, and returns whether they are consecutive. Two such have the same offsets.
+static bool aim(struct task *task, const struct ggml_tensor *cache, int first, bool was_consecutive) {
+    const int32_t *cells = task->tile->cells + first;
+    const int count = task->stretch;
+    const bool is_consecutive = cells[count - 1] - cells[0] == count - 1;
     task->ahead = head_of(task, cache, 0).start + cells[0] * cache->nb[1];
     if (is_consecutive && was_consecutive) return true;
     const uint32_t stride = cache->nb[1], head_stride = cache->nb[2], heads = task->kv_heads;
     int32_t *offset = task->offsets;
-    for (int i = 0; i < CELL_BLOCK; i++)
+    for (int i = 0; i < count; i++)
         for (uint32_t head = 0; head < heads; head++)
             *offset++ = (cells[i] - cells[0]) * stride + head * head_stride;
     task->ahead_bytes = ggml_row_size(cache->type, cache->ne[0]);
     return is_consecutive;
 }
 
-// Visits the keys or the values a block at a time, and within a block a head at a time.
+// Visits the keys or the values some cells at a time, and those a head at a time.
 static void sweep(struct task *task, const struct ggml_tensor *cache,
-                  void (*visit)(struct task *, int block, int head)) {
+                  void (*work)(struct task *, struct visit)) {
+    const int begin = task->first_block * CELL_BLOCK;
+    const int end = smaller(task->end_block * CELL_BLOCK, round_up(task->tile->count, SPAN));
     bool consecutive = false;
-    for (int block = task->first_block; block < task->end_block; block++) {
-        if (block + 1 < task->end_block)
-            consecutive = aim(task, cache, block + 1, consecutive);
+    for (int at = begin; at < end; at += task->stretch) {
+        if (at + task->stretch < end)
+            consecutive = aim(task, cache, at + task->stretch, consecutive);
         else
-            aim(task, task->node->src[2], task->first_block, false);
-        for (int head = 0; head < task->kv_heads; head++) visit(task, block, head);
+            aim(task, task->node->src[2], begin, false);
+        struct visit visit = {at / CELL_BLOCK, at % CELL_BLOCK, smaller(task->stretch, end - at)};
+        for (; visit.head < task->kv_heads; visit.head++) work(task, visit);
     }
 }
 
@@ -417,14 +440,14 @@ static void run_phase(struct task *task, int phase) {
     if (phase == 0) {
         lay_out(task);
         load_queries(task);
-        sweep(task, task->node->src[1], score_block);
+        sweep(task, task->node->src[1], score_cells);
     } else if (phase == 1) {
         find_extremes(task);
         for (int block = task->first_block; block < task->end_block; block++)
             weigh_block(task, block);
     } else if (phase == 2) {
         choose_steps(task);
-        sweep(task, task->node->src[2], sum_block);
+        sweep(task, task->node->src[2], sum_cells);
     } else {
         write_results(task);
     }
@@ -434,7 +457,7 @@ void VARIANT(attend)(const struct step *step, const struct worker *worker) {
     const struct attention_tiles *tiles = step->in->data;
     const struct attention_split split = split_attention(step->node, tiles, worker->threads);
     const int kv_heads = step->node->src[1]->ne[2], sharer = worker->thread % split.sharers;
-    const int64_t tasks = divide_up(kv_heads, split.kv_heads) * tiles->count;
+    const int64_t tasks = kv_heads / split.kv_heads * tiles->count;
     const bool is_shared = split.sharers > 1;
     struct queue queue = open_queue(worker, tasks);
     for (int64_t item = worker->thread / split.sharers; is_shared || claim(&queue, &item);) {
@@ -442,7 +465,7 @@ void VARIANT(attend)(const struct step *step, const struct worker *worker) {
         struct task task = {.node = step->node,
                             .tile = &tiles->tile[item % tiles->count],
                             .first_kv_head = first,
-                            .kv_heads = smaller(split.kv_heads, kv_heads - first),
+                            .kv_heads = split.kv_heads,
                             .sharers = worker->self - sharer,
                             .sharer = sharer,
                             .sharer_count = split.sharers};

@@ -1,5 +1,5 @@
-// Scores straight from half-precision keys, for models in which few queries share a key: rounding
-// it to integers would cost more than it saves. A score is one fixed chain of operations.
+// Scores straight from half-precision keys, for models whose heads do not share keys: rounding one
+// to integers would cost more than it saves. A score is one fixed chain of operations.
 #pragma once
 
 #include "cells.h"
@@ -7,7 +7,7 @@
 INLINE bool scores_in_floats(const struct ggml_tensor *node) {
     const struct ggml_tensor *keys = node->src[1];
     return keys->type == GGML_TYPE_F16 && keys->ne[0] % HEAD_UNIT == 0 &&
-           node->src[0]->ne[2] <= 4 * keys->ne[2];
+           node->src[0]->ne[2] == keys->ne[2];
 }
 
 // One or two queries, by as many of the cells from `first` on as make LANES scores.

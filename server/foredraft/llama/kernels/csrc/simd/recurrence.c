@@ -2,7 +2,7 @@
 #include "../recurrent.h"
 #include "vector.h"
 
-enum { CHANNEL_RUN = 512, TILE_HEIGHT = LANES / 2 };
+enum { CHANNEL_RUN = 512, USUAL_SIZE = 128, TILE_HEIGHT = LANES / 2 };
 
 INLINE void convolve_run(int taps, const struct step *step, int64_t first, int64_t count) {
     const struct ggml_tensor *node = step->node, *history = step->with[0]->src[0];
@@ -88,17 +88,19 @@ static void read_token(const struct ggml_tensor *node, int64_t head, int64_t tim
 }
 
 // Takes a slab of the state past a token, and fetches another slab meanwhile.
-INLINE void advance(int64_t size, const struct token *token, const float *values, const float *from,
-                    float *to, const float *ahead, float *results) {
+INLINE void advance(int64_t size, bool fetches, const struct token *token, const float *values,
+                    const float *from, float *to, const float *ahead, float *results) {
     float by_key[STATE_SLAB], by_query[STATE_SLAB], deltas[STATE_SLAB];
     for (int row = 0; row < STATE_SLAB; row += TILE_HEIGHT) {
         floats dots[LANES] = {0};
-        NOT_UNROLLED for (int64_t i = 0; i < size; i += LANES) {
+        const float *in = from + row * size;
+        NOT_UNROLLED for (int64_t i = 0; i < size; i += LANES, in += LANES) {
+            __asm__("" : "+r"(in));
             floats key = load(token->decayed_key + i), query = load(token->decayed_query + i);
             UNROLLED for (int at = 0; at < TILE_HEIGHT * LANES; at += CACHE_LINE / sizeof(float))
-                fetch_for_later(ahead + row * size + i * TILE_HEIGHT + at);
+                if (fetches) fetch_for_later(ahead + row * size + i * TILE_HEIGHT + at);
             UNROLLED for (int r = 0; r < TILE_HEIGHT; r++) {
-                floats state = load(from + (row + r) * size + i);
+                floats state = load(in + r * size);
                 KEEP_IN_ORDER(state);
                 dots[r] = multiply_add(state, key, dots[r]);
                 dots[TILE_HEIGHT + r] = multiply_add(state, query, dots[TILE_HEIGHT + r]);
@@ -115,16 +117,16 @@ INLINE void advance(int64_t size, const struct token *token, const float *values
         store(results + row,
               multiply_add(delta, splat(token->key_dot_query), load(by_query + row)) * scale);
     }
-    const float *keys = token->key;
     for (int row = 0; row < STATE_SLAB; row += 8) {
         floats delta[8];
         UNROLLED for (int r = 0; r < 8; r++) delta[r] = splat(deltas[row + r]);
-        NOT_UNROLLED for (int64_t i = 0; i < size; i += LANES) {
+        const float *in = from + row * size, *keys = token->key;
+        float *out = to + row * size;
+        NOT_UNROLLED for (int64_t i = 0; i < size; i += LANES, in += LANES, out += LANES) {
+            __asm__("" : "+r"(in), "+r"(out), "+r"(i)); // or each row takes two registers
             floats decay = load(token->decay + i), key = load(keys + i);
-            UNROLLED for (int r = 0; r < 8; r++) {
-                int64_t at = (row + r) * size + i;
-                store(to + at, multiply_add(delta[r], key, load(from + at) * decay));
-            }
+            UNROLLED for (int r = 0; r < 8; r++)
+                store(out + r * size, multiply_add(delta[r], key, load(in + r * size) * decay));
         }
     }
 }
@@ -199,7 +201,11 @@ void VARIANT(delta_net)(const struct step *step, const struct worker *worker) {
                 read_token(node, head, time, s, &token);
                 fetch((const char *)(token.value + row) + v->nb[2]);
                 fetch((const char *)(token.value + row) + v->nb[2] + CACHE_LINE);
-                advance(size, &token, token.value + row, from, to, ahead, results);
+                // A long prompt's time goes to tokens that have nothing to fetch.
+                if (size == USUAL_SIZE && ahead == from)
+                    advance(USUAL_SIZE, false, &token, token.value + row, from, to, ahead, results);
+                else
+                    advance(size, true, &token, token.value + row, from, to, ahead, results);
                 from = to;
             }
         }
