@@ -45,7 +45,9 @@ static int compute_stock_nodes(struct ggml_backend *backend, struct ggml_cgraph 
 void ggml_abort(const char *file, int line, const char *format, ...) { abort(); }
 struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *p, size_t size) { abort(); }
 const struct ggml_type_traits *ggml_get_type_traits(int type) { return &traits[type]; }
-size_t ggml_row_size(int type, int64_t n) { return traits[type].type_size * n / traits[type].blck_size; }
+size_t ggml_row_size(int type, int64_t n) {
+    return traits[type].type_size * n / traits[type].blck_size;
+}
 
 const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type) {
     static const struct ggml_type_traits_cpu none;
@@ -53,7 +55,8 @@ const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type) {
 }
 
 size_t ggml_nbytes(const struct ggml_tensor *t) {
-    size_t bytes = traits[t->type].type_size + (t->ne[0] / traits[t->type].blck_size - 1) * t->nb[0];
+    size_t bytes =
+        traits[t->type].type_size + (t->ne[0] / traits[t->type].blck_size - 1) * t->nb[0];
     for (int i = 1; i < 4; i++) bytes += (t->ne[i] - 1) * t->nb[i];
     return bytes;
 }

@@ -206,3 +206,12 @@ def test_other_types_stay_with_stock_unless_invariance_is_asked_for(library, var
     assert library.take_variance() == "MUL_MAT with tq2_0 weights"
     assert library.take_variance() is None
     assert not library.is_batch_invariant()
+
+
+def test_a_lora_adapters_matmuls_keep_the_promise(library, device):
+    """llama.cpp does not mark their buffer as weights."""
+    rows, adapter = noise(9, 64), noise(8, 64, seed=1)
+    with Graph(device) as graph:
+        result = graph.evaluate(graph.apply("mul_mat", graph.input(adapter), graph.input(rows)))
+    assert_close(result.reshape(9, 8), rows @ adapter.T)
+    assert library.is_batch_invariant()

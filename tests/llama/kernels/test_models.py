@@ -34,6 +34,11 @@ def test_a_real_models_logits_do_not_depend_on_the_batch(small_model, variant):
     assert outcome == {"kernels": variant, "changed": {}, "promised": True}
 
 
+def test_a_real_mixture_of_experts_is_invariant_by_default(moe_model, library):
+    outcome = run_batches(library.variants()[0], "default", moe_model)
+    assert outcome == {"kernels": library.variants()[0], "changed": {}, "promised": True}
+
+
 def test_no_architectures_logits_depend_on_the_batch(tiny_models, variant):
     outcome = run_batches(variant, "default", *tiny_models)
     assert outcome == {"kernels": variant, "changed": {}, "promised": True}

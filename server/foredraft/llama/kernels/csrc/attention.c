@@ -57,7 +57,8 @@ size_t attention_prepared_bytes(const struct ggml_tensor *node) {
     int64_t rows = node->src[0]->ne[1] * node->src[0]->ne[3];
     size_t block = CELL_BLOCK * (sizeof(int32_t) + sizeof(uint16_t)) + sizeof(int32_t);
     return sizeof(struct attention_tiles) +
-           rows * (sizeof(struct attention_tile) + divide_up(column_count(node), CELL_BLOCK) * block);
+           rows *
+               (sizeof(struct attention_tile) + divide_up(column_count(node), CELL_BLOCK) * block);
 }
 
 size_t attention_scratch_bytes(const struct ggml_tensor *node) {

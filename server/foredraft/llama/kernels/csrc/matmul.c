@@ -251,7 +251,8 @@ void multiply(const struct step *step, const struct worker *worker) {
 }
 
 void multiply_gated(const struct step *step, const struct worker *worker) {
-    const struct ggml_tensor *node = step->node, *gates = node->src[0], *ups = step->with[0]->src[0];
+    const struct ggml_tensor *node = step->node, *gates = node->src[0],
+                             *ups = step->with[0]->src[0];
     const struct ggml_tensor *down = step->with[1]->src[0];
     const int64_t width = down->ne[0], up_at = step->with[0] == node ? width : 0;
     const size_t row = input_row_bytes(step->with[1]), matrix = row * node->ne[1];

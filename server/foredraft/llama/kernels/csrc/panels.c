@@ -19,7 +19,8 @@ static inline void move_blocks(struct block_layout layout, uint8_t *packed, int 
             move(packed + (i * PANEL_COLUMNS + column) * field_bytes,
                  plain + layout.fields_at + i * field_bytes, field_bytes, pack);
         for (int i = 0; i < layout.words; i++)
-            move(words + (i * PANEL_COLUMNS + column) * 4, plain + layout.words_at + i * 4, 4, pack);
+            move(words + (i * PANEL_COLUMNS + column) * 4, plain + layout.words_at + i * 4, 4,
+                 pack);
     }
 }
 

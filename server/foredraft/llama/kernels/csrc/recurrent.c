@@ -19,8 +19,9 @@ void write_history(const struct step *step, const struct worker *worker) {
 
 static float *window_in_cache(const struct ggml_tensor *node, int64_t window, int64_t sequence) {
     if (node->op == GGML_OP_CPY)
-        return row_count(node) == 1 ? (float *)node->data + sequence * node->ne[0] / node->src[0]->ne[2]
-                                    : row_at(node, sequence, 0, 0);
+        return row_count(node) == 1
+                   ? (float *)node->data + sequence * node->ne[0] / node->src[0]->ne[2]
+                   : row_at(node, sequence, 0, 0);
     int64_t slot = index_at(node->src[1], window, 0, 0);
     if (slot < 0 || slot >= node->ne[1])
         ggml_abort(__FILE__, __LINE__, "%s: row out of range", node->name);
@@ -38,7 +39,8 @@ void save_windows(const struct step *step, const struct worker *worker) {
             float *restrict out = window_in_cache(node, window, sequence);
             for (int64_t time = 0; time < width; time++) {
                 const float *in = history_at(history, first + window + time, sequence);
-                for (int64_t c = channels.begin; c < channels.end; c++) out[c * width + time] = in[c];
+                for (int64_t c = channels.begin; c < channels.end; c++)
+                    out[c * width + time] = in[c];
             }
         }
 }

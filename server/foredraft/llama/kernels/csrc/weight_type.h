@@ -1,4 +1,4 @@
-// What the kernels know of a quantized type. Each has a file in simd/types/ and a place in the list.
+// What the kernels know of a quantized type. Each has a file in simd/types/ and is listed here.
 #pragma once
 
 #include "tensor.h"

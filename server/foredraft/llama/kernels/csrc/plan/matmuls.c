@@ -27,6 +27,7 @@ static const struct region *activations_for(struct planner *planner, struct ggml
 static void add_matmul(struct planner *planner, struct step step) {
     struct planned_step *planned = new_step(planner, step);
     if (!step.in) reads(planned, step.node->src[1]);
+    reads(planned, step.node->src[0]);
     reads(planned, step.node->src[2]);
     if (!step.out) writes(planned, step.node);
     place(planner, planned);
@@ -86,7 +87,8 @@ bool take_matmul(struct planner *planner, struct ggml_tensor *node) {
     if (is_hadamard(node)) return false;
     // A matmul of two activations is attention without FLASH_ATTN_EXT. It sums over cells in
     // their order, so taking it would not make it invariant.
-    if (!is_weights(weights))
+    // A LoRA adapter's matrices are not marked as weights, but unlike the cache they are not views.
+    if (!is_weights(weights) && weights->op != GGML_OP_NONE)
         return leave_to_stock(planner, (struct variance){node->op, "no flash attention"});
     enum matmul_kind kind = matmul_kind(node);
     if (kind == UNSUPPORTED || (kind == DOT_PRODUCTS && !planner->invariant)) {

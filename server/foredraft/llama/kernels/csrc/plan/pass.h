@@ -26,7 +26,7 @@ struct variance {
 struct pass {
     struct ggml_cgraph graph;
     struct variance variance;
-    // A stock back end of one thread, which computes small nodes inside a run, and its first failure.
+    // A stock back end of one thread, which computes small nodes inside a run, and its failure.
     struct ggml_backend *solo_backend;
     int status;
 

@@ -140,8 +140,9 @@ static bool is_scatter(const struct planner *planner, const struct ggml_tensor *
     const size_t result_bytes = element_count(v) * sizeof(float);
     struct ggml_tensor *readers[2];
     if (!copy || copy->op != GGML_OP_CPY || !has_float_rows(copy) ||
-        storage_of(copy)->op != GGML_OP_NONE || copy->ne[0] != element_count(node->src[5]) / v->ne[3] ||
-        copy->ne[1] != v->ne[3] || matrix_count(copy) != smaller(node->op_params[0], v->ne[2]) ||
+        storage_of(copy)->op != GGML_OP_NONE ||
+        copy->ne[0] != element_count(node->src[5]) / v->ne[3] || copy->ne[1] != v->ne[3] ||
+        matrix_count(copy) != smaller(node->op_params[0], v->ne[2]) ||
         find_readers(planner, node, readers, 2) != 2)
         return false;
     const struct ggml_tensor *states = copy->src[0], *results = readers[readers[0] == states];
@@ -155,7 +156,8 @@ static bool take_delta_net(struct planner *planner, struct ggml_tensor *node) {
     if (!is_supported_delta_net(node)) return false;
     int at = planner->at;
     const struct ggml_tensor *v = node->src[2], *scatter = next_computed(planner, &at);
-    const struct ggml_tensor *gather = node->src[5]->view_src == planner->gather ? planner->gather : NULL;
+    const struct ggml_tensor *gather =
+        node->src[5]->view_src == planner->gather ? planner->gather : NULL;
     if (!is_scatter(planner, node, scatter)) scatter = NULL;
     struct planned_step *step =
         new_step(planner, (struct step){variant->delta_net, node, {gather, scatter},

@@ -26,7 +26,7 @@ INLINE void convolve_run(int taps, const struct step *step, int64_t first, int64
         }
 }
 
-// The same bits from ggml's layout, since a graph's shape, and so the choice, varies with the batch.
+// The same bits from ggml's layout, since whether a history is kept can vary with the batch.
 static void convolve_plain(const struct ggml_tensor *node, struct range channels) {
     for (int64_t sequence = 0; sequence < node->ne[2]; sequence++)
         for (int64_t c = channels.begin; c < channels.end; c++) {
@@ -151,8 +151,13 @@ static struct states find_states(const struct step *step) {
     const struct ggml_tensor *node = step->node, *v = node->src[2];
     const struct ggml_tensor *gather = step->with[0], *scatter = step->with[1];
     const int64_t whole = v->ne[0] * v->ne[0] * v->ne[1];
-    struct states s = {node->src[5]->data, NULL, (float *)node->data + element_count(v), whole, whole,
-                       whole * v->ne[3], smaller(node->op_params[0], v->ne[2])};
+    struct states s = {node->src[5]->data,
+                       NULL,
+                       (float *)node->data + element_count(v),
+                       whole,
+                       whole,
+                       whole * v->ne[3],
+                       smaller(node->op_params[0], v->ne[2])};
     if (gather) {
         s.in = gather->src[0]->data;
         s.rows = step->in->data;
@@ -179,7 +184,8 @@ static bool overwrites_input(const struct states *s, int64_t sequences) {
 // (with[1]), and then works in place. Each state that a rollback may need is written once.
 void VARIANT(delta_net)(const struct step *step, const struct worker *worker) {
     const struct ggml_tensor *node = step->node, *v = node->src[2];
-    const int64_t size = v->ne[0], tokens = v->ne[2], sequences = v->ne[3], slab = STATE_SLAB * size;
+    const int64_t size = v->ne[0], tokens = v->ne[2], sequences = v->ne[3],
+                  slab = STATE_SLAB * size;
     const struct states states = find_states(step);
     const bool copies = overwrites_input(&states, sequences);
     float *work = (float *)worker->self->scratch;
@@ -193,7 +199,8 @@ void VARIANT(delta_net)(const struct step *step, const struct worker *worker) {
         for (int64_t s = 0; s < sequences; s++) {
             const float *from = copies ? work + s * slab : state_before(&states, s) + at;
             for (int64_t time = 0, slot = tokens - 1; time < tokens; time++, slot--) {
-                float *to = slot < states.slots ? state_after(&states, s, slot) + at : work + s * slab;
+                float *to =
+                    slot < states.slots ? state_after(&states, s, slot) + at : work + s * slab;
                 const float *ahead = !slot                  ? state_before(&states, s) + at + slab
                                      : slot <= states.slots ? state_after(&states, s, slot - 1) + at
                                                             : from;

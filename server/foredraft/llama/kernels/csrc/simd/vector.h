@@ -1,4 +1,4 @@
-// The vector operations that the kernels are written in: an instruction set's, and those built on it.
+// The vector operations that the kernels are written in: an instruction set's, and more.
 #pragma once
 
 #include <math.h>

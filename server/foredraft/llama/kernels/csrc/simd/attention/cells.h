@@ -4,8 +4,8 @@
 // so that a lane is a cell. Values pair neighbouring cells, and a lane is an element.
 #pragma once
 
-#include "../attention.h"
-#include "vector.h"
+#include "../../attention.h"
+#include "../vector.h"
 
 // The cells, or the elements, of two vectors.
 enum { SPAN = 2 * LANES, MOST_HEIGHT = 6 };
@@ -52,7 +52,8 @@ INLINE floats times_scale(int type, const char *unit, float factor) {
 }
 
 INLINE void fetch_unit(int type, const struct cells *cells, int cell, int64_t at) {
-    if (type != GGML_TYPE_F32) fetch_for_later(cells->ahead.start + at + cells->ahead.offsets[cell]);
+    if (type != GGML_TYPE_F32)
+        fetch_for_later(cells->ahead.start + at + cells->ahead.offsets[cell]);
 }
 
 // Adds a unit to the sum of the squares of a cell, or to its largest magnitude, or to a bound.
@@ -104,7 +105,8 @@ INLINE words round_pairs(floats first, floats first_factor, floats second, float
 // Stages keys as one of the vectors of [pair of elements][2 vectors of cells].
 INLINE void stage_keys(int type, const struct cells *cells, words *out, float *scales) {
     float factors[LANES];
-    floats scale = (square_root(measure_cells(type, SUM, cells)) + SMALLEST_SIZE) * (1 / KEY_LENGTH);
+    floats scale =
+        (square_root(measure_cells(type, SUM, cells)) + SMALLEST_SIZE) * (1 / KEY_LENGTH);
     store(scales, scale);
     store(factors, 1 / scale);
     __asm__ volatile("" : "+m"(factors)); // broadcasts from memory are cheaper than shuffles

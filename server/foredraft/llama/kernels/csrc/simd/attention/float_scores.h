@@ -18,7 +18,8 @@ INLINE void score_tile(int height, bool fetches, const struct cells *cells, int 
     NOT_UNROLLED for (int64_t at = 0; at < cells->width; at += HEAD_UNIT)
         UNROLLED for (int i = 0; i < HEAD_UNIT; i += LANES) {
             floats parts[2];
-            UNROLLED for (int r = 0; r < height; r++) parts[r] = load(q + r * cells->width + at + i);
+            UNROLLED for (int r = 0; r < height; r++) parts[r] =
+                load(q + r * cells->width + at + i);
             UNROLLED for (int c = 0; c < count; c++) {
                 if (fetches && c % (HEAD_UNIT / LANES) == i / LANES)
                     fetch_unit(GGML_TYPE_F16, cells, first + c, 2 * at);
@@ -38,12 +39,14 @@ INLINE void score_tile(int height, bool fetches, const struct cells *cells, int 
 INLINE void score_in_floats(const struct head *head, const int32_t *list, struct ahead ahead,
                             const float *q, int queries, float *scores) {
     struct cells cells = {.width = head->cache->ne[0], .ahead = ahead};
-    UNROLLED for (int i = 0; i < LANES; i++) cells.in[i] = head->start + list[i] * head->cache->nb[1];
+    UNROLLED for (int i = 0; i < LANES; i++) cells.in[i] =
+        head->start + list[i] * head->cache->nb[1];
     const int odd = queries % 2;
     if (odd) score_tile(1, true, &cells, 0, q, scores);
     UNROLLED for (int first = 0; first < LANES; first += LANES / 2) {
         if (!odd) score_tile(2, true, &cells, first, q, scores);
         for (int query = 2 - odd; query < queries; query += 2)
-            score_tile(2, false, &cells, first, q + query * cells.width, scores + query * CELL_BLOCK);
+            score_tile(2, false, &cells, first, q + query * cells.width,
+                       scores + query * CELL_BLOCK);
     }
 }

@@ -1,0 +1,117 @@
+// Attention whose result depends neither on the batch nor on the order of the cells.
+//
+// Every sum is of integers, so it is exact in any order. Keys and queries have 16 bits, and values
+// 12, each with a scale of its own. A cell's weight takes in its value's scale and is then rounded,
+// to a step that must be known before any value is read. That step comes from the total of the
+// weights, the number of cells, and a reference for the size of values: those with the lowest
+// score, which are ordinary ones. A poor reference costs time, since weights that outgrow 14 bits
+// are added one by one. Doubles hold the sums exactly while the number of cells, times the largest
+// value over the reference, is below 2^33.
+#include "scores.h"
+#include "sums.h"
+#include "weights.h"
+
+static void lay_out(struct task *task) {
+    const struct ggml_tensor *node = task->node, *keys = node->src[1], *values = node->src[2];
+    const int sharing = node->src[0]->ne[2] / keys->ne[2];
+    task->first_head = task->first_kv_head * sharing;
+    task->queries_per_head = sharing * task->tile->rows;
+    const int queries = task->queries = task->kv_heads * task->queries_per_head;
+    size_t cell_bytes = task->kv_heads * ggml_row_size(keys->type, keys->ne[0]);
+    for (task->stretch = CELL_BLOCK;
+         task->stretch > SPAN && task->stretch * cell_bytes > VISIT_BYTES;)
+        task->stretch /= 2;
+    task->in_floats = scores_in_floats(node);
+    task->key_width = padded_width(keys);
+    task->value_width = padded_width(values);
+    struct range blocks = share_of(task->tile->blocks, task->sharer, task->sharer_count);
+    task->first_block = blocks.begin;
+    task->end_block = blocks.end;
+
+    task->rows = (float *)task->sharers[task->sharer].scratch;
+    task->staged = (words *)(task->rows + LANES * larger(task->key_width, task->value_width));
+    task->states = (struct query_state *)((char *)task->rows + stage_bytes(node));
+    task->sums = (double *)(task->states + queries);
+    task->partials = (int32_t *)(task->sums + queries * task->value_width);
+    task->q = task->partials + queries * task->value_width;
+    task->weights = task->q + queries * task->key_width;
+    task->offsets = task->weights + queries * CELL_BLOCK / 2;
+    task->scores = (float *)(task->offsets + task->kv_heads * CELL_BLOCK);
+}
+
+// Aims at some cells, and returns whether they are consecutive. Two such have the same offsets.
+static bool aim(struct task *task, const struct ggml_tensor *cache, int first,
+                bool was_consecutive) {
+    const int32_t *cells = task->tile->cells + first;
+    const int count = task->stretch;
+    const bool is_consecutive = cells[count - 1] - cells[0] == count - 1;
+    task->ahead = head_of(task, cache, 0).start + cells[0] * cache->nb[1];
+    if (is_consecutive && was_consecutive) return true;
+    const uint32_t stride = cache->nb[1], head_stride = cache->nb[2], heads = task->kv_heads;
+    int32_t *offset = task->offsets;
+    for (int i = 0; i < count; i++)
+        for (uint32_t head = 0; head < heads; head++)
+            *offset++ = (cells[i] - cells[0]) * stride + head * head_stride;
+    task->ahead_bytes = ggml_row_size(cache->type, cache->ne[0]);
+    return is_consecutive;
+}
+
+// Visits the keys or the values some cells at a time, and those a head at a time.
+static void sweep(struct task *task, const struct ggml_tensor *cache,
+                  void (*work)(struct task *, struct visit)) {
+    const int begin = task->first_block * CELL_BLOCK;
+    const int end = smaller(task->end_block * CELL_BLOCK, round_up(task->tile->count, SPAN));
+    bool consecutive = false;
+    for (int at = begin; at < end; at += task->stretch) {
+        if (at + task->stretch < end)
+            consecutive = aim(task, cache, at + task->stretch, consecutive);
+        else
+            aim(task, task->node->src[2], begin, false);
+        struct visit visit = {at / CELL_BLOCK, at % CELL_BLOCK, smaller(task->stretch, end - at)};
+        for (; visit.head < task->kv_heads; visit.head++) work(task, visit);
+    }
+}
+
+enum { PHASES = 4 };
+
+// Threads that share a task read what the others left in the phase before.
+static void run_phase(struct task *task, int phase) {
+    if (phase == 0) {
+        lay_out(task);
+        load_queries(task);
+        sweep(task, task->node->src[1], score_cells);
+    } else if (phase == 1) {
+        find_extremes(task);
+        for (int block = task->first_block; block < task->end_block; block++)
+            weigh_block(task, block);
+    } else if (phase == 2) {
+        choose_steps(task);
+        sweep(task, task->node->src[2], sum_cells);
+    } else {
+        write_results(task);
+    }
+}
+
+void VARIANT(attend)(const struct step *step, const struct worker *worker) {
+    const struct attention_tiles *tiles = step->in->data;
+    const struct attention_split split = split_attention(step->node, tiles, worker->threads);
+    const int kv_heads = step->node->src[1]->ne[2], sharer = worker->thread % split.sharers;
+    const int64_t tasks = kv_heads / split.kv_heads * tiles->count;
+    const bool is_shared = split.sharers > 1;
+    struct queue queue = open_queue(worker, tasks);
+    for (int64_t item = worker->thread / split.sharers; is_shared || claim(&queue, &item);) {
+        int first = item / tiles->count * split.kv_heads;
+        struct task task = {.node = step->node,
+                            .tile = &tiles->tile[item % tiles->count],
+                            .first_kv_head = first,
+                            .kv_heads = split.kv_heads,
+                            .sharers = worker->self - sharer,
+                            .sharer = sharer,
+                            .sharer_count = split.sharers};
+        for (int phase = 0; phase < PHASES; phase++) {
+            if (item < tasks) run_phase(&task, phase);
+            if (is_shared) barrier(worker);
+        }
+        if (is_shared) break;
+    }
+}
