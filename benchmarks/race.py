@@ -10,6 +10,7 @@ A ratio is Foredraft's speed over the best of the peers' settings. All answers a
 import argparse
 import contextlib
 import json
+import signal
 import statistics
 import sysconfig
 import tempfile
@@ -72,7 +73,8 @@ def serving(name, row, options):
     model = options.models[row.model]
     if name == OURS:
         with tempfile.TemporaryDirectory() as folder:
-            recipe = {"checkpoint": str(model), "recipe_options": {"ctx_size": CONTEXT}}
+            settings = {"ctx_size": CONTEXT, "threads": options.threads}
+            recipe = {"checkpoint": str(model), "recipe_options": settings}
             Path(folder, "raced.json").write_text(json.dumps(recipe))
             with child_server(str(Path(folder, "raced.json"))) as server:
                 yield server
@@ -153,9 +155,7 @@ def parse_options():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--limit", type=int, default=3, help="prompts of each short workload")
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument(
-        "--threads", type=int, default=2, help="the peers'; Foredraft tunes its own"
-    )
+    parser.add_argument("--threads", type=int, default=2, help="for every server")
     parser.add_argument("--seconds", type=float, help="start no measurement after this long")
     options = parser.parse_args()
     pairs = (given.partition("=") for given in options.model)
@@ -167,6 +167,8 @@ def parse_options():
 
 def main():
     options, began = parse_options(), time.monotonic()
+    # So that being stopped also stops the server in hand.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = [json.loads(line) for line in lines]
     done = {(result["row"], result["round"], result["server"]) for result in results}

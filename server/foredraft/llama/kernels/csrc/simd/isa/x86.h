@@ -37,7 +37,7 @@ INLINE void transpose_parts(words x[4]) {
 
 INLINE void transpose(words x[LANES]) {
     UNROLLED for (int i = 0; i < LANES; i += 4) transpose_parts(x + i);
-    UNROLLED for (int apart = 4; apart < LANES; apart *= 2)
+    UNROLLED for (int apart = 4; apart <= LANES / 2; apart += 4)
         UNROLLED for (int i = 0; i < LANES; i++) {
             if (i & apart) continue;
             floats a = (floats)x[i], b = (floats)x[i + apart];
@@ -58,7 +58,7 @@ INLINE floats fold_each(enum fold how, floats x[LANES]) {
     UNROLLED for (int i = 0; i < LANES / 4; i++)
         x[i] = fold_two(how, V(shuffle_ps)(x[2 * i], x[2 * i + 1], 0x44),
                         V(shuffle_ps)(x[2 * i], x[2 * i + 1], 0xEE));
-    UNROLLED for (int left = LANES / 8; left; left /= 2)
+    UNROLLED for (int left = LANES / 8; left; left--)
         UNROLLED for (int i = 0; i < left; i++)
             x[i] = fold_two(how, even_parts(x[2 * i], x[2 * i + 1]),
                             odd_parts(x[2 * i], x[2 * i + 1]));
