@@ -90,7 +90,7 @@ def main():
     with atheris.instrument_imports(include=["foredraft"]):
         import foredraft.chat.prompter  # noqa: F401
 
-    atheris.Setup([sys.argv[0], "-max_len=96", *sys.argv[1:]], check_input)
+    atheris.Setup([sys.argv[0], "-max_len=96", "-len_control=0", *sys.argv[1:]], check_input)
     atheris.Fuzz()
 
 
