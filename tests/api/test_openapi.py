@@ -1,6 +1,10 @@
-"""Generated requests against our OpenAPI document. FOREDRAFT_FUZZ_EXAMPLES makes it longer."""
+"""Generated requests against our OpenAPI document.
+
+FOREDRAFT_FUZZ_EXAMPLES makes it longer, and FOREDRAFT_FUZZ_PATHS picks routes by a pattern.
+"""
 
 import os
+import re
 
 import pytest
 import schemathesis
@@ -8,16 +12,29 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
-from tests.support.server import SCRIPTED_ENGINE, serve_model
+from tests.support.server import SCRIPTED_ENGINE, serve_model, write_recipe
 
 EXAMPLES = int(os.environ.get("FOREDRAFT_FUZZ_EXAMPLES", "4"))
-GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+PATHS = os.environ.get("FOREDRAFT_FUZZ_PATHS", "")
+GENERATING = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/completion", "/infill", "/tokenize", "/detokenize", "/apply-template"),
+    *("/api/chat", "/api/generate", "/api/show"),
+)
+# A generated name would end nearly every request at the 404.
+MODELS = {
+    GENERATING: "default",
+    ("/v1/embeddings", "/embeddings", "/api/embed"): "embedder",
+    ("/v1/rerank",): "reranker",
+}
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, small_model):
+def server(tmp_path_factory, small_model, embedding_model, reranking_model):
     """Its hub is offline, so no generated checkpoint name is ever looked up."""
     home = tmp_path_factory.mktemp("fuzzed")
+    write_recipe(home / "recipes", "embedder", embedding_model, options={"ctx_size": 64})
+    write_recipe(home / "recipes", "reranker", reranking_model, options={"ctx_size": 64})
     with serve_model(
         home, small_model, engine=SCRIPTED_ENGINE, options={"ctx_size": 512}
     ) as server:
@@ -64,9 +81,11 @@ def test_a_value_at_the_edge_of_its_range_is_served_or_refused(server, fields):
 def test_no_generated_request_meets_a_server_error_or_harms_the_model(server, mode):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     operations = [result.ok() for result in schema.get_all_operations()]
-    assert set(GENERATING) <= {operation.path for operation in operations}
+    assert {path for paths in MODELS for path in paths} <= {
+        operation.path for operation in operations
+    }
     for operation in operations:
-        if mode is GenerationMode.POSITIVE or operation.body:
+        if (mode is GenerationMode.POSITIVE or operation.body) and re.search(PATHS, operation.path):
             fuzz(server, operation, mode)
     assert server.metric("foredraft_model_restarts_total") == 0
 
@@ -78,9 +97,9 @@ def fuzz(server, operation, mode):
     @given(st.data())
     def run(data):
         case = data.draw(operation.as_strategy(generation_mode=mode))
-        if operation.path.startswith(GENERATING) and isinstance(case.body, dict):
-            # A generated name would end nearly every request at the 404.
-            case.body["model"] = "default"
+        for paths, model in MODELS.items():
+            if operation.path.startswith(paths) and isinstance(case.body, dict):
+                case.body["model"] = model
         response = case.call(base_url=server.url, timeout=120, allow_redirects=False)
         offline = "download_failed" in response.text
         assert response.status_code < 500 or offline, (case.body, response.text)

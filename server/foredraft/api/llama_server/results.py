@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 
@@ -124,6 +125,11 @@ class Results:
         prompt = b"".join([self._reply.pieces[token] for token in request.prompt])
         settings = sampling_params(request.sampling, request.max_tokens) | {
             "stop": request.stop,
+            # JSON has no infinity, so a forbidden token's bias is null.
+            "logit_bias": [
+                {"token": token, "bias": bias if math.isfinite(bias) else None}
+                for token, bias in request.logit_bias.items()
+            ],
             "ignore_eos": request.ignore_eos,
             "stream": bool(body.stream),
             "n_probs": body.n_probs or 0,
