@@ -8,6 +8,7 @@ from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
 from tests.api.asking import CHAT, refusal, saying
 from tests.support.retrieval_server import DOCUMENTS, QUERY
+from tests.support.server import write_recipe
 
 LONG = "word " * 600
 
@@ -118,3 +119,14 @@ def test_langchain_retrieves_and_answers(retrieval, dialect):
     retriever = InMemoryVectorStore.from_texts(DOCUMENTS, embedder).as_retriever()
     chain = retriever | (lambda found: f"Answer from <<{found[0].page_content}>>") | chat
     assert chain.invoke(QUERY).content == DOCUMENTS[1]
+
+
+def test_an_id_that_only_the_wildcard_knows_goes_to_the_embedder(retrieval, small_model):
+    embed(retrieval, "a")
+    assert post(retrieval, model="text-embedding-3-small", input="a").status_code == 404
+    recipe = write_recipe(retrieval.home / "recipes", "any", small_model, aliases=["*"])
+    try:
+        reply = post(retrieval, model="text-embedding-3-small", input="a")
+    finally:
+        recipe.unlink()
+    assert reply.json()["model"] == "embedder"

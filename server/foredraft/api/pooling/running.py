@@ -24,7 +24,6 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.events import Failed
 from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors
-from foredraft.contracts.recipe import ANY_MODEL, Recipe
 from foredraft.workers.activity import RequestSummary
 from foredraft.workers.generation import Inbox
 from foredraft.workers.opening import OpenModel
@@ -56,8 +55,7 @@ async def open_pooling_model(request: Request, name: str, task: Task) -> OpenMod
     """`default`, and an id that only the alias `*` answers to, mean a model for this task."""
     services = Services.of(request)
     if name == DEFAULT_MODEL or await _only_wildcard_knows(services, name):
-        found = await asyncio.to_thread(_first_for, services, _at_hand(services), task)
-        name = found or name
+        name = await _first_for(services, task) or name
     hint = f"`foredraft pull {_STARTERS[task]}` fetches one."
     try:
         model = await generating.open_model(request, name)
@@ -72,22 +70,26 @@ async def open_pooling_model(request: Request, name: str, task: Task) -> OpenMod
 
 
 async def _only_wildcard_knows(services: Services, name: str) -> bool:
-    recipe = await services.pool.recipe(name)
-    known = {each.lower().removeprefix("user.") for each in (recipe.model_name, *recipe.aliases)}
-    return ANY_MODEL in known and name.lower().removeprefix("user.") not in known
+    try:
+        await services.pool.recipe(name)
+    except UnknownModelError:
+        await services.pool.recipe(name, any_name=True)
+        return True
+    return False
 
 
-def _at_hand(services: Services) -> list[Recipe]:
-    """Those named at startup come first."""
-    loaded = {each.name: each.recipe for each in services.pool.statuses() if each.recipe}
-    return list((services.pool.served | loaded).values())
-
-
-def _first_for(services: Services, recipes: Sequence[Recipe], task: Task) -> str | None:
-    for recipe in recipes:
-        spec = None if recipe.recipe_options.task == task else services.catalog.locate(recipe)
-        if (spec.recipe if spec else recipe).recipe_options.task == task:
-            return recipe.model_name
+async def _first_for(services: Services, task: Task) -> str | None:
+    """Of the models named at startup, and then of the others that are loaded."""
+    pool = services.pool
+    loaded = {each.name: each.task for each in pool.statuses() if each.task}
+    for name in dict.fromkeys([*pool.served, *loaded]):
+        found = loaded.get(name)
+        if found is None:
+            # Only its GGUF may say what it is for.
+            spec = await asyncio.to_thread(services.catalog.locate, pool.served[name])
+            found = (spec.recipe if spec else pool.served[name]).recipe_options.task
+        if found == task:
+            return name
     return None
 
 
