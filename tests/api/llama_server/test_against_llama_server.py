@@ -52,11 +52,13 @@ def distance(first, second):
 
 def test_an_adapter_changes_the_output_as_it_does_there(tmp_path, small_model):
     adapter = write_adapter(tmp_path / "adapter.gguf", small_model)
-    flags = ["--lora-scaled", f"{adapter}:{SCALE}", "-c", 256, "-np", 1]
+    flags = ["--lora-scaled", f"{adapter}:{SCALE}", "-c", 256, "-np", 1, "-fa", "on"]
     with llama_server(tmp_path / "log", small_model, *flags) as peer:
         theirs, their_texts = continuations(peer)
         base, base_texts = continuations(peer, lora=[{"id": 0, "scale": 0}])
     options = {"lora": [{"path": str(adapter), "scale": SCALE}], "ctx_size": 256}
+    # Other kernels round differently, which parts two greedy texts at the first near tie.
+    options |= {"kernels": "stock", "flash_attn": True}
     with serve_model(tmp_path, small_model, options=options) as server:
         ours, our_texts = continuations(server.http)
     print(distance(ours, theirs), distance(base, theirs), our_texts, their_texts, base_texts)
