@@ -32,7 +32,7 @@ def test_half_a_surrogate_pair_is_replaced_and_nothing_else_changes(text):
     assert json.loads(clean_json(json.dumps(text).encode())) == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_body_is_json_whatever_its_content_type_or_byte_order_mark(puppet_server, encoding):
     body = json.dumps(saying("<<é>>"), ensure_ascii=False).encode(encoding)
     headers = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -46,7 +46,7 @@ def test_a_body_is_json_whatever_its_content_type_or_byte_order_mark(puppet_serv
         (b"", "must be a JSON object"),
         (b"[]", "must be a JSON object"),
         (b'{"messages": ', "not valid JSON"),
-        (b'{"a": "\xff"}', "not UTF-8 text: line 1 holds the byte 0xFF"),
+        (b'{"a": "\xff"}', "not valid UTF-8"),
         (b'{"messages": [{"role": "user", "content": "a"}], "top_p": NaN}', "'top_p'"),
         (b"[" * 100_000, "depth of 100000; the limit is 64"),
         (b"[" + b"0," * 600_000 + b"0]", "the limit is 500000"),

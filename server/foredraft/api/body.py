@@ -1,6 +1,7 @@
 """Reads a request's body within its limits, and then watches for the client to leave."""
 
 import asyncio
+import json
 import re
 
 import numpy as np
@@ -15,7 +16,6 @@ from foredraft.contracts.errors import (
     InvalidRequestError,
     RequestCancelledError,
 )
-from foredraft.contracts.text import decode_text
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -88,12 +88,19 @@ async def _watch(call: Call, receive: Receive) -> None:
     call.cancel()
 
 
+class _Unparsed(json.JSONDecoder):
+    """Has `json.loads` turn bytes into text and stop there: the limits come before parsing."""
+
+    def decode(self, s: str, *_: object) -> str:  # type: ignore[override]
+        return s
+
+
 def clean_json(body: bytes) -> bytes:
     """Returns UTF-8 that is safe to parse, to encode again and to walk recursively."""
     try:
-        body = decode_text(body).encode()
-    except ValueError as error:
-        raise InvalidRequestError(f"The body {error}") from None
+        body = json.loads(body, cls=_Unparsed).encode()
+    except (UnicodeDecodeError, UnicodeEncodeError) as error:
+        raise InvalidRequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
     depth, values = json_extent(body)
     if values > limits.JSON_VALUES:
         raise InvalidRequestError(
