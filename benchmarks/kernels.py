@@ -15,7 +15,7 @@ import numpy as np
 
 from foredraft.llama import library as llama
 from foredraft.llama.kernels import build
-from foredraft.llama.kernels.native import Library
+from foredraft.llama.kernels.native import VARIANTS, Library
 
 PREFILL_CHUNK = 512
 PERPLEXITY_WINDOW = 512
@@ -24,13 +24,16 @@ PERPLEXITY_WINDOW = 512
 class Subject:
     """A model loaded for one set of kernels. Several share a process, so that they interleave."""
 
-    def __init__(self, name: str, library: Library, options: argparse.Namespace) -> None:
+    def __init__(
+        self, name: str, library: Library, options: argparse.Namespace, model: Path | None = None
+    ) -> None:
         self.name = name
+        self.label = f"{model.name} on {name}" if model else name
         self._library = library
         self._select()
         model_params = llama_cpp.llama_model_default_params()
         model_params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
-        self.model = llama.load_model(options.model, model_params)
+        self.model = llama.load_model(model or options.model, model_params)
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = options.sequences * (options.context + max(options.rows))
         params.n_seq_max, params.kv_unified = options.sequences, True
@@ -114,7 +117,7 @@ def report_perplexity(subjects: Sequence[Subject], options: argparse.Namespace) 
         baseline = losses if baseline is None else baseline
         change = losses - baseline
         print(
-            f"{subject.name}: perplexity {np.exp(losses.mean()):.4f} over {len(losses)} tokens, "
+            f"{subject.label}: perplexity {np.exp(losses.mean()):.4f} over {len(losses)} tokens, "
             f"{np.expm1(change.mean()):+.2%} ± {change.std() / len(change) ** 0.5:.2%}"
         )
 
@@ -123,9 +126,7 @@ def parse_options() -> argparse.Namespace:
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("model", type=Path)
     shared.add_argument("--threads", type=int, default=2)
-    shared.add_argument(
-        "--kernels", nargs="+", choices=["stock", "stock-no-flash", "avx2", "avx512-vnni"]
-    )
+    shared.add_argument("--kernels", nargs="+", choices=["stock", "stock-no-flash", *VARIANTS])
     shared.add_argument("--library", type=Path, default=build.LIBRARY, help="another build to try")
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     commands = parser.add_subparsers(required=True)
@@ -134,10 +135,11 @@ def parse_options() -> argparse.Namespace:
     cost.add_argument("--context", type=int, default=400, help="tokens in each sequence")
     cost.add_argument("--sequences", type=int, default=1)
     cost.add_argument("--rounds", type=int, default=5)
-    cost.set_defaults(report=report_cost)
+    cost.set_defaults(report=report_cost, reference=None)
     perplexity = commands.add_parser("perplexity", parents=[shared], help="against the first")
     perplexity.add_argument("text", type=Path)
     perplexity.add_argument("--tokens", type=int, default=2048)
+    perplexity.add_argument("--reference", type=Path, help="a model to come first, as one in F32")
     perplexity.set_defaults(
         report=report_perplexity, sequences=1, context=PERPLEXITY_WINDOW, rows=[0]
     )
@@ -152,7 +154,10 @@ def main() -> None:
     llama.initialize()
     library = Library(options.library.resolve())
     names = options.kernels or ["stock", *reversed(library.variants())]
-    options.report([Subject(name, library, options) for name in names], options)
+    subjects = [Subject(name, library, options) for name in names]
+    if options.reference:
+        subjects.insert(0, Subject("stock-no-flash", library, options, options.reference))
+    options.report(subjects, options)
 
 
 if __name__ == "__main__":
