@@ -22,6 +22,7 @@ from peer import SETTINGS, peer_server
 
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
+from foredraft.bench.errors import BenchError
 from foredraft.bench.live import Settings, request_body
 from foredraft.bench.reply import read_reply
 from foredraft.bench.targets import Target
@@ -90,7 +91,7 @@ def program_of(name, options):
 
 
 def measure(name, row, options):
-    """Tokens a second, by measure."""
+    """Tokens a second by measure, and an answer's start, to show that the server makes sense."""
     with serving(name, row, options) as server:
         fields = {"model": server.first_model()}
         if row.characters:
@@ -107,13 +108,14 @@ def measure(name, row, options):
             message = {"role": "user", "content": f"{code[: row.characters]}\n\nExplain this."}
             reply = ask(Prompt("long", "long", (message,)), options.max_tokens)
             prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
-            return {"prefill": prefill, "plain decode": reply.decode_speed}, reply.prompt_tokens
+            speeds = {"prefill": prefill, "plain decode": reply.decode_speed}
+            return {"speeds": speeds, "prompt_tokens": reply.prompt_tokens, "text": reply.text[:60]}
         speeds = {}
         for workload in ("edits", "tool-calls"):
             prompts = select(load_prompts(), [workload], options.limit)
             replies = [ask(prompt, options.max_tokens) for prompt in prompts]
             speeds[workload] = statistics.geometric_mean(reply.decode_speed for reply in replies)
-        return speeds, None
+        return {"speeds": speeds, "text": replies[0].text[:60]}
 
 
 def pending(options, done):
@@ -141,6 +143,9 @@ def report(results):
             best = max(medians, key=medians.get)
             figures = f"{medians[best]:.1f} | {ours:.1f} | {ours / medians[best]:.2f}"
             print(f"| {label} | {what} | `{best}` | {figures} | {len(by_server[best])} |")
+    for result in results:
+        if "error" in result:
+            print(f"Left out: {result['server']} on {result['row']}: {result['error']}")
 
 
 def parse_options():
@@ -176,9 +181,12 @@ def main():
         started = time.monotonic()
         if options.seconds and started - began > options.seconds:
             break
-        speeds, tokens = measure(name, ROWS[label], options)
-        result = {"version": 1, "row": label, "round": turn, "server": name, "speeds": speeds}
-        result |= {"prompt_tokens": tokens, "seconds": round(time.monotonic() - started)}
+        result = {"version": 1, "row": label, "round": turn, "server": name, "speeds": {}}
+        try:
+            result |= measure(name, ROWS[label], options)
+        except BenchError as error:
+            result["error"] = str(error)
+        result["seconds"] = round(time.monotonic() - started)
         results.append(result)
         with options.results.open("a") as file:
             print(json.dumps(result), file=file)
