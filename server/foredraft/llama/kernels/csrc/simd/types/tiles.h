@@ -98,7 +98,7 @@ INLINE void add_part(int height, struct source source, int part, tile_rows a,
     }
 }
 
-INLINE void multiply_columns(bool is_decoded, int height, struct tile *tile, int column) {
+INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct tile *tile, int column) {
     floats totals[TILE_ROWS][TILE_VECTORS];
     tile_rows a;
     FOR_ROWS(r) {
@@ -108,7 +108,7 @@ INLINE void multiply_columns(bool is_decoded, int height, struct tile *tile, int
     const int field_bytes = FORMAT.fields * FORMAT.field_bytes;
     struct source source = {
         .is_decoded = is_decoded,
-        .keeps = !is_decoded && tile->decoded,
+        .keeps = keeps,
         .fields = tile->blocks + column * FORMAT.field_bytes,
         .words = tile->blocks + field_bytes * PANEL_COLUMNS + column * 4,
     };
@@ -136,8 +136,13 @@ INLINE void multiply_columns(bool is_decoded, int height, struct tile *tile, int
 }
 
 INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
-    NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS)
-        multiply_columns(is_decoded, height, tile, column);
+    NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS) {
+        // A full tile is bound by arithmetic, so it gets a copy without the tests of `keeps`.
+        if (is_decoded || (height == TILE_ROWS && !tile->decoded))
+            multiply_columns(is_decoded, false, height, tile, column);
+        else
+            multiply_columns(false, tile->decoded, height, tile, column);
+    }
     tile->rows += height;
     tile->results += height;
 }
