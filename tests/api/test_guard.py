@@ -21,7 +21,8 @@ def test_every_route_but_the_probes_and_the_ui_needs_the_key(puppet_server, keyl
         for method, path in routes
         if keyless.request(method, re.sub(r"\{.*?\}", "x", path)).status_code != 401
     }
-    assert opened - {"/"} == {"/health", "/live"}
+    assert opened - {"/"} == {"/health", "/live", "/v1/health"}
+    assert keyless.get("/v1/health").json() == keyless.get("/health").json()
 
 
 @pytest.mark.parametrize("path", ["/ui/%2e%2e/v1/models", "/health/%2e%2e/v1/models", "/health/"])

@@ -28,7 +28,7 @@ SCENE = Scene(
     negative_prompt=tiny_prompt(30, seed=1),
     lark='start: (/( [bdfg][aeio]){1,5}/ " ka ke")+',
     logit_bias={WORD_IDS[3]: 5.0},
-    max_tokens=32,
+    max_tokens=44,
 )
 
 

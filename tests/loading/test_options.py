@@ -12,6 +12,7 @@ from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import LoraAdapter, ModelSpec
 from foredraft.contracts.recipe import Recipe
+from foredraft.kv_cache.saved_state import common_prefix
 from foredraft.llama import kernels
 from foredraft.llama.devices import list_devices
 from foredraft.loading import profiling, records
@@ -73,8 +74,11 @@ def test_adapters_give_what_merging_them_into_the_weights_gives(tmp_path, quanti
         adapters.append(LoraAdapter(write_adapter(tmp_path / f"{scale}.gguf", a, b), scale))
     merged = answer(spec_for(model.write(tmp_path / "merged.gguf", quantized)))
     adapted = answer(replace(base, lora=tuple(adapters)))
-    assert adapted.ids == merged.ids
-    assert logprobs(adapted) == pytest.approx(logprobs(merged), abs=0.15 if quantized else 0.01)
+    # Quantizing rounds the merged weights otherwise, so a near tie may fall the other way.
+    same = common_prefix(adapted.ids, merged.ids)
+    assert same >= (8 if quantized else len(merged.ids))
+    expected = pytest.approx(logprobs(merged)[:same], abs=0.15 if quantized else 0.01)
+    assert logprobs(adapted)[:same] == expected
     assert logprobs(adapted) != pytest.approx(logprobs(answer(base)), abs=0.15)
 
 

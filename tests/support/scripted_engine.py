@@ -31,7 +31,8 @@ def load_scripted_engine(spec):
 
     def logits(context):
         known = [(p, a) for p, a in answers if context[: len(p)] == p]
-        prompt, answer = max(known, key=lambda entry: len(entry[0]))
+        # A row inside a prompt, for its logprobs, matches none.
+        prompt, answer = max(known, key=lambda entry: len(entry[0]), default=((), ()))
         row, at = np.full(vocabulary.size, -30.0, np.float32), len(context) - len(prompt)
         row[answer[at] if at < len(answer) else vocabulary.eos] = 0
         return row
