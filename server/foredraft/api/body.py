@@ -91,14 +91,14 @@ async def _watch(call: Call, receive: Receive) -> None:
 class _Unparsed(json.JSONDecoder):
     """Has `json.loads` turn bytes into text and stop there: the limits come before parsing."""
 
-    def decode(self, s: str, *_: object) -> str:  # type: ignore[override]
+    def decode(self, s: str, *_: object) -> str:
         return s
 
 
 def clean_json(body: bytes) -> bytes:
     """Returns UTF-8 that is safe to parse, to encode again and to walk recursively."""
     try:
-        body = json.loads(body, cls=_Unparsed).encode()
+        body = str(json.loads(body, cls=_Unparsed)).encode()
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise InvalidRequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
     depth, values = json_extent(body)
