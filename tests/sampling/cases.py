@@ -25,7 +25,7 @@ _SAMPLING = {
     "mirostat-1": {"mirostat": 1, "mirostat_tau": 0.5},
     "mirostat-2": {"mirostat": 2, "mirostat_tau": 0.5},
     "penalties": {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repeat_penalty": 1.3},
-    "plug-in": {"processors": [{"name": "rotating-ban", "options": {"period": 7}}]},
+    "plug-in": {"processors": [{"name": "rotating-ban", "options": {"period": 3}}]},
 }
 # Mirostat only truncates, so it cannot change a greedy token and is not run for one.
 CASES = [
