@@ -3,10 +3,12 @@
     python benchmarks/device_wait.py MODEL.gguf
 
 The server, the client and the vocabulary are real. Each pass takes 5 ms by the clock, needs no core
-meanwhile, and yields rows that the model computed beforehand.
+meanwhile, and yields rows that the model computed beforehand. With --candidates it also picks
+top candidates when the engine asks, as a discrete GPU does.
 """
 
 import argparse
+import os
 import sys
 import time
 from dataclasses import dataclass, replace
@@ -20,9 +22,12 @@ from foredraft.api.settings import ServerSettings
 from foredraft.bench.child_server import child_server
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.runner import BatchEntry, PassOutput
+from foredraft.llama.top_candidates import CANDIDATES
 
 PASS_SECONDS = 0.005
-TOKENS, ROUNDS = 400, 3
+# Set for the model's process.
+PICKS_CANDIDATES = "SIMULATED_DEVICE_PICKS_CANDIDATES"
+TOKENS, ROUNDS = 400, 4
 TEXT = "The history of the lighthouse begins with fires that were lit on hilltops to guide ships."
 SAMPLERS = {"greedy": {"temperature": 0}, "top_p 0.95": {"temperature": 1, "top_p": 0.95}}
 
@@ -31,13 +36,14 @@ SAMPLERS = {"greedy": {"temperature": 0}, "top_p 0.95": {"temperature": 1, "top_
 class SimulatedPass:
     rows: np.ndarray
     ends: float
+    candidates: np.ndarray | None = None
 
     def wait(self):
         # A driver spins too, for the last part, since waking from sleep is slow.
         time.sleep(max(0.0, self.ends - time.perf_counter() - 0.001))
         while time.perf_counter() < self.ends:
             pass
-        return PassOutput(self.rows, PASS_SECONDS)
+        return PassOutput(self.rows, PASS_SECONDS, self.candidates)
 
 
 def load_simulated(spec):
@@ -49,9 +55,16 @@ def load_simulated(spec):
     rows = runner.decode([BatchEntry(0, 0, tokens, all_outputs=True)]).copy()
     runner.truncate(0, 0)
 
-    def submit(entries, **_):
-        at = entries[0].start % len(rows)
-        return SimulatedPass(rows[at : at + 1], time.perf_counter() + PASS_SECONDS)
+    ids = np.argsort(rows)[:, -CANDIDATES:].astype(np.int32)
+    top = np.take_along_axis(rows, ids, axis=1)
+    if os.environ.get(PICKS_CANDIDATES):
+        vars(runner.limits).update(candidates=CANDIDATES, candidate_rows=1)
+
+    def submit(entries, *, candidates):
+        ends, at = time.perf_counter() + PASS_SECONDS, entries[0].start % len(rows)
+        if candidates:
+            return SimulatedPass(top[at : at + 1], ends, ids[at : at + 1])
+        return SimulatedPass(rows[at : at + 1], ends)
 
     runner.submit = submit
     # So that every step is reported at once, as it is beside a GPU.
@@ -73,7 +86,10 @@ def serve(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    model = parser.parse_args().model
+    parser.add_argument("--candidates", action="store_true")
+    arguments = parser.parse_args()
+    model = arguments.model
+    os.environ[PICKS_CANDIDATES] = "1" * arguments.candidates
     waits = {name: [] for name in SAMPLERS}
     with child_server(model, program=(sys.executable, __file__, "serve")) as server:
         steps = seconds = 0

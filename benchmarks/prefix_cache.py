@@ -86,7 +86,7 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=6000)
     parser.add_argument("--prompts", type=int, default=10_000)
-    parser.add_argument("--budget-mb", type=int, default=256)
+    parser.add_argument("--budget-mb", type=int, default=64)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         {"restart": restart, "aging": aging}[given.measure](given, Path(scratch))

@@ -89,7 +89,8 @@ class Engine:
         output = pending.wait()
         results = self._verify(batch, output)
         self._learn(results)
-        self._feed_heads(entries, accepted_by_slot(results))
+        if self.kv_cache.consumers:
+            self._feed_heads(entries, accepted_by_slot(results))
         self._update(batch, results)
         self._hand_over(batch, StepRecord(entries, results, self.timer.lap(output.seconds)))
 
@@ -103,7 +104,7 @@ class Engine:
 
     def _score_drafts(self, results: list[Verified]) -> None:
         for result in results:
-            if not result.error:
+            if result.sequence.draft_state.drafters and not result.error:
                 proposal = result.scheduled.proposal
                 self.speculator.learn(result.sequence, proposal, result.accepted, result.committed)
 
@@ -111,7 +112,7 @@ class Engine:
         """Does only what the next step's schedule and plan depend on."""
         self._previous = record
         self._accountant.note_pass(record)
-        for sequence in dict.fromkeys(chunk.sequence for chunk in batch.chunks):
+        for sequence in {chunk.sequence: None for chunk in batch.chunks}:
             self._outbox.add(sequence)
             if not sequence.remaining and not sequence.scoring_prompt:
                 sequence.finish("length")

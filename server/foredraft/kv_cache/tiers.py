@@ -82,17 +82,24 @@ class Tiers:
         order = sorted(items, key=lambda item: (-item.length, -item.kind))
         for item in order:
             self.host.touch(item, protect=protect)
-        if write or self.host.used > self.host.budget:
+        if write:
             self._queue_writes()
+        self._trim_host()
         if self.disk:
             self.disk.touch(order, protect=protect)
         self.trim()
         if self.disk and write:
             self.disk.stamp(order)
 
-    def trim(self) -> None:
+    def _trim_host(self) -> None:
         for item in self.host.evict():
+            # Writing waits for a pause, unless waiting would lose something.
+            if item in self._unwritten:
+                self._queue_writes()
             self._drop_states(item)
+
+    def trim(self) -> None:
+        self._trim_host()
         if self.disk:
             # Files make way before others are written, so the budget holds at every moment.
             for item in self.disk.evict():

@@ -74,7 +74,7 @@ class Noise:
         best_score = float(scores[best])
         to_beat = max(best_score, self._late_noise_of(top))
         needed = float(peak) + temperature * (to_beat + math.log(self._horizon))
-        late = np.flatnonzero(row >= max(floor, float32_floor(min(needed, float(peak)))))
+        (late,) = (row >= max(floor, float32_floor(min(needed, float(peak))))).nonzero()
         if len(late) == 1:
             # Only the peak can arrive late and win, as in most of a real model's rows.
             return top if to_beat > best_score else int(self._early_tokens[best])

@@ -137,9 +137,13 @@ class Sampler:
 
     def sample_candidates(self, logits: Row, tokens: NDArray[np.int32]) -> Sample:
         """`sample`, from the logits of these tokens alone."""
-        if self._greedy and not self._banned and (peak := logits.max()) > -np.inf:
-            self._position += 1
-            return Sample(int(tokens[logits == peak].min()))
+        if self._greedy:
+            values = logits.tolist()
+            peak = max(values)
+            token = int(tokens[values.index(peak)])
+            if values.count(peak) == 1 and math.isfinite(sum(values)) and token not in self._banned:
+                self._position += 1
+                return Sample(token)
         return self.sample(spread(logits, tokens, self._size))
 
     @np.errstate(all="ignore")

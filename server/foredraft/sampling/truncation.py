@@ -91,11 +91,11 @@ class Candidates:
     def _in_nucleus(self, logit: np.float32) -> bool:
         """The tokens near the peak nearly always settle it: the rest only add to the total."""
         edge = float32_floor(self._peak - _NEAR * self._temperature)
-        near = self._logits >= (logit if logit < edge else edge)
-        if 16 * np.count_nonzero(near) > len(near):
+        (near,) = (self._logits >= (logit if logit < edge else edge)).nonzero()
+        if 16 * len(near) > len(self._logits):
             above = float(np.einsum("i,i->", self._weights, self._logits > logit))
         else:
-            logits = self._logits[np.flatnonzero(near)]
+            logits = self._logits[near]
             weights = weights_of(logits, self._peak, self._temperature)
             above = float(weights[logits > logit].sum())
             if above < self._top_p * float(weights.sum()):

@@ -101,16 +101,20 @@ class StepLoop:
         self._step_seconds = 0.0
         # How long to wait for a command before doing idle work. None: there is none to do.
         self._idle_wait: float | None = None
+        # What had come by the last pass, if that was looked for then.
+        self._early_commands: list[Command] | None = None
         self._info = engine.info
         self._preparer = ThreadPoolExecutor(2, "prepare")
         self._preparing: dict[str, _Preparing] = {}
         self._overlapping = engine if isinstance(engine, OverlappingEngine) else None
         if self._overlapping:
-            self._overlapping.stream_to(self._forward)
+            self._overlapping.stream_to(self._during_pass)
 
     def run(self) -> None:
         while True:
-            commands = self._channel.receive(wait=0 if self._engine.busy else self._idle_wait)
+            commands, self._early_commands = self._early_commands, None
+            if commands is None or not (commands or self._engine.busy):
+                commands = self._channel.receive(wait=0 if self._engine.busy else self._idle_wait)
             for command in commands:
                 self._obey(command)
             if (self._preparing and self._submit_prepared()) or commands:
@@ -175,6 +179,12 @@ class StepLoop:
         # A step with no events must still show that it ended, and what is held back must go out.
         if events or self._awaited or now >= self._status_due:
             self._forward(events)
+
+    def _during_pass(self, events: list[Event]) -> None:
+        self._forward(events)
+        # Where steps are this short, a command can wait for one more easily than the device can.
+        if self._step_seconds < _SHARING_SECONDS and not self._preparing:
+            self._early_commands = self._channel.receive(wait=0)
 
     def _forward(self, events: list[Event]) -> None:
         ended = False
