@@ -67,7 +67,7 @@ def test_an_adapter_changes_the_output_as_it_does_there(tmp_path, small_model):
 
 
 def test_infill_and_tokenizing_give_the_same_prompts(tmp_path, retrieval, moe_model):
-    extra = [{"filename": "a.py", "text": "def add(a, b): ...\n"}]
+    extra = [{"filename": "a.py", "text": "def add(a, b): pass\n"}]
     asked = {"input_prefix": "x = a", "prompt": "dd(", "input_suffix": ")\n", "input_extra": extra}
     text = {"content": "Så <fim_prefix> 媽\n\n", "with_pieces": True, "add_special": True}
     with llama_server(tmp_path / "log", moe_model, "-c", 4096, "-np", 1, "--no-warmup") as peer:
