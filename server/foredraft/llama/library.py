@@ -4,8 +4,6 @@ import ctypes
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,16 +22,13 @@ _ERROR, _CONTINUATION = 4, 5
 _GGML_LIBRARIES = ("ggml", "ggml-base", "ggml-cpu")
 
 _errors: deque[str] = deque(maxlen=4)
-_transcripts: list[list[str]] = []
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
+def on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
     line = text.decode(errors="replace").strip()
     if not line or level == _CONTINUATION:
         return
-    for lines in _transcripts:
-        lines.append(line)
     if level == _ERROR:
         _errors.append(line)
     _log.debug("%s", line)
@@ -41,7 +36,7 @@ def _on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
 
 @cache
 def initialize() -> None:
-    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p())
+    llama_cpp.llama_log_set(on_log, ctypes.c_void_p())
     llama_cpp.llama_backend_init()
     # ggml reads this variable itself only when it has no back end built in.
     path = os.environ.get("GGML_BACKEND_PATH")
@@ -54,16 +49,6 @@ def take_errors() -> str:
     text = "; ".join(_errors) or "llama.cpp gave no reason"
     _errors.clear()
     return text
-
-
-@contextmanager
-def transcript() -> Iterator[list[str]]:
-    """Collects every line that llama.cpp logs meanwhile."""
-    _transcripts.append([])
-    try:
-        yield _transcripts[-1]
-    finally:
-        _transcripts.pop()
 
 
 def load_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:

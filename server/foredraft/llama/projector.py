@@ -2,10 +2,9 @@
 
 import ctypes
 import hashlib
-import logging
 import os
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,28 +21,10 @@ from foredraft.contracts.runner import Embeddings
 from foredraft.llama import library
 from foredraft.llama.model import LlamaModel
 
-_log = logging.getLogger("foredraft.llama")
-
 # Every turn of a conversation sends its images again, and may have to compute their cells again.
 _SPLITS_KEPT, _EMBEDDING_BYTES_KEPT = 1024, 256 << 20
-_ERROR = 4
-_errors: deque[str] = deque(maxlen=2)
 
 _Part = Sequence[int] | ImageChunk
-
-
-@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
-def _on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
-    line = text.decode(errors="replace").strip()
-    if level == _ERROR:
-        _errors.append(line)
-    _log.debug("%s", line)
-
-
-def _reason() -> str:
-    reason = "; ".join(_errors) or "mtmd gave no reason"
-    _errors.clear()
-    return reason
 
 
 class _Pixels:
@@ -63,7 +44,7 @@ class _Pixels:
             mtmd.mtmd_bitmap_free(bitmap)
         if failed:
             raise InvalidRequestError(
-                f"{image.param} holds an unreadable image: {_reason()}", image.param
+                f"{image.param} holds an unreadable image: {library.take_errors()}", image.param
             )
 
     def __len__(self) -> int:
@@ -81,13 +62,15 @@ class Projector:
         self, path: Path, model: LlamaModel, identity: bytes, *, threads: int, device: int | None
     ) -> None:
         """`identity` tells this projector from others. `device` is a ggml handle; None: the CPU."""
-        mtmd.mtmd_helper_log_set(_on_log, ctypes.c_void_p())
+        mtmd.mtmd_helper_log_set(library.on_log, ctypes.c_void_p())
         params = mtmd.mtmd_context_params_default()
         params.use_gpu, params.device = device is not None, ctypes.c_void_p(device)
         params.n_threads, params.print_timings, params.warmup = threads, False, False
         self._context: Any = mtmd.mtmd_init_from_file(os.fsencode(path), model.native, params)
         if not self._context:
-            raise ModelLoadError(f"Cannot use {path} as {model.path.name}'s projector: {_reason()}")
+            raise ModelLoadError(
+                f"Cannot use {path} as {model.path.name}'s projector: {library.take_errors()}"
+            )
         if not mtmd.mtmd_support_vision(self._context):
             raise ModelLoadError(f"{path} is a projector for sound, which Foredraft does not take.")
         self._identity = identity
@@ -149,7 +132,9 @@ class Projector:
             pixels = self._latest = _Pixels(self._context, chunk.image)
         native = pixels[chunk.index]
         if mtmd.mtmd_encode_chunk(self._context, native):
-            raise ModelFailedError(f"The projector failed to encode an image: {_reason()}")
+            raise ModelFailedError(
+                f"The projector failed to encode an image: {library.take_errors()}"
+            )
         output = mtmd.mtmd_get_output_embd(self._context)
         rows = library.floats(output, chunk.cells, self._width).copy()
         if not mtmd.mtmd_decode_use_mrope(self._context):
