@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import platformdirs
@@ -16,6 +17,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("foredraft")
+
+# Without bytecode, each of the hundreds of processes that the tests start compiles all that it
+# imports. Where none may be written beside the sources, it is kept with pytest's cache.
+if sys.dont_write_bytecode:
+    sys.dont_write_bytecode = False
+    sys.pycache_prefix = sys.pycache_prefix or str(
+        Path(__file__).resolve().parents[1] / ".pytest_cache" / "bytecode"
+    )
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
 
 
 @pytest.fixture(scope="session")
