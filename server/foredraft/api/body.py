@@ -101,7 +101,11 @@ def clean_json(body: bytes) -> bytes:
         body = str(json.loads(body, cls=_Unparsed)).encode()
     except (UnicodeDecodeError, UnicodeEncodeError) as error:
         raise InvalidRequestError(f"The body is not valid UTF-8, at byte {error.start}.") from None
-    depth, values = json_extent(body)
+    # Each level and each value takes a byte, and most bodies are too plain to need measuring.
+    is_plain = len(body) <= limits.JSON_VALUES and (
+        body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH
+    )
+    depth, values = (0, 0) if is_plain else json_extent(body)
     if values > limits.JSON_VALUES:
         raise InvalidRequestError(
             f"The body's JSON holds {values} values; the limit is {limits.JSON_VALUES}."

@@ -20,6 +20,8 @@ from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLo
 from foredraft.contracts.events import Delta, Event, Failed
 from foredraft.contracts.model import EngineInfo, ModelEngine
 from foredraft.contracts.overlapping import OverlappingEngine
+from foredraft.contracts.pooling import PoolingRequest
+from foredraft.workers.importing import lasting_imports
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
@@ -118,7 +120,8 @@ class StepLoop:
             for command in commands:
                 self._obey(command)
             if (self._preparing and self._submit_prepared()) or commands:
-                self._report(status=True)
+                if not (self._engine.busy and commands and all(map(_is_pooling, commands))):
+                    self._report(status=True)
                 # The next step admits what was just queued, which the gauges should show.
                 self._status_due = 0.0
             if self._engine.busy:
@@ -216,6 +219,11 @@ class StepLoop:
         self._outbox, self._awaited, self._reported_at = [], False, time.monotonic()
 
 
+def _is_pooling(command: Command) -> bool:
+    """Nobody waits for its acceptance, and a server woken now would take a core from the pass."""
+    return isinstance(command, Submit) and isinstance(command.request, PoolingRequest)
+
+
 def _fills_every_core(info: EngineInfo) -> bool:
     return info.gpu_layers == 0 and info.threads >= platform.usable_cores()
 
@@ -235,7 +243,9 @@ def _serve(channel: Channel) -> None:
     logging.basicConfig(format="%(levelname)s\t%(message)s")
     logging.getLogger("foredraft").setLevel(start.log_level)
     try:
-        engine: ModelEngine = pkgutil.resolve_name(start.engine_factory)(start.spec)
+        with lasting_imports():
+            factory = pkgutil.resolve_name(start.engine_factory)
+        engine: ModelEngine = factory(start.spec)
     except Exception as error:
         channel.send(Fatal(_explain(error, ModelLoadError)))
         return

@@ -60,8 +60,8 @@ class Generation:
         if withdraw is not None:
             withdraw(self)
 
-    def accept(self) -> None:
-        self._held_seconds = time.monotonic() - self._created
+    def accept(self, at: float) -> None:
+        self._held_seconds = max(0.0, at - self._created)
         self.answered.set()
 
     def count(self, progress: ChoiceProgress) -> None:

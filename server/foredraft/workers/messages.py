@@ -2,8 +2,9 @@
 
 import pickle
 import struct
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from foredraft.contracts.errors import ForedraftError
@@ -55,6 +56,8 @@ class Fatal:
 @dataclass(frozen=True)
 class Accepted:
     request_id: str
+    # By the monotonic clock, which all processes share.
+    at: float = field(default_factory=time.monotonic, compare=False)
 
 
 # A step's report is a list of these. Deltas go as tuples, which pickle without a class lookup.

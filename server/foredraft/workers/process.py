@@ -182,7 +182,7 @@ class ModelProcess(asyncio.Protocol):
                     generation.count(progress)
         elif generation := self.generations.get(item.request_id):
             if isinstance(item, Accepted):
-                generation.accept()
+                generation.accept(item.at)
                 return
             generation.deliver(item)
             if generation.summary is not None:

@@ -4,6 +4,7 @@ One Jinja expression or one call into native code can take any amount of time or
 overflow the stack. Only the kernel can refuse those, and only by ending a process.
 """
 
+import contextlib
 import os
 import pickle
 import sys
@@ -15,6 +16,7 @@ import psutil
 from foredraft import platform
 from foredraft.chat.sandbox import MEMORY_BYTES, StoppedError
 from foredraft.contracts.errors import ForedraftError
+from foredraft.workers.importing import lasting_imports
 
 _LARGE_JOB_BYTES = 1 << 20
 
@@ -42,7 +44,8 @@ def main() -> None:
             job = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
-        pickle.dump(_answer(job), answers)
+        with contextlib.nullcontext() if limited else lasting_imports():
+            pickle.dump(_answer(job), answers)
         answers.flush()
         if not limited:
             # The first call is the setup, and a GPU's driver maps more than any limit would allow.
