@@ -1,7 +1,7 @@
 """Turns what sequences have done into events, after the step in which they did it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 
@@ -28,6 +28,12 @@ class Outbox:
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence] = None
+
+    def announce(self, running: Iterable[Sequence]) -> None:
+        """Tells a client that follows the prefill of its start, before the first chunk is done."""
+        for sequence in running:
+            if sequence.reports_progress and sequence.reported_progress is None:
+                self.add(sequence)
 
     def fail(self, request_id: str, error: ForedraftError) -> None:
         self._failures.append(Failed(request_id, error))
@@ -65,9 +71,10 @@ def _prompt_news(sequence: Sequence) -> Iterator[Delta]:
             else max(sequence.num_computed_tokens, sequence.cached_tokens)
         )
         sequence.reports_progress = not sequence.generated
-        yield Delta(
-            request.id, 0, "", (), PrefillProgress(total, sequence.cached_tokens, done, seconds)
-        )
+        if done != sequence.reported_progress:
+            sequence.reported_progress = done
+            progress = PrefillProgress(total, sequence.cached_tokens, done, seconds)
+            yield Delta(request.id, 0, "", (), progress)
     if sequence.prompt_logprobs is not None and not sequence.scoring_prompt:
         logprobs, sequence.prompt_logprobs = tuple(sequence.prompt_logprobs), None
         yield Delta(request.id, 0, "", (), prompt_logprobs=logprobs)

@@ -71,6 +71,8 @@ class Sequence(Branch):
         # The length at which the answer should have its next checkpoint. None: it needs none.
         self.next_checkpoint: int | None = None
         self.reports_progress = request.return_progress and choice == 0
+        # The count of computed tokens that was last reported.
+        self.reported_progress: int | None = None
         # Those computed so far, until they are reported. None where they are not wanted.
         wanted = request.prompt_logprobs is not None and choice == 0
         self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
