@@ -77,3 +77,49 @@ def test_a_bad_image_is_a_400(server, ask):
         (openai.BadRequestError, anthropic.BadRequestError), match="not a whole PNG"
     ):
         ask(server, picture(1)[:100])
+
+
+def complete(server, text, *pictures, **fields):
+    prompt = {"prompt_string": text, "multimodal_data": [encoded(each) for each in pictures]}
+    fields = {"prompt": prompt, "n_predict": 8, "temperature": 0, "ignore_eos": True} | fields
+    return server.http.post("/completion", json=fields)
+
+
+def test_a_raw_prompt_takes_an_image_at_each_marker(server):
+    marker = server.http.get("/props").json()["media_marker"]
+    results = [complete(server, f"ba{marker} be", picture(seed)).json() for seed in range(4)]
+    assert len({result["content"] for result in results}) > 1
+    two = complete(server, f"ba{marker}{marker} be", picture(1), picture(2)).json()
+    counts = [
+        each["timings"]["prompt_n"] + each["timings"]["cache_n"] for each in (results[0], two)
+    ]
+    assert counts[1] >= counts[0] + IMAGE_TOKENS
+
+
+@pytest.mark.parametrize(
+    ("text", "data", "reason"),
+    [
+        ("ba", picture(1), "must be as many"),
+        ("ba<__media__>", picture(1), "must follow"),
+        ("<__media__>ba", picture(1)[:100], "not a whole PNG"),
+    ],
+    ids=["no marker", "last", "cut short"],
+)
+def test_a_raw_prompts_bad_image_is_a_400(server, text, data, reason):
+    response = complete(server, text, data)
+    assert response.status_code == 400
+    assert reason in response.text
+
+
+def test_the_listing_says_that_the_model_reads_images(server):
+    listed = server.http.get("/models").json()["models"][0]
+    assert (listed["name"], listed["capabilities"]) == ("small", ["completion", "multimodal"])
+
+
+def test_post_sampling_probs_add_up_over_what_top_k_leaves(server):
+    fields = {"temperature": 5, "top_k": 3, "top_p": 1, "min_p": 0, "n_probs": 10}
+    result = complete(server, "ba be", post_sampling_probs=True, **fields).json()
+    for entry in result["completion_probabilities"]:
+        chances = {rival["id"]: rival["prob"] for rival in entry["top_probs"]}
+        assert (len(chances), sum(chances.values())) == (3, pytest.approx(1))
+        assert entry["prob"] == chances[entry["id"]]

@@ -166,3 +166,25 @@ def test_extreme_settings_still_sample_a_possible_token(settings, logits):
         sample = live.sample(row_of(logits))
         assert sample.token in logits
         assert np.isfinite(sample.logprobs.chosen)
+
+
+@pytest.mark.parametrize(
+    ("settings", "chances"),
+    [
+        ({"temperature": 1, "top_k": 2}, {3: 4 / 7, 4: 3 / 7}),
+        ({"temperature": 1, "top_p": 0.8}, {3: 4 / 9, 4: 3 / 9, 5: 2 / 9}),
+        ({"temperature": 0.5, "min_p": 0.5}, {3: 16 / 25, 4: 9 / 25}),
+        ({"temperature": 0}, {3: 1}),
+    ],
+    ids=str,
+)
+def test_processed_logprobs_are_the_chances_that_truncation_leaves(settings, chances):
+    row = row_of({3: np.log(4), 4: np.log(3), 5: np.log(2), 6: 0})
+    request = {"top_logprobs": 10, "processed_logprobs": True}
+    asking, plain = sampler(request=request, **settings), sampler(**settings)
+    for _ in range(8):
+        sample = asking.sample(row)
+        assert sample.token == plain.sample(row).token
+        top = {token: np.exp(logprob) for token, logprob in sample.logprobs.top}
+        assert top == pytest.approx(chances, rel=1e-5)
+        assert np.exp(sample.logprobs.chosen) == pytest.approx(chances[sample.token], rel=1e-5)

@@ -45,6 +45,7 @@ class ReplyOptions:
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None
     prediction: str = ""
+    processed_logprobs: bool = False
 
 
 async def open_model(request: Request, name: str) -> OpenModel:
@@ -140,6 +141,7 @@ def _shared_request(
         spelled_tokens=stop_tokens,
         ignore_eos=bool(fields.ignore_eos),
         top_logprobs=options.top_logprobs,
+        processed_logprobs=options.processed_logprobs,
         cache_prompt=fields.cache_prompt is not False,
         prompt_logprobs=options.prompt_logprobs,
         return_progress=bool(fields.return_progress and fields.stream),

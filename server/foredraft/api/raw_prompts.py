@@ -1,7 +1,8 @@
 """Prompts that no chat template renders: text, token ids, and fill-in-the-middle."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import replace
+from itertools import accumulate, chain
 from typing import cast
 
 from pydantic import Field, StrictInt
@@ -13,7 +14,7 @@ from foredraft.api.model_facts import context_in_force
 from foredraft.api.prompts import PlainPrompt, Prompts
 from foredraft.api.services import Services
 from foredraft.contracts.errors import InvalidRequestError
-from foredraft.contracts.requests import Grammar
+from foredraft.contracts.requests import Grammar, Image
 from foredraft.workers.opening import OpenModel
 
 # One prompt. llama-server lets text and token ids alternate in it.
@@ -22,12 +23,15 @@ RawPrompt = str | Sequence[int | str]
 # Text is cut by this before it is tokenized, where the caller would cut the tokens anyway.
 MOST_CHARACTERS_A_TOKEN = 32
 
+# Where an image stands in a raw prompt.
+MEDIA_MARKER = "<__media__>"
+
 _SNIPPET_BREAK = "\n\n--- snippet ---\n\n"
 
 
 class PromptObject(Body):
     prompt_string: str
-    multimodal_data: object = None
+    multimodal_data: str | Items[str] | None = None
 
 
 class TextPart(Body):
@@ -43,26 +47,26 @@ _One = str | Items[StrictInt | str] | PromptObject | PartsObject
 AnyPrompts = str | PromptObject | PartsObject | Items[StrictInt | _One]
 
 
-def split_prompts(given: AnyPrompts, param: str) -> list[RawPrompt]:
+def split_prompts(given: AnyPrompts, param: str, *, takes_images: bool = False) -> list[RawPrompt]:
     """A list is one prompt if it holds a token id, and otherwise a list of prompts."""
     if not isinstance(given, list):
-        return [_unwrapped(given, param)]
+        return [_unwrapped(given, param, takes_images)]
     if not given:
         raise InvalidRequestError(f"'{param}' is empty.", param)
     if not any(isinstance(item, int) for item in given):
-        return [_unwrapped(cast(_One, item), param) for item in given]
+        return [_unwrapped(cast(_One, item), param, takes_images) for item in given]
     if not all(isinstance(item, int | str) for item in given):
         raise InvalidRequestError(f"'{param}' has token ids beside whole prompts.", param)
     return [cast(RawPrompt, given)]
 
 
-def _unwrapped(given: _One, param: str) -> RawPrompt:
+def _unwrapped(given: _One, param: str, takes_images: bool) -> RawPrompt:
     if isinstance(given, PartsObject):
         return "".join(part.text for part in given.content)
     if not isinstance(given, PromptObject):
         return given
-    if given.multimodal_data:
-        message = "'multimodal_data' is not supported. Send images to /v1/chat/completions."
+    if given.multimodal_data and not takes_images:
+        message = "This route reads no images. Only /completion takes 'multimodal_data'."
         raise InvalidRequestError(message, param)
     return given.prompt_string
 
@@ -118,6 +122,25 @@ class RawTokenizer:
             for raw, tokens in zip(raws, encoded, strict=True)
         ]
 
+    def with_images(self, text: str, sources: Sequence[str]) -> PlainPrompt:
+        """Each image takes the place of one `MEDIA_MARKER`."""
+        if (markers := text.count(MEDIA_MARKER)) != len(sources):
+            raise InvalidRequestError(
+                f"The prompt has {markers} of the marker {MEDIA_MARKER}, and 'multimodal_data' "
+                f"has {len(sources)} images. They must be as many.",
+                "prompt",
+            )
+        files = self._tokenizing.process(self._model).images(sources, "prompt")
+        first, *others = text.split(MEDIA_MARKER)
+        pieces = [*self.prompts([first]), *self.encode(others, "prompt", special=True)]
+        if not pieces[-1]:
+            raise InvalidRequestError("Some text must follow the prompt's last image.", "prompt")
+        positions = accumulate(map(len, pieces))
+        images = tuple(
+            Image(at, file, "prompt") for at, file in zip(positions, files, strict=False)
+        )
+        return PlainPrompt(tuple(chain.from_iterable(pieces)), None, images=images)
+
     def between(self, prefixes: Sequence[RawPrompt], suffix: str) -> list[tuple[int, ...]]:
         """The prompts for a request's `prompt` and `suffix`, whose text stays text."""
         *before, after = self.encode([*prefixes, suffix], "prompt")
@@ -165,17 +188,20 @@ class RawTokenizer:
 def plain_prompts(
     tokenizer: RawTokenizer,
     fields: GenerationFields,
-    tokenized: Sequence[tuple[int, ...]],
+    tokenized: Sequence[tuple[int, ...] | PlainPrompt],
     grammar: Grammar | None,
 ) -> Prompts:
-    prompts = [PlainPrompt(tokens, grammar) for tokens in tokenized]
+    prompts = [
+        PlainPrompt(each, grammar) if isinstance(each, tuple) else replace(each, grammar=grammar)
+        for each in tokenized
+    ]
     if not generating.wants_guidance(fields):
         return Prompts(prompts)
     if fields.negative_prompt:
         negative = tokenizer.prompts([fields.negative_prompt], "negative_prompt")
         return Prompts(prompts, negative * len(prompts))
     # With nothing to steer away from, the second sequence has as little context as it can.
-    return Prompts(prompts, [tokens[-1:] for tokens in tokenized])
+    return Prompts(prompts, [each.tokens[-1:] for each in prompts])
 
 
 def starts_with_text(raw: RawPrompt) -> bool:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from foredraft.chat.conversation import Conversation
+from foredraft.chat.conversation import Conversation, Image, Message
 from foredraft.chat.fitting import check_length
 from foredraft.chat.grammars.answer import usable_answer
+from foredraft.chat.images import readable_images
 from foredraft.chat.probing.traits import Traits
 from foredraft.chat.prompter import ChatPrompt, Prompter
 from foredraft.chat.sandbox import StoppedError
@@ -67,6 +68,10 @@ class PromptProcess:
         """A text that is far too long for `context_size` is refused before it is all read."""
         return self._run(_Model.encode, texts, special, context_size) if texts else []
 
+    def images(self, sources: Sequence[str], param: str) -> list[bytes]:
+        """A raw prompt's images as files that the projector reads. Raises for a bad one."""
+        return self._run(_Model.images, sources, param)
+
     def answer(self, grammar: Grammar) -> tuple[Grammar, list[str]]:
         """A raw prompt's constraint as the engine needs it, and notes on what was relaxed."""
         return self._run(_Model.answer, grammar)
@@ -115,6 +120,11 @@ class _Model:
         for text in texts:
             check_length(text, encode, context_size)
         return [encode(text) for text in texts]
+
+    def images(self, sources: Sequence[str], param: str) -> list[bytes]:
+        message = Message("user", images=tuple(Image(source, param) for source in sources))
+        _, files = readable_images([message], [], sees=self._spec.mmproj_path is not None)
+        return [files[source] for source in sources]
 
     def answer(self, grammar: Grammar) -> tuple[Grammar, list[str]]:
         notes: list[str] = []

@@ -20,7 +20,7 @@ FROM_MODEL = "model"
 
 @dataclass(frozen=True)
 class Logprobs:
-    """The model's own values, before temperature and processors."""
+    """The model's own values, unless the request asks for `processed_logprobs`."""
 
     chosen: float
     # (token, logprob), likeliest first.

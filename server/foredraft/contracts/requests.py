@@ -96,6 +96,8 @@ class GenerationRequest:
     prompt_logprobs: int | None = None
     # Whether deltas report the prefill's progress.
     return_progress: bool = False
+    # The output's logprobs are those that were sampled from, after processors and truncation.
+    processed_logprobs: bool = False
 
     @property
     def cache_salt(self) -> str:

@@ -125,7 +125,13 @@ class Sampler:
 
         if self._request.top_logprobs is None:
             return Sample(token)
-        logprobs = logprobs_of(logits, token, self._request.top_logprobs)
+        alternatives = self._request.top_logprobs
+        if self._request.processed_logprobs:
+            if self._greedy or row[top] == np.inf:
+                return Sample(token, Logprobs(0.0, ((token, 0.0),)[:alternatives]))
+            # The watermark's tournament is left out, since its chances would give its keys away.
+            return Sample(token, self._candidates(row, top, floor).logprobs(token, alternatives))
+        logprobs = logprobs_of(logits, token, alternatives)
         if math.isnan(logprobs.chosen):
             raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
         return Sample(token, logprobs)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.contracts.events import Logprobs
 from foredraft.sampling.noise import Noise
 from foredraft.sampling.rows import (
     LOWEST,
@@ -72,6 +73,17 @@ class Candidates:
             inside = (above < self._top_p * self._total) | (logits == self._peak)
             tokens, weights = tokens[inside], weights[inside]
         return tokens, weights / weights.sum()
+
+    def logprobs(self, token: int, alternatives: int) -> Logprobs:
+        """Among all the candidates, which this has to sort."""
+        tokens, chances = self.head(int(np.count_nonzero(self._row >= self._floor)))
+        normaliser = self._peak / self._temperature - math.log(chances[0])
+
+        def logprob(each: int) -> float:
+            return min(0.0, float(self._row[each]) / self._temperature - normaliser)
+
+        top = tokens[chances > 0][:alternatives].tolist()
+        return Logprobs(logprob(token), tuple((each, logprob(each)) for each in top))
 
     @cached_property
     def _logits(self) -> Row:

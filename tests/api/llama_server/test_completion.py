@@ -1,9 +1,10 @@
+import contextlib
 import json
 
 import pytest
 
 from tests.api.asking import refusal, saying
-from tests.support.server import stream_events
+from tests.support.server import stream_events, wait_until
 
 
 def complete(server, path="/completion", **fields):
@@ -104,7 +105,11 @@ def test_n_indent_ends_the_work_at_a_line_that_is_indented_less(retrieval):
         ("/completion", {"prompt": [49152]}, "prompt"),
         ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["AA"]}}, "prompt"),
         ("/completion", {"prompt": "a", "lora": [{"id": 0, "scale": 1}]}, "lora"),
-        ("/completion", {"prompt": "a", "post_sampling_probs": True}, "post_sampling_probs"),
+        (
+            "/completion",
+            {"prompt": {"prompt_string": "<__media__>a", "multimodal_data": "AA"}},
+            "prompt",
+        ),
         ("/infill", {"input_prefix": "a", "input_suffix": "b"}, "input_suffix"),
         ("/tokenize", {"content": "a" * (2 << 20) + "a"}, "content"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
@@ -140,3 +145,18 @@ def test_props_gives_the_context_and_the_recipes_defaults(puppet_server):
     settings = props["default_generation_settings"]
     assert (settings["n_ctx"], settings["params"]["top_k"]) == (1024, 7)
     assert (props["model_alias"], props["eos_token"]) == ("small", "<|im_end|>")
+
+
+def test_slots_count_the_requests_under_way(retrieval):
+    def busy():
+        return [slot["is_processing"] for slot in retrieval.http.get("/slots").json()]
+
+    wait_until(lambda: not any(busy()))
+    body = {"prompt": "[endless][slow]", "stream": True}
+    with contextlib.ExitStack() as streams:
+        for count in range(1, len(busy()) + 1):
+            assert retrieval.http.get("/slots?fail_on_no_slot=1").status_code == 200
+            streams.enter_context(retrieval.http.stream("POST", "/completion", json=body))
+            assert sum(busy()) == count
+        assert retrieval.http.get("/slots?fail_on_no_slot=1").status_code == 503
+    wait_until(lambda: not any(busy()))

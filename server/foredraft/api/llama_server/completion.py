@@ -1,7 +1,7 @@
 """POST /completion and /infill."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Body, Request, Response
@@ -18,7 +18,7 @@ from foredraft.api.llama_server.request import (
 )
 from foredraft.api.llama_server.results import Results
 from foredraft.api.openai.completions import CompletionRequest, create_completion
-from foredraft.api.prompts import Prompts
+from foredraft.api.prompts import PlainPrompt, Prompts
 from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
 from foredraft.api.sse import EventStream, compact_json, event
 from foredraft.workers.opening import OpenModel
@@ -30,14 +30,23 @@ Model = TypeVar("Model", bound=BaseModel)
 # What other files leave free for an answer of no stated length.
 _ANSWER_TOKENS = 128
 
-# The prompts' tokens, and whether context was left out of them.
-_Tokenize = Callable[[RawTokenizer], tuple[list[tuple[int, ...]], bool]]
+# The prompts, and whether context was left out of them.
+_Tokenized = tuple[Sequence[tuple[int, ...] | PlainPrompt], bool]
+_Tokenize = Callable[[RawTokenizer], _Tokenized]
 
 
 @router.post("/completion")
 async def create_native_completion(request: Request, body: NativeCompletionRequest) -> Response:
-    raw = body.prompts()
-    return await _answer(request, body, lambda tokenizer: (tokenizer.prompts(raw), False))
+    raws, images = body.prompts(), body.images()
+
+    def tokenize(tokenizer: RawTokenizer) -> _Tokenized:
+        prompts = [
+            tokenizer.with_images(str(raws[index]), images[index]) if index in images else tokens
+            for index, tokens in enumerate(tokenizer.prompts(raws))
+        ]
+        return prompts, False
+
+    return await _answer(request, body, tokenize)
 
 
 @router.post("/completions")
@@ -54,7 +63,7 @@ async def create_infill(request: Request, body: InfillRequest) -> Response:
     answer_tokens = body.reply_options().max_tokens or -1
     answer_tokens = _ANSWER_TOKENS if answer_tokens < 0 else answer_tokens
 
-    def tokenize(tokenizer: RawTokenizer) -> tuple[list[tuple[int, ...]], bool]:
+    def tokenize(tokenizer: RawTokenizer) -> _Tokenized:
         given = [body.input_prefix, body.prompt or "", body.input_suffix]
         before, begun, suffix = tokenizer.encode(given, "input_prefix")
         prefix = before + begun

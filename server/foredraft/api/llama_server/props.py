@@ -1,4 +1,4 @@
-"""GET /props."""
+"""GET /props and /slots."""
 
 from importlib.metadata import version
 
@@ -8,7 +8,9 @@ from foredraft.api import generating
 from foredraft.api.llama_server.request import Json
 from foredraft.api.llama_server.results import sampling_params
 from foredraft.api.model_facts import context_in_force
+from foredraft.api.raw_prompts import MEDIA_MARKER
 from foredraft.api.services import Services
+from foredraft.contracts.errors import OverloadedError
 
 router = APIRouter(tags=["llama-server"])
 
@@ -38,7 +40,8 @@ async def props(request: Request, model: str = "default") -> Json:
             "video": False,
             "audio": False,
         },
-        "endpoint_slots": False,
+        "media_marker": MEDIA_MARKER,
+        "endpoint_slots": True,
         "endpoint_props": False,
         "endpoint_metrics": True,
         "chat_template": recipe.recipe_options.chat_template or vocabulary.chat_template or "",
@@ -47,3 +50,19 @@ async def props(request: Request, model: str = "default") -> Json:
         "build_info": _BUILD,
         "is_sleeping": info is None,
     }
+
+
+@router.get("/slots")
+async def slots(
+    request: Request, model: str = "default", fail_on_no_slot: bool = False
+) -> list[Json]:
+    """How many sequences are busy, as balancers poll it. A slot's id means nothing more."""
+    pool = Services.of(request).pool
+    # A full server is no failed request of the model's, so this does not go through `Services`.
+    opened = await pool.open(model)
+    status, context = pool.status(opened.name), context_in_force(pool, opened)
+    count = status.info.parallel if status.info else opened.recipe.recipe_options.parallel or 1
+    busy = max(status.running, status.requests)
+    if fail_on_no_slot and busy >= count:
+        raise OverloadedError(f"Every slot of model '{opened.name}' is busy.")
+    return [{"id": slot, "n_ctx": context, "is_processing": slot < busy} for slot in range(count)]

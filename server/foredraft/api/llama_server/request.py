@@ -1,5 +1,6 @@
 """The bodies of /completion and /infill."""
 
+import dataclasses
 from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
@@ -8,7 +9,7 @@ from foredraft.api import limits
 from foredraft.api.fields import Items
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import OpenAIFields
-from foredraft.api.raw_prompts import AnyPrompts, RawPrompt, Snippet, split_prompts
+from foredraft.api.raw_prompts import AnyPrompts, PromptObject, RawPrompt, Snippet, split_prompts
 from foredraft.contracts.errors import InvalidRequestError
 
 Json = dict[str, Any]
@@ -17,7 +18,6 @@ _RANDOM_SEEDS = (-1, 2**32 - 1)
 # Going on without one of these would give an answer that the caller did not ask for.
 _REFUSED = {
     "lora": "Adapters are chosen by the recipe: give each mix a recipe of its own.",
-    "post_sampling_probs": "'n_probs' gives the model's own logprobs.",
     "grammar_lazy": "Use 'tools' on /v1/chat/completions.",
 }
 
@@ -30,6 +30,9 @@ class NativeFields(OpenAIFields):
     )
     max_tokens: int | None = Field(None, ge=-1, description="Another name for `n_predict`.")
     n_probs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
+    post_sampling_probs: bool | None = Field(
+        None, description="`n_probs` gives the probabilities that were sampled from."
+    )
     return_tokens: bool | None = None
     response_fields: Items[str] | None = Field(
         None, max_length=256, description="Keeps only these. `a/b` names a nested one."
@@ -48,14 +51,24 @@ class NativeFields(OpenAIFields):
         for name, advice in _REFUSED.items():
             if (self.model_extra or {}).get(name):
                 raise InvalidRequestError(f"'{name}' is not supported. {advice}", name)
-        return self.options(self.max_tokens, self.n_probs or None)
+        options = self.options(self.max_tokens, self.n_probs or None)
+        return dataclasses.replace(options, processed_logprobs=bool(self.post_sampling_probs))
 
 
 class NativeCompletionRequest(NativeFields):
     prompt: AnyPrompts
 
+    def images(self) -> dict[int, list[str]]:
+        """In base64, by the index of their prompt."""
+        given = self.prompt if isinstance(self.prompt, list) else [self.prompt]
+        return {
+            index: [data] if isinstance(data, str) else data
+            for index, each in enumerate(given)
+            if isinstance(each, PromptObject) and (data := each.multimodal_data)
+        }
+
     def prompts(self) -> list[RawPrompt]:
-        prompts = split_prompts(self.prompt, "prompt")
+        prompts = split_prompts(self.prompt, "prompt", takes_images=True)
         limits.check(len(prompts), limits.PROMPTS, "prompts", "prompt")
         limits.check(len(prompts) * (self.n or 1), limits.CHOICES, "choices over all prompts", "n")
         return prompts

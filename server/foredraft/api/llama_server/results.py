@@ -133,6 +133,7 @@ class Results:
             "ignore_eos": request.ignore_eos,
             "stream": bool(body.stream),
             "n_probs": body.n_probs or 0,
+            "post_sampling_probs": bool(body.post_sampling_probs),
         }
         result = {
             "index": index,
@@ -165,7 +166,17 @@ class Results:
             entry["id"] = token.id
             for rival, (rival_id, _) in zip(entry["top_logprobs"], token.logprobs.top, strict=True):
                 rival["id"] = rival_id
+        if self._body.post_sampling_probs:
+            entries = [_as_probability(entry) for entry in entries]
         return {"completion_probabilities": entries}
+
+
+def _as_probability(entry: Json) -> Json:
+    changed = {name: entry[name] for name in ("id", "token", "bytes")}
+    changed["prob"] = math.exp(entry["logprob"])
+    if "top_logprobs" in entry:
+        changed["top_probs"] = [_as_probability(rival) for rival in entry["top_logprobs"]]
+    return changed
 
 
 def _selected(result: Json, paths: Sequence[str]) -> Json:

@@ -8,11 +8,13 @@ from fastapi import APIRouter, Request
 
 from foredraft.api.model_facts import downloaded_models
 from foredraft.api.services import Services
+from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 
 router = APIRouter(tags=["OpenAI"])
 
 _STARTED = int(time.time())
+_CAPABILITIES = {"generate": "completion", "embed": "embedding", "rerank": "reranking"}
 
 
 @router.get("/v1/models")
@@ -22,7 +24,8 @@ async def list_models(request: Request, show_all: bool = False) -> dict[str, Any
     Lemonade's `show_all` adds the recipes whose files are not downloaded.
     """
     services = Services.of(request)
-    on_disk = {name: spec.recipe for name, spec in (await downloaded_models(services)).items()}
+    specs = await downloaded_models(services)
+    on_disk = {name: spec.recipe for name, spec in specs.items()}
     loaded = {each.name: each.recipe for each in services.pool.statuses() if each.recipe}
     recipes = services.pool.served | on_disk
     recipes |= {name: each for name, each in loaded.items() if name not in on_disk}
@@ -30,7 +33,8 @@ async def list_models(request: Request, show_all: bool = False) -> dict[str, Any
         for entry in await asyncio.to_thread(services.catalog.entries):
             recipes.setdefault(entry.id, entry.recipe)
     cards = [_card(services, each, name in on_disk) for name, each in recipes.items()]
-    return {"object": "list", "data": cards}
+    models = [_capabilities(name, spec) for name, spec in specs.items()]
+    return {"object": "list", "data": cards, "models": models}
 
 
 @router.get("/v1/models/{model:path}")
@@ -39,6 +43,13 @@ async def retrieve_model(request: Request, model: str) -> dict[str, Any]:
     recipe = await services.pool.recipe(model)
     spec = await asyncio.to_thread(services.catalog.locate, recipe)
     return _card(services, spec.recipe if spec else recipe, spec is not None)
+
+
+def _capabilities(name: str, spec: ModelSpec) -> dict[str, Any]:
+    """llama-server's clients look here before they offer to attach an image."""
+    task = _CAPABILITIES[spec.recipe.recipe_options.task or "generate"]
+    able = [task, "multimodal"] if spec.mmproj_path else [task]
+    return {"name": name, "model": name, "capabilities": able}
 
 
 def _card(services: Services, recipe: Recipe, downloaded: bool) -> dict[str, Any]:
