@@ -43,11 +43,11 @@ def test_progress_rises_from_the_cached_tokens_to_the_total_before_the_first_tok
     generate(engine, GenerationRequest("earlier", (*PROMPT[:20], 1), max_tokens=1))
     request = GenerationRequest("a", PROMPT, SamplingConfig(seed=1), None, 5, return_progress=True)
     events = events_of(engine, request)
-    assert [(e.progress.total, e.progress.cached, e.progress.processed) for e in events[:3]] == [
-        (108, 20, processed) for processed in (52, 84, 108)
+    assert [(e.progress.total, e.progress.cached, e.progress.processed) for e in events[:4]] == [
+        (108, 20, processed) for processed in (20, 52, 84, 108)
     ]
-    assert all(isinstance(e, Finished) or not e.progress for e in events[3:])
-    assert isinstance(events[3], Delta) and events[3].tokens
+    assert all(isinstance(e, Finished) or not e.progress for e in events[4:])
+    assert isinstance(events[4], Delta) and events[4].tokens
 
 
 def test_a_slow_models_prefill_is_cut_so_that_a_step_is_no_hang():

@@ -22,13 +22,14 @@ from foredraft.api.pooling import embeddings, rerank
 from foredraft.api.services import Services
 from foredraft.api.settings import ServerSettings
 
+# They are tried in turn, and an embedding is short enough for that to show.
 _ROUTERS: tuple[APIRouter, ...] = (
+    embeddings.router,
     chat.router,
     completions.router,
     models.router,
     responses.router,
     messages.router,
-    embeddings.router,
     rerank.router,
     completion.router,
     tokens.router,

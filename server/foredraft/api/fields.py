@@ -16,7 +16,7 @@ Count = Annotated[int, Field(ge=-1, lt=2**31)]
 class Body(BaseModel):
     """Clients send many fields that mean nothing here, so unknown ones are ignored."""
 
-    model_config = ConfigDict(extra="ignore", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
 
 class GenerationFields(Body):

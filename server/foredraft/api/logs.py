@@ -49,4 +49,5 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 
 def _spelled(value: Any) -> str:
     """Quoting keeps a path or a name from forging a field or a line."""
-    return value if isinstance(value, str) and _BARE.fullmatch(value) else json.dumps(value)
+    is_bare = type(value) in (int, float) or (isinstance(value, str) and _BARE.fullmatch(value))
+    return str(value) if is_bare else json.dumps(value)

@@ -131,6 +131,7 @@ class Engine:
         if self._previous:
             self._accountant.settle(self._previous)
             self._previous = None
+        self._outbox.announce(self._scheduler.running)
         if events := self._outbox.take(idle=idle):
             self._sink(events)
         for sequence in self._scheduler.running:
