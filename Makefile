@@ -1,10 +1,11 @@
 # BACKEND picks llama.cpp's build: auto, cpu, cuda, rocm, vulkan, metal, openvino or cann.
+# For `make dist` it may name several, and CPUS some of ggml's CPU variants.
 # ARGS goes to `foredraft serve` or to pytest.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL = $(PYTHON) scripts/install.py --backend "$(BACKEND)"
 
-.PHONY: run test test-agents install lint
+.PHONY: run test test-agents install lint dist
 
 run:
 	@$(INSTALL)
@@ -12,6 +13,9 @@ run:
 
 install:
 	@$(INSTALL) --test-tools
+
+dist:
+	@$(PYTHON) scripts/dist.py --backend "$(BACKEND)" --cpus "$(CPUS)"
 
 test: install
 	@sh scripts/install_test_programs.sh

@@ -1,5 +1,6 @@
 """Build hook that compiles the CPU kernels. Without them the package still installs and runs."""
 
+import os
 import runpy
 import sysconfig
 from pathlib import Path
@@ -22,6 +23,11 @@ class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
         try:
             builder["build"]()
         except (builder["BuildError"], OSError) as error:
+            if (
+                os.environ.get("FOREDRAFT_REQUIRE_KERNELS")
+                and not builder["unsupported_platform"]()
+            ):
+                raise
             self.app.display_warning(f"Foredraft will use llama.cpp's stock kernels: {error}")
             return
         if version == "standard":

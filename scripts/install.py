@@ -30,14 +30,18 @@ STATE = VENV / "foredraft-install.json"
 COMMON_FLAGS = "-DLLAVA_BUILD=ON -DGGML_RPC=ON -DGGML_RPC_RDMA=OFF -DGGML_NATIVE=ON"
 # The bindings do not install these back ends' libraries, so CMake's own rule has to.
 _BESIDE_BINDINGS = "-DCMAKE_INSTALL_LIBDIR=llama_cpp/lib -DCMAKE_INSTALL_RPATH=$ORIGIN"
+SWITCHES = {
+    "cuda": "GGML_CUDA",
+    "rocm": "GGML_HIP",
+    "vulkan": "GGML_VULKAN",
+    "metal": "GGML_METAL",
+    "openvino": "GGML_OPENVINO",
+    "cann": "GGML_CANN",
+}
 FLAGS = {
     "cpu": "-DGGML_METAL=OFF" if sys.platform == "darwin" else "",
-    "cuda": "-DGGML_CUDA=ON",
-    "rocm": "-DGGML_HIP=ON",
-    "vulkan": "-DGGML_VULKAN=ON",
-    "metal": "-DGGML_METAL=ON",
-    "openvino": f"-DGGML_OPENVINO=ON {_BESIDE_BINDINGS}",
-    "cann": f"-DGGML_CANN=ON {_BESIDE_BINDINGS}",
+    **{backend: f"-D{switch}=ON" for backend, switch in SWITCHES.items()},
+    **{backend: f"-D{SWITCHES[backend]}=ON {_BESIDE_BINDINGS}" for backend in ("openvino", "cann")},
 }
 ALIASES = {"ascend": "cann", "hip": "rocm"}
 TOOLS = {"cuda": "nvcc", "rocm": "hipconfig", "vulkan": "glslc"}
@@ -141,9 +145,9 @@ def pip(*arguments: str) -> None:
     subprocess.run(pip_command(*arguments), check=True, cwd=ROOT)
 
 
-def pip_with_progress(*arguments: str, **variables: str) -> None:
+def run_with_progress(command: list[str], **variables: str) -> None:
     """Shows how far the compiler is, and pip's own output only if it fails."""
-    command, shown = pip_command(*arguments, "--verbose"), 0
+    shown = 0
     tail: deque[str] = deque(maxlen=60)
     with subprocess.Popen(
         command,
@@ -173,12 +177,11 @@ def llama_wheel(backend: str) -> Path:
         say(f"compiling llama.cpp for {backend}. This happens once, and takes several minutes.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            pip_with_progress(
+            command = pip_command(
                 *("wheel", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python"),
-                *("--wheel-dir", scratch, requirement()),
-                CMAKE_ARGS=cmake_args(backend),
-                PATH=tool_path(),
+                *("--wheel-dir", scratch, requirement(), "--verbose"),
             )
+            run_with_progress(command, CMAKE_ARGS=cmake_args(backend), PATH=tool_path())
             built = next(Path(scratch).glob("*.whl"))
             built.replace(folder / built.name)
     return next(folder.glob("*.whl"))

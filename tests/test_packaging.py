@@ -74,7 +74,9 @@ def test_llama_cpp_is_compiled_once_for_each_backend_and_never_taken_from_pips_c
     monkeypatch.setattr(install, "STATE", tmp_path / "state.json")
     monkeypatch.setattr(install, "has_toolkit", lambda _: True)
     monkeypatch.setattr(install, "pip", pip)
-    monkeypatch.setattr(install, "pip_with_progress", pip)
+    monkeypatch.setattr(
+        install, "run_with_progress", lambda command, **given: pip(*command, **given)
+    )
     state = {}
     for state["backend"] in ("cpu", "cpu", "cuda", "cpu"):
         install.install_llama(state)

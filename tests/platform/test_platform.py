@@ -1,8 +1,10 @@
 import ctypes
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from numpy._core import _multiarray_umath as numpy_core
 
 from foredraft import platform
 
@@ -63,6 +65,22 @@ asyncio.run(main())
 def test_a_symbol_is_found_or_none():
     assert platform.find_symbol(ctypes.pythonapi, "Py_IsInitialized")
     assert platform.find_symbol(ctypes.pythonapi, "no_such_symbol", ["absent"]) is None
+
+
+def test_an_address_leads_back_to_its_library():
+    address = platform.find_symbol(ctypes.CDLL(numpy_core.__file__), "PyInit__multiarray_umath")
+    assert Path(platform.library_at(address)._name).samefile(numpy_core.__file__)
+    with pytest.raises(OSError, match="no library holds"):
+        platform.library_at(8)
+
+
+def test_on_windows_a_driver_tells_of_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("SYSTEMROOT", str(tmp_path))
+    (tmp_path / "System32").mkdir()
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert platform.gpu_backend_hint() is None
+    (tmp_path / "System32/nvcuda.dll").touch()
+    assert platform.gpu_backend_hint() == "cuda"
 
 
 @pytest.mark.parametrize(

@@ -94,10 +94,11 @@ def _rows(facts: Facts) -> list[tuple[str, str]]:
     if (build := facts["llama_cpp"]) is None:
         return [*rows, ("llama.cpp", "does not start")]
     parts = [f"{'with' if build[key] else 'no'} {name}" for key, name in _PARTS.items()]
+    chosen = f" ({build['cpu_variant']}, chosen at run time)" if build["cpu_variant"] else ""
     return [
         *rows,
         ("llama.cpp", f"llama-cpp-python {build['version']}, {', '.join(parts)}"),
-        ("Its CPU code", " ".join(build["cpu_features"]) or "no vector instructions"),
+        ("Its CPU code", (" ".join(build["cpu_features"]) or "no vector instructions") + chosen),
         *(("Device", device) for device in build["devices"]),
         ("Models run on", ", ".join(build["accelerators"]) or "CPU"),
         ("CPU kernels", build["kernels"]),

@@ -22,6 +22,7 @@ _ERROR, _CONTINUATION = 4, 5
 _GGML_LIBRARIES = ("ggml", "ggml-base", "ggml-cpu")
 
 _errors: deque[str] = deque(maxlen=4)
+_libraries: list[ctypes.CDLL] = [llama_cpp.llama_cpp._lib]
 
 
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
@@ -37,11 +38,35 @@ def on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
 @cache
 def initialize() -> None:
     llama_cpp.llama_log_set(on_log, ctypes.c_void_p())
+    if not ggml("ggml_backend_reg_count", ctypes.c_size_t)():
+        _load_backends()
     llama_cpp.llama_backend_init()
-    # ggml reads this variable itself only when it has no back end built in.
+    # ggml reads this variable only in a build like `make dist`'s, and says nothing if it fails.
     path = os.environ.get("GGML_BACKEND_PATH")
     if path and not ggml("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path)):
         raise ModelLoadError(f"Cannot load GGML_BACKEND_PATH, {path}: {take_errors()}")
+
+
+def folder() -> Path:
+    return Path(llama_cpp.llama_cpp._lib._name).parent
+
+
+def _load_backends() -> None:
+    """For a build whose back ends are libraries. ggml takes the best that this machine can run.
+
+    Left to itself, it would look for them beside Python, and in the working folder.
+    """
+    ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder()))
+    registry = ggml("ggml_backend_reg_by_name", ctypes.c_void_p, ctypes.c_char_p)(b"CPU")
+    if not registry:
+        raise ModelLoadError(f"No CPU back end of llama.cpp in {folder()} loads. Install it again.")
+    _libraries.append(platform.library_at(registry))
+
+
+def libraries() -> list[ctypes.CDLL]:
+    """libllama, and then the CPU back end if it was chosen at run time."""
+    initialize()
+    return list(_libraries)
 
 
 def take_errors() -> str:
@@ -66,10 +91,10 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
 
     It is found through libllama: the bindings' own handle on libggml is a second copy.
     """
-    address = platform.find_symbol(llama_cpp.llama_cpp._lib, name, _GGML_LIBRARIES)
-    if address is None:
-        raise AttributeError(f"llama.cpp has no function {name}")
-    return ctypes.CFUNCTYPE(result, *arguments)(address)
+    for each in _libraries:
+        if address := platform.find_symbol(each, name, _GGML_LIBRARIES):
+            return ctypes.CFUNCTYPE(result, *arguments)(address)
+    raise AttributeError(f"llama.cpp has no function {name}")
 
 
 def ggml_type(name: str) -> int:

@@ -5,7 +5,13 @@ It imports little, since the helper processes that use it must start quickly.
 
 from foredraft.platform.files import sync_folder
 from foredraft.platform.gpus import dedicated_gpu_memory, gpu_backend_hint
-from foredraft.platform.libraries import find_symbol, return_freed_memory, shared_library_name
+from foredraft.platform.libraries import (
+    find_symbol,
+    library_at,
+    return_freed_memory,
+    share_symbols,
+    shared_library_name,
+)
 from foredraft.platform.limits import (
     limit_memory,
     processor_time_limit,
@@ -38,6 +44,7 @@ __all__ = [
     "find_symbol",
     "gpu_backend_hint",
     "inherited_socket",
+    "library_at",
     "limit_memory",
     "locked_memory",
     "passing_socket",
@@ -45,6 +52,7 @@ __all__ = [
     "ran_out_of_time",
     "resident_bytes",
     "return_freed_memory",
+    "share_symbols",
     "shared_library_name",
     "socket_pair",
     "sync_folder",

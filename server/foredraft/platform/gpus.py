@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 _NODES = {"/dev/nvidia0": "cuda", "/dev/kfd": "rocm", "/dev/dri/renderD128": "vulkan"}
+_DRIVERS = {"nvcuda.dll": "cuda", "vulkan-1.dll": "vulkan"}
 _PCI = Path("/sys/bus/pci/devices")
 
 
@@ -12,6 +13,9 @@ def gpu_backend_hint() -> str | None:
     """The back end to build for the machine's GPU, if it seems to have one."""
     if sys.platform == "darwin":
         return "metal" if os.uname().machine == "arm64" else None
+    if sys.platform == "win32":
+        system = Path(os.environ.get("SYSTEMROOT", ""), "System32")
+        return next((name for driver, name in _DRIVERS.items() if (system / driver).exists()), None)
     return next((name for node, name in _NODES.items() if Path(node).exists()), None)
 
 

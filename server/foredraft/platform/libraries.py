@@ -1,9 +1,12 @@
 """Shared libraries and their symbols."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+
+_BY_ADDRESS, _LONGEST_PATH = 0x4, 32768
 
 
 def shared_library_name(stem: str) -> str:
@@ -25,6 +28,27 @@ def find_symbol(library: ctypes.CDLL, name: str, dependencies: Sequence[str] = (
         if (symbol := getattr(each, name, None)) is not None:
             return ctypes.cast(symbol, ctypes.c_void_p).value
     return None
+
+
+def library_at(address: int) -> ctypes.CDLL:
+    """The loaded library that holds `address`. It stays loaded from then on."""
+    if sys.platform == "win32":
+        kernel, module = ctypes.WinDLL("kernel32"), ctypes.c_void_p()
+        path = ctypes.create_unicode_buffer(_LONGEST_PATH)
+        if kernel.GetModuleHandleExW(_BY_ADDRESS, ctypes.c_void_p(address), ctypes.byref(module)):
+            kernel.GetModuleFileNameW(module, path, len(path))
+            return ctypes.CDLL(path.value, handle=module.value)
+    else:
+        # Dl_info, which begins with the library's path.
+        found = (ctypes.c_char_p * 4)()
+        if ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found):
+            return ctypes.CDLL(os.fsdecode(found[0] or b""))
+    raise OSError(f"no library holds the address {address:#x}")
+
+
+def share_symbols(library: ctypes.CDLL) -> None:
+    """Lets libraries that load later find their undefined symbols in it, and in those it links."""
+    ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
 
 
 def return_freed_memory() -> None:

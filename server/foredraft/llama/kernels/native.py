@@ -5,6 +5,8 @@ from pathlib import Path
 
 import llama_cpp
 
+from foredraft import platform
+from foredraft.llama import library
 from foredraft.llama.kernels.graph import ggml_version
 
 # csrc/ggml_abi.h describes exactly this release.
@@ -30,7 +32,8 @@ class Library:
             )
         try:
             # The kernels find ggml as libllama links it: the bindings' libggml is a second copy.
-            ctypes.CDLL(llama_cpp.llama_cpp._lib._name, ctypes.RTLD_GLOBAL)
+            for each in library.libraries():
+                platform.share_symbols(each)
             if ggml_version() != GGML_VERSION:
                 raise UnavailableError(f"written for ggml {GGML_VERSION}, not {ggml_version()}")
             self._c = ctypes.CDLL(str(path))
