@@ -10,32 +10,31 @@ RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
         build-essential ca-certificates python3 python3-venv ${BUILD_PACKAGES} \
     && rm -rf /var/lib/apt/lists/*
-RUN python3 -m venv /opt/foredraft
-ENV PATH=/opt/foredraft/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1
+ENV PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1
 WORKDIR /src
 
-# llama.cpp takes minutes to compile, so its layer depends on no file of the project.
+# The wheels of `make dist`. llama.cpp takes long to compile, so its layer depends only on scripts/.
 ARG LLAMA_CPP_PYTHON=0.3.38
-# Named one by one, since ggml turns them all off whenever SOURCE_DATE_EPOCH is set.
-ARG CPU_FLAGS="-DGGML_SSE42=ON -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_BMI2=ON -DGGML_FMA=ON -DGGML_F16C=ON"
+ARG CPUS=""
 ARG BACKEND_FLAGS=""
-RUN CMAKE_ARGS="-DLLAVA_BUILD=ON -DGGML_RPC=ON -DGGML_RPC_RDMA=OFF -DGGML_NATIVE=OFF -DGGML_OPENMP=ON ${CPU_FLAGS} ${BACKEND_FLAGS}" \
-    pip wheel --no-deps --no-binary llama-cpp-python --wheel-dir wheels \
-        "llama-cpp-python==${LLAMA_CPP_PYTHON}"
+COPY scripts scripts
+RUN CMAKE_ARGS="${BACKEND_FLAGS}" python3 scripts/dist.py --only bindings --cpus "${CPUS}" \
+        --pin "llama-cpp-python==${LLAMA_CPP_PYTHON}"
 
 COPY pyproject.toml hatch_build.py README.md ./
 COPY recipes recipes
 COPY webui webui
 COPY server server
-# hadolint ignore=DL3013
-RUN pip install wheels/*.whl .
+RUN python3 scripts/dist.py --only foredraft \
+    && python3 -m venv /opt/foredraft \
+    && /opt/foredraft/bin/pip install dist/*.whl
 
 FROM ${RUNTIME_IMAGE}
 ARG RUNTIME_PACKAGES=""
 # hadolint ignore=DL3008,SC2086
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates libgomp1 python3 ${RUNTIME_PACKAGES} \
+        ca-certificates python3 ${RUNTIME_PACKAGES} \
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 foredraft \
     && useradd --no-log-init --uid 10001 --gid 10001 --home-dir /data foredraft \
