@@ -7,6 +7,7 @@ import typer
 
 from foredraft.cli.llamacpp_flags import resolve
 from foredraft.cli.models import RecipeFolders
+from foredraft.workers.importing import lasting_imports
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY, SINGLE_THREADED_BLAS
 
 
@@ -96,10 +97,11 @@ def serve(
     # numpy reads these when it is first imported, which the next lines do.
     for name, value in SINGLE_THREADED_BLAS.items():
         os.environ.setdefault(name, value)
-    from foredraft.api.server import run_server
-    from foredraft.api.settings import ServerSettings
-    from foredraft.catalog.catalog import STARTER, Catalog
-    from foredraft.cli.progress import progress_bars
+    with lasting_imports():
+        from foredraft.api.server import run_server
+        from foredraft.api.settings import ServerSettings
+        from foredraft.catalog.catalog import STARTER, Catalog
+        from foredraft.cli.progress import progress_bars
 
     # A list option that was not given arrives empty, and must not hide its variable.
     given = {name: context.params[name] for name in ServerSettings.model_fields}
