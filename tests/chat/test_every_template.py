@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -212,3 +213,16 @@ def test_a_schemas_referenced_parts_and_type_lists_reach_the_prompt(model):
     }
     text = model.prompter.text(ask(tools=(Tool("plan", "Plans.", schema),)))
     assert "fortnights" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("meta-llama-Llama-3.3-70B-Instruct", "%d %b %Y"),
+        ("fireworks-ai-llama-3-firefunction-v2", "%b %d %Y"),
+    ],
+)
+def test_a_template_that_is_given_the_date_gets_todays(name, form, public_data):
+    before = date.today()
+    text = Model(name).prompter.text(ask())
+    assert any(day.strftime(form) in text for day in (before, date.today()))

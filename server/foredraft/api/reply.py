@@ -57,6 +57,7 @@ class Reply:
         self.model = model.name
         self.created = int(time.time())
         self.pieces = model.vocabulary.pieces
+        self.end_tokens = model.vocabulary.end_tokens
         self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         each = generations[0].request.choices
         self.max_tokens = generations[0].request.max_tokens

@@ -160,3 +160,10 @@ def test_slots_count_the_requests_under_way(retrieval):
             assert sum(busy()) == count
         assert retrieval.http.get("/slots?fail_on_no_slot=1").status_code == 503
     wait_until(lambda: not any(busy()))
+
+
+def test_the_settings_show_the_end_tokens_that_ignore_eos_forbids(retrieval):
+    fields = {"prompt": "a", "n_predict": 1, "logit_bias": [[5, -2]], "ignore_eos": True}
+    biases = complete(retrieval, **fields)["generation_settings"]["logit_bias"]
+    assert biases[0] == {"token": 5, "bias": -2}
+    assert {"token": 2, "bias": None} in biases

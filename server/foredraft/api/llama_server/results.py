@@ -123,12 +123,14 @@ class Results:
         text = "".join(choice.text)
         tokens = [] if body.stream else choice.tokens
         prompt = b"".join([self._reply.pieces[token] for token in request.prompt])
+        banned = sorted(self._reply.end_tokens) if request.ignore_eos else ()
+        biases = {**request.logit_bias, **dict.fromkeys(banned, -math.inf)}
         settings = sampling_params(request.sampling, request.max_tokens) | {
             "stop": request.stop,
             # JSON has no infinity, so a forbidden token's bias is null.
             "logit_bias": [
                 {"token": token, "bias": bias if math.isfinite(bias) else None}
-                for token, bias in request.logit_bias.items()
+                for token, bias in biases.items()
             ],
             "ignore_eos": request.ignore_eos,
             "stream": bool(body.stream),

@@ -55,8 +55,12 @@ class Renderer:
         }
         if "functions" in self._habits:
             functions = dump_json([tool["function"] for tool in tools])
-            fixed |= {"functions": functions, "datetime": date.today().isoformat()}
-        return self._template.render({**variables, **fixed})
+            # FireFunction's form of the date, less the time, which would defeat the cache.
+            fixed |= {"functions": functions, "datetime": f"{date.today():%b %d %Y}"}
+        # Without it, Llama 3's templates tell the model that it is July 2024.
+        return self._template.render(
+            {"date_string": f"{date.today():%d %b %Y}", **variables, **fixed}
+        )
 
     def attempt(
         self,
