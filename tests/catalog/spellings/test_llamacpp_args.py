@@ -38,7 +38,7 @@ def flags(load):
         ("--reranking --embeddings", {"task": "rerank"}),
         ("--chat-template chatml", {"chat_template": "chatml"}),
         ("--reasoning off", {"chat_template_kwargs": {"enable_thinking": False}}),
-        ("--reasoning auto", {"chat_template_kwargs": {}}),
+        ("--reasoning auto", {"chat_template_kwargs": {"enable_thinking": True}}),
         (
             """-rea on --chat-template-kwargs '{"a": 1}'""",
             {"chat_template_kwargs": {"enable_thinking": True, "a": 1}},

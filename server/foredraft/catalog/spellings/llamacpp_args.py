@@ -142,7 +142,8 @@ def _settings(flag: str, words: Sequence[str], where: str) -> dict[Key, Any]:
             return {(*key, name): value for name, value in _variables(word, where).items()}
         case "enable_thinking" | "flash_attn":
             value = SWITCH_WORDS[choice_of(word, where, SWITCH_WORDS)]
-            return {} if value is None and key[-1] == "enable_thinking" else {key: value}
+            # llama-server's `auto` reasons wherever the template can.
+            return {key: True if value is None and key[-1] == "enable_thinking" else value}
         case "reasoning_effort":
             return {} if word == "default" else {key: word}
         case name:
