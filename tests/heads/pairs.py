@@ -38,6 +38,7 @@ PAIRS = {
     "mtp-beside-qwen3next": Pair(
         "draft-mtp", "qwen3next", lambda: add_mtp(target("qwen3next"), alone=True)
     ),
+    "mtp-layers-in-mimo2": Pair("draft-mtp", "mimo2", None),
     "mtp-beside-gemma4": Pair("draft-mtp", "gemma4", assistant_head),
     "eagle3-llama": Pair("draft-eagle3", "llama", eagle3_head),
     "eagle3-qwen35": Pair("draft-eagle3", "qwen35", eagle3_head),

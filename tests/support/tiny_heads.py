@@ -6,6 +6,8 @@ of another position is wrong, and one that is given the right ones is right wher
 keeps to the circle. Random layers add a little of the head's whole cache to its logits.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 from tests.support.tiny_models import (
@@ -53,21 +55,28 @@ def _fusion(head, steps, target_width=WIDTH):
 
 
 def add_mtp(model, *, alone=False):
-    """Gives a qwen35 or qwen3next an MTP layer; with `alone`, takes its other layers away."""
-    model.metadata |= {"block_count": LAYERS + 1, "nextn_predict_layers": 1}
-    last, block = _TRUNK[-1], f"blk.{LAYERS}."
-    model.tensors |= {
-        name.replace(last, block): tensor
-        for name, tensor in model.tensors.items()
-        if name.startswith(last)
-    }
-    model.add(
-        f"{block}nextn.",
-        eh_proj=np.hstack([model.writing(WIDTH, WIDTH), _advance(1)]),
-        enorm=_ONES,
-        hnorm=_ONES,
-        shared_head_head=_output(model, 1),
-    )
+    """Gives a model MTP layers; with `alone`, takes its other layers away.
+
+    A mimo2 gets four, which pass on a word that only the next of them reads rightly.
+    """
+    shifts = (5, -3, 8, 0) if model.architecture == "mimo2" else (0,)
+    model.metadata |= {"block_count": LAYERS + len(shifts), "nextn_predict_layers": len(shifts)}
+    if len(shifts) > 1:
+        model.metadata["attention.sliding_window_pattern"] += [False] * len(shifts)
+    for layer, (before, shift) in enumerate(pairwise((0, *shifts)), LAYERS):
+        last, block = _TRUNK[-1], f"blk.{layer}."
+        model.tensors |= {
+            name.replace(last, block): tensor
+            for name, tensor in model.tensors.items()
+            if name.startswith(last)
+        }
+        model.add(
+            f"{block}nextn.",
+            eh_proj=np.hstack([model.writing(WIDTH, WIDTH), _advance(1 + shift - before)]),
+            enorm=_ONES,
+            hnorm=_ONES,
+            shared_head_head=_output(model, 1 - shift),
+        )
     if alone:
         model.tensors = {n: t for n, t in model.tensors.items() if not n.startswith(_TRUNK)}
     return model

@@ -26,8 +26,8 @@ _NOISE = {
     "pangu-embedded": 2.9,
 }
 ARCHITECTURES = tuple(_NOISE)
-# Only a target for its own kind of head.
-_NOISE["gemma4"] = 2.0
+# Only targets for their own kinds of head.
+_NOISE |= {"gemma4": 2.0, "mimo2": 2.8}
 WIDTH, HEADS, HEAD_WIDTH, LAYERS, WINDOW = 64, 2, 64, 4, 24
 # The residual stream's parts.
 CONSTANT, WORD, CONTEXT = 0, slice(1, 1 + len(WORD_IDS)), slice(WIDTH // 2, WIDTH)
@@ -242,6 +242,18 @@ def _qwen3moe(model, layer):
     add_experts(model, layer, "ffn_norm")
 
 
+def _mimo2(model, layer):
+    _llama(model, layer)
+    block = f"blk.{layer}."
+    parts = [model.tensors.pop(f"{block}attn_{part}.weight") for part in "qkv"]
+    model.add(block, attn_qkv=np.vstack(parts))
+    model.metadata |= {
+        "expert_feed_forward_length": WIDTH,
+        "attention.sliding_window": WINDOW,
+        "attention.sliding_window_pattern": [True, False] * (LAYERS // 2),
+    }
+
+
 def _gemma3(model, layer):
     model.metadata |= {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}
     add_attention(model, layer, normed=True)
@@ -306,6 +318,7 @@ _LAYERS = {
     "mamba": _mamba,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "mimo2": _mimo2,
     "qwen3moe": _qwen3moe,
     "pangu-embedded": _pangu,
 }

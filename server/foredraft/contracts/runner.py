@@ -24,6 +24,13 @@ Rollback = Literal["truncate", "window", "snapshot", "restore"]
 ROOT = -1
 
 
+def spread(logits: Logits, tokens: NDArray[np.int32], size: int) -> Logits:
+    """A whole row for each row of top candidates, in which only those tokens are possible."""
+    rows = np.full((*logits.shape[:-1], size), -np.inf, np.float32)
+    np.put_along_axis(rows, tokens, logits, axis=-1)
+    return rows
+
+
 @dataclass(frozen=True)
 class RunnerLimits:
     cells: int

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.runner import BatchEntry, Features, Logits
+from foredraft.contracts.runner import BatchEntry, Features, Logits, spread
 from foredraft.llama import library
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
@@ -54,6 +54,9 @@ class HeadRunner(LlamaRunner):
     def set_causal(self, causal: bool) -> None:
         llama_cpp.llama_set_causal_attn(self.native, causal)
 
+    def use_mtp_layer(self, layer: int) -> None:
+        llama_cpp.llama_set_nextn_layer_offset(self.native, layer)
+
     def decode(self, entries: Sequence[BatchEntry]) -> Logits:
         output = self.submit(entries, candidates=True).wait()
         return self._whole_rows(output.values, output.candidates)
@@ -62,9 +65,7 @@ class HeadRunner(LlamaRunner):
         """Where the device picked the top candidates, no other token is drafted."""
         if candidates is None:
             return values
-        rows = np.full((len(values), self.model.vocabulary.size), -np.inf, np.float32)
-        np.put_along_axis(rows, candidates, values, axis=1)
-        return rows
+        return spread(values, candidates, self.model.vocabulary.size)
 
     def decode_pairs(self, entries: Sequence[BatchEntry], features: Features) -> Logits:
         """A pass in which each token comes with a row of `features`."""

@@ -30,6 +30,7 @@ MTP_ARCHITECTURES = frozenset({
     "glm5-next", "hy_v3", "mellum", "mimo2", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next",
     "qwen4exp", "step35", "xing4_0",
 })  # fmt: skip
+SEVERAL_MTP_LAYERS = frozenset({"hy_v3", "mimo2", "step35"})
 _HIDDEN_STATE = MTP_ARCHITECTURES | {"gemma4", "gpt-oss", "nemotron_h"}
 
 # In a list of auxiliary layers: the last hidden state, in place of a layer's input.

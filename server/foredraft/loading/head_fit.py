@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from foredraft.llama.contents import Contents
 from foredraft.llama.head_runner import mask_token, target_layers
-from foredraft.llama.hidden_states import HIDDEN, MTP_ARCHITECTURES, AuxLayer, missing_layer
+from foredraft.llama.hidden_states import (
+    HIDDEN,
+    MTP_ARCHITECTURES,
+    SEVERAL_MTP_LAYERS,
+    AuxLayer,
+    missing_layer,
+)
 from foredraft.llama.model import LlamaModel
 from foredraft.speculation.drafters.registry import ASSISTANT
 
@@ -54,6 +60,8 @@ def _mtp_misfit(contents: Contents, head: LlamaModel, target: LlamaModel) -> str
         return f"it is a {own} head, and the target is a {architecture} model"
     elif own not in MTP_ARCHITECTURES:
         return f"llama.cpp cannot run the MTP layers of a {own} model"
+    elif (layers := head.all_layers - head.layers) > 1 and own not in SEVERAL_MTP_LAYERS:
+        return f"it has {layers} MTP layers, and llama.cpp runs those of a {own} model with one"
     return _other_width(head.hidden_width, target.hidden_width)
 
 

@@ -17,7 +17,7 @@ from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.dflash import DflashDrafter
 from foredraft.speculation.drafters.dspark import DsparkDrafter
 from foredraft.speculation.drafters.eagle3 import Eagle3Drafter
-from foredraft.speculation.drafters.mtp import AssistantDrafter, MtpDrafter
+from foredraft.speculation.drafters.mtp import AssistantDrafter, LayeredMtpDrafter, MtpDrafter
 from foredraft.speculation.drafters.registry import ASSISTANT
 from foredraft.speculation.vocabulary_check import check_same_vocabulary
 
@@ -94,13 +94,18 @@ class MtpLoader(HeadLoader):
     kind, load_mtp = MTP, True
 
     def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
-        # Gemma 4's head reads only the latest row.
-        if head.model.vocabulary.architecture != ASSISTANT:
+        # Gemma 4's head reads only the latest row, and several layers each read every row.
+        if _mtp_drafter(head.model) is MtpDrafter:
             aux.keep_hidden_state_on_device(head)
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
-        assistant = head.model.vocabulary.architecture == ASSISTANT
-        return (AssistantDrafter if assistant else MtpDrafter)(head, aux, kv_cache)
+        return _mtp_drafter(head.model)(head, aux, kv_cache)
+
+
+def _mtp_drafter(model: LlamaModel) -> type[MtpDrafter | AssistantDrafter]:
+    if model.vocabulary.architecture == ASSISTANT:
+        return AssistantDrafter
+    return LayeredMtpDrafter if model.all_layers - model.layers > 1 else MtpDrafter
 
 
 class Eagle3Loader(HeadLoader):

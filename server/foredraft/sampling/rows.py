@@ -24,13 +24,6 @@ def float32_floor(value: float) -> float:
     return float(rounded)
 
 
-def spread(logits: Row, tokens: NDArray[np.int32], size: int) -> Row:
-    """A whole row in which only these tokens are possible."""
-    row = np.full(size, -np.inf, np.float32)
-    row[tokens] = logits
-    return row
-
-
 def weights_of(logits: Row, peak: float, temperature: float = 1.0) -> Row:
     """Probabilities, scaled so that a logit of `peak` has 1."""
     weights = logits - np.float32(peak)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from foredraft.contracts.errors import InvalidRequestError, ModelFailedError
 from foredraft.contracts.events import Logprobs
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import spread
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.sampling.bias import LogitBias
 from foredraft.sampling.constraint import Constraint
@@ -22,7 +23,7 @@ from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
 from foredraft.sampling.processor import LogitsProcessor, Previewing
 from foredraft.sampling.reasoning import ReasoningBudget
-from foredraft.sampling.rows import LOWEST, Row, logprobs_of, spread, weights_of
+from foredraft.sampling.rows import LOWEST, Row, logprobs_of, weights_of
 from foredraft.sampling.truncation import Candidates
 from foredraft.sampling.watermark import CONTESTANTS, Watermark
 

@@ -118,6 +118,11 @@ class FeatureFeed:
         features = np.concatenate(trail.take(count or trail.end - start))
         return Rows(sequence.slot, start, features, sequence.tokens)
 
+    def latest(self, sequence: SequenceView) -> Rows:
+        """The backlog's last row, which stays in it."""
+        trail = self._trails[sequence.slot]
+        return Rows(sequence.slot, trail.end - 1, trail.backlog[-1][-1:], sequence.tokens)
+
     def drop_draft(self, slot: int) -> None:
         trail = self._trails[slot]
         self._head.truncate(slot, trail.fed + self._offset if trail.fed > trail.first else 0)

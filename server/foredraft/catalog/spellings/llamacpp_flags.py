@@ -137,7 +137,7 @@ _SWITCHES: dict[str, dict[Key, Any]] = {
     },
     # Foredraft always does what these ask.
     "--jinja --no-context-shift -cb --cont-batching --metrics -kvu --kv-unified --cache-prompt "
-    "--webui --ui --kv-offload -kvo --prefill-assistant": {},
+    "--webui --ui --kv-offload -kvo --no-prefill-assistant --slots": {},
 }
 SWITCHES = {flag: keys for flags, keys in _SWITCHES.items() for flag in flags.split()}
 
@@ -148,7 +148,7 @@ def _counted(without_value: str, with_value: str) -> dict[str, int]:
 
 # Both tables give the number of values. These change neither the answer nor the placement.
 HARMLESS = _counted(
-    "--no-webui --no-ui --slots --no-slots --props --warmup --no-warmup --perf --no-perf -v "
+    "--no-webui --no-ui --no-slots --props --warmup --no-warmup --perf --no-perf -v "
     "--verbose --log-verbose --log-disable --log-prefix --no-log-prefix --log-timestamps "
     "--no-log-timestamps --swa-full -no-kvu --no-kv-unified -nocb --no-cont-batching --repack -nr "
     "--no-repack --check-tensors --cache-idle-slots --no-cache-idle-slots -bs --backend-sampling "
@@ -163,7 +163,7 @@ HARMLESS = _counted(
 # These do, and so does any flag that no table here knows.
 UNSUPPORTED = _counted(
     "--context-shift --no-jinja --ignore-eos -nkvo --no-kv-offload --no-op-offload --no-host "
-    "--no-mmproj-offload --spm-infill -sp --special --no-prefill-assistant --skip-chat-parsing "
+    "--no-mmproj-offload --spm-infill -sp --special --prefill-assistant --skip-chat-parsing "
     "--lora-init-without-apply -cmoed --cpu-moe-draft --spec-draft-cpu-moe",
     "--samplers --sampler-seq --sampling-seq --typical --typical-p --top-nsigma --top-n-sigma "
     "--xtc-probability --xtc-threshold --dynatemp-range --dynatemp-exp --adaptive-target "

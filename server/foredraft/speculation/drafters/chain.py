@@ -2,11 +2,16 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from foredraft.contracts.runner import ROOT, Logits
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.confidence import add_by_confidence
 from foredraft.speculation.drafters.payoff import Payoff
+
+# How often a second choice is right when the first is wrong, over its own share of what is left.
+_RUNNER_UP_PRIOR = 0.7
 
 
 @dataclass
@@ -45,3 +50,34 @@ class Chain:
 
     def pays_to_go_on(self, prices: Prices, seconds: float) -> bool:
         return self.payoff.should_go_on(self.request, self.draft, self.node, prices, seconds)
+
+    def offer_runner_up(self, row: Logits, prices: Prices) -> None:
+        """A second branch beside the last token, where that leaves room for it to pay its row."""
+        request, draft = self.request, self.draft
+        if not (request.measured and request.branching):
+            return
+        parent = draft.parents[self.node]
+        reached = 1.0 if parent == ROOT else draft.acceptance[parent]
+        left = 1 - draft.acceptance[self.node] / reached if reached else 0.0
+        gain = reached * left * _RUNNER_UP_PRIOR * prices.token_seconds
+        if gain <= prices.row_seconds * self.sequence.rows_per_token:
+            return
+        others = row.copy()
+        others[self.ahead[-1]] = -np.inf
+        token, share = self.sequence.sampler.sample_draft(others, self.ahead[:-1])
+        bucket = (self.source, "runner-up", int(left * 5), int(share**0.5 * 4))
+        chance = request.chance(bucket, left * share**0.5 * _RUNNER_UP_PRIOR)
+        draft.add(parent, token, self.source, bucket, min(left, chance))
+
+    def borrowed(self, least: float, most: int) -> list[int]:
+        """The likeliest tokens that other drafters have after this chain's end, for as long as
+        their chance, once that end is reached, is above `least`."""
+        draft, node = self.draft, self.node
+        floor = least * (1.0 if node == ROOT else draft.acceptance[node])
+        tokens: list[int] = []
+        while len(tokens) < min(most, self.request.limit - len(self.ahead) - 1):
+            child = draft.likeliest_child(node)
+            if child is None or draft.acceptance[child] <= floor:
+                break
+            tokens.append(draft.tokens[node := child])
+        return tokens

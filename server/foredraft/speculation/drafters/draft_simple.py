@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import BatchEntry, Logits, Runner
@@ -14,8 +14,12 @@ from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.payoff import Payoff
+from foredraft.speculation.drafters.shortlist import Shortlists
 
 _log = logging.getLogger("foredraft.engine")
+
+# The most tokens of other drafters that the draft model checks in one pass.
+_MOST_BORROWED = 7
 
 
 @dataclass
@@ -37,6 +41,7 @@ class DraftModelDrafter:
         self._curve = curve
         self._vocabulary_size = vocabulary_size
         self._payoff = Payoff(self.name)
+        self._shortlists = Shortlists(vocabulary_size)
         self._places: dict[SequenceView, _Place] = {}
         # Slots that no sequence holds, least recently used first. They keep their tokens.
         self._idle = list(range(runner.limits.slots))
@@ -48,6 +53,7 @@ class DraftModelDrafter:
 
     def end(self, sequence: SequenceView) -> None:
         self._payoff.forget(sequence)
+        self._shortlists.forget(sequence)
         if place := self._places.pop(sequence, None):
             if not sequence.request.use_history:
                 self.kv_cache.rewind(place.slot, 0)
@@ -62,8 +68,9 @@ class DraftModelDrafter:
         ]
         try:
             active = [chain for chain in active if self._catch_up(chain.sequence)]
-            while active:
-                active = self._draft_once(active, prices)
+            with self._shortlists.applied([chain.request for chain in active]):
+                while active:
+                    active = self._draft_once(active, prices)
         except ModelFailedError as error:
             _log.warning("The draft model failed, and starts afresh: %s", error)
             for chain in active:
@@ -118,7 +125,7 @@ class DraftModelDrafter:
         if not self._make_room(len(tokens) - held):
             return False
         # One chunk a step, so that other requests and cancellations are not kept waiting.
-        few = max(1, min(8, limits.batch_rows // limits.slots))
+        few = max(1, min(8, limits.batch_rows // limits.slots - _MOST_BORROWED))
         if len(tokens) - held > (few if kv_cache.capabilities.can_trim else 1):
             end = min(held + limits.batch_rows, len(tokens) - 1)
             entry = BatchEntry(place.slot, held, tokens[held:end])
@@ -140,25 +147,52 @@ class DraftModelDrafter:
             slot = self._places[chain.sequence].slot
             held = len(self.kv_cache.tokens[slot])
             tokens = chain.ahead[-1:] or chain.sequence.tokens[held:]
-            entries.append(BatchEntry(slot, held, tokens, outputs=True))
+            entries.append(BatchEntry(slot, held, tokens, True, self._borrowed(chain, len(chains))))
         if not self._make_room(sum(entry.rows for entry in entries)):
             return []
-        logits, going_on = self._decode(entries), []
-        for chain, entry, row in zip(chains, entries, logits, strict=True):
-            self.kv_cache.commit(entry)
-            if not chain.ahead and self.kv_cache.capabilities.undoable_rows is not None:
-                # Draft tokens are fed one pass at a time, so only a saved state can take them back.
-                self.kv_cache.checkpoint(entry.slot)
-            seconds = self._token_seconds(chain.sequence, len(chains))
-            if chain.extend(row) and not chain.full and chain.pays_to_go_on(prices, seconds):
+        logits, going_on, first = self._decode(entries), [], 0
+        for chain, entry in zip(chains, entries, strict=True):
+            rows, first = logits[first : first + entry.output_rows], first + entry.output_rows
+            if self._read(chain, entry, rows, prices) and chain.pays_to_go_on(
+                prices, self._token_seconds(chain.sequence, len(chains))
+            ):
                 going_on.append(chain)
         return going_on
+
+    def _borrowed(self, chain: Chain, sharing: int) -> list[int]:
+        """The draft model speculates too: where it agrees with a borrowed token, that row has
+        saved it a pass."""
+        if not self.kv_cache.capabilities.can_trim:
+            return []
+        row = self._curve.row_seconds(len(chain.sequence.tokens))
+        most = min(
+            _MOST_BORROWED, self.kv_cache.limits.output_rows // self.kv_cache.limits.slots - 1
+        )
+        return chain.borrowed(row / self._token_seconds(chain.sequence, sharing), most)
+
+    def _read(self, chain: Chain, entry: BatchEntry, rows: Logits, prices: Prices) -> bool:
+        """Adds a token for each row that follows the chain. Returns whether more may follow."""
+        is_first, agreed = not chain.ahead, 0
+        while extended := chain.extend(rows[agreed]):
+            chain.offer_runner_up(rows[agreed], prices)
+            if agreed == len(entry.draft) or chain.ahead[-1] != entry.draft[agreed]:
+                break
+            agreed += 1
+        self.kv_cache.commit(entry, range(agreed))
+        if is_first and self.kv_cache.capabilities.undoable_rows is not None:
+            # Draft tokens are fed one pass at a time, so only a saved state can take them back.
+            self.kv_cache.checkpoint(entry.slot)
+        return extended and not chain.full
 
     def _decode(self, entries: list[BatchEntry]) -> Logits:
         # The target's vocabulary may be padded past the end of this one.
         last = self._vocabulary_size - 1
         safe = [
-            BatchEntry(e.slot, e.start, [min(token, last) for token in e.tokens], e.outputs)
+            replace(
+                e,
+                tokens=[min(token, last) for token in e.tokens],
+                draft=[min(token, last) for token in e.draft],
+            )
             for e in entries
         ]
         started = time.perf_counter()

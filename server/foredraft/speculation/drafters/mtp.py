@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from foredraft.contracts.runner import BatchEntry, Features
+from foredraft.contracts.runner import BatchEntry, Features, Logits
+from foredraft.speculation.drafter import Prices
+from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.chained_head import ChainedHead
 from foredraft.speculation.feature_feed import Rows
 
@@ -37,6 +39,51 @@ class MtpDrafter(ChainedHead):
                 self.head.decode_pairs(earlier, np.delete(features, last, axis=0))
         entries = [BatchEntry(s.slot, s.start + s.rows - 1, s.tokens[-1:], True) for s in entries]
         return entries, features[last]
+
+
+class LayeredMtpDrafter(MtpDrafter):
+    """A model with several MTP layers, of which the nth makes the nth draft token.
+
+    llama.cpp runs one layer in a pass, and the layers share their cells. So each layer's pass takes
+    the same rows again, once they have been removed.
+    """
+
+    @property
+    def _layers(self) -> range:
+        return range(self.head.model.all_layers - self.head.model.layers)
+
+    def _decode(self, layer: int, entries: list[BatchEntry], features: Features) -> Logits:
+        for entry in entries if layer else ():
+            self.head.truncate(entry.slot, entry.start)
+        self.head.use_mtp_layer(layer)
+        return self.head.decode_pairs(entries, features)
+
+    def _write(self, rows: Sequence[Rows]) -> None:
+        entries, features = self._pairs(rows)
+        for layer in self._layers:
+            self._decode(layer, entries, features)
+
+    def _draft(self, chains: Sequence[Chain], prices: Prices) -> None:
+        """The latest row stays in the backlog, since not every layer may get to see it here."""
+        backlogs = [(c.sequence, (self.feed.behind(c.sequence) or 0) - 1) for c in chains]
+        if earlier := [self.feed.take(sequence, rows) for sequence, rows in backlogs if rows]:
+            self._feed(earlier)
+        pairs = [self._pairs([self.feed.latest(chain.sequence)]) for chain in chains]
+        going = [(c, entry, rows) for c, ([entry], rows) in zip(chains, pairs, strict=True)]
+        for layer in self._layers:
+            entries = [replace(e, tokens=[*e.tokens, *c.ahead], outputs=True) for c, e, _ in going]
+            features = np.concatenate([rows for _, _, rows in going])
+            with self._timed(self._draft_curve, len(features)):
+                logits = self._decode(layer, entries, features)
+            outputs = zip(going, logits, self.head.hidden(len(going)), strict=True)
+            seconds = self._token_seconds(chains[0].request, len(going))
+            going = [
+                (chain, entry, np.vstack([rows, hidden]))
+                for (chain, entry, rows), row, hidden in outputs
+                if self._extend(chain, row, prices) and chain.pays_to_go_on(prices, seconds)
+            ]
+            if not going:
+                break
 
 
 class AssistantDrafter(ChainedHead):

@@ -17,12 +17,11 @@ from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.payoff import Payoff
+from foredraft.speculation.drafters.shortlist import Shortlists
 from foredraft.speculation.feature_feed import FeatureFeed, Rows
 
 # A head that has not been worth running for this many steps is no longer fed long prompts.
 _PATIENCE = 256
-# How often a head's second choice is right when its first is wrong, until that is measured.
-_RUNNER_UP_PRIOR = 0.3
 
 
 class TrainedHead(ABC):
@@ -36,6 +35,7 @@ class TrainedHead(ABC):
         self.head = head
         self.feed = FeatureFeed(head, aux, kv_cache.tokens, self._feed, self.offset)
         self._payoff = Payoff(self.name)
+        self._shortlists = Shortlists(head.model.vocabulary.size)
         self._idle_steps = 0
         # The rows that each sequence may bring to a pass that they all share.
         self._few = min(16, head.limits.batch_rows // head.limits.slots - self.offset)
@@ -68,6 +68,7 @@ class TrainedHead(ABC):
     def end(self, sequence: SequenceView) -> None:
         self.feed.sequences.discard(sequence)
         self._payoff.forget(sequence)
+        self._shortlists.forget(sequence)
 
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         self._idle_steps += 1
@@ -84,7 +85,8 @@ class TrainedHead(ABC):
             for sequence in sequences:
                 if (self.feed.behind(sequence) or 0) > self._few:
                     self.feed.catch_up(sequence, 1)
-            self._draft(chains, prices)
+            with self._shortlists.applied([chain.request for chain in chains]):
+                self._draft(chains, prices)
         except ModelFailedError as error:
             self.feed.recover(sequences, error)
         for sequence in sequences:
@@ -107,24 +109,8 @@ class TrainedHead(ABC):
         """Adds the token for this row, and returns whether another may follow it."""
         if not chain.extend(row, confidence):
             return False
-        if chain.request.measured and chain.request.branching:
-            self._add_runner_up(chain, row, prices)
+        chain.offer_runner_up(row, prices)
         return not chain.full
-
-    def _add_runner_up(self, chain: Chain, row: Logits, prices: Prices) -> None:
-        """A second branch, where the first token leaves enough room for it to pay for its row."""
-        sequence, draft = chain.sequence, chain.draft
-        parent = draft.parents[chain.node]
-        reached = 1.0 if parent == ROOT else draft.acceptance[parent]
-        left = 1 - draft.acceptance[chain.node] / reached if reached else 0.0
-        bucket = (self.name, "runner-up", int(left * 5))
-        chance = chain.request.chance(bucket, left * _RUNNER_UP_PRIOR)
-        gain = reached * min(left, chance) * prices.token_seconds
-        if gain > prices.row_seconds * sequence.rows_per_token:
-            others = row.copy()
-            others[chain.ahead[-1]] = -np.inf
-            token, _ = sequence.sampler.sample_draft(others, chain.ahead[:-1])
-            draft.add(parent, token, self.name, bucket, chance)
 
     def _feed(self, rows: Sequence[Rows]) -> None:
         with self._timed(self._feed_curve, sum(len(part.features) for part in rows)):

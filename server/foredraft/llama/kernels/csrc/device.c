@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "buffers.h"
+#include "matmul.h"
 #include "plan/pass.h"
 #include "variant.h"
 
@@ -193,3 +194,8 @@ EXPORT const char *foredraft_take_variance(void) {
 }
 
 EXPORT void foredraft_lock_weights(bool locks) { locks_packed_weights = locks; }
+
+// The caller keeps the panels until its next call.
+EXPORT void foredraft_shortlist(const int32_t *panels, int64_t count, int64_t columns) {
+    shortlist = (struct shortlist){panels, count, columns};
+}

@@ -1,5 +1,7 @@
 #include "matmul.h"
 
+#include <math.h>
+
 #include "buffers.h"
 #include "variant.h"
 
@@ -34,6 +36,8 @@ struct destination {
     char *data;
     size_t nb[4];
 };
+
+struct shortlist shortlist;
 
 enum matmul_kind matmul_kind(const struct ggml_tensor *node) {
     const struct ggml_tensor *weights = node->src[0], *input = node->src[1];
@@ -166,16 +170,31 @@ struct items {
     struct queue queue;
     const struct segment *segments;
     uint32_t runs, width;
+    // Which runs there are, if not all.
+    const int32_t *listed;
     // The item that was last claimed, and the one after it.
     const struct segment *segment, *next_segment;
-    int64_t column, next_column;
+    int64_t run, column, next_column;
 };
+
+static bool is_shortlisted(const struct ggml_tensor *node) {
+    const char *name = node->src[0]->name;
+    return shortlist.count && node->ne[0] == shortlist.columns && matmul_kind(node) == QUANTIZED &&
+           (!strcmp(name, "output.weight") || !strcmp(name, "token_embd.weight") ||
+            strstr(name, "shared_head_head"));
+}
 
 static struct items open_items(const struct step *step, const struct worker *worker,
                                struct destination to, int64_t columns, int width) {
     struct segment *segments = ((struct scratch *)worker->self->scratch)->segments;
-    int64_t runs = divide_up(columns, width), count = find_segments(step, worker, to, segments);
-    return (struct items){open_queue(worker, count * runs), segments, runs, width};
+    const int32_t *listed = is_shortlisted(step->node) ? shortlist.panels : NULL;
+    int64_t runs = listed ? shortlist.count : divide_up(columns, width);
+    int64_t count = find_segments(step, worker, to, segments);
+    return (struct items){open_queue(worker, count * runs), segments, runs, width, listed};
+}
+
+static int64_t column_of(const struct items *items, int64_t run) {
+    return (items->listed ? items->listed[run] : run) * items->width;
 }
 
 static bool claim_item(struct items *items) {
@@ -183,10 +202,22 @@ static bool claim_item(struct items *items) {
     if (!claim(&items->queue, &item)) return false;
     int64_t next = smaller(item + 1, items->queue.items - 1);
     items->segment = &items->segments[item / items->runs];
-    items->column = item % items->runs * items->width;
+    items->run = item % items->runs;
+    items->column = column_of(items, items->run);
     items->next_segment = &items->segments[next / items->runs];
-    items->next_column = next % items->runs * items->width;
+    items->next_column = column_of(items, next % items->runs);
     return true;
+}
+
+// Fills the columns that are left out after the claimed run, and those before the first run.
+static void rule_out_unlisted(const struct items *items) {
+    const bool is_last = items->run + 1 == items->runs;
+    const int64_t end = is_last ? shortlist.columns : column_of(items, items->run + 1);
+    for (int row = 0; row < items->segment->count; row++) {
+        float *out = items->segment->rows[row].out;
+        for (int64_t i = 0; !items->run && i < items->column; i++) out[i] = -INFINITY;
+        for (int64_t i = items->column + items->width; i < end; i++) out[i] = -INFINITY;
+    }
 }
 
 static struct panel_job job_for(const struct items *items, const struct ggml_tensor *weights,
@@ -236,6 +267,7 @@ void multiply(const struct step *step, const struct worker *worker) {
             job_for(&items, weights, items.column, (struct scratch *)worker->self->scratch);
         job.next = columns_at(weights, items.next_segment->matrix, items.next_column);
         run(&job);
+        if (items.listed) rule_out_unlisted(&items);
         for (int row = 0; row < job.count; row++) {
             float *out = (float *)job.rows[row].out + items.column;
             if (job.columns == PANEL_COLUMNS)

@@ -25,3 +25,10 @@ step_function prepare_activations, multiply;
 step_function multiply_gated;
 // GET_ROWS from packed weights, so that a tied embedding is stored once.
 step_function look_up_rows;
+
+// While it has any panels, an output layer of this many columns computes only those, which ascend.
+// The other tokens get a logit of minus infinity.
+extern struct shortlist {
+    const int32_t *panels;
+    int64_t count, columns;
+} shortlist;
