@@ -57,3 +57,14 @@ def test_a_width_that_was_mistimed_is_tried_again_and_corrected():
         curve.observe(rows, 0, 0, true_seconds(rows))
     assert rows >= 6
     assert curve.seconds(rows) == pytest.approx(true_seconds(rows), rel=0.05)
+
+
+def test_rows_of_other_sequences_do_not_make_a_drafts_rows_look_dear():
+    """As on a mixture of experts, where the rows of one text share most of their experts."""
+    curve = CostCurve([(1, 0.020), (8, 0.076)], apart_seconds=0.002)
+    for step in range(2000):
+        rows, sequences = [(1, 1), (3, 1), (3, 3), (3, 3), (4, 4), (4, 4), (4, 1)][step % 7]
+        seconds = 0.016 + 0.004 * rows + 0.005 * (sequences - 1)
+        curve.observe(rows, 0, 0, seconds, sequences=sequences)
+    assert curve.seconds(4) == pytest.approx(0.032, rel=0.05)
+    assert curve.seconds(4, sequences=4) == pytest.approx(0.047, rel=0.05)

@@ -79,7 +79,7 @@ class Accountant:
         costs.observe("fixed", times.other)
         # A run of passes of one width teaches little, so only some of them are looked at.
         if self._reshaped or (self.steps % 4 == 0 and not self._captured):
-            self._curve.observe(*_shape(entries), times.decode, self._reshaped)
+            self._curve.observe(*_shape(entries), times.decode, self._reshaped, len(entries))
 
     def _report(
         self,
@@ -95,13 +95,17 @@ class Accountant:
         """
         rows, cells, row_cells = _shape(entries)
         reshaping = self._reshaped * self._curve.reshape_seconds
-        scale = times.decode / (self._curve.seconds(rows, cells, row_cells) + reshaping)
+        scale = times.decode / (
+            self._curve.seconds(rows, cells, row_cells, len(entries)) + reshaping
+        )
         decoding = [entry for result in results for entry in result.scheduled.entries]
         contexts = sum(entry.start for entry in decoding)
         per_row = contexts / len(decoding)
 
         def without(fewer: int) -> float:
-            lighter = self._curve.seconds(rows - fewer, cells, row_cells - fewer * per_row)
+            lighter = self._curve.seconds(
+                rows - fewer, cells, row_cells - fewer * per_row, len(entries)
+            )
             return min(times.decode, scale * lighter)
 
         restores = self._capabilities.undoable_rows is not None
@@ -115,7 +119,7 @@ class Accountant:
         emitted = sum(len(result.committed) for result in results)
         around = times.other + times.verify / emitted * len(results)
         this_step = without(draft_rows + replayed) + around + (0.0 if draft_rows else times.commit)
-        further_step = scale * self._curve.seconds(len(decoding), contexts, contexts)
+        further_step = scale * self._curve.seconds(len(decoding), contexts, contexts, len(decoding))
         further_step += self._costs.fixed + self._costs.token * len(results)
         in_drafters = sum(sum(result.scheduled.proposal.seconds.values()) for result in results)
         for result in results:

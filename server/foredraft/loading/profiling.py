@@ -1,12 +1,11 @@
 """A loaded model's first cost curve."""
 
 import math
-import random
 import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +28,26 @@ _BUDGET_SECONDS, _WATCH_SECONDS = 3.0, 0.2
 # attention's, and the time to build a graph for each layer.
 _ATTENTION_PRICE = 3
 _RESHAPE_SECONDS_PER_LAYER = 40e-6
+# How much dearer a row of another sequence is than one of the same, without experts and with them.
+_APART_SHARES = (0.05, 0.3)
+# A mixture of experts pays for each expert that a pass calls for, and neighbouring tokens of real
+# text call for many of the same.
+_TEXT = """The river had risen overnight, so the ferry stayed at the far bank and we walked
+upstream to the old bridge. On the way she explained why the tests had failed: the cache was filled
+before the settings were read, and nothing ever cleared it. The fix is to pass them in.
+
+def load_settings(path, defaults=None):
+    settings = dict(defaults or {})
+    with open(path, encoding="utf-8") as file:
+        for number, line in enumerate(file, start=1):
+            key, separator, value = line.partition("=")
+            if not separator:
+                raise ValueError(f"Line {number} has no value")
+            settings[key.strip()] = value.strip()
+    return settings
+
+After that, each call sees the current values, and the result no longer depends on their order.
+"""
 
 
 @dataclass(frozen=True)
@@ -54,9 +73,13 @@ def measure_curve(
         time.sleep(_WATCH_SECONDS)
         known = known if disturbance.happened() else None
     if not known or not _is_usable(known):
-        known = Timings(_time_passes(runner, model.vocabulary.size), disturbance.happened())
+        known = Timings(_time_passes(runner, _sample(model)), disturbance.happened())
         record.write(known)
     return _curve(known.passes, model, cell_bytes, captured=limits.captures_graphs)
+
+
+def _sample(model: LlamaModel) -> Sequence[int]:
+    return model.vocabulary.encode(_TEXT) or [0]
 
 
 def _is_usable(timings: Timings) -> bool:
@@ -77,7 +100,9 @@ def _curve(
     products = cell_bytes / 2 * _heads_per_cache_head(model)
     attend = slope * _ATTENTION_PRICE * products / model.parameters
     reshape = min(model.layers * _RESHAPE_SECONDS_PER_LAYER, one / 2)
-    curve = CostCurve([(1, one), (2, one + slope)], read, attend, reshape)
+    experts = model.vocabulary.metadata(f"{model.vocabulary.architecture}.expert_count")
+    apart = slope * _APART_SHARES[experts not in (None, "0")]
+    curve = CostCurve([(1, one), (2, one + slope)], read, attend, reshape, apart)
     for (last_rows, _), (rows, seconds) in pairwise(timings):
         curve.observe(rows, 0, 0, seconds, rows != last_rows and not captured)
     return curve
@@ -99,17 +124,16 @@ def _timed(runner: Runner, tokens: list[int]) -> float:
     return seconds
 
 
-def _time_passes(runner: Runner, vocabulary_size: int) -> tuple[tuple[int, float], ...]:
+def _time_passes(runner: Runner, sample: Sequence[int]) -> tuple[tuple[int, float], ...]:
     """Passes of each width in an empty slot, interleaved."""
-    # Varied tokens, since a mixture of experts pays for each expert that a pass touches.
-    pick = random.Random(0).randrange
+    text = cycle(sample)
     # After a change of width CUDA runs one pass directly, captures the next, and then replays.
     repeats = 3 if runner.limits.captures_graphs else 1
 
     def timed(rows: int) -> float:
         seconds = 0.0
         for _ in range(repeats):
-            seconds = _timed(runner, [pick(vocabulary_size) for _ in range(rows)])
+            seconds = _timed(runner, list(islice(text, rows)))
         return seconds
 
     deadline = time.perf_counter() + _BUDGET_SECONDS

@@ -20,6 +20,10 @@ _NEIGHBOURHOOD = 1.2
 class CostCurve:
     """seconds = knots(rows) + cells * read + row_cells * attend, tracked by a Kalman filter.
 
+    Each sequence after the first adds `apart_seconds`. In a mixture of experts a row costs the
+    experts that no other row has called for, and the rows of one text have more of them in common.
+    So the knots stay the cost of a draft's rows, however many requests have been running.
+
     A pass whose width differs from the last one's takes `reshape_seconds` more, since llama.cpp
     builds its graph again.
 
@@ -34,10 +38,13 @@ class CostCurve:
         read_seconds: float = 0.0,
         attend_seconds: float = 0.0,
         reshape_seconds: float = 0.0,
+        apart_seconds: float = 0.0,
     ) -> None:
         rows, seconds = np.array(sorted(points), np.float64).T
         knots = _extrapolate(np.array(KNOTS, np.float64), rows, seconds)
-        self._terms = np.array([*knots, read_seconds, attend_seconds, reshape_seconds])
+        self._terms = np.array(
+            [*knots, read_seconds, attend_seconds, reshape_seconds, apart_seconds]
+        )
         self._covariance = np.outer(self._terms, self._terms) * _relative_covariance(*_INITIAL_STD)
         self._drift = _relative_covariance(*_DRIFT)
         self._noise = 0.05**2
@@ -46,18 +53,19 @@ class CostCurve:
         self._refresh()
 
     def _refresh(self) -> None:
-        self._by_rows: list[float] = (self._weights @ self._terms[:-3]).tolist()
-        self._read, self._attend, self.reshape_seconds = map(float, self._terms[-3:])
-        std = np.sqrt(self._covariance.diagonal()[:-3]) / self._terms[:-3]
+        self._by_rows: list[float] = (self._weights @ self._terms[: len(KNOTS)]).tolist()
+        others: list[float] = self._terms[len(KNOTS) :].tolist()
+        self._read, self._attend, self.reshape_seconds, self._apart = others
+        std = np.sqrt(self._covariance.diagonal()[: len(KNOTS)]) / self._terms[: len(KNOTS)]
         discounts = np.minimum(std - std.min(), _MOST_DISCOUNT)
         self._bonus: list[float] = (1 - self._weights @ discounts).tolist()
         half = KNOTS[-1] // 2
         self._slope = max(0.0, self._by_rows[-1] - self._by_rows[half]) / (KNOTS[-1] - half)
 
-    def seconds(self, rows: int, cells: int = 0, row_cells: float = 0) -> float:
+    def seconds(self, rows: int, cells: int = 0, row_cells: float = 0, sequences: int = 1) -> float:
         beyond = rows - KNOTS[-1]
         base = self._by_rows[rows] if beyond <= 0 else self._by_rows[-1] + beyond * self._slope
-        return base + cells * self._read + row_cells * self._attend
+        return base + cells * self._read + row_cells * self._attend + (sequences - 1) * self._apart
 
     def exploration_bonus(self, rows: int) -> float:
         """A factor on the cost for planning, lower for a width that has not been timed for long.
@@ -71,11 +79,17 @@ class CostCurve:
         return self._slope + context * self._attend
 
     def observe(
-        self, rows: int, cells: int, row_cells: int, seconds: float, reshaped: bool = False
+        self,
+        rows: int,
+        cells: int,
+        row_cells: int,
+        seconds: float,
+        reshaped: bool = False,
+        sequences: int = 1,
     ) -> None:
         if rows > KNOTS[-1]:
             return
-        features = np.append(self._weights[rows], (cells, row_cells, reshaped))
+        features = np.append(self._weights[rows], (cells, row_cells, reshaped, sequences - 1))
         expected = float(features @ self._terms)
         # A stall says nothing of the curve: clip it, and trust the next steps less.
         error = min(max(seconds / expected - 1, -0.5), 1.0)
@@ -111,6 +125,6 @@ def _relative_covariance(
 ) -> NDArray[np.float64]:
     octaves = np.log2(KNOTS)
     closeness = np.exp(-0.5 * ((octaves[:, None] - octaves) / _NEIGHBOURHOOD) ** 2)
-    covariance = np.diag([knot**2] * len(KNOTS) + [other**2] * 3) + common**2
+    covariance = np.diag([knot**2] * len(KNOTS) + [other**2] * 4) + common**2
     covariance[: len(KNOTS), : len(KNOTS)] += smooth**2 * closeness
     return covariance

@@ -49,6 +49,7 @@ class _Pass:
     """A pass as the planner builds it up."""
 
     rows: int = 0
+    sequences: int = 0
     cells: int = 0
     row_cells: int = 0
     tokens: float = 0.0
@@ -124,12 +125,15 @@ class Planner:
         for request in requests:
             context = len(request.sequence.tokens) * request.sequence.rows_per_token
             plain.rows += request.sequence.pending * request.sequence.rows_per_token
+            plain.sequences += request.sequence.rows_per_token
             plain.cells += context
             plain.row_cells += request.sequence.pending * context
         return plain
 
     def _seconds(self, current: _Pass) -> float:
-        seconds = self.curve.seconds(current.rows, current.cells, current.row_cells)
+        seconds = self.curve.seconds(
+            current.rows, current.cells, current.row_cells, current.sequences
+        )
         seconds *= self.curve.exploration_bonus(current.rows)
         return (
             seconds + current.extra_seconds + self.costs.fixed + self.costs.token * current.tokens
@@ -267,5 +271,6 @@ class Planner:
             rows = (length - done) * sum(own >= length for own in lengths)
             seconds += self.curve.seconds(rows) * self.curve.exploration_bonus(rows)
             done = length
-        seconds += self.curve.seconds(0, plain.cells, row_cells) + self.costs.token * tokens
+        seconds += self.curve.seconds(0, plain.cells, row_cells, plain.sequences)
+        seconds += self.costs.token * tokens
         return tokens / (seconds + self._reshaping(sum(lengths), plain.rows))
