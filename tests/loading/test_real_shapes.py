@@ -59,3 +59,13 @@ def test_a_large_heads_experts_leave_the_gpu_to_its_target(plan):
     placed = plan("deepseek-v4-flash-dspark", "16 GB")
     assert (placed.gpu_layers, placed.draft_device) == (placed.layers, "RPC0")
     assert 0 < placed.devices[0].draft_bytes < 2 * GIB < placed.devices[-1].draft_bytes
+
+
+def test_a_draft_that_does_not_fit_is_left_out_with_a_note(plan):
+    def with_memory(gib):
+        return plan("smollm2-1.7b", "8 GB", host_gib=gib, device="cpu", mmap=False)
+
+    assert with_memory(8).draft_device == "CPU"
+    without = with_memory(3.25)
+    assert (without.draft_device, without.context_size) == (None, 8192)
+    assert "is not used, since it does not fit" in " ".join(without.notes)

@@ -319,8 +319,8 @@ SHAPES = {
     "gemma-4-26b-a4b": (gemma4(),),
     "deepseek-v4-flash-dspark": (deepseek_flash(), deepseek_dspark()),
     "qwen3.5-4b-mtp": (qwen_hybrid("qwen35", 32, 2560, 248320, 4, Type.Q6_K, mtp=True),),
-    "smollm2-1.7b": (_STARTER,),
-    "smollm2-1.7b-coding": (_STARTER,),
+    "smollm2-1.7b": (_STARTER, _SMALLEST),
+    "smollm2-1.7b-coding": (_STARTER, _SMALLEST),
     "smollm2-1.7b-draft": (_STARTER, _SMALLEST),
     "smollm2-135m": (_SMALLEST,),
 }

@@ -14,6 +14,10 @@ _CONTEXT_STEP = 256
 SHORT_CONTEXT = 4096
 
 
+class NoRoomError(ModelLoadError):
+    """There is too little memory."""
+
+
 @dataclass(frozen=True)
 class ContextGoal:
     wanted: int
@@ -34,7 +38,7 @@ class Fit:
 
 
 def fit(name: str, offloader: Offloader, goal: ContextGoal, *, may_page: bool) -> Fit:
-    """What the recipe sets is kept, and the rest is fitted. Raises `ModelLoadError`."""
+    """What the recipe sets is kept, and the rest is fitted. Raises `NoRoomError`."""
     search = _Search(name, offloader, goal)
     budget = offloader.budget
     step, context = search.on_devices()
@@ -112,7 +116,7 @@ class _Search:
     def _too_little(self, what: str, needed: int, free: int, fixes: list[str]) -> ModelLoadError:
         shorter = ["lower ctx_size"] if self._shortest > _CONTEXT_STEP else []
         fixes = ["Free some memory", "use a smaller quantization", *shorter, *fixes]
-        return ModelLoadError(
+        return NoRoomError(
             f"Too little {what} for {self._name}: with a context of {self._shortest} tokens it "
             f"needs {needed / GIBIBYTE:.1f} GiB, and {max(0, free) / GIBIBYTE:.1f} GiB is free. "
             f"{', or '.join(fixes)}."

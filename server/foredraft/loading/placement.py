@@ -16,13 +16,13 @@ from foredraft.loading.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, wi
 from foredraft.loading.context import WeightsLoader
 from foredraft.loading.draft_loader import checked_dry_runs
 from foredraft.loading.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
-from foredraft.loading.fitting import SHORT_CONTEXT, ContextGoal, Fit, fit
+from foredraft.loading.fitting import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
 from foredraft.loading.layout import Layout
 from foredraft.loading.offload_config import draft_offload, target_offload
 from foredraft.loading.offloading import OffloadConfig, Offloader
 from foredraft.loading.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
 from foredraft.loading.static_runner import needs_static_shapes
-from foredraft.speculation.drafters.registry import DRAFTERS
+from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
 
 # A dense model's layers cost far more speed on the CPU than experts do, so unless it is for agents
 # they leave the devices only for this much context.
@@ -52,6 +52,18 @@ class LoadPlan:
 
 def plan_load(spec: ModelSpec, present: list[Device], *, tunes_flash_attn: bool) -> LoadPlan:
     """`present` has every device, the CPU too, with its free memory."""
+    try:
+        return _plan_load(spec, present, tunes_flash_attn)
+    except NoRoomError as error:
+        if not spec.draft_path or WEIGHTS.keys() & spec.recipe.speculative_config.spec_types:
+            raise
+        note = f"{spec.draft_path.name} is not used, since it does not fit. With it: {error}"
+    return _plan_load(
+        replace(spec, draft_path=None, notes=(*spec.notes, note)), present, tunes_flash_attn
+    )
+
+
+def _plan_load(spec: ModelSpec, present: list[Device], tunes_flash_attn: bool) -> LoadPlan:
     options, notes = spec.recipe.recipe_options, list(spec.notes)
     host = next(device for device in present if device.kind == "cpu")
     notes += filter(None, [unused_gpu_warning(present)])
