@@ -9,7 +9,7 @@ for each group of requests from its first step to its last.
 
 import argparse
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,14 +27,19 @@ from foredraft.loading.engine import load_engine
 IDLE_LENGTH = 800
 
 
-def load(arguments, spec_type, draft=None):
+def load(arguments, spec_type, draft=None, cache_folder=None, **options):
     recipe = Recipe(
         model_name="model",
         checkpoints={"main": str(arguments.model)},
-        recipe_options={"kernels": arguments.kernels, "flash_attn": True},
+        recipe_options={"kernels": arguments.kernels, "flash_attn": True, **options},
         speculative_config={"spec_type": spec_type},
     )
-    return load_engine(ModelSpec(recipe, arguments.model, draft))
+    return load_engine(ModelSpec(recipe, arguments.model, draft, cache_folder=cache_folder))
+
+
+def prompt_tokens(prompter, prompt):
+    messages = tuple(Message(m["role"], m["content"]) for m in prompt.messages)
+    return tuple(prompter.prompt(Conversation(messages)).tokens)
 
 
 def leave_idle_conversations(engine, count):
@@ -46,7 +51,8 @@ def leave_idle_conversations(engine, count):
 
 
 def race(engines, requests, seconds, tokens, stats):
-    done = Counter()
+    """Returns what each engine wrote for each request."""
+    done, written = Counter(), {name: defaultdict(list) for name in engines}
     for engine in engines.values():
         for request in requests:
             engine.submit(request)
@@ -65,6 +71,9 @@ def race(engines, requests, seconds, tokens, stats):
             seconds[name] += elapsed
             tokens[name] += emitted
         stats[name] += [event.speculation for event in events if isinstance(event, Finished)]
+        for event in events:
+            written[name][event.request_id] += [token.id for token in getattr(event, "tokens", ())]
+    return written
 
 
 def main():
@@ -98,9 +107,7 @@ def main():
     for workload in arguments.workload:
         requests = []
         for prompt in select(load_prompts(), [workload], arguments.limit):
-            messages = tuple(Message(m["role"], m["content"]) for m in prompt.messages)
-            tokens = tuple(prompter.prompt(Conversation(messages)).tokens)
-            requests.append(replace(base, id=prompt.name, prompt=tokens))
+            requests.append(replace(base, id=prompt.name, prompt=prompt_tokens(prompter, prompt)))
         for size in arguments.concurrency:
             seconds, tokens, stats = Counter(), Counter(), {name: [] for name in engines}
             steps = {name: engine.stats().steps for name, engine in engines.items()}

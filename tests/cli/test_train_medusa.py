@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from foredraft.bench.workloads import load_prompts
+from foredraft.contracts.cache_folder import head_start_file
 from foredraft.training.answers import LoopWatch
 from foredraft.training.prompts import load_conversations
 from tests.support.scripted_model import generate
@@ -38,6 +39,11 @@ def test_medusa_heads_from_the_command_draft_for_their_model(run, model):
     assert first > 0.5 * outcome.drafted.drafts
     assert second > 0.4 * first
     assert third > 0
+
+    home = Path("home").absolute()
+    head_start_file(home, model).rename(home / "start.npz")
+    request = tiny_request(tiny_prompt(20), fixed("learned", 1), max_tokens=200)
+    assert generate(load_tiny(model, home=home), request).drafted.acceptance_rate > 0.5
 
 
 @pytest.mark.parametrize(

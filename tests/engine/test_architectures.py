@@ -52,7 +52,7 @@ def engine(architecture, model_of):
 
 def test_the_load_finds_the_cheapest_rollback(engine, architecture):
     assert engine.info.rollback == CHEAPEST_ROLLBACK[architecture]
-    assert engine.info.drafters == ("suffix", "draft-simple")
+    assert engine.info.drafters == ("suffix", "learned", "draft-simple")
     assert engine.info.degraded == ()
 
 

@@ -23,7 +23,7 @@ def engine(files):
 
 
 def test_auto_recognises_the_head(engine, pair):
-    assert engine.info.drafters == ("suffix", pair.kind)
+    assert engine.info.drafters == ("suffix", "learned", pair.kind)
     assert engine.info.degraded == ()
 
 

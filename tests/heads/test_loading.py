@@ -134,7 +134,7 @@ def test_mtp_without_its_layers_fails_the_load(load):
 def test_mtp_layers_are_left_alone_unless_the_recipe_runs_them(load):
     main = add_mtp(tiny_model("qwen35"))
     assert load(main, spec_type="suffix").kv_cache.consumers == []
-    assert load(main, tiny_model("llama")).info.drafters == ("suffix", "draft-simple")
+    assert load(main, tiny_model("llama")).info.drafters == ("suffix", "learned", "draft-simple")
 
 
 def test_mtp_layers_and_a_dflash_head_draft_side_by_side(load):
@@ -148,7 +148,7 @@ def test_mtp_layers_that_cannot_run_spoil_only_a_load_that_names_them(load, monk
     monkeypatch.setattr(head_fit, "MTP_ARCHITECTURES", ())
     main = add_mtp(tiny_model("qwen35"))
     info = load(main).info
-    assert info.drafters == ("suffix",)
+    assert info.drafters == ("suffix", "learned")
     assert "MTP layers are not used" in info.degraded[0]
     with pytest.raises(ModelLoadError, match="cannot run the MTP layers of a qwen35 model"):
         load(main, spec_type="draft-mtp")
@@ -177,7 +177,7 @@ def test_a_dflash_head_with_a_window_and_mrope_borrows_the_output_layer(load):
 
 def test_eagle3_takes_its_own_device(load):
     engine = load("llama", eagle3_head(), draft_device="cpu", draft_gpu_layers=0)
-    assert engine.info.drafters == ("suffix", "draft-eagle3")
+    assert engine.info.drafters == ("suffix", "learned", "draft-eagle3")
     with pytest.raises(ModelLoadError, match="draft_device names 'CUDA7'"):
         load("llama", eagle3_head(), draft_device="CUDA7")
 

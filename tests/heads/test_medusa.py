@@ -84,7 +84,7 @@ def first_token_rate(engine):
 
 
 def test_auto_recognises_medusa_heads(engine_for):
-    assert engine_for().info.drafters == ("suffix", "draft-medusa")
+    assert engine_for().info.drafters == ("suffix", "learned", "draft-medusa")
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])

@@ -51,7 +51,7 @@ def test_an_unknown_device_names_those_there_are(small_model):
 
 def test_a_real_draft_model_and_suffix_work_together_and_change_nothing(small_model):
     engine = load(small_model, small_model, {"schedule": "fixed", "draft_max": 6}, ctx_size=512)
-    assert engine.info.drafters == ("suffix", "draft-simple")
+    assert engine.info.drafters == ("suffix", "learned", "draft-simple")
     prompt = tuple(LlamaVocabulary.open(small_model).encode("one, two, three; one, two, three; a"))
     outcomes = [
         generate(engine, GenerationRequest("a", prompt, SamplingConfig(seed=5), config, 40))

@@ -273,5 +273,5 @@ def test_an_image_projector_is_given_room(llama, tmp_path):
 def test_a_head_that_only_auto_found_cannot_stop_the_load(llama, tmp_path):
     head = eagle3_head(target_width=2 * WIDTH).write(tmp_path / "head.gguf")
     info = load_engine(replace(spec_for(llama), draft_path=head)).info
-    assert (info.drafters, info.placement.draft_device) == (("suffix",), None)
+    assert (info.drafters, info.placement.draft_device) == (("suffix", "learned"), None)
     assert info.degraded[0].startswith("head.gguf is not used. The draft-eagle3 head")

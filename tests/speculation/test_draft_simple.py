@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from foredraft.contracts.errors import InvalidRequestError, ModelFailedError, ModelLoadError
@@ -88,3 +89,34 @@ def test_the_draft_models_cache_is_shared_only_as_the_targets_is(first, second, 
             engine, GenerationRequest("a", (97,) * 50, speculation=config, max_tokens=6, **fields)
         )
     assert (sum(entries[0].rows for entries in runner.passes) < 50) == reused
+
+
+def test_the_draft_model_takes_copied_tokens_as_its_own_draft():
+    def counting(context):
+        return np.eye(257, dtype=np.float32)[97 + (context[-1] - 96) % 20] * 9
+
+    passes = {}
+    for spec_type in (("draft-simple",), ("suffix", "draft-simple")):
+        drafter = scripted_draft_model(counting)
+        engine = scripted_engine(ScriptedRunner(counting), drafters=[drafter])
+        config = SpeculativeConfig(spec_type=spec_type, schedule="fixed", draft_max=8)
+        prompt, greedy = (*range(97, 117),) * 2, SamplingConfig(temperature=0)
+        outcome = generate(engine, GenerationRequest("a", prompt, greedy, config, 90))
+        assert outcome.drafted.acceptance_rate == 1
+        passes[len(spec_type)] = len(drafter.kv_cache.runner.passes)
+    assert passes[2] < passes[1] / 4
+
+
+def test_the_draft_models_second_choice_is_verified_too():
+    def hesitant(context):
+        row = MODEL(context).copy()
+        second, first = np.argsort(row)[-2:]
+        row[[first, second]] = row[first] + 5, row[first] + 5.1
+        return row
+
+    runner = ScriptedRunner(MODEL, spare_branches=4)
+    curve = ((1, 10.0), (64, 11.0))
+    engine = scripted_engine(runner, drafters=[scripted_draft_model(hesitant)], curve=curve)
+    config, greedy = SpeculativeConfig(spec_type="draft-simple"), SamplingConfig(temperature=0)
+    outcome = generate(engine, GenerationRequest("a", tuple(b"abc"), greedy, config, 100))
+    assert outcome.drafted.accepted_tokens > 35

@@ -20,7 +20,7 @@ _OPTIONS = {"threads": 1, "flash_attn": True, "batch_invariant": True, "ctx_size
 _ids = itertools.count()
 
 
-def load_tiny(path, draft=None, speculation=None, curve=SLOW_TARGET, **options):
+def load_tiny(path, draft=None, speculation=None, curve=SLOW_TARGET, home=None, **options):
     """`speculation` and `options` are the recipe's sections; `curve` states the target's cost."""
     recipe = Recipe(
         model_name=path.stem,
@@ -36,7 +36,11 @@ def load_tiny(path, draft=None, speculation=None, curve=SLOW_TARGET, **options):
         return StatedCurve(curve)
 
     with patch.object(loading, "measure_curve", stated):
-        engine = loading.load_engine(ModelSpec(recipe, path, draft))
+        engine = loading.load_engine(
+            ModelSpec(
+                recipe, path, draft, cache_folder=home, head_start=home and home / "start.npz"
+            )
+        )
     info = engine.info
     if recipe.recipe_options.batch_invariant and (info.device, info.kernels) == ("CPU", "stock"):
         pytest.skip(f"batch_invariant is not available: {info.kernels_reason}")

@@ -207,4 +207,4 @@ def test_each_mode_is_saved_takes_effect_and_outlasts_a_restart(page, real_serve
     dialog.get_by_label("Speculative mode").select_option("Auto (N-gram)")
     save(dialog)
     assert "draft_model" not in saved_recipe(real_server)["speculative_config"]
-    assert sources(ask(REPEAT)) == {"model", "suffix"}
+    assert sources(ask(REPEAT)) - {"learned"} == {"model", "suffix"}

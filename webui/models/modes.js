@@ -7,9 +7,9 @@ export const MODES = {
   auto: {
     label: "Auto (N-gram)",
     about:
-      "Copies drafts from the prompt and earlier text. Best for edits, tool calls and quoting.",
+      "Copies drafts from the prompt and earlier text, and learns to draft new text as it serves.",
     // An MTP head may lie in the model's own file.
-    types: ["auto", ...LOOKUPS, "draft-mtp"],
+    types: ["auto", ...LOOKUPS, "learned", "draft-mtp"],
   },
   draft: {
     label: "Custom Draft Model",

@@ -7,6 +7,7 @@ import { MODEL } from "./reply.js";
 const MEANINGS = new Map([
   [MODEL, "written by the model"],
   ["suffix", "copied from earlier text"],
+  ["learned", "drafted from what the server has learned"],
   ["grammar", "forced by the grammar"],
   ["draft-simple", "drafted by the draft model"],
 ]);

@@ -35,7 +35,7 @@ def train_heads(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
     recipes: RecipeFolders = None,
 ) -> None:
-    """Train Medusa draft heads for a model, on its own answers."""
+    """Give the learned drafter a head start, and train Medusa heads, on a model's own answers."""
     from foredraft.catalog.catalog import Catalog
     from foredraft.cli.progress import progress_bars
     from foredraft.contracts.recipe import SpeculativeConfig
@@ -61,7 +61,9 @@ def train_heads(
     typer.echo(
         f"First draft tokens right on held-out prompts: {distilled.hits / distilled.trials:.1%} "
         f"({distilled.hits} of {distilled.trials}).\n"
-        "To use the heads, set draft_model in the model's recipe, or save this as a new one:\n"
+        "The learned drafter has its head start from the model's next load on.\n"
+        "To use the Medusa heads too, set draft_model in the model's recipe, or save this as a "
+        "new one:\n"
         f"{json.dumps(attached, indent=2)}\n{output}"
     )
 
@@ -92,8 +94,12 @@ def _train(
 
     from foredraft.catalog.atomic import publish
     from foredraft.llama.medusa_file import write_heads
+    from foredraft.llama.vocabulary import LlamaVocabulary
+    from foredraft.loading.learning import learning_source
+    from foredraft.speculation.learning.store import write_learned
     from foredraft.training.distillation import distil
     from foredraft.training.errors import TrainingError
+    from foredraft.training.head_start import train_head_start
     from foredraft.training.output_layer import OutputLayer
     from foredraft.training.teacher import collect_lessons
 
@@ -106,9 +112,16 @@ def _train(
         lessons = collect_lessons(spec, layer, conversations, tokens, show)
     with tqdm(desc="Training", unit="step", mininterval=interval) as bar:
         distilled = distil(lessons, layer, vocabulary, epochs, show)
+    with tqdm(desc="Training the learned drafter", unit="step", mininterval=interval) as bar:
+        learner = train_head_start(lessons.answers, layer.stored, epochs, show)
+    source = learning_source(spec, LlamaVocabulary.open(spec.main_path))
     try:
         write_heads(scratch / "heads", lessons.target, distilled.tensors)
         publish(scratch / "heads", output)
+        if source.head_start:
+            write_learned(source.head_start, source.identity, learner.stored())
     except OSError as error:
-        raise TrainingError(f"Cannot write {output}: {error.strerror}.") from error
+        raise TrainingError(
+            f"Cannot write {error.filename or output}: {error.strerror}."
+        ) from error
     return distilled

@@ -32,6 +32,8 @@ class ModelSpec:
     notes: tuple[str, ...] = ()
     # Where conversations are saved, for all models. None: nowhere.
     cache_folder: Path | None = None
+    # Where `train-heads` leaves what the learned drafter starts from.
+    head_start: Path | None = None
 
 
 @dataclass(frozen=True)

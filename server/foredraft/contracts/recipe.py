@@ -13,6 +13,7 @@ SpecType = Literal[
     "ngram-mod",
     "ngram-map-k",
     "ngram-map-k4v",
+    "learned",
     "draft-simple",
     "draft-mtp",
     "draft-eagle3",
@@ -91,7 +92,7 @@ class SpeculativeConfig(Section):
     """How tokens are drafted. It changes speed, never which tokens are sampled."""
 
     spec_type: SpecType | tuple[SpecType, ...] = "auto"
-    """A drafter or a list of them. auto is suffix plus whatever draft model or head is at hand."""
+    """A drafter or a list of them. auto is suffix, learned and any draft model or head at hand."""
     draft_model: str | None = None
     """The checkpoint or path of a draft model or head."""
     draft_device: str | None = None

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ForedraftError
-from foredraft.contracts.runner import BatchEntry
+from foredraft.contracts.runner import BatchEntry, PassOutput
 from foredraft.engine.sequence import Sequence
+from foredraft.speculation.drafter import VerifiedRows
 from foredraft.speculation.speculator import NO_PROPOSAL, Proposal
 
 
@@ -78,10 +79,18 @@ class Verified:
     accepted: list[int]
     committed: list[int]
     error: ForedraftError | None = None
+    # Where its rows start in the pass's output.
+    first_row: int = 0
 
     @property
     def sequence(self) -> Sequence:
         return self.scheduled.sequence
+
+    def rows_in(self, output: PassOutput) -> VerifiedRows:
+        draft = self.scheduled.proposal.draft
+        own = slice(self.first_row, self.first_row + 1 + len(draft))
+        candidates = None if output.candidates is None else output.candidates[own]
+        return VerifiedRows(output.values[own], candidates, draft, self.accepted, self.committed)
 
     @property
     def rejected_rows(self) -> int:

@@ -7,6 +7,7 @@ from foredraft.contracts.errors import ForedraftError, ModelFailedError
 from foredraft.contracts.events import Event
 from foredraft.contracts.model import ChoiceProgress, EngineInfo, EngineLoad
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import PassOutput
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.accounting import Accountant, StepRecord
 from foredraft.engine.batch import SchedulerOutput, Verified, accepted_by_slot
@@ -44,7 +45,7 @@ class Engine:
             equipment.layout,
             equipment.disk,
         )
-        self._disk_trouble: str | None = None
+        self._troubles: list[str] = []
         self._intake = Intake(info.context_size, kv_cache.limits, vocabulary, speculator, equipment)
         self._scheduler = Scheduler(
             kv_cache, self.prefix_cache, info.parallel, self._curve, equipment.image_encoder
@@ -88,7 +89,7 @@ class Engine:
         self._finish_previous_step()
         output = pending.wait()
         results = self._verify(batch, output)
-        self._learn(results)
+        self._learn(results, output)
         if self.kv_cache.consumers:
             self._feed_heads(entries, accepted_by_slot(results))
         self._update(batch, results)
@@ -102,11 +103,12 @@ class Engine:
             self.speculator.propose(decoding, batch.spare_rows, prefilling=batch.prefilling)
         )
 
-    def _score_drafts(self, results: list[Verified]) -> None:
+    def _score_drafts(self, results: list[Verified], output: PassOutput) -> None:
         for result in results:
             if result.sequence.draft_state.drafters and not result.error:
                 proposal = result.scheduled.proposal
                 self.speculator.learn(result.sequence, proposal, result.accepted, result.committed)
+                self.speculator.study(result.sequence, proposal, result.rows_in(output))
 
     def _hand_over(self, batch: SchedulerOutput, record: StepRecord) -> None:
         """Does only what the next step's schedule and plan depend on."""
@@ -175,22 +177,26 @@ class Engine:
         self._scheduler.step_seconds = min(seconds, self._scheduler.step_seconds)
 
     def work_while_idle(self) -> bool:
-        return self.prefix_cache.save_some()
+        return self.prefix_cache.save_some() or any(
+            drafter.work_while_idle() for drafter in self.speculator.learning
+        )
 
     def close(self) -> None:
         for sequence in list(self._scheduler.running):
             self._scheduler.retire(sequence)
         self.prefix_cache.close()
+        for drafter in self.speculator.learning:
+            drafter.close()
 
-    def _note_disk_trouble(self) -> None:
-        disk = self.prefix_cache.tiers.disk
-        if disk and disk.trouble != self._disk_trouble:
-            notes = [note for note in self.info.degraded if note != self._disk_trouble]
-            self.info = replace(self.info, degraded=(*notes, *filter(None, [disk.trouble])))
-            self._disk_trouble = disk.trouble
+    def _note_troubles(self) -> None:
+        parts = (self.prefix_cache.tiers.disk, *self.speculator.learning)
+        troubles = [part.trouble for part in parts if part and part.trouble]
+        if troubles != self._troubles:
+            notes = [note for note in self.info.degraded if note not in self._troubles]
+            self.info, self._troubles = replace(self.info, degraded=(*notes, *troubles)), troubles
 
     def stats(self) -> EngineLoad:
-        self._note_disk_trouble()
+        self._note_troubles()
         running = self._scheduler.running
         context = max((len(sequence.tokens) for sequence in running), default=0)
         used_cells = self.kv_cache.used_cells(self.prefix_cache.running_slots)

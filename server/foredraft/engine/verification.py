@@ -58,4 +58,4 @@ def _verify_one(scheduled: ScheduledSequence, output: PassOutput, first: int) ->
         committed.append(sample.token)
         source = FROM_MODEL if node is None else draft.sources[node]
         sequence.append(Token(sample.token, source, sample.logprobs))
-    return Verified(scheduled, accepted, committed)
+    return Verified(scheduled, accepted, committed, first_row=first)

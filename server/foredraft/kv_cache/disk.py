@@ -64,7 +64,8 @@ class DiskStore:
             for entry in entries:
                 with contextlib.suppress(OSError):
                     status = entry.stat()
-                    found.append((status.st_mtime_ns, entry.name, status.st_size))
+                    if not entry.is_dir():
+                        found.append((status.st_mtime_ns, entry.name, status.st_size))
         for _, name, size in sorted(found):
             self._files.add(name, self._charge(size))
             with contextlib.suppress(UnreadableError):

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import TensorInfo, read_header
-from foredraft.contracts.runner import Logits
 from foredraft.llama.kernels.graph import encode
+from foredraft.llama.output_rows import read_probes as read_probes
 from foredraft.llama.vocabulary import LlamaVocabulary
 
 Floats = NDArray[np.float32]
@@ -28,8 +28,6 @@ Floats = NDArray[np.float32]
 ARCHITECTURE = "medusa"
 BLOCK = 32
 _TARGET_KEY = "medusa.target.{}"
-# Some models give unused tokens a logit of minus infinity.
-_LOWEST_LOGIT = -1000.0
 _INTEGERS, _FLOATS = GGMLQuantizationType.I32, GGMLQuantizationType.F32
 _HALVES, _BYTES = GGMLQuantizationType.F16, GGMLQuantizationType.Q8_0
 _PLAIN: dict[int, type[np.generic]] = {
@@ -81,11 +79,6 @@ class HeadTensor:
     shape: tuple[int, ...]
     tensor_type: int
     data: NDArray[Any]
-
-
-def read_probes(row: Logits, probes: NDArray[np.int32]) -> Floats:
-    """The few logits from which the hidden state is worked out."""
-    return np.fmax(row.take(probes), _LOWEST_LOGIT, dtype=np.float32)
 
 
 def write_heads(path: Path, target: Target, tensors: dict[str, NDArray[Any]]) -> None:

@@ -1,16 +1,15 @@
 """Medusa heads as one small ggml graph, so that their products are quantized ones."""
 
-import ctypes
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.contracts.runner import Logits
-from foredraft.llama.kernels.graph import Graph, call, stock_device
-from foredraft.llama.medusa_file import Floats, read_heads, read_probes
+from foredraft.llama.kernels.graph import Graph, stock_device, view_of
+from foredraft.llama.medusa_file import Floats, read_heads
+from foredraft.llama.output_rows import read_probes
 from foredraft.llama.vocabulary import LlamaVocabulary
 
 
@@ -49,9 +48,9 @@ class MedusaHeads:
         chances = graph.apply("soft_max", plus("vocabulary_bias", times("vocabulary", outputs)))
         graph.evaluate(chances)
 
-        self._probed = _view(probed, len(self._probes)).view(np.float32)
-        self._token = _view(token, 1)
-        self._chances = _view(chances, self.count * len(self.tokens)).view(np.float32)
+        self._probed = view_of(probed, len(self._probes)).view(np.float32)
+        self._token = view_of(token, 1)
+        self._chances = view_of(chances, self.count * len(self.tokens)).view(np.float32)
 
     def features(self, row: Logits) -> Floats:
         """All that the heads need of a row, which they may be asked about later."""
@@ -63,9 +62,3 @@ class MedusaHeads:
         self._token[0] = token
         self._graph.recompute()
         return self._chances.reshape(self.count, -1).copy()
-
-
-def _view(tensor: int, count: int) -> NDArray[np.int32]:
-    """A tensor's own memory, as 32-bit values."""
-    values = (ctypes.c_int32 * count).from_address(call("get_data", tensor))
-    return np.frombuffer(memoryview(values), np.int32)

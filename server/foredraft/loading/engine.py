@@ -17,6 +17,7 @@ from foredraft.loading.context import LoadContext
 from foredraft.loading.draft_loader import note_or_raise
 from foredraft.loading.equipment import equip
 from foredraft.loading.invariance import WatchedRunner, known_variance
+from foredraft.loading.learning import learning_source
 from foredraft.loading.placement import LoadPlan
 from foredraft.loading.profiling import measure_curve
 from foredraft.loading.static_runner import StaticRunner
@@ -51,7 +52,7 @@ def load_engine(spec: ModelSpec) -> Engine:
     kv_cache = KvCache(runner)
     # The size of the context does not change what a short pass costs.
     setup += f" {replace(settings, cells=0)} {options.batch_invariant}"
-    drafters = retrieval_drafters(model.vocabulary)
+    drafters = retrieval_drafters(model.vocabulary, learning_source(spec, model.vocabulary))
     drafters += _load_drafts(
         plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup), notes
     )

@@ -84,6 +84,16 @@ class Noise:
             return int(late[late_best])
         return int(self._early_tokens[best])
 
+    def of(self, tokens: Tokens) -> NDArray[np.float64]:
+        """What `winner` adds to these few tokens' scores."""
+        noise = self._late_noise(tokens)
+        # Few of them have arrived early, so this is quicker than comparing all with all.
+        places = {token: place for place, token in enumerate(tokens.tolist())}
+        early = self._early_tokens.tolist()
+        for token in places.keys() & early:
+            noise[places[token]] = self._early_noise[early.index(token)]
+        return noise
+
     def second_winner(self, tokens: Tokens, probabilities: NDArray[np.float64]) -> int:
         """A sample among a few tokens, independent of `winner`."""
         times = _exponentials(token_bits(key_of(*self._name, 2), tokens))

@@ -172,6 +172,17 @@ class Sampler:
         total = float(weights_of(likely, peak, self._temperature).sum())
         return token, min(1.0, math.exp((row[token] - peak) / self._temperature) / total)
 
+    @property
+    def is_greedy(self) -> bool:
+        return self._greedy
+
+    def noise_of(self, tokens: NDArray[np.intp], ahead: int) -> NDArray[np.float64] | float:
+        """How far the sample after `ahead` uncommitted tokens leans to each of these, in logits."""
+        if self._greedy:
+            return 0.0
+        noise = self._noise.at(self._position + ahead).of(tokens)
+        return (noise - np.euler_gamma) * min(self._temperature, 1.0)
+
     def forced(self) -> list[int]:
         """The tokens that the grammar forces next."""
         return self._constraint.forced() if self._constraint else []

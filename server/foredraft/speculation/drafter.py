@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
@@ -22,6 +25,11 @@ class DraftSampler(Protocol):
     """What the sampler can tell a drafter without changing its own state."""
 
     def sample_draft(self, logits: Logits, ahead: Sequence[int]) -> tuple[int, float]: ...
+
+    @property
+    def is_greedy(self) -> bool: ...
+
+    def noise_of(self, tokens: NDArray[np.intp], ahead: int) -> NDArray[np.float64] | float: ...
 
     def forced(self) -> list[int]: ...
 
@@ -121,3 +129,30 @@ class Drafter(Protocol):
         """For each request: its `draft` as it is, or a copy with this drafter's tokens added."""
 
     def end(self, sequence: SequenceView) -> None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class VerifiedRows:
+    """A sequence's rows of one pass: first the last committed token's, then one for each node."""
+
+    values: Logits
+    # The token ids, where the values are those of top candidates.
+    candidates: NDArray[np.int32] | None
+    draft: Draft
+    accepted: Sequence[int]
+    committed: Sequence[int]
+
+
+@runtime_checkable
+class LearningDrafter(Drafter, Protocol):
+    @property
+    def trouble(self) -> str | None:
+        """Why it does less than it should, if it does."""
+
+    def study(self, sequence: SequenceView, rows: VerifiedRows) -> None:
+        """After every pass that samples for the sequence. The rows are valid during the call."""
+
+    def work_while_idle(self) -> bool:
+        """Does a few milliseconds of work. False once there is none."""
+
+    def close(self) -> None: ...

@@ -23,6 +23,11 @@ _LIMITS = RunnerLimits(cells=1 << 30, slots=1, batch_rows=512, output_rows=128, 
 
 
 class _Unconstrained:
+    is_greedy = True
+
+    def noise_of(self, tokens: object, ahead: int) -> float:
+        return 0.0
+
     def sample_draft(self, logits: Logits, ahead: Sequence[int]) -> tuple[int, float]:
         return int(logits.argmax()), 0.0
 

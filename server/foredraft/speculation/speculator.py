@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft.contracts.errors import InvalidRequestError
@@ -10,7 +10,15 @@ from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import Drafter, DraftRequest, DraftState, Prices, SequenceView
+from foredraft.speculation.drafter import (
+    Drafter,
+    DraftRequest,
+    DraftState,
+    LearningDrafter,
+    Prices,
+    SequenceView,
+    VerifiedRows,
+)
 from foredraft.speculation.drafters.registry import DRAFTERS
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.tally import Tally
@@ -31,7 +39,7 @@ class Proposal:
     padding: int
     # All that the drafters offered, and the seconds that each of them took. None if none was asked.
     offered: Draft | None
-    seconds: Mapping[str, float]
+    seconds: dict[str, float]
 
 
 NO_PROPOSAL = Proposal(Draft(), 0, None, {})
@@ -44,6 +52,7 @@ class Speculator:
         """`drafters` run in the order given: cheap ones first, so that the others can stand by."""
         self.planner = planner
         self._drafters = drafters
+        self.learning = [each for each in drafters if isinstance(each, LearningDrafter)]
         self._config = config
         self._rates = AcceptanceRates()
         # Those of this step, before anything was drafted.
@@ -136,6 +145,14 @@ class Speculator:
                 requests[index] = DraftRequest(
                     whole.sequence, whole.config, whole.limit, whole.branching, draft
                 )
+
+    def study(self, sequence: SequenceView, proposal: Proposal, rows: VerifiedRows) -> None:
+        for drafter in self.learning:
+            if drafter in sequence.draft_state.drafters:
+                started = time.perf_counter()
+                drafter.study(sequence, rows)
+                if drafter.name in proposal.seconds:
+                    proposal.seconds[drafter.name] += time.perf_counter() - started
 
     def learn(
         self,

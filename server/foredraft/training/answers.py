@@ -12,7 +12,9 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import Logits
 from foredraft.engine.engine import Engine
-from foredraft.llama.medusa_file import Floats, read_probes
+from foredraft.llama.medusa_file import Floats
+from foredraft.llama.output_rows import read_probes
+from foredraft.speculation.learning.basis import probe_tokens
 
 _ANSWER_TOKENS = 320
 # Warm enough for varied text that seldom loops, and close to what greedy decoding writes.
@@ -32,6 +34,8 @@ class Answer:
     # The target's likeliest tokens, in order, and their shares.
     labels: NDArray[np.int32]
     shares: Floats
+    # The logits that the learned drafter takes for the state.
+    probed: NDArray[np.float16] | None = None
 
 
 class LoopWatch:
@@ -60,6 +64,7 @@ class _Notes:
         self._prompt = prompt
         self._probes = probes
         self._probed: list[Floats] = []
+        self._learned_probed: list[Floats] = []
         self._labels = np.zeros((_ANSWER_TOKENS, _LABELS), np.int32)
         self._gaps = np.full((_ANSWER_TOKENS, _LABELS), -np.inf, np.float32)
 
@@ -70,6 +75,7 @@ class _Notes:
         self._labels[position, : len(near)] = near
         self._gaps[position, : len(near)] = row[near] - peak
         self._probed.append(read_probes(row, self._probes))
+        self._learned_probed.append(read_probes(row, probe_tokens(len(row))))
 
     def answer(self, inverse: Floats) -> Answer:
         count = len(self.text.tokens)
@@ -80,6 +86,7 @@ class _Notes:
             (np.array(self._probed)[:count] @ inverse.T).astype(np.float16),
             self._labels[:count],
             weights / weights.sum(axis=1, keepdims=True),
+            np.array(self._learned_probed, np.float16)[:count],
         )
 
 

@@ -1,38 +1,14 @@
-"""The heads while they learn: the pass of `medusa_file`, its gradients, and AdamW."""
+"""The heads while they learn: the pass of `medusa_file`, and its gradients."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.llama.medusa_file import Floats
+from foredraft.speculation.learning.descent import Parameter, loss_gradient, sigmoid_of
 
-_DROPOUT, _WEIGHT_DECAY = 0.1, 0.1
-_MOMENTUM, _VARIANCE_MEMORY = 0.9, 0.98
+_DROPOUT = 0.1
 # Later heads matter less, and learn from one example in this many.
 _LATER_HEADS_STRIDE = 4
-
-
-class _Parameter:
-    def __init__(self, value: Floats, decay: float = _WEIGHT_DECAY) -> None:
-        self.value = value
-        self._decay = decay
-        self._mean, self._square = np.zeros_like(value), np.zeros_like(value)
-        self._steps = 0
-
-    def descend(self, gradient: Floats, rate: float) -> None:
-        """Overwrites `gradient`: a fresh array for each term would double the time."""
-        self._steps += 1
-        self._mean *= _MOMENTUM
-        self._mean += gradient
-        self._square *= _VARIANCE_MEMORY
-        self._square += np.square(gradient, out=gradient)
-        mean_scale = (1 - _MOMENTUM) / (1 - _MOMENTUM**self._steps)
-        square_scale = (1 - _VARIANCE_MEMORY) / (1 - _VARIANCE_MEMORY**self._steps)
-        step = np.sqrt(self._square, out=gradient)
-        step += 1e-8
-        np.divide(self._mean, step, out=step)
-        step *= rate * mean_scale / square_scale**0.5
-        self.value *= 1 - rate * self._decay
-        self.value -= step
 
 
 class Network:
@@ -45,9 +21,9 @@ class Network:
         self._rank = vocabulary.shape[1]
         self._vocabulary = vocabulary / np.float32(self._rank**0.5)
         first = self._random.standard_normal((2 * inner, inputs), np.float32) * 0.5 / inputs**0.5
-        self._gate_up = _Parameter(first)
-        self._down = _Parameter(np.zeros((heads * self._rank, inner), np.float32))
-        self._bias = _Parameter(np.log(counts + 0.5, dtype=np.float32), decay=0.0)
+        self._gate_up = Parameter(first)
+        self._down = Parameter(np.zeros((heads * self._rank, inner), np.float32))
+        self._bias = Parameter(np.log(counts + 0.5, dtype=np.float32), decay=0.0)
 
     def tensors(self) -> dict[str, Floats]:
         gate, up = np.split(self._gate_up.value, 2)
@@ -61,7 +37,7 @@ class Network:
 
     def first_guesses(self, inputs: Floats) -> NDArray[np.intp]:
         gate, up = np.split(inputs @ self._gate_up.value.T, 2, axis=1)
-        logits = self._logits(gate * _sigmoid(gate) * up, self._down.value[: self._rank])
+        logits = self._logits(gate * sigmoid_of(gate) * up, self._down.value[: self._rank])
         return np.asarray(logits.argmax(axis=1))
 
     def learn(self, inputs: Floats, labels: NDArray[np.int32], shares: Floats, rate: float) -> None:
@@ -69,7 +45,7 @@ class Network:
         kept = self._random.random(inputs.shape, np.float32) >= _DROPOUT
         inputs = inputs * kept / np.float32(1 - _DROPOUT)
         gate, up = np.split(inputs @ self._gate_up.value.T, 2, axis=1)
-        sigmoid = _sigmoid(gate)
+        sigmoid = sigmoid_of(gate)
         silu = gate * sigmoid
         inner = silu * up
 
@@ -77,7 +53,7 @@ class Network:
         for head, down in enumerate(np.split(self._down.value, labels.shape[1])):
             rows = slice(len(inputs) // _LATER_HEADS_STRIDE if head else None)
             logits = self._logits(inner[rows], down)
-            d_logits = _loss_gradient(logits, labels[rows, head], shares[rows, head])
+            d_logits = loss_gradient(logits, labels[rows, head], shares[rows, head])
             d_output = d_logits @ self._vocabulary
             d_bias += d_logits.sum(axis=0)
             d_down.append(d_output.T @ inner[rows])
@@ -92,17 +68,3 @@ class Network:
         logits = inner @ down.T @ self._vocabulary.T
         logits += self._bias.value
         return logits
-
-
-def _sigmoid(values: Floats) -> Floats:
-    return np.asarray(0.5 + 0.5 * np.tanh(0.5 * values))
-
-
-def _loss_gradient(logits: Floats, labels: NDArray[np.int32], shares: Floats) -> Floats:
-    """In place. An example counts for as much of its target as the vocabulary covers."""
-    logits -= logits.max(axis=1, keepdims=True)
-    # Subnormal chances would slow the next product down many times.
-    chances = np.exp(np.maximum(logits, -30, out=logits), out=logits)
-    chances *= shares.sum(axis=1, keepdims=True) / chances.sum(axis=1, keepdims=True)
-    np.subtract.at(chances, (np.arange(len(labels))[:, None], labels), shares)
-    return chances

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize
 from numpy.typing import NDArray
 
-from foredraft.contracts.gguf_header import parts, read_header
+from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama.medusa_file import Floats
+from foredraft.llama.output_rows import OutputRows
 from foredraft.training.errors import TrainingError
 
 # With more equations than unknowns, the rounding of the logits averages out.
@@ -30,29 +30,15 @@ class OutputLayer:
     """The matrix stays in its file, and rows are decoded as they are needed."""
 
     def __init__(self, model: Path) -> None:
-        files = [Path(part) for part in parts(str(model))]
-        tensors = {
-            name: (file, info) for file in files for name, info in read_header(file).tensors.items()
-        }
-        # A model with tied embeddings has only the second.
-        found = tensors.get("output.weight") or tensors.get("token_embd.weight")
-        if found is None:
-            raise TrainingError(f"{model.name} has no output layer. Name a language model.")
-        file, info = found
-        self.width, self.size = info.shape[:2]
         try:
-            self._kind = GGMLQuantizationType(info.ggml_type)
-            shape = (self.size, info.size // self.size)
-            self._bytes = np.memmap(file, np.uint8, "r", info.offset, shape)
-            self.rows([0])
-        except (ValueError, NotImplementedError) as error:
-            raise TrainingError(
-                f"Cannot read the output layer of {model.name}, which has ggml type "
-                f"{info.ggml_type}. Train on another quantization of the model."
-            ) from error
+            self.stored = OutputRows(model)
+            self.stored.rows([0])
+        except ModelLoadError as error:
+            raise TrainingError(str(error)) from error
+        self.width, self.size = self.stored.width, self.stored.size
 
     def rows(self, tokens: Sequence[int] | NDArray[np.int32] | slice) -> Floats:
-        return np.asarray(dequantize(np.array(self._bytes[tokens]), self._kind), np.float32)
+        return self.stored.rows(np.arange(self.size)[tokens].tolist())
 
     def inverse(self) -> tuple[NDArray[np.int32], Floats]:
         """Some tokens, and the matrix that turns their logits back into the last hidden state."""

@@ -65,7 +65,7 @@ def test_one_key_never_meets_the_cache_of_another(server):
 def test_speculation_is_reported_counted_and_can_be_turned_off(server, client):
     accepted = "foredraft_spec_decode_num_accepted_tokens"
     names = (f"{accepted}_total", f"{accepted}_per_pos_total")
-    before = [server.metric(name, drafter="suffix") for name in names]
+    before = [server.metric(name, model_name="small") for name in names]
     drafted = client.completions.create(**REPEATING, max_tokens=18)
     plain = client.completions.create(**REPEATING | PLAIN, max_tokens=18)
     figures = drafted.speculation
@@ -75,7 +75,7 @@ def test_speculation_is_reported_counted_and_can_be_turned_off(server, client):
     assert drafted.timings["draft_n_accepted"] == figures["accepted_tokens"]
     assert (plain.speculation["drafts"], plain.speculation["estimated_speedup"]) == (0, 1.0)
     for name, earlier in zip(names, before, strict=True):
-        assert server.metric(name, drafter="suffix") - earlier == figures["accepted_tokens"]
+        assert server.metric(name, model_name="small") - earlier == figures["accepted_tokens"]
     for name in ("spec_decode_plain_seconds_total", "time_to_first_token_seconds_count"):
         assert server.metric(f"foredraft_{name}", model_name="small") > 0
 

@@ -9,6 +9,7 @@ from foredraft.catalog.files.companions import HEADS, PROJECTOR
 from foredraft.catalog.files.gguf_defaults import defaults_of
 from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress
+from foredraft.contracts.cache_folder import head_start_file
 from foredraft.contracts.errors import DownloadError, UnknownModelError
 from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import LoraAdapter, ModelSpec
@@ -107,6 +108,7 @@ class ModelFiles:
             lora=tuple(LoraAdapter(paths[a.path], a.scale) for a in recipe.recipe_options.lora),
             notes=tuple(notes),
             cache_folder=self.cache_folder,
+            head_start=head_start_file(self.home, main),
         )
 
 

@@ -11,7 +11,7 @@ from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.recipe_folders import BrokenRecipe
 from foredraft.catalog.recipe_reader import Entry
-from foredraft.contracts.cache_folder import conversations_folder
+from foredraft.contracts.cache_folder import conversations_folder, head_start_file
 from foredraft.contracts.errors import InvalidRequestError, RecipeError
 from foredraft.contracts.gguf_header import parts
 from foredraft.contracts.recipe import Recipe
@@ -46,6 +46,7 @@ def plan_removal(
             kept.append(f"{path} stays, since {user} uses it too.")
         else:
             deleted += [Path(part) for part in parts(str(path))]
+    deleted += [start for path in deleted if (start := head_start_file(files.home, path)).exists()]
     awaited = {repo for other in others for repo in _awaited(other.recipe, files)}
     for repo in sorted(_awaited(entry.recipe, files) - awaited):
         deleted += files.store.cut_downloads(repo)

@@ -50,6 +50,19 @@ class _ContextParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
+class _TypeTraits(ctypes.Structure):
+    """Its first fields."""
+
+    _fields_ = (
+        ("name", c_char_p),
+        ("block_size", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantized", c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
 def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
     """Call `ggml_<name>`. Bare integers go as 64 bits, which suits any integer or pointer."""
     return _function(name, returns)(*map(_to_c, arguments))
@@ -86,6 +99,25 @@ def encode(values: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
     rows = values.size // width
     call("quantize_chunk", kind, np.ascontiguousarray(values), encoded, 0, rows, width, None)
     return encoded
+
+
+def decode(encoded: NDArray[np.uint8], kind: int) -> NDArray[np.float32]:
+    """The reverse of `encode`. Raises `ValueError` for a type that does not hold reals."""
+    if kind == Type.F32:
+        return encoded.view(np.float32)
+    traits = _TypeTraits.from_address(call("get_type_traits", kind))
+    if not traits.to_float:
+        raise ValueError(f"ggml cannot decode {traits.name.decode()}")
+    width = encoded.shape[-1] // traits.block_bytes * traits.block_size
+    values = np.empty((*encoded.shape[:-1], width), np.float32)
+    traits.to_float(np.ascontiguousarray(encoded).ctypes, values.ctypes, values.size)
+    return values
+
+
+def view_of(tensor: int, count: int) -> NDArray[np.int32]:
+    """A tensor's own memory, as 32-bit values."""
+    values = (ctypes.c_int32 * count).from_address(call("get_data", tensor))
+    return np.frombuffer(memoryview(values), np.int32)
 
 
 class Graph:

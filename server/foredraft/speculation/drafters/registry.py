@@ -7,10 +7,12 @@ from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.llama.contents import Contents
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.grammar import GrammarDrafter
+from foredraft.speculation.drafters.learned import LearnedDrafter
 from foredraft.speculation.drafters.ngram_map import NgramMapDrafter, NgramMapValuesDrafter
 from foredraft.speculation.drafters.ngram_mod import NgramModDrafter
 from foredraft.speculation.drafters.ngram_simple import NgramSimpleDrafter
 from foredraft.speculation.drafters.suffix import SuffixDrafter
+from foredraft.speculation.learning.store import Learners, Source
 
 # Gemma 4's MTP head.
 ASSISTANT = "gemma4-assistant"
@@ -28,10 +30,18 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Target:
+    """What a drafter without weights is told of the model."""
+
+    vocabulary: Vocabulary | None
+    source: Source
+
+
+@dataclass(frozen=True)
 class DrafterSpec:
     name: str
     # A drafter that needs no weights is at hand for every model.
-    source: Callable[[Vocabulary | None], Drafter] | Weights
+    source: Callable[[Target], Drafter] | Weights
     in_auto: bool = True
     # It has no `spec_type`, and runs beside any other drafter when the request has a grammar.
     follows_grammar: bool = False
@@ -53,11 +63,12 @@ _HEADS = "foredraft.loading.heads"
 # to the first, unless the recipe names only the other.
 _SPECS = (
     DrafterSpec("grammar", lambda _: GrammarDrafter(), follows_grammar=True),
-    DrafterSpec("suffix", SuffixDrafter),
+    DrafterSpec("suffix", lambda target: SuffixDrafter(target.vocabulary)),
     DrafterSpec("ngram-simple", lambda _: NgramSimpleDrafter(), in_auto=False),
     DrafterSpec("ngram-map-k", lambda _: NgramMapDrafter(), in_auto=False),
     DrafterSpec("ngram-map-k4v", lambda _: NgramMapValuesDrafter(), in_auto=False),
     DrafterSpec("ngram-mod", lambda _: NgramModDrafter(), in_auto=False),
+    DrafterSpec("learned", lambda target: LearnedDrafter(Learners(target.source))),
     DrafterSpec(
         "draft-simple",
         Weights("foredraft.loading.draft_model:DraftModelLoader", lambda file: not is_head(file)),
@@ -93,8 +104,12 @@ DRAFTERS = {spec.name: spec for spec in _SPECS}
 WEIGHTS = {spec.name: spec.source for spec in _SPECS if isinstance(spec.source, Weights)}
 
 
-def retrieval_drafters(vocabulary: Vocabulary | None) -> list[Drafter]:
-    return [spec.source(vocabulary) for spec in _SPECS if not isinstance(spec.source, Weights)]
+def retrieval_drafters(
+    vocabulary: Vocabulary | None, source: Source | None = None
+) -> list[Drafter]:
+    """All that need no weights. Without a `source`, what is learned has no head and no file."""
+    target = Target(vocabulary, source or Source(len(vocabulary.pieces) if vocabulary else 1))
+    return [spec.source(target) for spec in _SPECS if not isinstance(spec.source, Weights)]
 
 
 def drafter_for(file: Contents, spec_types: Collection[str] = ()) -> str:

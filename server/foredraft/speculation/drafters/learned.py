@@ -1,0 +1,180 @@
+"""`learned`: drafts new text from what the target's earlier rows have taught it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from foredraft.contracts.runner import ROOT, Logits, spread
+from foredraft.llama.output_rows import read_probes
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView, VerifiedRows
+from foredraft.speculation.learning.basis import probe_tokens
+from foredraft.speculation.learning.examples import NO_PARENT
+from foredraft.speculation.learning.forecasting import Forecaster, LastRow, context_of
+from foredraft.speculation.learning.growth import Growth
+from foredraft.speculation.learning.learner import Learner
+from foredraft.speculation.learning.mixer import Forecast
+from foredraft.speculation.learning.rows import Labels, labels_of
+from foredraft.speculation.learning.store import Learners
+
+# While it does not pay, it still forecasts at one step in this many, to notice a change.
+_TRIAL_STRIDE, _BALANCE_MEMORY = 24, 48
+# Taking examples may use this share of the decoding time. Beyond that, rows go unread.
+_STUDY_SHARE, _MOST_CREDIT = 0.015, 0.05
+# Further down a draft lies mostly copied text, which teaches little.
+_STUDIED_DEPTH = 3
+_NO_LOGITS = np.full(1, -np.inf, np.float32)
+
+
+@dataclass
+class _Pupil:
+    """A sequence that is drafted for."""
+
+    learner: Learner
+    # Whether it adds to the learner, and the number that its first example gets.
+    teaches: bool
+    since: int
+    row: LastRow | None = None
+    # The number of the last row's example.
+    example: int = NO_PARENT
+    # This step's, by the draft tokens before them.
+    forecasts: dict[tuple[int, ...], Forecast] = field(default_factory=dict)
+    # Tokens gained by a step's forecasts, less their cost in tokens' time; and steps sat out.
+    balance: float = 0.05
+    idle_steps: int = 0
+
+
+class LearnedDrafter:
+    name = "learned"
+
+    def __init__(self, learners: Learners) -> None:
+        self.learners = learners
+        self._probes = probe_tokens(learners.vocabulary_size)
+        self._pupils: dict[SequenceView, _Pupil] = {}
+        self._forecast_seconds = 0.0
+        self._credit, self._credited_at = _MOST_CREDIT, time.perf_counter()
+
+    def begin(self, sequence: SequenceView) -> None:
+        request, config = sequence.request, sequence.draft_state.config
+        # Most of its tokens are unlikely, and only worth sending once they have been priced.
+        if config.schedule != "measured" and self.name not in config.spec_types:
+            return
+        own = self.learners.of(request.cache_salt) if request.use_history else None
+        if learner := own or self.learners.head_start():
+            # What it teaches reaches the disk, as a cached prompt does.
+            teaches = bool(own) and request.cache_prompt
+            self._pupils[sequence] = _Pupil(learner, teaches, learner.examples.total)
+
+    def end(self, sequence: SequenceView) -> None:
+        self._pupils.pop(sequence, None)
+
+    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
+        return [self._draft(request, prices) for request in requests]
+
+    def _draft(self, request: DraftRequest, prices: Prices) -> Draft:
+        pupil = self._pupils.get(request.sequence)
+        if pupil is None or pupil.row is None:
+            return request.draft
+        pupil.idle_steps += 1
+        is_trial = pupil.idle_steps >= _TRIAL_STRIDE or not request.measured
+        floor = prices.row_seconds * request.sequence.rows_per_token / prices.token_seconds
+        growth = Growth(request, self.name, floor if request.measured else 0.0)
+        price = self._forecast_seconds / prices.token_seconds if request.measured else 0.0
+        if not is_trial and (pupil.balance < 0 or growth.next_node(price, hopeful=True) is None):
+            return request.draft
+        started, pupil.idle_steps = time.perf_counter(), 0
+        sequence = request.sequence
+        forecaster = Forecaster(pupil.learner, pupil.row, sequence.sampler, pupil.since)
+        node: int | None = ROOT
+        while node is not None:
+            ahead, others = growth.open(node)
+            forecast = forecaster.forecast(context_of(sequence.tokens, ahead), ahead, others)
+            pupil.forecasts[ahead] = forecast
+            growth.add(node, forecast)
+            node = growth.next_node(price)
+        spent = time.perf_counter() - started
+        each, known = spent / len(pupil.forecasts), self._forecast_seconds
+        self._forecast_seconds = known + 0.05 * (min(each, 3 * known) - known) if known else each
+        cost = len(pupil.forecasts) * self._forecast_seconds / prices.token_seconds
+        pupil.balance += (growth.gain - cost - pupil.balance) / _BALANCE_MEMORY
+        return growth.draft
+
+    def study(self, sequence: SequenceView, rows: VerifiedRows) -> None:
+        pupil = self._pupils.get(sequence)
+        if pupil is None:
+            return
+        forecasts, pupil.forecasts = pupil.forecasts, {}
+        for ahead, forecast in forecasts.items() if pupil.teaches else ():
+            if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
+                pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
+        now = time.perf_counter()
+        self._credit = min(self._credit + _STUDY_SHARE * (now - self._credited_at), _MOST_CREDIT)
+        self._credited_at = now
+        last = [ROOT, *rows.accepted][len(rows.committed) - 1]
+        best: dict[int, list[int]] = {}
+        if pupil.teaches and self._credit > 0:
+            best = self._take_examples(pupil, sequence, rows, last)
+            self._credit -= time.perf_counter() - now
+        else:
+            pupil.example = NO_PARENT
+        will_forecast = pupil.balance >= 0 or pupil.idle_steps + 1 >= _TRIAL_STRIDE
+        pupil.row = self._kept_row(rows, last, best.get(last), whole=will_forecast)
+
+    def _take_examples(
+        self, pupil: _Pupil, sequence: SequenceView, rows: VerifiedRows, last: int
+    ) -> dict[int, list[int]]:
+        """From accepted and rejected rows alike. Returns the best tokens of each."""
+        draft, best = rows.draft, {}
+        before = sequence.tokens[-len(rows.committed) - 8 : -len(rows.committed)]
+        numbers: dict[int, int] = {}
+        for node in range(ROOT, len(draft)):
+            path = draft.path_to(node)
+            if len(path) > _STUDIED_DEPTH and node != last:
+                continue
+            if not (found := self._labels(rows, node)):
+                continue
+            if node == ROOT:
+                probed, parent = pupil.row.probed if pupil.row else None, pupil.example
+            else:
+                above = draft.parents[node]
+                probed, parent = self._probed(rows, above), numbers.get(above, NO_PARENT)
+            context = context_of(before, [draft.tokens[step] for step in path])
+            numbers[node] = pupil.learner.add(context, *found, probed, parent)
+            best[node] = found[0].tolist()
+        pupil.example = numbers.get(last, NO_PARENT)
+        return best
+
+    def _labels(self, rows: VerifiedRows, node: int) -> Labels | None:
+        if rows.candidates is None:
+            return labels_of(rows.values[1 + node][: self.learners.vocabulary_size])
+        found = labels_of(rows.values[1 + node])
+        return found and (rows.candidates[1 + node][found[0]].astype(np.intp), found[1])
+
+    def _probed(self, rows: VerifiedRows, node: int) -> Logits | None:
+        is_whole = rows.candidates is None
+        return read_probes(rows.values[1 + node], self._probes) if is_whole else None
+
+    def _kept_row(
+        self, rows: VerifiedRows, node: int, best: list[int] | None, *, whole: bool
+    ) -> LastRow:
+        """Unless it is to be forecast from, only what the next example needs."""
+        row, probed = rows.values[1 + node], self._probed(rows, node)
+        if whole and not best and (found := self._labels(rows, node)):
+            best = found[0].tolist()
+        if not (whole and best):
+            return LastRow(_NO_LOGITS, [], probed)
+        if rows.candidates is not None:
+            row = spread(row, rows.candidates[1 + node], self.learners.vocabulary_size)
+        return LastRow(row - row[best[0]], best, probed)
+
+    def work_while_idle(self) -> bool:
+        return self.learners.work_while_idle()
+
+    def close(self) -> None:
+        self.learners.close()
+
+    @property
+    def trouble(self) -> str | None:
+        return self.learners.trouble

@@ -1,0 +1,1 @@
+"""What the `learned` drafter knows, and how it comes to know it."""

@@ -1,0 +1,110 @@
+"""All that has been learned of one model under one cache salt."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft.speculation.learning.basis import Basis
+from foredraft.speculation.learning.descent import Floats
+from foredraft.speculation.learning.examples import Examples
+from foredraft.speculation.learning.head import MATRICES, Frame, Head
+from foredraft.speculation.learning.mixer import Mixer
+from foredraft.speculation.learning.trainer import BATCH, Trainer, first_weights, frame_of
+
+CAPACITY = 49_152
+# A head is first trained on this many examples, and again after this many more.
+_FIRST_EXAMPLES, _MORE_EXAMPLES = 1000, 200
+# Each new example earns this many showings, of which some are of the new ones themselves.
+_SHOWINGS, _NEW_SHARE = 5, 0.4
+# The learning rate falls with the root of the examples seen, from this at this many.
+_RATE, _RATE_FROM, _LEAST_RATE = 2e-3, 10_000, 4e-4
+# A long spell of training hands over a new head after this many steps.
+_STEPS_PER_HEAD = 250
+
+
+class Learner:
+    def __init__(self, vocabulary_size: int, capacity: int = CAPACITY) -> None:
+        self.examples = Examples(capacity)
+        self.mixer = Mixer()
+        self.basis: Basis | None = None
+        self.head: Head | None = None
+        self._counts = np.zeros(vocabulary_size, np.float32)
+        self._weights: dict[str, Floats] | None = None
+        self._trainer: Trainer | None = None
+        # The number of the first example that no training has seen, and how many went before 0.
+        self._untrained = self._forgotten = 0
+
+    def add(
+        self,
+        context: Sequence[int],
+        labels: NDArray[np.intp],
+        shares: Floats,
+        probed: Floats | None,
+        parent: int,
+    ) -> int:
+        """Returns the example's number."""
+        np.add.at(self._counts, labels, shares)
+        state = 0 if probed is None else probed
+        return self.examples.add(
+            context, labels=labels, shares=shares, probed=state, parents=parent
+        )
+
+    @property
+    def has_training_to_do(self) -> bool:
+        least = _MORE_EXAMPLES if self._weights else _FIRST_EXAMPLES
+        return self.examples.total - self._untrained >= least
+
+    def train(
+        self,
+        basis: Basis,
+        showings: float = _SHOWINGS,
+        on_progress: Callable[[int, int], None] = lambda *_: None,
+    ) -> Generator[None, None, None]:
+        """On the examples so far. More may be added between its pieces of work."""
+        examples, self.basis = self.examples, self.basis or basis
+        first, end = max(self._untrained, examples.oldest), examples.total
+        frame = yield from frame_of(examples, self._counts, self.basis)
+        trainer = self._trainer = self._trainer or Trainer(
+            self.basis, self._weights or first_weights(), trained=bool(self._weights)
+        )
+        pick, new = np.random.default_rng(end).integers, int(_NEW_SHARE * BATCH)
+        rate = max(_LEAST_RATE, _RATE * min(1, _RATE_FROM / (self._forgotten + end)) ** 0.5)
+        steps = max(1, int(showings * (end - first)) // BATCH)
+        for step in range(1, steps + 1):
+            latest = pick(min(max(first, examples.oldest), examples.total - 1), examples.total, new)
+            numbers = np.concatenate([latest, pick(examples.oldest, examples.total, BATCH - new)])
+            yield from trainer.learn(examples, numbers, frame, rate)
+            on_progress(step, steps)
+            if step % _STEPS_PER_HEAD == 0 or step == steps:
+                self._weights = trainer.weights
+                self.head = Head(self.basis, frame, trainer.weights)
+                self._untrained = first + (end - first) * step // steps
+                yield
+
+    def stored(self) -> dict[str, NDArray[Any]]:
+        """A copy."""
+        arrays = self.examples.stored(CAPACITY)
+        dropped = self.examples.total - len(arrays["parents"])
+        marks = [max(0, self._untrained - dropped), self._forgotten + dropped]
+        arrays |= {"counts": self._counts.copy(), "mixer": self.mixer.weights.copy()}
+        if self.basis and self._weights and self.head:
+            arrays |= self.basis.arrays | {n: w.copy() for n, w in self._weights.items()}
+            arrays |= {f"frame.{name}": value for name, value in vars(self.head.frame).items()}
+        return arrays | {"marks": np.array(marks)}
+
+    def restore(self, arrays: Mapping[str, NDArray[Any]], basis: Basis | None) -> None:
+        """Raises `ValueError` or `KeyError` if they are not from `stored`."""
+        if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype in (np.float32, float)):
+            raise ValueError("it holds numbers that are not finite")
+        self.examples.restore(arrays, len(self._counts))
+        self._counts[:], self.mixer.weights[:] = arrays["counts"], arrays["mixer"]
+        self._untrained, self._forgotten = arrays["marks"].tolist()
+        if basis:
+            self.basis = basis
+            self._weights = {name: arrays[name].reshape(shape) for name, shape in MATRICES.items()}
+            frame = Frame(**{field.name: arrays[f"frame.{field.name}"] for field in fields(Frame)})
+            frame.check(len(self._counts))
+            self.head = Head(basis, frame, self._weights)

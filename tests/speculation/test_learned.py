@@ -1,0 +1,246 @@
+"""The tiny models mostly recite a circle of words, which nothing here is told."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.sampling.noise import NoiseSource
+from foredraft.sampling.rows import LOWEST
+from foredraft.speculation.drafters import learned
+from foredraft.speculation.learning import store
+from foredraft.speculation.learning.examples import LABELS, NO_PARENT, Examples
+from foredraft.speculation.learning.rows import labels_of
+from tests.support.scripted_model import ScriptedRunner, babbler, generate, scripted_engine
+from tests.support.tiny_engines import (
+    exact,
+    fixed,
+    load_tiny,
+    run_together,
+    tiny_request,
+    without_speculation,
+)
+from tests.support.tiny_models import tiny_prompt, write_tiny_model
+
+LEARNED = SpeculativeConfig(spec_type="learned", draft_max=6)
+
+
+@pytest.fixture(autouse=True)
+def time_to_study(monkeypatch):
+    """A tiny model's pass is over before a row could be read within the usual share."""
+    monkeypatch.setattr(learned, "_MOST_CREDIT", 1e9)
+
+
+def request(seed=0, speculation=LEARNED, **fields):
+    fields = {"use_history": True, "cache_prompt": True} | fields
+    return tiny_request(tiny_prompt(6, seed), speculation, **fields)
+
+
+def learners_of(engine):
+    return engine.speculator.learning[0].learners
+
+
+def first_tokens_right(engine, **fields):
+    """Too short an answer to come round the circle, so it cannot learn this from itself."""
+    asked = request(7, fixed("learned", 1), max_tokens=16, **fields)
+    return generate(engine, asked).drafted.accepted_tokens
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("learned"), "llama")
+
+
+@pytest.fixture(scope="module")
+def taught(model, tmp_path_factory):
+    """The home of a server that has served, idled and shut down."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(learned, "_MOST_CREDIT", 1e9)
+        engine = load_tiny(model, home=home)
+    while learners_of(engine).of("").examples.total < 1200:
+        generate(engine, request(learners_of(engine).of("").examples.total, max_tokens=100))
+    assert learners_of(engine).of("").head is None
+    while engine.work_while_idle():
+        pass
+    engine.close()
+    return home
+
+
+@pytest.fixture
+def home(taught, tmp_path):
+    return shutil.copytree(taught, tmp_path / "home")
+
+
+def learned_file(home):
+    (path,) = home.glob("*/learned/*")
+    return path
+
+
+def test_auto_learns_from_one_answer_what_to_draft_in_the_next(model):
+    engine = load_tiny(model)
+    assert engine.info.drafters == ("suffix", "learned")
+    assert first_tokens_right(engine, scope="new") <= 2
+    generate(engine, request(speculation=None, max_tokens=150))
+    assert first_tokens_right(engine) >= 5
+
+
+def test_rejected_rows_are_examples_too(model):
+    engine = load_tiny(model)
+    outcome = generate(engine, request(max_tokens=100))
+    assert outcome.drafted.draft_tokens > outcome.drafted.accepted_tokens + 20
+    assert learners_of(engine).of("").examples.total > 120
+
+
+def test_the_head_outlasts_a_restart_and_drafts_without_the_table(model, home, monkeypatch):
+    monkeypatch.setattr(Examples, "look_up", lambda *_: {})
+    engine = load_tiny(model, home=home)
+    assert first_tokens_right(engine) >= 5
+    assert engine.info.degraded == ()
+    assert learned_file(home).stat().st_mode & 0o077 == 0
+
+
+def test_what_one_key_taught_is_not_drafted_for_another(model, home):
+    assert first_tokens_right(load_tiny(model, home=home), scope="other") <= 2
+
+
+def test_it_learns_from_no_request_that_is_kept_out_of_the_history_or_the_cache(model, home):
+    engine = load_tiny(model, home=home)
+    before = learners_of(engine).of("").examples.total
+    assert generate(engine, request(use_history=False)).drafted.draft_tokens == 0
+    assert first_tokens_right(engine, cache_prompt=False) >= 5
+    assert learners_of(engine).of("").examples.total == before
+
+
+def test_a_head_start_serves_every_key_and_is_never_changed(model, home):
+    learned_file(home).rename(home / "start.npz")
+    engine = load_tiny(model, home=home)
+    start = learners_of(engine).head_start()
+    before = start.examples.total, start.mixer.weights.tolist()
+    assert first_tokens_right(engine, scope="other") >= 5
+    assert first_tokens_right(engine, use_history=False) >= 5
+    assert (start.examples.total, start.mixer.weights.tolist()) == before
+
+
+def test_with_no_disk_for_conversations_nothing_is_written(model, tmp_path):
+    engine = load_tiny(model, home=tmp_path, cache_disk_mb=0)
+    generate(engine, request(max_tokens=250))
+    engine.close()
+    assert list(tmp_path.iterdir()) == []
+
+
+def rewritten(**changes):
+    def damage(path):
+        arrays = dict(np.load(path))
+        np.savez(path, **arrays | {name: change(arrays[name]) for name, change in changes.items()})
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-999]), "not a zip"),
+        (lambda path: path.write_bytes(b""), "No data"),
+        (rewritten(version=lambda old: old + 1), "version 2"),
+        (rewritten(identity=lambda _: "mamba"), "another model"),
+        (rewritten(labels=lambda old: old + 9999), "outside the vocabulary"),
+        (rewritten(first=lambda old: old * np.nan), "not finite"),
+        (rewritten(**{"frame.bias": lambda old: old[1:]}), "does not fit together"),
+    ],
+)
+def test_a_file_that_cannot_be_used_is_a_note_and_a_fresh_start(model, home, damage, reason):
+    damage(learned_file(home))
+    engine = load_tiny(model, home=home)
+    assert first_tokens_right(engine) <= 2
+    engine.stats()
+    (note,) = engine.info.degraded
+    assert reason in note
+    assert str(learned_file(home)) in note
+
+
+def test_keys_are_bounded_in_memory_and_on_disk(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_LEAST_SAVED", 1)
+    engine = load_tiny(model, home=tmp_path)
+    for key in range(60):
+        generate(engine, request(scope=str(key), max_tokens=4))
+        while engine.work_while_idle():
+            pass
+        assert len(learners_of(engine)._kept) <= 8
+    engine.close()
+    assert len(list(tmp_path.glob("*/learned/*"))) == 16
+
+
+def test_requests_between_pieces_of_training_change_no_token(model, home):
+    engine = load_tiny(model, home=home)
+    generate(engine, request(max_tokens=250))
+    head, pieces = learners_of(engine).of("").head, 0
+    while learners_of(engine).of("").head is head:
+        assert engine.work_while_idle()
+        if (pieces := pieces + 1) % 20 == 0:
+            asked = request(pieces, temperature=1, max_tokens=12)
+            assert exact(generate(engine, asked)) == exact(
+                generate(engine, without_speculation(asked))
+            )
+    assert pieces > 20
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35", "gemma3", "qwen3moe"])
+def test_it_changes_no_output_in_a_batch(tmp_path, architecture):
+    engine = load_tiny(write_tiny_model(tmp_path, architecture))
+    requests = [request(seed, temperature=seed / 2, max_tokens=70) for seed in range(3)]
+    outcomes = run_together(engine, requests)
+    assert sum(outcome.drafted.accepted_tokens for outcome in outcomes) > 20
+    for asked, outcome in zip(requests, outcomes, strict=True):
+        assert exact(outcome) == exact(generate(engine, without_speculation(asked)))
+
+
+def test_it_stands_by_where_rows_are_too_dear():
+    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
+    asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, 300)
+    drafter, forecasts = engine.speculator.learning[0], []
+    mixer = drafter.learners.of("").mixer
+    mixer.learn = lambda *arguments: forecasts.append(arguments)
+    assert generate(engine, replace(asked, ignore_eos=True)).drafted.draft_tokens == 0
+    assert len(forecasts) < 30
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_noise_that_it_is_shown_is_what_decides_the_sample(seed):
+    noise, row = NoiseSource(seed, 0, 5000).at(3), np.full(5000, -np.inf, np.float32)
+    tokens = np.random.default_rng(seed).choice(5000, 12, replace=False)
+    row[tokens] = np.linspace(0, 1, 12)
+    scores = row[tokens] + noise.of(tokens)
+    assert noise.winner(row, int(row.argmax()), 1.0, LOWEST) == tokens[scores.argmax()]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.floats(-30, 30, width=32) | st.just(-np.inf), min_size=1, max_size=500))
+def test_labels_are_the_best_tokens_with_shares_that_add_up(logits):
+    row = np.array(logits, np.float32)
+    found = labels_of(row)
+    assert (found is None) == (row.max() == -np.inf)
+    if found:
+        places, shares = found
+        assert shares.sum() == pytest.approx(1)
+        assert row[places[shares > 0]].tolist() == pytest.approx(
+            sorted(logits, reverse=True)[: np.count_nonzero(shares)], abs=1e-5
+        )
+
+
+def test_the_ring_forgets_its_oldest_examples_and_stores_the_rest():
+    examples = Examples(50)
+    for number in range(500):
+        fields = {"labels": [number] * LABELS, "shares": np.eye(LABELS)[0], "probed": 0}
+        examples.add([number % 60, 0, 0, 0], parents=number - 1, **fields)
+    copy = Examples(50)
+    copy.restore(examples.stored(50), 500)
+    for ring in (examples, copy):
+        assert {t for t, share in ring.look_up([19, 0, 0, 0], 0).items() if share} == {499}
+        assert not any(ring.look_up([25, 0, 0, 0], 0).values())
+    assert copy.arrays["parents"].tolist() == [NO_PARENT, *range(49)]
