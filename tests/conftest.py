@@ -18,15 +18,10 @@ settings.register_profile(
 )
 settings.load_profile("foredraft")
 
-# Without bytecode, each of the hundreds of processes that the tests start compiles all that it
-# imports. Where none may be written beside the sources, it is kept with pytest's cache.
-if sys.dont_write_bytecode:
-    sys.dont_write_bytecode = False
-    sys.pycache_prefix = sys.pycache_prefix or str(
-        Path(__file__).resolve().parents[1] / ".pytest_cache" / "bytecode"
-    )
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
+# pip compiles no editable install. Without bytecode, each of the hundreds of processes that the
+# tests start would compile the project again.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")
