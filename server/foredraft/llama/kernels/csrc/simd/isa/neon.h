@@ -17,6 +17,7 @@
 #include "lanes.h"
 
 #define KEEP_IN_ORDER(x) __asm__ volatile("" : "+w"(x))
+#define KEEP_AS_VECTOR(x) __asm__("" : "+w"(x))
 
 INLINE floats splat(float x) { return vdupq_n_f32(x); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }

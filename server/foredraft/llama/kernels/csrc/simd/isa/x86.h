@@ -5,6 +5,7 @@
 // Stops the compiler from regrouping a sum, which spills registers.
 #ifndef KEEP_IN_ORDER
 #define KEEP_IN_ORDER(x) __asm__ volatile("" : "+v"(x))
+#define KEEP_AS_VECTOR(x) __asm__("" : "+v"(x))
 #endif
 
 INLINE floats splat(float x) { return V(set1_ps)(x); }

@@ -22,7 +22,7 @@ INLINE floats half(struct block b, int i) { return load_halves(field(b, i)); }
 INLINE words shift_down(words x, int bits) {
     if (__builtin_constant_p(bits)) return x >> bits;
     words counts = splat_word(bits);
-    KEEP_IN_ORDER(counts);
+    KEEP_AS_VECTOR(counts);
     return x >> counts;
 }
 

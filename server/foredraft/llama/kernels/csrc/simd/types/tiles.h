@@ -27,7 +27,7 @@ struct source {
 INLINE words decode(struct block b, int group, int slot) {
     if (slot < STEPS) return (words)as_operand(four_quants(b, group, slot), is_wide(MATH));
     if (slot < STEPS + MATH.parts) return (words)scale(b, group, slot - STEPS);
-    return (words)-offset(b, group, slot - STEPS - MATH.parts);
+    return (words)offset(b, group, slot - STEPS - MATH.parts);
 }
 
 INLINE void read_slot(struct source s, int slot, words out[TILE_VECTORS]) {
@@ -92,8 +92,8 @@ INLINE void add_part(int height, struct source source, int part, tile_rows a,
         floats both = (floats)scales[v] * splat(a[r]->scale);
         floats total = multiply_add(to_floats(sums[r][v]), both, totals[r][v]);
         if (HAS_MINIMUM)
-            total = multiply_add((floats)minimums[v], splat(a[r]->terms[sum_term(MATH, part)].sum),
-                                 total);
+            total = multiply_add(-(floats)minimums[v],
+                                 splat(a[r]->terms[sum_term(MATH, part)].sum), total);
         totals[r][v] = total;
     }
 }
@@ -137,11 +137,10 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
 
 INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
     NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS) {
-        // A full tile is bound by arithmetic, so it gets a copy without the tests of `keeps`.
-        if (is_decoded || (height == TILE_ROWS && !tile->decoded))
+        if (is_decoded || !tile->decoded)
             multiply_columns(is_decoded, false, height, tile, column);
         else
-            multiply_columns(false, tile->decoded, height, tile, column);
+            multiply_columns(false, true, height, tile, column);
     }
     tile->rows += height;
     tile->results += height;
