@@ -34,6 +34,7 @@ OPERATIONS = {
     "scale": lambda graph, rows, _, n: graph.apply("mul", rows, graph.input(noise(n))),
     "scale by row": lambda graph, rows, *_: graph.apply("mul", rows, graph.input(noise(3, 1))),
     "scale and shift": lambda graph, rows, *_: graph.apply("scale_bias", rows, 0.3, 2.0),
+    "cast": lambda graph, rows, *_: graph.apply("cast", graph.apply("cast", rows, 1), 0),
     "silu": lambda graph, rows, *_: graph.apply("silu", rows),
     "sigmoid": lambda graph, rows, *_: graph.apply("sigmoid", rows),
     "softmax": lambda graph, rows, *_: graph.apply("soft_max", graph.apply("add", rows, rows)),

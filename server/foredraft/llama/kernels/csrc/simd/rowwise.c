@@ -160,6 +160,16 @@ static void store_rows(const struct step *step, const struct worker *worker) {
     }
 }
 
+// A CPY to half precision. An encoder makes one of its keys and values, padded to 256 cells.
+static void cast_rows(const struct step *step, const struct worker *worker) {
+    const struct ggml_tensor *node = step->node;
+    FOR_EACH_ROW(at, node, worker) {
+        const float *in = row_of(node->src[0], at);
+        uint16_t *out = row_at(node, at.i1, at.i2, at.i3);
+        for (int64_t i = 0; i < node->ne[0]; i += LANES) store_halves(out + i, load(in + i));
+    }
+}
+
 static bool is_plain_rope(const struct ggml_tensor *node) {
     int rotated = node->op_params[1], mode = node->op_params[2], offset = node->op_params[15];
     bool has_yarn = float_param(node, 7) != 0;
@@ -173,6 +183,10 @@ step_function *VARIANT(rowwise_step)(const struct ggml_tensor *node) {
     if (node->op == GGML_OP_SET_ROWS) {
         bool has_plain_list = b->type == GGML_TYPE_I64 && b->nb[0] == sizeof(int64_t);
         return node->type == GGML_TYPE_F16 && has_plain_list && row_count(a) ? store_rows : NULL;
+    }
+    if (node->op == GGML_OP_CPY && node->type == GGML_TYPE_F16) {
+        bool is_alike = node->nb[0] == sizeof(uint16_t) && !memcmp(node->ne, a->ne, sizeof a->ne);
+        return is_alike ? cast_rows : NULL;
     }
     if (!has_float_rows(node)) return NULL;
     bool is_pair = b && has_float_rows(b) && b->ne[0] == a->ne[0];
