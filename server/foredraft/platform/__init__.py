@@ -26,9 +26,9 @@ from foredraft.platform.processes import (
     end_with_parent,
     fatal_signal,
     inherited_socket,
-    passing_socket,
     resident_bytes,
     socket_pair,
+    start_with_socket,
     wait_for_stdin_to_close,
 )
 
@@ -47,7 +47,6 @@ __all__ = [
     "library_at",
     "limit_memory",
     "locked_memory",
-    "passing_socket",
     "processor_time_limit",
     "ran_out_of_time",
     "resident_bytes",
@@ -55,6 +54,7 @@ __all__ = [
     "share_symbols",
     "shared_library_name",
     "socket_pair",
+    "start_with_socket",
     "sync_folder",
     "usable_cores",
     "wait_for_stdin_to_close",

@@ -55,22 +55,45 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def passing_socket(end: socket.socket) -> dict[str, Any]:
-    """`Popen`'s arguments for a child that calls `inherited_socket(str(end.fileno()))`."""
+def start_with_socket(
+    module: str, end: socket.socket, environment: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    """Runs a module, `detached`, which calls `inherited_socket(sys.argv[1])` to get `end`.
+
+    Its stdin is a pipe, and so is its output. Windows does not promise that a socket can be
+    inherited, so there it is duplicated for the child, which is told of it on stdin.
+    """
+    python, arguments = sys.executable, detached()
     if sys.platform == "win32":
-        end.set_inheritable(True)
-        handles = {"handle_list": [end.fileno()]}
-        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList=handles)}
+        # A virtual environment's python.exe would start another process, with another id.
+        environment = {**environment, "__PYVENV_LAUNCHER__": python}
+        python = getattr(sys, "_base_executable", python)
     else:
-        return {"pass_fds": [end.fileno()]}
+        arguments["pass_fds"] = [end.fileno()]
+    child: subprocess.Popen[bytes] = subprocess.Popen(
+        [python, "-P", "-m", module, str(end.fileno())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        **arguments,
+    )
+    if sys.platform == "win32" and child.stdin:
+        # A child that has died already is reported by its exit status.
+        with contextlib.suppress(OSError):
+            os.write(child.stdin.fileno(), end.share(child.pid))
+    return child
 
 
 def inherited_socket(argument: str) -> socket.socket:
-    return socket.socket(fileno=int(argument))
+    if sys.platform == "win32":
+        return socket.fromshare(os.read(0, 4096))
+    else:
+        return socket.socket(fileno=int(argument))
 
 
 def wait_for_stdin_to_close() -> None:
-    """For a pipe that the parent holds open and never writes to."""
+    """For a pipe that the parent holds open, and that nothing more is written to."""
     if sys.platform == "win32":
         import _winapi
         import msvcrt
@@ -124,9 +147,6 @@ def resident_bytes(pid: int) -> int:
     import psutil
 
     try:
-        process = psutil.Process(pid)
-        # On Windows a virtual environment's python.exe only starts the real one.
-        family = [process, *process.children()] if sys.platform == "win32" else [process]
-        return sum(each.memory_info().rss for each in family)
+        return int(psutil.Process(pid).memory_info().rss)
     except psutil.Error:
         return 0

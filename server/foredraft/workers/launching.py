@@ -36,15 +36,9 @@ class Child:
         self._output: deque[str] = deque(maxlen=40)
         self.socket, theirs = platform.socket_pair()
         try:
-            self._popen: subprocess.Popen[bytes] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "foredraft.workers.child", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=child_environment(),
-                **platform.passing_socket(theirs),
-                # Ctrl-C must reach the server alone, which lets running requests finish.
-                **platform.detached(),
+            # Detached, since Ctrl-C must reach the server alone, which lets running requests end.
+            self._popen = platform.start_with_socket(
+                "foredraft.workers.child", theirs, child_environment()
             )
         except OSError as error:
             self.socket.close()
