@@ -239,7 +239,8 @@ def try_prebuilt(backend: str, index: str, state: dict[str, str]) -> bool:
         cause = started.stderr.strip().rpartition("\n")[2] or f"status {started.returncode}"
         say(f"the prebuilt llama.cpp for {backend} does not start here: {cause}")
         return False
-    say(f"installed a prebuilt llama.cpp for {backend}. `make install` compiles for this CPU.")
+    instead = "--test-tools" if sys.platform == "win32" else "`make install`"
+    say(f"installed a prebuilt llama.cpp for {backend}. {instead} compiles for this CPU.")
     return True
 
 

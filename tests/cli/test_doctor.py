@@ -45,3 +45,12 @@ def test_advice_is_given_only_where_it_helps(machine, build, words):
     sound = {"accelerators": [], "cpu_features": ["AVX2"], "kernels_reason": None, "images": True}
     advice = advise({"gpu_backend": None, "has_avx2": True, "llama_cpp": sound | build} | machine)
     assert [words in sentence for sentence in advice] == ([True] if words else [])
+
+
+def test_on_windows_the_advice_needs_no_make(monkeypatch):
+    build = {"accelerators": [], "cpu_features": [], "kernels_reason": None, "images": False}
+    with monkeypatch.context() as patch:
+        patch.setattr("sys.platform", "win32")
+        said = " ".join(advise({"gpu_backend": "cuda", "has_avx2": True, "llama_cpp": build}))
+    assert "make" not in said
+    assert r"py scripts\install.py --test-tools --backend cuda" in said

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from foredraft import platform
 from foredraft.cli.models import print_columns
 
 Facts = dict[str, Any]
@@ -33,7 +34,6 @@ def _gather() -> Facts:
 
     import numpy as np
 
-    from foredraft import platform
     from foredraft.catalog.catalog import default_home
     from foredraft.contracts.errors import ForedraftError
     from foredraft.workers.isolation import call_isolated
@@ -63,25 +63,26 @@ def _gather() -> Facts:
 
 def advise(facts: Facts) -> list[str]:
     build, gpu = facts["llama_cpp"], facts["gpu_backend"]
+    command = platform.compile_command()
     if build is None:
-        return [f"{facts['fault']} Compile llama.cpp for this machine with `make install`."]
+        return [f"{facts['fault']} Compile llama.cpp for this machine with `{command}`."]
     advice = []
     if gpu and not build["accelerators"]:
         advice.append(
             f"A GPU sits unused, since llama.cpp finds none that it can drive. Check its driver, "
-            f"and run `make install BACKEND={gpu}`."
+            f"and run `{platform.compile_command(gpu)}`."
         )
     if facts["has_avx2"] and "AVX2" not in build["cpu_features"]:
         advice.append(
             "This CPU has AVX2, and this build of llama.cpp does not use it, so layers and "
-            "experts on the CPU run slowly. `make install` compiles it for this CPU."
+            f"experts on the CPU run slowly. `{command}` compiles it for this CPU."
         )
     if reason := build["kernels_reason"]:
         advice.append(
             f"Foredraft's CPU kernels are off ({reason}), so checking drafts on a CPU costs more."
         )
     if not build["images"]:
-        advice.append("This build cannot read images. `make install` compiles one that can.")
+        advice.append(f"This build cannot read images. `{command}` compiles one that can.")
     return advice
 
 

@@ -117,7 +117,7 @@ def _connect(server: str) -> list[Device]:
     if not backend:
         raise ModelLoadError(
             "rpc_servers needs ggml's RPC back end, and llama.cpp was built without it. "
-            "Build it again with `make install`."
+            f"Build it again with `{platform.compile_command()}`."
         )
     find = library.ggml("ggml_backend_reg_get_proc_address", handle, handle, text)
     add_server = ctypes.CFUNCTYPE(handle, text)(find(backend, b"ggml_backend_rpc_add_server"))
@@ -191,7 +191,7 @@ def unused_gpu_warning(devices: list[Device]) -> str | None:
         return None
     return (
         "A GPU sits unused, because llama.cpp was built for the CPU alone. "
-        f"Rebuild with `make install BACKEND={backend}`."
+        f"Rebuild with `{platform.compile_command(backend)}`."
     )
 
 

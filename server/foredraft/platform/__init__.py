@@ -5,6 +5,7 @@ It imports little, since the helper processes that use it must start quickly.
 
 from foredraft.platform.files import sync_folder
 from foredraft.platform.gpus import dedicated_gpu_memory, gpu_backend_hint
+from foredraft.platform.installing import compile_command
 from foredraft.platform.libraries import (
     find_symbol,
     library_at,
@@ -36,6 +37,7 @@ __all__ = [
     "TERMINAL_SIGNALS",
     "address_space_left",
     "available_memory",
+    "compile_command",
     "dedicated_gpu_memory",
     "describe_ending",
     "detached",
