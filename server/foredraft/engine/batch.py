@@ -90,7 +90,9 @@ class Verified:
         draft = self.scheduled.proposal.draft
         own = slice(self.first_row, self.first_row + 1 + len(draft))
         candidates = None if output.candidates is None else output.candidates[own]
-        return VerifiedRows(output.values[own], candidates, draft, self.accepted, self.committed)
+        values = output.values[own]
+        seconds = output.seconds * len(values) / len(output.values)
+        return VerifiedRows(values, candidates, draft, self.accepted, self.committed, seconds)
 
     @property
     def rejected_rows(self) -> int:

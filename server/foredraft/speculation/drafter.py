@@ -141,6 +141,8 @@ class VerifiedRows:
     draft: Draft
     accepted: Sequence[int]
     committed: Sequence[int]
+    # Its share of the pass's time.
+    seconds: float
 
 
 @runtime_checkable

@@ -20,11 +20,13 @@ from foredraft.speculation.learning.rows import Labels, labels_of
 from foredraft.speculation.learning.store import Learners
 
 # While it does not pay, it still forecasts at one step in this many, to notice a change.
-_TRIAL_STRIDE, _BALANCE_MEMORY = 24, 48
-# Taking examples may use this share of the decoding time. Beyond that, rows go unread.
-_STUDY_SHARE, _MOST_CREDIT = 0.015, 0.05
+_TRIAL_STRIDE, _BALANCE_MEMORY = 16, 32
+# Taking examples may use this share of the passes' time. Beyond that, rows go unread.
+_STUDY_SHARE, _MOST_CREDIT = 0.01, 0.005
 # Further down a draft lies mostly copied text, which teaches little.
 _STUDIED_DEPTH = 3
+# One good trial makes up for this much.
+_FIRST_BALANCE, _MOST_DEBT = 0.02, 0.004
 _NO_LOGITS = np.full(1, -np.inf, np.float32)
 
 
@@ -42,7 +44,7 @@ class _Pupil:
     # This step's, by the draft tokens before them.
     forecasts: dict[tuple[int, ...], Forecast] = field(default_factory=dict)
     # Tokens gained by a step's forecasts, less their cost in tokens' time; and steps sat out.
-    balance: float = 0.05
+    balance: float = 0.0
     idle_steps: int = 0
 
 
@@ -54,7 +56,9 @@ class LearnedDrafter:
         self._probes = probe_tokens(learners.vocabulary_size)
         self._pupils: dict[SequenceView, _Pupil] = {}
         self._forecast_seconds = 0.0
-        self._credit, self._credited_at = _MOST_CREDIT, time.perf_counter()
+        # A sequence starts with the balance that the last one ended on.
+        self._balance = _FIRST_BALANCE
+        self._credit, self._is_reading = _MOST_CREDIT, True
 
     def begin(self, sequence: SequenceView) -> None:
         request, config = sequence.request, sequence.draft_state.config
@@ -66,18 +70,22 @@ class LearnedDrafter:
             # What it teaches reaches the disk, as a cached prompt does.
             teaches = bool(own) and request.cache_prompt
             self._pupils[sequence] = _Pupil(learner, teaches, learner.examples.total)
+            self._pupils[sequence].balance = self._balance
 
     def end(self, sequence: SequenceView) -> None:
-        self._pupils.pop(sequence, None)
+        if pupil := self._pupils.pop(sequence, None):
+            self._balance = pupil.balance
 
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         return [self._draft(request, prices) for request in requests]
 
     def _draft(self, request: DraftRequest, prices: Prices) -> Draft:
         pupil = self._pupils.get(request.sequence)
-        if pupil is None or pupil.row is None:
+        if pupil is None:
             return request.draft
         pupil.idle_steps += 1
+        if pupil.row is None:
+            return request.draft
         is_trial = pupil.idle_steps >= _TRIAL_STRIDE or not request.measured
         floor = prices.row_seconds * request.sequence.rows_per_token / prices.token_seconds
         growth = Growth(request, self.name, floor if request.measured else 0.0)
@@ -99,28 +107,33 @@ class LearnedDrafter:
         self._forecast_seconds = known + 0.05 * (min(each, 3 * known) - known) if known else each
         cost = len(pupil.forecasts) * self._forecast_seconds / prices.token_seconds
         pupil.balance += (growth.gain - cost - pupil.balance) / _BALANCE_MEMORY
+        pupil.balance = max(pupil.balance, -_MOST_DEBT)
         return growth.draft
 
     def study(self, sequence: SequenceView, rows: VerifiedRows) -> None:
         pupil = self._pupils.get(sequence)
         if pupil is None:
             return
+        started = time.perf_counter()
         forecasts, pupil.forecasts = pupil.forecasts, {}
         for ahead, forecast in forecasts.items() if pupil.teaches else ():
             if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
                 pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
-        now = time.perf_counter()
-        self._credit = min(self._credit + _STUDY_SHARE * (now - self._credited_at), _MOST_CREDIT)
-        self._credited_at = now
+        self._credit = min(self._credit + _STUDY_SHARE * rows.seconds, _MOST_CREDIT)
         last = [ROOT, *rows.accepted][len(rows.committed) - 1]
         best: dict[int, list[int]] = {}
-        if pupil.teaches and self._credit > 0:
+        # An example needs the row before it too, so rows are read in spells.
+        self._is_reading = self._credit > (0 if self._is_reading else _MOST_CREDIT / 2)
+        reads = pupil.teaches and self._is_reading
+        if reads and pupil.row:
             best = self._take_examples(pupil, sequence, rows, last)
-            self._credit -= time.perf_counter() - now
         else:
             pupil.example = NO_PARENT
         will_forecast = pupil.balance >= 0 or pupil.idle_steps + 1 >= _TRIAL_STRIDE
-        pupil.row = self._kept_row(rows, last, best.get(last), whole=will_forecast)
+        pupil.row = None
+        if reads or will_forecast:
+            pupil.row = self._kept_row(rows, last, best.get(last), whole=will_forecast)
+        self._credit -= reads * (time.perf_counter() - started)
 
     def _take_examples(
         self, pupil: _Pupil, sequence: SequenceView, rows: VerifiedRows, last: int
