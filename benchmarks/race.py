@@ -2,21 +2,24 @@
 
     python benchmarks/race.py RESULTS.jsonl --llama-server PATH --ik PATH --model NAME=FILE...
 
-Every measurement gets a fresh server, and the servers of a row take turns. Each result is appended
-to RESULTS, and what is there is not measured again, so the command can be stopped and run again.
-A ratio is Foredraft's speed over the best of the peers' settings. All answers are greedy.
+A row's servers all run at once, and take turns request by request, since a shared machine's speed
+drifts by the minute. In the rows that speculate, each round has prompts that no server has seen.
+Each result is appended to RESULTS, and what is there is not measured again, so the command can be
+stopped and run again. A ratio is Foredraft's speed over the best of the peers' settings, as a
+geometric mean over the rounds that both ran. All answers are greedy.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import signal
-import statistics
 import sysconfig
 import tempfile
-import time
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import geometric_mean
 
 from peer import SETTINGS, peer_server
 
@@ -51,7 +54,12 @@ class Row:
 
     model: str
     characters: int = 0
+    # The peers may use it. Foredraft does only as the starter recipe.
     draft: str | None = None
+    is_starter: bool = False
+
+    def workloads(self):
+        return ("prose", "new-code", "grounded") if self.is_starter else ("edits", "tool-calls")
 
     def peers(self):
         if self.characters:
@@ -66,6 +74,7 @@ ROWS = {
     "granite-7600": Row("granite", 26_600),
     "granite-short": Row("granite"),
     "smollm2-short": Row("smollm2", draft="smollm2-draft"),
+    "smollm2-starter": Row("smollm2", draft="smollm2-draft", is_starter=True),
 }
 
 
@@ -76,6 +85,8 @@ def serving(name, row, options):
         with tempfile.TemporaryDirectory() as folder:
             settings = {"ctx_size": CONTEXT, "threads": options.threads}
             recipe = {"checkpoint": str(model), "recipe_options": settings}
+            if row.is_starter:
+                recipe["speculative_config"] = {"draft_model": str(options.models[row.draft])}
             Path(folder, "raced.json").write_text(json.dumps(recipe))
             with child_server(str(Path(folder, "raced.json"))) as server:
                 yield server
@@ -90,59 +101,78 @@ def program_of(name, options):
     return options.ik if name.startswith("ik") else options.llama_server
 
 
-def measure(name, row, options):
-    """Tokens a second by measure, and an answer's start, to show that the server makes sense."""
-    with serving(name, row, options) as server:
-        fields = {"model": server.first_model()}
-        if row.characters:
-            fields["ignore_eos"] = True
-            fields["speculative_config"] = {"spec_type": "none"} if name == OURS else None
-
-        def ask(prompt, tokens):
-            body = request_body(Target(name, server, fields), prompt, Settings(tokens), 0)
-            return read_reply(server.stream_chat(body))
-
-        ask(WARM_UP, 8)
-        if row.characters:
-            code = Path(sysconfig.get_path("stdlib"), "statistics.py").read_text("utf-8")
-            message = {"role": "user", "content": f"{code[: row.characters]}\n\nExplain this."}
-            reply = ask(Prompt("long", "long", (message,)), options.max_tokens)
-            prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
-            speeds = {"prefill": prefill, "plain decode": reply.decode_speed}
-            return {"speeds": speeds, "prompt_tokens": reply.prompt_tokens, "text": reply.text[:60]}
-        speeds = {}
-        for workload in ("edits", "tool-calls"):
-            prompts = select(load_prompts(), [workload], options.limit)
-            replies = [ask(prompt, options.max_tokens) for prompt in prompts]
-            speeds[workload] = statistics.geometric_mean(reply.decode_speed for reply in replies)
-        return {"speeds": speeds, "text": replies[0].text[:60]}
+def ask(name, server, row, prompt, tokens):
+    fields = {"model": server.first_model()}
+    if row.characters:
+        fields["ignore_eos"] = True
+        fields["speculative_config"] = {"spec_type": "none"} if name == OURS else None
+    body = request_body(Target(name, server, fields), prompt, Settings(tokens), 0)
+    return read_reply(server.stream_chat(body))
 
 
-def pending(options, done):
-    for turn in range(options.rounds):
-        for label in options.rows:
-            row = ROWS[label]
-            peers = [name for name in row.peers() if program_of(name, options)]
-            names = [OURS, *(name for name in peers if name in (options.peers or peers))]
-            for name in names[:: -1 if turn % 2 else 1]:
-                if (label, turn, name) not in done and row.model in options.models:
-                    yield label, turn, name
+def prompts_of(row, turn):
+    if not row.characters:
+        return [select(load_prompts(), [name], None)[turn] for name in row.workloads()]
+    code = Path(sysconfig.get_path("stdlib"), "statistics.py").read_text("utf-8")
+    message = {"role": "user", "content": f"{code[: row.characters]}\n\nExplain this."}
+    return [Prompt("long", "long", (message,))]
+
+
+def warm_up_of(row):
+    """Random weights may answer with broken UTF-8, which ik_llama.cpp aborts on."""
+    return prompts_of(replace(row, characters=800), 0)[0] if row.characters else WARM_UP
+
+
+def measure(name, server, row, prompt, options):
+    """Tokens a second by measure, and the answer's start, to show that the server makes sense."""
+    reply = ask(name, server, row, prompt, options.max_tokens)
+    speeds = {prompt.workload: reply.decode_speed}
+    if row.characters:
+        prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
+        speeds = {"prefill": prefill, "plain decode": reply.decode_speed}
+    return {"speeds": speeds, "prompt_tokens": reply.prompt_tokens, "text": reply.text[:60]}
+
+
+def race(label, options, done):
+    """Yields the row's results that are not `done`. A server that fails leaves the row."""
+    row, servers, failed = ROWS[label], {}, set()
+    peers = [name for name in row.peers() if program_of(name, options)]
+    names = [OURS, *(name for name in peers if name in (options.peers or peers))]
+    with contextlib.ExitStack() as stack:
+        for turn in range(options.rounds):
+            for prompt, name in itertools.product(prompts_of(row, turn), names[:: (-1) ** turn]):
+                key = {"row": label, "round": turn, "server": name, "workload": prompt.workload}
+                if name in failed or any(key.items() <= result.items() for result in done):
+                    continue
+                try:
+                    if name not in servers:
+                        servers[name] = stack.enter_context(serving(name, row, options))
+                        ask(name, servers[name], row, warm_up_of(row), 8)
+                    yield key | measure(name, servers[name], row, prompt, options)
+                except BenchError as error:
+                    failed.add(name)
+                    yield key | {"speeds": {}, "error": str(error)}
 
 
 def report(results):
-    print("| Row | Measure | Best peer | Peer, tok/s | Foredraft, tok/s | Ratio | Rounds |")
+    print("| Row | Measure | Best peer | Peer, tok/s | Foredraft, tok/s | Ratio (range) | Rounds |")
     print("|---" * 7 + "|")
-    speeds = {}
+    speeds = defaultdict(lambda: defaultdict(dict))
     for result in results:
         for what, speed in result["speeds"].items():
-            by_server = speeds.setdefault((result["row"], what), {})
-            by_server.setdefault(result["server"], []).append(speed)
+            speeds[result["row"], what][result["server"]][result["round"]] = speed
     for (label, what), by_server in speeds.items():
-        medians = {name: statistics.median(values) for name, values in by_server.items()}
-        if (ours := medians.pop(OURS, None)) and medians:
-            best = max(medians, key=medians.get)
-            figures = f"{medians[best]:.1f} | {ours:.1f} | {ours / medians[best]:.2f}"
-            print(f"| {label} | {what} | `{best}` | {figures} | {len(by_server[best])} |")
+        ours = by_server.pop(OURS, {})
+        paired = {
+            name: [(own[turn], ours[turn]) for turn in own.keys() & ours.keys()]
+            for name, own in by_server.items()
+        }
+        ratios = {name: [b / a for a, b in pairs] for name, pairs in paired.items() if pairs}
+        if best := min(ratios, key=lambda name: geometric_mean(ratios[name]), default=None):
+            peer, own = map(geometric_mean, zip(*paired[best], strict=True))
+            spread = f"{min(ratios[best]):.2f}-{max(ratios[best]):.2f}"
+            figures = f"{peer:.1f} | {own:.1f} | {own / peer:.2f} ({spread}) | {len(paired[best])}"
+            print(f"| {label} | {what} | `{best}` | {figures} |")
     for result in results:
         if "error" in result:
             print(f"Left out: {result['server']} on {result['row']}: {result['error']}")
@@ -157,11 +187,9 @@ def parse_options():
     parser.add_argument("--model", nargs="+", default=[], help=f"NAME=FILE, of {models}")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--peers", nargs="+", choices=PLAIN | SPECULATING | DRAFTING)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--limit", type=int, default=3, help="prompts of each short workload")
+    parser.add_argument("--rounds", type=int, choices=range(1, 7), default=6)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=2, help="for every server")
-    parser.add_argument("--seconds", type=float, help="start no measurement after this long")
     options = parser.parse_args()
     pairs = (given.partition("=") for given in options.model)
     options.models = {name: Path(file).resolve() for name, _, file in pairs}
@@ -171,26 +199,19 @@ def parse_options():
 
 
 def main():
-    options, began = parse_options(), time.monotonic()
+    options = parse_options()
     # So that being stopped also stops the server in hand.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = [json.loads(line) for line in lines]
-    done = {(result["row"], result["round"], result["server"]) for result in results}
-    for label, turn, name in pending(options, done):
-        started = time.monotonic()
-        if options.seconds and started - began > options.seconds:
-            break
-        result = {"version": 1, "row": label, "round": turn, "server": name, "speeds": {}}
-        try:
-            result |= measure(name, ROWS[label], options)
-        except BenchError as error:
-            result["error"] = str(error)
-        result["seconds"] = round(time.monotonic() - started)
-        results.append(result)
-        with options.results.open("a") as file:
-            print(json.dumps(result), file=file)
-        print(json.dumps(result), flush=True)
+    if any(result["version"] != 2 for result in results):
+        raise SystemExit(f"{options.results} is from another version of this script")
+    for label in (label for label in options.rows if ROWS[label].model in options.models):
+        for result in race(label, options, results):
+            results.append({"version": 2} | result)
+            with options.results.open("a") as file:
+                print(json.dumps(results[-1]), file=file)
+            print(json.dumps(result), flush=True)
     report(results)
 
 
