@@ -69,7 +69,7 @@ class Row:
 
 ROWS = {
     "shaped-1200": Row("shaped", 4_400),
-    "shaped-7000": Row("shaped", 24_500),
+    "shaped-7000": Row("shaped", 24_400),
     "mxfp4-1200": Row("shaped-mxfp4", 4_400),
     "granite-7600": Row("granite", 26_600),
     "granite-short": Row("granite"),

@@ -63,8 +63,8 @@ def taught(model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(learned, "_MOST_CREDIT", 1e9)
         engine = load_tiny(model, home=home)
-    while learners_of(engine).of("").examples.total < 1200:
-        generate(engine, request(learners_of(engine).of("").examples.total, max_tokens=100))
+        while (total := learners_of(engine).of("").examples.total) < 1200:
+            generate(engine, request(total, max_tokens=100))
     assert learners_of(engine).of("").head is None
     while engine.work_while_idle():
         pass
