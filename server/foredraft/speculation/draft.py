@@ -88,6 +88,10 @@ class Draft:
         for node, (above, token) in enumerate(zip(parents, tokens, strict=True), first):
             self.children[above] = {token: node}
 
+    def reached(self, node: int) -> float:
+        """The probability that verification gets as far as this node, or ROOT."""
+        return 1.0 if node == ROOT else self.acceptance[node]
+
     def child(self, parent: int, token: int) -> int | None:
         siblings = self.children.get(parent)
         return siblings.get(token) if siblings else None

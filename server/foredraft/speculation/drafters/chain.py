@@ -57,7 +57,7 @@ class Chain:
         if not (request.measured and request.branching):
             return
         parent = draft.parents[self.node]
-        reached = 1.0 if parent == ROOT else draft.acceptance[parent]
+        reached = draft.reached(parent)
         left = 1 - draft.acceptance[self.node] / reached if reached else 0.0
         gain = reached * left * _RUNNER_UP_PRIOR * prices.token_seconds
         if gain <= prices.row_seconds * self.sequence.rows_per_token:
@@ -73,7 +73,7 @@ class Chain:
         """The likeliest tokens that other drafters have after this chain's end, for as long as
         their chance, once that end is reached, is above `least`."""
         draft, node = self.draft, self.node
-        floor = least * (1.0 if node == ROOT else draft.acceptance[node])
+        floor = least * draft.reached(node)
         tokens: list[int] = []
         while len(tokens) < min(most, self.request.limit - len(self.ahead) - 1):
             child = draft.likeliest_child(node)

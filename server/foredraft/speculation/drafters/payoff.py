@@ -40,7 +40,7 @@ class Payoff:
         self, request: DraftRequest, draft: Draft, parent: int, prices: Prices, seconds: float
     ) -> float:
         """The time that one more token after `parent` should save, less the `seconds` it takes."""
-        reached = 1.0 if parent == ROOT else draft.acceptance[parent]
+        reached = draft.reached(parent)
         rival = draft.likeliest_child(parent)
         unclaimed = reached - (0.0 if rival is None else draft.acceptance[rival])
         chance = request.chance(self._bucket, _FIRST_ESTIMATE)

@@ -19,12 +19,9 @@ class Growth:
         self._unopened = {ROOT: 0}
         self._opened = 0
 
-    def _reached(self, node: int) -> float:
-        return 1.0 if node == ROOT else self.draft.acceptance[node]
-
     def _unclaimed(self, node: int) -> float:
         rival = self.draft.likeliest_child(node)
-        return self._reached(node) - (0.0 if rival is None else self.draft.acceptance[rival])
+        return self.draft.reached(node) - (0.0 if rival is None else self.draft.acceptance[rival])
 
     def next_node(self, price: float, *, hopeful: bool = False) -> int | None:
         """The node to forecast after, if that should win more than `price` tokens."""
@@ -41,13 +38,13 @@ class Growth:
         if not self._opened:
             self.draft = self.draft.copy()
         self._opened += 1
-        draft, reached = self.draft, self._reached(node) or 1.0
+        draft, reached = self.draft, self.draft.reached(node) or 1.0
         below = draft.children.get(node, {})
         others = {token: min(1.0, draft.acceptance[n] / reached) for token, n in below.items()}
         return tuple(draft.tokens[step] for step in draft.path_to(node)), others
 
     def add(self, parent: int, forecast: Forecast) -> None:
-        request, draft, reached = self._request, self.draft, self._reached(parent)
+        request, draft, reached = self._request, self.draft, self.draft.reached(parent)
         depth = self._unopened.pop(parent) + 1
         width = _ALTERNATIVES if request.measured and request.branching else 1
         for place in forecast.chances.argsort()[: -width - 1 : -1].tolist():
