@@ -66,6 +66,10 @@ def prepare_model_params(params: llama_cpp.llama_model_params) -> None:
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
 
 
+def active_library() -> Library | None:
+    return _installed.library if _installed else None
+
+
 def is_batch_invariant() -> bool:
     """Whether a pass has run since `activate`, and none left a row-dependent node to stock."""
     return _installed is not None and _installed.library.is_batch_invariant()

@@ -4,6 +4,8 @@ import ctypes
 from pathlib import Path
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft import platform
 from foredraft.llama import library
@@ -72,3 +74,8 @@ class Library:
     def lock_weights(self, locks: bool) -> None:
         """Whether weights that are repacked from now on are kept out of swap."""
         self._c.foredraft_lock_weights(locks)
+
+    def set_shortlist(self, panels: NDArray[np.int32], columns: int) -> None:
+        """The caller keeps `panels` until its next call. An empty array lists every panel."""
+        count = ctypes.c_int64(len(panels))
+        self._c.foredraft_shortlist(panels.ctypes, count, ctypes.c_int64(columns))

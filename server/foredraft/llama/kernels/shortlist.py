@@ -1,6 +1,5 @@
 """Has an output layer on the CPU compute only some of its logits."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,12 +18,13 @@ def scoring_only(panels: NDArray[np.intp], vocabulary_size: int) -> Iterator[Non
 
     Where the kernels do not run the output layer, as on a GPU, every token is scored.
     """
-    if kernels._installed is None:
+    library = kernels.active_library()
+    if library is None:
         yield
         return
-    set_shortlist, listed = kernels._installed.library._c.foredraft_shortlist, panels.astype("i4")
-    set_shortlist(listed.ctypes, ctypes.c_int64(len(listed)), ctypes.c_int64(vocabulary_size))
+    listed = panels.astype(np.int32)
+    library.set_shortlist(listed, vocabulary_size)
     try:
         yield
     finally:
-        set_shortlist(None, ctypes.c_int64(0), ctypes.c_int64(0))
+        library.set_shortlist(listed[:0], vocabulary_size)
