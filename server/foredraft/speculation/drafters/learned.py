@@ -69,8 +69,9 @@ class LearnedDrafter:
         if learner := own or self.learners.head_start():
             # What it teaches reaches the disk, as a cached prompt does.
             teaches = bool(own) and request.cache_prompt
-            self._pupils[sequence] = _Pupil(learner, teaches, learner.examples.total)
-            self._pupils[sequence].balance = self._balance
+            self._pupils[sequence] = _Pupil(
+                learner, teaches, learner.examples.total, balance=self._balance
+            )
 
     def end(self, sequence: SequenceView) -> None:
         if pupil := self._pupils.pop(sequence, None):
