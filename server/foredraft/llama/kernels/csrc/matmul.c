@@ -160,9 +160,35 @@ static int64_t find_segments(const struct step *step, const struct worker *worke
     return count;
 }
 
-static const uint8_t *columns_at(const struct ggml_tensor *weights, int64_t matrix, int64_t first) {
-    if (is_packed(weights)) return panel_at(weights, matrix, first / PANEL_COLUMNS);
+static uint8_t *columns_at(const struct ggml_tensor *weights, int64_t matrix, int64_t first) {
     return row_at(weights, first, matrix % weights->ne[2], matrix / weights->ne[2]);
+}
+
+// A thread's job on one tensor of weights, which it moves from item to item.
+struct operand {
+    struct panel_job job;
+    // Of these, weights in ggml's layout have only the sizes.
+    struct panels panels;
+    bool is_packed;
+};
+
+static struct operand operand_of(const struct ggml_tensor *weights, const struct worker *worker,
+                                 int results) {
+    struct scratch *scratch = (struct scratch *)worker->self->scratch;
+    struct operand operand = {
+        {.weights = weights, .results = scratch->results[results], .scratch = scratch->panel},
+        .is_packed = is_packed(weights)};
+    if (type_of(weights)) operand.panels = panels_of(weights);
+    return operand;
+}
+
+// Columns in ggml's layout are one run, which is fetched as if it were cut into streams.
+static inline struct blocks to_fetch(const struct operand *operand, int64_t matrix,
+                                     int64_t column) {
+    if (operand->is_packed) return panel_at(&operand->panels, matrix, column);
+    uint8_t *run = columns_at(operand->job.weights, matrix, column);
+    const size_t apart = operand->panels.stream_bytes;
+    return (struct blocks){{run, apart}, run + STREAMS * apart};
 }
 
 // The units of work of a step, in order: each segment by each run of `width` columns.
@@ -220,18 +246,15 @@ static void rule_out_unlisted(const struct items *items) {
     }
 }
 
-static struct panel_job job_for(const struct items *items, const struct ggml_tensor *weights,
-                                int64_t column, struct scratch *scratch) {
-    return (struct panel_job){
-        .weights = weights,
-        .data = columns_at(weights, items->segment->matrix, column),
-        .is_packed = is_packed(weights),
-        .columns = smaller(items->width, weights->ne[1] - column),
-        .rows = items->segment->rows,
-        .count = items->segment->count,
-        .results = scratch->results[0],
-        .scratch = scratch->panel,
-    };
+static inline void move_to(struct operand *operand, const struct items *items, int64_t column) {
+    struct panel_job *job = &operand->job;
+    if (operand->is_packed)
+        job->packed = panel_at(&operand->panels, items->segment->matrix, column);
+    else
+        job->data = columns_at(job->weights, items->segment->matrix, column);
+    job->columns = smaller(items->width, job->weights->ne[1] - column);
+    job->rows = items->segment->rows;
+    job->count = items->segment->count;
 }
 
 static void multiply_by_dot_products(const struct panel_job *job) {
@@ -244,12 +267,14 @@ static void multiply_by_dot_products(const struct panel_job *job) {
 
 static void aim_at_upcoming(const struct ggml_tensor *weights, const struct worker *worker) {
     struct thread_state *self = worker->self;
-    self->ahead = self->ahead_end = NULL;
+    self->ahead_bytes = 0;
     if (!weights || matrix_count(weights) > 1) return;
     struct range share = share_of(panels_per_matrix(weights), worker->thread, worker->threads);
-    int64_t bytes = (share.end - share.begin) * panel_bytes(weights);
-    self->ahead = (const uint8_t *)weights->data + share.begin * panel_bytes(weights);
-    self->ahead_end = self->ahead + smaller(bytes, FETCH_AHEAD_BYTES);
+    int64_t bytes = smaller((share.end - share.begin) * panel_bytes(weights), FETCH_AHEAD_BYTES);
+    const struct operand operand = operand_of(weights, worker, 0);
+    self->ahead = to_fetch(&operand, 0, share.begin * PANEL_COLUMNS).words;
+    self->ahead_bytes = bytes / STREAMS;
+    if (!is_packed(weights)) self->ahead.apart = self->ahead_bytes;
 }
 
 void multiply(const struct step *step, const struct worker *worker) {
@@ -262,18 +287,19 @@ void multiply(const struct step *step, const struct worker *worker) {
                              {node->ne[0] * sizeof(float), node->nb[1], node->nb[2], node->nb[3]}};
     struct items items = open_items(step, worker, to, node->ne[0],
                                     kind == QUANTIZED ? PANEL_COLUMNS : FLOAT_COLUMNS);
+    struct operand operand = operand_of(weights, worker, 0);
+    struct panel_job *job = &operand.job;
     while (claim_item(&items)) {
-        struct panel_job job =
-            job_for(&items, weights, items.column, (struct scratch *)worker->self->scratch);
-        job.next = columns_at(weights, items.next_segment->matrix, items.next_column);
-        run(&job);
+        move_to(&operand, &items, items.column);
+        job->next = to_fetch(&operand, items.next_segment->matrix, items.next_column);
+        run(job);
         if (items.listed) rule_out_unlisted(&items);
-        for (int row = 0; row < job.count; row++) {
-            float *out = (float *)job.rows[row].out + items.column;
-            if (job.columns == PANEL_COLUMNS)
-                memcpy(out, job.results[row], sizeof(panel_results));
+        for (int row = 0; row < job->count; row++) {
+            float *out = (float *)job->rows[row].out + items.column;
+            if (job->columns == PANEL_COLUMNS)
+                memcpy(out, job->results[row], sizeof(panel_results));
             else
-                memcpy(out, job.results[row], job.columns * sizeof(float));
+                memcpy(out, job->results[row], job->columns * sizeof(float));
             // The next panel's results, which are too scattered for the processor to foresee.
             __builtin_prefetch(out + PANEL_COLUMNS, 1, 2);
             __builtin_prefetch(out + PANEL_COLUMNS + CACHE_LINE / sizeof(float), 1, 2);
@@ -289,22 +315,22 @@ void multiply_gated(const struct step *step, const struct worker *worker) {
     const int64_t width = down->ne[0], up_at = step->with[0] == node ? width : 0;
     const size_t row = input_row_bytes(step->with[1]), matrix = row * node->ne[1];
     struct destination to = {step->out->data, {row, row, matrix, matrix * node->ne[2]}};
-    struct scratch *scratch = (struct scratch *)worker->self->scratch;
     struct items items = open_items(step, worker, to, width, PANEL_COLUMNS);
+    struct operand gating = operand_of(gates, worker, 0), raising = operand_of(ups, worker, 1);
+    struct panel_job *gate = &gating.job, *up = &raising.job;
     while (claim_item(&items)) {
-        struct panel_job gate = job_for(&items, gates, items.column, scratch);
-        struct panel_job up = job_for(&items, ups, up_at + items.column, scratch);
-        gate.next = up.data;
-        up.next = columns_at(gates, items.next_segment->matrix, items.next_column);
-        up.results = scratch->results[1];
-        variant->multiply_panel(&gate);
-        variant->multiply_panel(&up);
-        variant->apply_gate(*gate.results, *up.results, gate.count * PANEL_COLUMNS);
+        move_to(&gating, &items, items.column);
+        move_to(&raising, &items, up_at + items.column);
+        gate->next = to_fetch(&raising, items.segment->matrix, up_at + items.column);
+        up->next = to_fetch(&gating, items.next_segment->matrix, items.next_column);
+        variant->multiply_panel(gate);
+        variant->multiply_panel(up);
+        variant->apply_gate(*gate->results, *up->results, gate->count * PANEL_COLUMNS);
         // A panel's columns are one block of the next matmul's activations.
-        struct activation_block *blocks = (struct activation_block *)up.results;
-        variant->quantize(type_of(down)->arithmetic, *gate.results, blocks, gate.count);
-        for (int i = 0; i < gate.count; i++)
-            ((struct activation_block *)gate.rows[i].out)[items.column / GROUP] = blocks[i];
+        struct activation_block *blocks = (struct activation_block *)up->results;
+        variant->quantize(type_of(down)->arithmetic, *gate->results, blocks, gate->count);
+        for (int i = 0; i < gate->count; i++)
+            ((struct activation_block *)gate->rows[i].out)[items.column / GROUP] = blocks[i];
     }
     aim_at_upcoming(step->upcoming, worker);
 }

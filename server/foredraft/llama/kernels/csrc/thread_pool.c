@@ -7,7 +7,6 @@ enum {
     NEIGHBOURS_HELPED = 3,
     // A longer wait means that the awaited thread has lost its core, perhaps to this one.
     SPINS_BEFORE_YIELDING = 4000,
-    LINES_FETCHED_PER_SPIN = 8,
 };
 
 static void turn_to(struct queue *queue, int thread) {
@@ -55,11 +54,11 @@ bool claim(struct queue *queue, int64_t *item) {
 }
 
 static bool fetch_ahead(struct thread_state *self) {
-    if (self->ahead >= self->ahead_end) return false;
-    for (int i = 0; i < LINES_FETCHED_PER_SPIN && self->ahead < self->ahead_end; i++) {
-        __builtin_prefetch(self->ahead, 0, 2);
-        self->ahead += CACHE_LINE;
-    }
+    if (self->ahead_bytes <= 0) return false;
+    for (int i = 0; i < STREAMS; i++)
+        __builtin_prefetch(self->ahead.first + i * self->ahead.apart, 0, 2);
+    self->ahead.first += CACHE_LINE;
+    self->ahead_bytes -= CACHE_LINE;
     return true;
 }
 

@@ -3,7 +3,7 @@
 
 #include <stdatomic.h>
 
-#include "tensor.h"
+#include "panels.h"
 
 // The queues that may be opened in one level.
 enum { MOST_QUEUES = 8 };
@@ -14,7 +14,8 @@ struct thread_state {
     int parity, queues_opened;
     char *scratch;
     // Weights that this thread will need next, which it fetches while it waits.
-    const uint8_t *ahead, *ahead_end;
+    struct streams ahead;
+    int64_t ahead_bytes;
 };
 
 struct thread_pool {

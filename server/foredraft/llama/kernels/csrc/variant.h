@@ -26,9 +26,11 @@ typedef float panel_results[PANEL_COLUMNS];
 // Up to a panel's columns of one matrix, by some rows.
 struct panel_job {
     const struct ggml_tensor *weights;
-    // The columns, packed or in ggml's layout, and those that this thread is likely to take next.
-    const uint8_t *data, *next;
-    bool is_packed;
+    // The columns in ggml's layout; or NULL, and then packed.
+    const uint8_t *data;
+    struct blocks packed;
+    // Those that this thread is likely to take next.
+    struct blocks next;
     int columns;
     const struct matmul_row *rows;
     int count;
@@ -41,9 +43,6 @@ enum { PANEL_SCRATCH_BYTES = 48 << 10 };
 
 typedef void quantize_function(struct arithmetic, const float *in, struct activation_block *out,
                                int64_t blocks);
-// Packs some blocks of each of a whole panel's rows, which lie `stride` bytes apart.
-typedef void pack_function(struct block_layout, const uint8_t *plain, size_t stride, int64_t blocks,
-                           uint8_t *packed);
 typedef void panel_function(const struct panel_job *);
 // SwiGLU, into `gate`.
 typedef void gate_function(float *gate, const float *up, int64_t count);
@@ -52,7 +51,6 @@ struct variant {
     // NULL for a type that the kernels do not read.
     const struct weight_type *types[GGML_TYPE_COUNT];
     quantize_function *quantize;
-    pack_function *pack_blocks;
     panel_function *multiply_panel, *multiply_floats;
     gate_function *apply_gate;
     step_function *attend, *delta_net, *convolve, *sum_experts;

@@ -33,6 +33,7 @@ static inline int block_bytes(struct block_layout layout) {
 }
 
 struct tile;
+struct blocks;
 typedef void tile_function(struct tile *);
 
 struct weight_type {
@@ -40,6 +41,8 @@ struct weight_type {
     struct arithmetic arithmetic;
     // By their rows, tiles that read a panel. They can leave it decoded for the other kind.
     tile_function *first_tile[MOST_TILE_HEIGHT + 1], *decoded_tile;
+    // Packs some blocks of each of a whole panel's rows, which lie `stride` bytes apart.
+    void (*pack)(const uint8_t *plain, size_t stride, int64_t blocks, const struct blocks *);
 };
 
 // IQ3_XXS's codebook, four magnitudes to an entry. It is read from ggml when the device is made.

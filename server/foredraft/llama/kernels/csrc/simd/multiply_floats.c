@@ -44,7 +44,7 @@ INLINE void multiply_tile(int type, int height, const struct panel_job *job, int
         weights[c] = job->data + smaller(column + c, job->columns - 1) * stride;
     UNROLLED for (int r = 0; r < height; r++) rows[r] = job->rows[row + r].in;
     const uint8_t *ahead =
-        column + COLUMNS < job->columns ? weights[0] + COLUMNS * stride : job->next;
+        column + COLUMNS < job->columns ? weights[0] + COLUMNS * stride : job->next.words.first;
     for (int64_t i = 0; i < whole; i += LANES) {
         UNROLLED for (int at = 0; at < COLUMNS * LANES * element_bytes(type); at += CACHE_LINE)
             fetch_for_later(ahead + i * COLUMNS * element_bytes(type) + at);

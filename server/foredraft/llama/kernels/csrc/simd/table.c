@@ -8,7 +8,6 @@ EACH_WEIGHT_TYPE(DECLARE)
 const struct variant VARIANT(variant) = {
     .types = {EACH_WEIGHT_TYPE(LIST)},
     .quantize = VARIANT(quantize),
-    .pack_blocks = VARIANT(pack_blocks),
     .multiply_panel = VARIANT(multiply_panel),
     .multiply_floats = VARIANT(multiply_floats),
     .apply_gate = VARIANT(apply_gate),

@@ -11,7 +11,7 @@ enum { STEPS = 8 };
 
 // Some groups of a panel, by a band of rows. A tile function leaves it at the next band.
 struct tile {
-    const uint8_t *blocks;
+    struct blocks blocks;
     // Where the groups are kept decoded for further bands; NULL when there are none.
     words *decoded;
     int64_t first_group;
@@ -19,13 +19,16 @@ struct tile {
     const struct matmul_row *rows;
     panel_results *results;
     // The bands fetch later weights between them, so that memory and arithmetic overlap.
-    uintptr_t ahead, ahead_step;
+    struct blocks ahead;
+    // How far the fetching moves on for each cache line of a later band.
+    size_t ahead_step;
 };
 
-// Cache lines that a tile fetches for each group: its share of the group's, if it is the only band.
-INLINE int fetches_per_group(struct block_layout layout, bool is_decoded) {
-    int lines = divide_up(block_bytes(layout) * TILE_COLUMNS * GROUP, layout.weights * CACHE_LINE);
-    return is_decoded ? divide_up(lines, 4) : lines;
+// A tile's share of a group's cache lines in each stream. The first band fetches that many from all
+// the streams, and a later one from each in turn.
+INLINE int fetches_per_group(struct block_layout layout) {
+    int bytes = stream_bytes(layout) * GROUP / layout.weights * TILE_COLUMNS / PANEL_COLUMNS;
+    return divide_up(bytes, CACHE_LINE);
 }
 
 // A stretch is the steps whose products gather in one partial sum, which starts at a bias.

@@ -62,7 +62,6 @@ INLINE void fetch(const void *p) { __builtin_prefetch(p, 0, 3); }
 INLINE void fetch_for_later(const void *p) { __builtin_prefetch(p, 0, 2); }
 
 quantize_function VARIANT(quantize);
-pack_function VARIANT(pack_blocks);
 panel_function VARIANT(multiply_panel), VARIANT(multiply_floats);
 gate_function VARIANT(apply_gate);
 step_function VARIANT(attend), VARIANT(delta_net), VARIANT(convolve), VARIANT(sum_experts);

@@ -49,9 +49,10 @@ static bool aim(struct task *task, const struct ggml_tensor *cache, int first,
     if (is_consecutive && was_consecutive) return true;
     const uint32_t stride = cache->nb[1], head_stride = cache->nb[2], heads = task->kv_heads;
     int32_t *offset = task->offsets;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count / STREAMS; i++)
         for (uint32_t head = 0; head < heads; head++)
-            *offset++ = (cells[i] - cells[0]) * stride + head * head_stride;
+            for (int cell = i; cell < count; cell += count / STREAMS)
+                *offset++ = (cells[cell] - cells[0]) * stride + head * head_stride;
     task->ahead_bytes = ggml_row_size(cache->type, cache->ne[0]);
     return is_consecutive;
 }

@@ -31,8 +31,8 @@ struct task {
     // The threads that share the task. Their memory is laid out alike.
     const struct thread_state *sharers;
     int sharer, sharer_count;
-    // How many cells a sweep takes at a time, and the next so many: each head of each, in the order
-    // that they have in memory.
+    // How many cells a sweep takes at a time, and the next so many: each head of each, in a few
+    // streams that take turns, since memory is read faster so.
     int stretch;
     const char *ahead;
     int32_t *offsets;

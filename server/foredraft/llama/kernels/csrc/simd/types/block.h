@@ -11,11 +11,36 @@
 
 // A block, at the first of the columns that one vector covers.
 struct block {
-    const uint8_t *fields, *words;
+    struct block_layout layout;
+    // The second is for the fields alone, whose columns are narrower than those of words.
+    struct blocks at, fields;
 };
 
-INLINE words word(struct block b, int64_t i) { return load_words(b.words + i * 4 * PANEL_COLUMNS); }
-INLINE const uint8_t *field(struct block b, int i) { return b.fields + i * 2 * PANEL_COLUMNS; }
+INLINE struct block first_block(struct block_layout layout, struct blocks blocks) {
+    return (struct block){layout, blocks, blocks};
+}
+
+INLINE struct block next_block(struct block b) {
+    return (struct block){b.layout, skip_blocks(b.layout, b.at, 1),
+                          skip_blocks(b.layout, b.fields, 1)};
+}
+
+INLINE struct block skip_columns(struct block b, size_t count) {
+    b.at.words.first = word_at(b.layout, b.at, head_words(b.layout), count);
+    b.at.heads += 4 * count;
+    b.fields.heads += b.layout.field_bytes * count;
+    return b;
+}
+
+// By a multiple of four, which leaves each word in its stream. So where the count depends on the
+// group, one address serves all of its steps. It does not move the words of the head.
+INLINE struct block skip_words(struct block b, int64_t count) {
+    b.at.words.first += count * (4 * STRIP_COLUMNS / STREAMS_PER_STRIP);
+    return b;
+}
+
+INLINE words word(struct block b, size_t i) { return load_words(word_at(b.layout, b.at, i, 0)); }
+INLINE const uint8_t *field(struct block b, int i) { return field_at(b.layout, b.fields, i, 0); }
 INLINE floats half(struct block b, int i) { return load_halves(field(b, i)); }
 
 // The count is a vector, as a shift by a scalar that is not a constant takes two operations.
@@ -72,7 +97,8 @@ INLINE floats six_bit_factor(struct block b, int group, int which) {
 
 // Q2_K's and Q3_K's two low bits.
 INLINE bytes bit_pairs(struct block b, int first_word, int group, int step) {
-    return moved_bits(word(b, first_word + (group >> 2) * 8 + step), (group & 3) * 2, 3, 0);
+    return moved_bits(word(skip_words(b, (group >> 2) * 8), first_word + step), (group & 3) * 2, 3,
+                      0);
 }
 
 #define IQ4_VALUES -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

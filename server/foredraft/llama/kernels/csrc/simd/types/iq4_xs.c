@@ -9,7 +9,7 @@
 NIBBLE_TABLE(values, 128, IQ4_VALUES);
 
 INLINE bytes four_quants(struct block b, int group, int step) {
-    return translate(values, nibbles(b, 1 + 4 * group, step));
+    return translate(values, nibbles(skip_words(b, 4 * group), 1, step));
 }
 
 INLINE floats scale(struct block b, int group, int part) {

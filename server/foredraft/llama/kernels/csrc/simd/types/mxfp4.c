@@ -13,7 +13,7 @@ INLINE bytes four_quants(struct block b, int group, int step) {
 }
 
 INLINE floats scale(struct block b, int group, int part) {
-    ints exponent = load_signed_bytes(b.fields) & 255;
+    ints exponent = load_signed_bytes(field(b, 0)) & 255;
     return choose(exponent == 0, splat(0x1p-127f), (floats)(exponent << 23)) * 0.5f;
 }
 

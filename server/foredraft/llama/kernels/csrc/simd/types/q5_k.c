@@ -8,7 +8,7 @@
 #define HAS_MINIMUM true
 
 INLINE bytes four_quants(struct block b, int group, int step) {
-    return moved_bits(word(b, 11 + (group >> 1) * 8 + step), (group & 1) * 4, 15, 0) |
+    return moved_bits(word(skip_words(b, (group >> 1) * 8), 11 + step), (group & 1) * 4, 15, 0) |
            moved_bits(word(b, 3 + step), group, 1, 4);
 }
 

@@ -7,8 +7,8 @@
 #define ARITHMETIC .zero_point = 32, .parts = 2
 
 INLINE bytes four_quants(struct block b, int group, int step) {
-    words low = word(b, (group >> 2) * 16 + (group & 1) * 8 + step);
-    words high = word(b, 32 + (group >> 2) * 8 + step);
+    words low = word(skip_words(b, (group >> 2) * 16 + (group & 1) * 8), step);
+    words high = word(skip_words(b, (group >> 2) * 8), 32 + step);
     return moved_bits(low, (group & 2) * 2, 15, 0) | moved_bits(high, (group & 3) * 2, 3, 4);
 }
 

@@ -20,7 +20,7 @@ INLINE int slots_per_group(void) { return STEPS + MATH.parts * (1 + HAS_MINIMUM)
 struct source {
     bool is_decoded, keeps;
     words *decoded;
-    const uint8_t *fields, *words;
+    struct block block;
     int group;
 };
 
@@ -32,7 +32,7 @@ INLINE words decode(struct block b, int group, int slot) {
 
 INLINE void read_slot(struct source s, int slot, words out[TILE_VECTORS]) {
     FOR_VECTORS(v) {
-        struct block b = {s.fields + v * LANES * FORMAT.field_bytes, s.words + v * LANES * 4};
+        struct block b = skip_columns(s.block, v * LANES);
         out[v] = s.is_decoded ? s.decoded[slot * TILE_VECTORS + v] : decode(b, s.group, slot);
     }
     if (s.keeps) FOR_VECTORS(v) s.decoded[slot * TILE_VECTORS + v] = out[v];
@@ -98,28 +98,39 @@ INLINE void add_part(int height, struct source source, int part, tile_rows a,
     }
 }
 
-INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct tile *tile, int column) {
+// For one group. The heads are few, so the first band fetches them all for each tile of columns.
+INLINE void fetch_ahead(bool is_decoded, struct blocks *ahead, size_t step, unsigned turn) {
+    struct streams *words = &ahead->words;
+    UNROLLED for (int i = 0; i < fetches_per_group(FORMAT); i++) {
+        UNROLLED for (int stream = 0; stream < STREAMS; stream++)
+            if (!is_decoded) fetch_for_later(words->first + stream * words->apart);
+        if (is_decoded) fetch_for_later(words->first + turn % STREAMS * words->apart);
+        words->first += is_decoded ? step : step * STREAMS;
+        __asm__("" : "+r"(words->first)); // or each multiple of the step takes a register
+    }
+    const int heads = is_decoded ? 0 : head_bytes(FORMAT) * GROUP / FORMAT.weights;
+    UNROLLED for (int at = 0; at < heads; at += CACHE_LINE) fetch_for_later(ahead->heads + at);
+    ahead->heads += heads;
+}
+
+INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct tile *tile,
+                             int column) {
     floats totals[TILE_ROWS][TILE_VECTORS];
     tile_rows a;
     FOR_ROWS(r) {
         a[r] = (const struct activation_block *)tile->rows[r].in + tile->first_group;
         FOR_VECTORS(v) totals[r][v] = load(tile->results[r] + column + v * LANES);
     }
-    const int field_bytes = FORMAT.fields * FORMAT.field_bytes;
     struct source source = {
         .is_decoded = is_decoded,
         .keeps = keeps,
-        .fields = tile->blocks + column * FORMAT.field_bytes,
-        .words = tile->blocks + field_bytes * PANEL_COLUMNS + column * 4,
+        .block = skip_columns(first_block(FORMAT, tile->blocks), column),
     };
     uintptr_t decoded = (uintptr_t)tile->decoded + column * 4 * slots_per_group() * tile->groups;
-    uintptr_t ahead = tile->ahead, ahead_step = tile->ahead_step;
-    NOT_UNROLLED for (int left = tile->groups; left; left--) {
-        UNROLLED for (int i = 0; i < fetches_per_group(FORMAT, is_decoded); i++) {
-            fetch_for_later((const void *)ahead);
-            ahead += ahead_step;
-            __asm__("" : "+r"(ahead)); // or each multiple of the step takes a register
-        }
+    struct blocks ahead = tile->ahead;
+    const size_t ahead_step = tile->ahead_step;
+    NOT_UNROLLED for (unsigned left = tile->groups; left; left--) {
+        fetch_ahead(is_decoded, &ahead, ahead_step, left);
         source.decoded = (words *)decoded;
         UNROLLED for (int part = 0; part < MATH.parts; part++)
             add_part(height, source, part, a, totals);
@@ -127,11 +138,10 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
         decoded += slots_per_group() * TILE_COLUMNS * 4;
         if (!is_decoded && (FORMAT.weights == GROUP || ++source.group == FORMAT.weights / GROUP)) {
             source.group = 0;
-            source.fields += block_bytes(FORMAT) * PANEL_COLUMNS;
-            source.words += block_bytes(FORMAT) * PANEL_COLUMNS;
+            source.block = next_block(source.block);
         }
     }
-    tile->ahead = ahead;
+    tile->ahead.words.first = ahead.words.first;
     FOR_ROWS(r) FOR_VECTORS(v) store(tile->results[r] + column + v * LANES, totals[r][v]);
 }
 
@@ -145,6 +155,8 @@ INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
     tile->rows += height;
     tile->results += height;
 }
+
+#include "pack.h"
 
 #define PASTE(a, b) a##b
 #define NAMED(prefix, TYPE) PASTE(prefix, TYPE)
@@ -168,4 +180,5 @@ const struct weight_type DESCRIPTOR(NAMED(type_, TYPE)) = {
     .arithmetic = {ARITHMETIC, .has_minimum = HAS_MINIMUM},
     .first_tile = {EACH_HEIGHT(LIST_TILE)},
     .decoded_tile = NAMED(decoded_, TYPE),
+    .pack = pack,
 };
