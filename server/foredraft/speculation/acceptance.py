@@ -1,5 +1,6 @@
 """Learns how often each bucket of draft tokens is right."""
 
+import math
 from collections.abc import Hashable
 
 # How many trials a drafter's prior is worth, and the model's record inside one request.
@@ -25,6 +26,19 @@ class AcceptanceRates:
         if counts is None:
             return prior
         return (counts[0] + prior * self._weight) / (counts[1] + self._weight)
+
+    def doubt(self, bucket: Hashable) -> float:
+        """About the standard error of `chance`."""
+        trials = self._counts.get(bucket, (0.0, 0.0))[1] + self._weight
+        inherited = self._shared.doubt(bucket) * self._weight / trials if self._shared else 0.0
+        return math.hypot(0.5 / math.sqrt(trials), inherited)
+
+    def fade(self, bucket: Hashable, share: float) -> None:
+        """Forgets that share of the evidence."""
+        if counts := self._counts.get(bucket):
+            counts[:] = (count * (1 - share) for count in counts)
+        if self._shared:
+            self._shared.fade(bucket, share)
 
     def record(self, bucket: Hashable, hit: bool) -> None:
         counts = self._counts.get(bucket)

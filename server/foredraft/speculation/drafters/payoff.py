@@ -12,6 +12,10 @@ _EXPLORATION = 0.01
 # An answer is expected to go on for as long again, and at least for this many tokens.
 _LEAST_HORIZON = 128
 _FIRST_ESTIMATE = 0.6
+# A drafter that sits out gathers no evidence, and after a long prompt no trial is within that
+# share. So that bad luck does not end it for good, it gets the benefit of this many standard
+# errors, and each step that it sits out fades this share of what is known of it.
+_BENEFIT_OF_DOUBT, _FADING = 0.5, 0.001
 
 
 @dataclass
@@ -41,13 +45,17 @@ class Payoff:
     ) -> float:
         """The time that one more token after `parent` should save, less the `seconds` it takes."""
         reached = draft.reached(parent)
-        rival = draft.likeliest_child(parent)
-        unclaimed = reached - (0.0 if rival is None else draft.acceptance[rival])
-        chance = request.chance(self._bucket, _FIRST_ESTIMATE)
-        # Where another drafter is right, this one mostly is too, and adds nothing.
-        added = chance * unclaimed * (unclaimed / reached if reached else 0.0)
+        worth = reached * prices.token_seconds
         verifying = prices.row_seconds * request.sequence.rows_per_token
-        return added * prices.token_seconds - seconds - verifying
+        if worth <= verifying:
+            return -seconds
+        rival = draft.likeliest_child(parent)
+        claimed = 0.0 if rival is None else draft.acceptance[rival] / reached
+        doubt = request.sequence.draft_state.rates.doubt(self._bucket)
+        chance = min(1.0, request.chance(self._bucket, _FIRST_ESTIMATE) + _BENEFIT_OF_DOUBT * doubt)
+        # Where another drafter is right, this one mostly is too, and adds nothing.
+        mean = claimed + chance * (1 - claimed) ** 2
+        return _saving(mean, worth, verifying) - max(0.0, claimed * worth - verifying) - seconds
 
     def should_start(
         self, request: DraftRequest, prices: Prices, seconds: float, catch_up_seconds: float
@@ -67,6 +75,7 @@ class Payoff:
             if gain < catch_up_seconds and expected < 1.5 * catch_up_seconds:
                 return False
         else:
+            sequence.draft_state.rates.fade(self._bucket, _FADING)
             self._credit = min(self._credit + _EXPLORATION * prices.token_seconds, 10.0)
             if self._credit < seconds + catch_up_seconds:
                 return False
@@ -78,3 +87,11 @@ class Payoff:
         self, request: DraftRequest, draft: Draft, parent: int, prices: Prices, seconds: float
     ) -> bool:
         return not request.measured or self.gain(request, draft, parent, prices, seconds) > 0
+
+
+def _saving(mean: float, worth: float, verifying: float) -> float:
+    """What a token saves, if its chance will be known before the planner pays for its row.
+
+    Chances are taken to spread from 0 to 1 around the mean, and the low ones cost nothing.
+    """
+    return float(mean * worth * (1 - verifying / worth) ** (1 / mean))
