@@ -16,6 +16,7 @@ from foredraft.speculation.drafters import learned
 from foredraft.speculation.learning import store
 from foredraft.speculation.learning.examples import LABELS, NO_PARENT, Examples
 from foredraft.speculation.learning.rows import labels_of
+from foredraft.speculation.replay import Replay
 from tests.support.scripted_model import ScriptedRunner, babbler, generate, scripted_engine
 from tests.support.tiny_engines import (
     exact,
@@ -63,8 +64,9 @@ def taught(model, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(learned, "_MOST_CREDIT", 1e9)
         engine = load_tiny(model, home=home)
-        while (total := learners_of(engine).of("").examples.total) < 1200:
-            generate(engine, request(total, max_tokens=100))
+        for seed in range(100):
+            if learners_of(engine).of("").examples.total < 1200:
+                generate(engine, request(seed, temperature=1.5, max_tokens=100))
     assert learners_of(engine).of("").head is None
     while engine.work_while_idle():
         pass
@@ -92,9 +94,29 @@ def test_auto_learns_from_one_answer_what_to_draft_in_the_next(model):
 
 def test_rejected_rows_are_examples_too(model):
     engine = load_tiny(model)
-    outcome = generate(engine, request(max_tokens=100))
+    outcome = generate(engine, request(temperature=1.5, max_tokens=100))
     assert outcome.drafted.draft_tokens > outcome.drafted.accepted_tokens + 20
     assert learners_of(engine).of("").examples.total > 120
+
+
+def test_an_answer_that_is_written_again_adds_no_examples(model):
+    engine = load_tiny(model)
+    totals = []
+    for _ in range(12):
+        generate(engine, request(speculation=fixed("learned", 1), temperature=1.5, max_tokens=60))
+        totals.append(learners_of(engine).of("").examples.total)
+    assert totals[0] >= 55
+    assert totals[-1] - totals[5] < 20
+
+
+def test_a_replay_with_rows_learns_from_one_answer_for_the_next():
+    circle = np.random.default_rng(0).permutation(40).tolist()
+    rows = 9 * np.eye(40, dtype=np.float32)[circle]
+    replay = Replay(LEARNED, [(1, 0.1), (64, 0.2)], source=store.Source(40))
+    assert replay.run(circle[-1:], circle).total.draft_tokens == 0
+    first, second = (replay.run(circle[-1:], circle, rows).total for _ in range(2))
+    assert first.accepted_tokens == 0
+    assert second.accepted_tokens >= 20
 
 
 def test_the_head_outlasts_a_restart_and_drafts_without_the_table(model, home, monkeypatch):
@@ -129,7 +151,7 @@ def test_a_head_start_serves_every_key_and_is_never_changed(model, home):
 
 def test_with_no_disk_for_conversations_nothing_is_written(model, tmp_path):
     engine = load_tiny(model, home=tmp_path, cache_disk_mb=0)
-    generate(engine, request(max_tokens=250))
+    generate(engine, request(777, temperature=1.5, max_tokens=250))
     engine.close()
     assert list(tmp_path.iterdir()) == []
 
@@ -178,7 +200,7 @@ def test_keys_are_bounded_in_memory_and_on_disk(model, tmp_path, monkeypatch):
 
 def test_requests_between_pieces_of_training_change_no_token(model, home):
     engine = load_tiny(model, home=home)
-    generate(engine, request(max_tokens=250))
+    generate(engine, request(777, temperature=1.5, max_tokens=250))
     head, pieces = learners_of(engine).of("").head, 0
     while learners_of(engine).of("").head is head:
         assert engine.work_while_idle()

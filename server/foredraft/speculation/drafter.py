@@ -151,8 +151,9 @@ class LearningDrafter(Drafter, Protocol):
     def trouble(self) -> str | None:
         """Why it does less than it should, if it does."""
 
-    def study(self, sequence: SequenceView, rows: VerifiedRows) -> None:
-        """After every pass that samples for the sequence. The rows are valid during the call."""
+    def study(self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None) -> None:
+        """After every pass that samples for the sequence. The rows are valid during the call.
+        `offered` is all that the drafters proposed for it."""
 
     def work_while_idle(self) -> bool:
         """Does a few milliseconds of work. False once there is none."""

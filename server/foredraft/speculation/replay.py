@@ -1,7 +1,7 @@
-"""Scores retrieval drafters on recorded tokens against a cost curve, without a model.
+"""Scores drafters without weights on recorded tokens against a cost curve, without a model.
 
 Drafts never change the output, so the recorded tokens are what any draft would have been
-verified against.
+verified against. `learned` also needs the rows that they were sampled from.
 """
 
 import time
@@ -14,10 +14,12 @@ from foredraft.contracts.runner import ROOT, Logits, RunnerLimits
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.speculation.cost_curve import CostCurve
-from foredraft.speculation.drafter import DraftState
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafter import DraftState, VerifiedRows
 from foredraft.speculation.drafters.registry import retrieval_drafters
+from foredraft.speculation.learning.store import Source
 from foredraft.speculation.planner import Planner
-from foredraft.speculation.speculator import Speculator
+from foredraft.speculation.speculator import NO_PROPOSAL, Proposal, Speculator
 
 _LIMITS = RunnerLimits(cells=1 << 30, slots=1, batch_rows=512, output_rows=128, spare_branches=12)
 
@@ -64,28 +66,48 @@ class Replay:
         config: SpeculativeConfig,
         cost_curve: Sequence[tuple[int, float]],
         vocabulary: Vocabulary | None = None,
+        source: Source | None = None,
     ) -> None:
-        """Without a vocabulary, `suffix` cannot index escaped or line-numbered text."""
+        """Without a vocabulary, `suffix` cannot index escaped or line-numbered text. `source` is
+        what `learned` starts from."""
         self._curve = CostCurve(cost_curve)
         planner = Planner(self._curve, _LIMITS)
-        self._speculator = Speculator(retrieval_drafters(vocabulary), config, planner)
+        self._speculator = Speculator(retrieval_drafters(vocabulary, source), config, planner)
 
-    def run(self, prompt: Sequence[int], output: Sequence[int]) -> SpeculationStats:
-        """Passes take the curve's time; drafting takes the time that it really does here."""
+    def run(
+        self, prompt: Sequence[int], output: Sequence[int], rows: Logits | None = None
+    ) -> SpeculationStats:
+        """Passes take the curve's time; drafting takes the time that it really does here.
+
+        With `rows`, the logits of each token of a greedy output, the request uses history.
+        """
         request = GenerationRequest(
-            f"replay-{time.perf_counter_ns()}", tuple(prompt), use_history=False
+            f"replay-{time.perf_counter_ns()}", tuple(prompt), use_history=rows is not None
         )
         sequence = _Recorded(request, list(prompt), self._speculator.draft_state(request))
         for drafter in sequence.draft_state.drafters:
             drafter.begin(sequence)
         sequence.tokens += output[:1]
-        while sequence.generated < len(output):
-            self._step(sequence, output[sequence.generated :])
+        if rows is not None:
+            self._study(sequence, NO_PROPOSAL, output[:1], rows)
+        while (done := sequence.generated) < len(output):
+            self._step(sequence, output[done:], None if rows is None else rows[done:])
         for drafter in sequence.draft_state.drafters:
             drafter.end(sequence)
         return sequence.draft_state.tally.stats()
 
-    def _step(self, sequence: _Recorded, coming: Sequence[int]) -> None:
+    def _study(
+        self, sequence: _Recorded, proposal: Proposal, committed: Sequence[int], rows: Logits
+    ) -> None:
+        """The rows after rejected tokens were never computed, so it learns less than a server."""
+        chain, node = Draft(), ROOT
+        for token in committed[:-1]:
+            node = chain.add(node, token, "", None, 1.0)
+        seconds = self._curve.seconds(1 + len(proposal.draft))
+        verified = VerifiedRows(rows, None, chain, range(len(chain)), committed, seconds)
+        self._speculator.study(sequence, proposal, verified)
+
+    def _step(self, sequence: _Recorded, coming: Sequence[int], rows: Logits | None) -> None:
         spare_rows = _LIMITS.output_rows - 1
         # A live request does not know where its answer will end.
         sequence.remaining = len(coming) + spare_rows
@@ -100,6 +122,8 @@ class Replay:
         committed = coming[: len(accepted) + 1]
         sequence.tokens += committed
         self._speculator.learn(sequence, proposal, accepted, committed)
+        if rows is not None:
+            self._study(sequence, proposal, committed, rows)
         seconds = self._curve.seconds(1 + len(sent))
         waste = max(0.0, seconds - self._curve.seconds(1 + len(accepted)))
         tally.count(sent, accepted, len(committed))

@@ -150,7 +150,7 @@ class Speculator:
         for drafter in self.learning:
             if drafter in sequence.draft_state.drafters:
                 started = time.perf_counter()
-                drafter.study(sequence, rows)
+                drafter.study(sequence, rows, proposal.offered)
                 if drafter.name in proposal.seconds:
                     proposal.seconds[drafter.name] += time.perf_counter() - started
 

@@ -14,7 +14,7 @@ from foredraft.speculation.learning.basis import probe_tokens
 from foredraft.speculation.learning.examples import NO_PARENT
 from foredraft.speculation.learning.forecasting import Forecaster, LastRow, context_of
 from foredraft.speculation.learning.growth import Growth
-from foredraft.speculation.learning.learner import Learner
+from foredraft.speculation.learning.learner import REPEAT, Learner
 from foredraft.speculation.learning.mixer import Forecast
 from foredraft.speculation.learning.rows import Labels, labels_of
 from foredraft.speculation.learning.store import Learners
@@ -27,6 +27,8 @@ _STUDY_SHARE, _MOST_CREDIT = 0.01, 0.005
 _STUDIED_DEPTH = 3
 # One good trial makes up for this much.
 _FIRST_BALANCE, _MOST_DEBT = 0.02, 0.004
+# A draft model or head that runs after it finds most of its tokens anyway.
+_SHARE_BESIDE_MODEL = 0.2
 _NO_LOGITS = np.full(1, -np.inf, np.float32)
 
 
@@ -41,11 +43,22 @@ class _Pupil:
     row: LastRow | None = None
     # The number of the last row's example.
     example: int = NO_PARENT
-    # This step's, by the draft tokens before them.
+    # This step's forecasts by the draft tokens before them, what they added, and what they cost.
     forecasts: dict[tuple[int, ...], Forecast] = field(default_factory=dict)
+    growth: Growth | None = None
+    cost: float = 0.0
     # Tokens gained by a step's forecasts, less their cost in tokens' time; and steps sat out.
     balance: float = 0.0
     idle_steps: int = 0
+
+    def settle(self, offered: Draft | None) -> None:
+        growth, self.growth = self.growth, None
+        if growth is None:
+            return
+        is_followed = offered is not None and offered.proposed_since(growth.draft) > 0
+        gain = growth.gain * (_SHARE_BESIDE_MODEL if is_followed else 1)
+        self.balance += (gain - self.cost - self.balance) / _BALANCE_MEMORY
+        self.balance = max(self.balance, -_MOST_DEBT)
 
 
 class LearnedDrafter:
@@ -106,16 +119,16 @@ class LearnedDrafter:
         spent = time.perf_counter() - started
         each, known = spent / len(pupil.forecasts), self._forecast_seconds
         self._forecast_seconds = known + 0.05 * (min(each, 3 * known) - known) if known else each
-        cost = len(pupil.forecasts) * self._forecast_seconds / prices.token_seconds
-        pupil.balance += (growth.gain - cost - pupil.balance) / _BALANCE_MEMORY
-        pupil.balance = max(pupil.balance, -_MOST_DEBT)
+        pupil.cost = len(pupil.forecasts) * self._forecast_seconds / prices.token_seconds
+        pupil.growth = growth
         return growth.draft
 
-    def study(self, sequence: SequenceView, rows: VerifiedRows) -> None:
+    def study(self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None) -> None:
         pupil = self._pupils.get(sequence)
         if pupil is None:
             return
         started = time.perf_counter()
+        pupil.settle(offered)
         forecasts, pupil.forecasts = pupil.forecasts, {}
         for ahead, forecast in forecasts.items() if pupil.teaches else ():
             if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
@@ -141,21 +154,21 @@ class LearnedDrafter:
     ) -> dict[int, list[int]]:
         """From accepted and rejected rows alike. Returns the best tokens of each."""
         draft, best = rows.draft, {}
-        before = sequence.tokens[-len(rows.committed) - 8 : -len(rows.committed)]
+        before = sequence.tokens[-len(rows.committed) - REPEAT : -len(rows.committed)]
         numbers: dict[int, int] = {}
         for node in range(ROOT, len(draft)):
             path = draft.path_to(node)
             if len(path) > _STUDIED_DEPTH and node != last:
                 continue
-            if not (found := self._labels(rows, node)):
+            tokens = [*before, *(draft.tokens[step] for step in path)]
+            if not (pupil.learner.meets_anew(tokens) and (found := self._labels(rows, node))):
                 continue
             if node == ROOT:
                 probed, parent = pupil.row.probed if pupil.row else None, pupil.example
             else:
                 above = draft.parents[node]
                 probed, parent = self._probed(rows, above), numbers.get(above, NO_PARENT)
-            context = context_of(before, [draft.tokens[step] for step in path])
-            numbers[node] = pupil.learner.add(context, *found, probed, parent)
+            numbers[node] = pupil.learner.add(context_of(tokens), *found, probed, parent)
             best[node] = found[0].tolist()
         pupil.example = numbers.get(last, NO_PARENT)
         return best

@@ -15,6 +15,8 @@ from foredraft.speculation.learning.mixer import Mixer
 from foredraft.speculation.learning.trainer import BATCH, Trainer, first_weights, frame_of
 
 CAPACITY = 49_152
+# A text repeats itself once this many tokens do.
+REPEAT = 8
 # A head is first trained on this many examples, and again after this many more.
 _FIRST_EXAMPLES, _MORE_EXAMPLES = 1000, 200
 # Each new example earns this many showings, of which some are of the new ones themselves.
@@ -36,6 +38,17 @@ class Learner:
         self._trainer: Trainer | None = None
         # The number of the first example that no training has seen, and how many went before 0.
         self._untrained = self._forgotten = 0
+        self._met: set[int] = set()
+
+    def meets_anew(self, tokens: Sequence[int]) -> bool:
+        """Whether these last tokens of a text have not come up lately. Text that is written again
+        and again would push all else out of the examples, and `suffix` drafts it anyway."""
+        if (key := hash(tuple(tokens[-REPEAT:]))) in self._met:
+            return False
+        if len(self._met) >= self.examples.capacity:
+            self._met.clear()
+        self._met.add(key)
+        return True
 
     def add(
         self,
