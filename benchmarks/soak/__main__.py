@@ -38,7 +38,7 @@ def main() -> None:
     # Beside the soak's own traffic, a start can take longer than a test would wait.
     server.PATIENCE = 900
     with tempfile.TemporaryDirectory() as home:
-        report = Soak(Path(home), given.requests, given.clients, 60 * given.minutes).run()
+        report = Soak(Path(home), given.requests, given.clients, 60 * given.minutes).run(pause=3)
     print(f"{report.outcomes.total()} requests, {given.clients} clients, {report.seconds:.0f} s")
     print(f"{report.questions} questions, with {report.distinct_texts} distinct texts as answers")
     print(f"Disturbances: {', '.join(report.disturbances)}")

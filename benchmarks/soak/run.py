@@ -51,6 +51,8 @@ class Sample:
     server_mb: float
     children_mb: float
     disk_mb: float
+    # The part of that which the learned drafter has saved.
+    learned_mb: float
 
 
 @dataclass
@@ -85,20 +87,23 @@ class Soak:
         self._up = threading.Event()
         self._lock = threading.Lock()
 
-    def run(self, disturbances: tuple[str, ...] = DISTURBANCES) -> Report:
+    def run(self, disturbances: tuple[str, ...] = DISTURBANCES, pause: float = 0) -> Report:
+        """Twenty times the clients `pause`, since only an idle model saves its cache and trains."""
         step = _DISTURBED_SHARE / len(disturbances)
         plan = [((index + 1) * step, name) for index, name in enumerate(disturbances)]
-        plan += [(tenth / 10, "") for tenth in range(5, 10)]
+        plan += [(twentieth / 20, "pause") for twentieth in range(1, 20)]
+        plan += [(tenth / 10, "sample") for tenth in range(5, 10)]
+        others = {"pause": lambda: self._pause(pause), "sample": self._sample}
         with self.server, ThreadPoolExecutor(self._clients) as threads:
             self._ask_each_alone()
             self._began = time.monotonic()
             self._up.set()
             clients = [threads.submit(self._keep_sending) for _ in range(self._clients)]
             try:
-                for share, name in plan:
+                for share, name in sorted(plan):
                     while self._progress() < share:
                         time.sleep(0.02)
-                    self._disturb(name) if name else self._sample()
+                    others[name]() if name in others else self._disturb(name)
             except BaseException:
                 self._seconds = 1e-9
                 raise
@@ -106,6 +111,7 @@ class Soak:
                 self._up.set()
             for client in clients:
                 client.result()
+            self._pause(pause)
             self._sample()
             self.report.seconds = time.monotonic() - self._began
             self._check_settled()
@@ -113,6 +119,11 @@ class Soak:
 
     def _progress(self) -> float:
         return max(self._sent / self._requests, (time.monotonic() - self._began) / self._seconds)
+
+    def _pause(self, seconds: float) -> None:
+        self._up.clear()
+        time.sleep(seconds)
+        self._up.set()
 
     def _client(self) -> Client:
         if getattr(self._own, "client", None) is None or self._own.client.url != self.server.url:
@@ -285,15 +296,16 @@ class Soak:
         with self._lock:
             latencies, self._latencies = sorted(self._latencies) or [0.0], []
         server = psutil.Process(self.server.process.pid)
-        sizes, cpu, disk = [], 0.0, 0
+        sizes, cpu, disk = [], 0.0, Counter()
         for process in (server, *server.children(recursive=True)):
             with contextlib.suppress(psutil.Error):
                 sizes.append(process.memory_info().rss / 1e6)
                 cpu += sum(process.cpu_times()[:4])
         for path in self.server.home.rglob("*"):
             with contextlib.suppress(OSError):
-                disk += path.stat().st_size if path.name != "server.log" else 0
+                disk[path.parent.name] += path.stat().st_size * (path.name != "server.log") / 1e6
         spent, self._cpu_seconds = cpu - self._cpu_seconds, cpu
         median, p99 = statistics.median(latencies), latencies[len(latencies) * 99 // 100]
         times = (1000 * seconds for seconds in (median, p99, spent / len(latencies)))
-        self.report.samples.append(Sample(self._sent, *times, sizes[0], sum(sizes[1:]), disk / 1e6))
+        megabytes = (sizes[0], sum(sizes[1:]), disk.total(), disk["learned"])
+        self.report.samples.append(Sample(self._sent, *times, *megabytes))
