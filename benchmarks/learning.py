@@ -6,6 +6,9 @@ First the model answers the prompts of `train-heads`, half of them greedily, and
 2,000 tokens. At each mark it is shut down, and what it has learned is copied into FOLDER, where a
 later run finds it. Then an engine starts from each copy and takes turns with one that does not
 speculate, step by step. It goes on learning meanwhile, and no prompt is asked twice.
+
+With `--replay`, greedy answers are recorded instead, and each copy is scored on them against an
+invented curve with a GPU's shape. Those figures are simulated.
 """
 
 import argparse
@@ -15,15 +18,19 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from step_by_step import load, prompt_tokens, race
+import numpy as np
+from step_by_step import load, prompt_tokens, race, spec_of
 
+from foredraft.bench.traces import FLAT_CURVE
 from foredraft.bench.workloads import load_prompts
 from foredraft.chat.prompter import Prompter
 from foredraft.contracts.events import Delta
-from foredraft.contracts.recipe import SamplingConfig
+from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading.learning import learning_source
+from foredraft.speculation.replay import Replay
 from foredraft.training.prompts import load_conversations
 
 # The categories of each workload, whose prompts are taken in turn.
@@ -58,8 +65,8 @@ def serve(arguments, prompter):
         print(f"Served {served} tokens", flush=True)
 
 
-def unseen_prompts(arguments, workload):
-    prompts = load_prompts(arguments.prompts)
+def unseen_prompts(files, workload):
+    prompts = load_prompts(files)
     columns = [[p for p in prompts if p.workload == name] for name in WORKLOADS[workload]]
     return itertools.chain.from_iterable(zip(*columns, strict=False))
 
@@ -78,29 +85,77 @@ def compare(engines, requests, at_once):
     return cells
 
 
+def starts(arguments, scratch):
+    """For each column: what has been learned, which the run may change, and the draft."""
+    columns = {f"{mark:,}": (mark, None, None) for mark in arguments.marks}
+    if arguments.head_start:
+        columns["head start"] = (0, arguments.head_start, None)
+    for draft in arguments.draft:
+        columns[f"0, with {draft.stem}"] = (0, None, draft)
+    for number, (name, (mark, head_start, draft)) in enumerate(columns.items()):
+        if mark:
+            shutil.copytree(arguments.folder / str(mark), scratch / str(number))
+        yield name, scratch / str(number), head_start, draft
+
+
+def requests_for(arguments, prompter, prompts, temperature, count):
+    sampling = SamplingConfig(temperature=temperature, seed=0)
+    return [
+        GenerationRequest(p.name, prompt_tokens(prompter, p), sampling, None, arguments.max_tokens)
+        for p in itertools.islice(prompts, count)
+    ]
+
+
+def record(engine, requests):
+    """Each request's rows of logits."""
+    rows = [[] for _ in requests]
+    for request, own in zip(requests, rows, strict=True):
+        engine.submit(request, lambda row, own=own: own.append(row.copy()))
+    while engine.busy:
+        engine.step()
+    return map(np.array, rows)
+
+
+def replay(arguments, prompter, scratch):
+    engine = load(arguments, "none", threads=arguments.threads, parallel=8, ctx_size=8192)
+    vocabulary, replays = LlamaVocabulary.open(arguments.model), {}
+    for name, folder, head_start, draft in starts(arguments, scratch):
+        if not draft:
+            spec = spec_of(arguments, "auto", None, folder, head_start)
+            source = learning_source(spec, vocabulary)
+            replays[name] = Replay(SpeculativeConfig(), FLAT_CURVE, vocabulary, source)
+    replays["`suffix` alone"] = Replay(
+        SpeculativeConfig(spec_type="suffix"), FLAT_CURVE, vocabulary
+    )
+    print("SIMULATED speed over `none`, by the tokens served\n")
+    print("| Workload |", " | ".join(replays), "|")
+    print("|---" * (len(replays) + 1) + "|")
+    for workload in arguments.workload:
+        prompts = unseen_prompts(arguments.prompts, workload)
+        requests = requests_for(arguments, prompter, prompts, 0, arguments.limit)
+        answers = list(zip(requests, record(engine, requests), strict=True))
+        gains = (
+            SpeculationStats.combined(
+                [each.run(r.prompt, rows.argmax(axis=1).tolist(), rows) for r, rows in answers]
+            ).estimated_speedup
+            for each in replays.values()
+        )
+        print(f"| {workload} |", " | ".join(f"{gain:.2f}" for gain in gains), "|", flush=True)
+
+
 def measure(arguments, prompter, scratch):
     options = {"threads": arguments.threads, "ctx_size": 4096, "cache_disk_mb": 1}
     engines = {"none": load(arguments, "none", **options)}
-    starts = [(mark, None) for mark in arguments.marks]
-    starts += [(arguments.marks[-1], arguments.draft)] if arguments.draft else []
-    for number, (mark, draft) in enumerate(starts):
-        if mark:
-            shutil.copytree(arguments.folder / str(mark), scratch / str(number))
-        name = f"{mark:,}, with the draft" if draft else f"{mark:,}"
-        engines[name] = load(arguments, "auto", draft, scratch / str(number), **options)
+    for name, folder, head_start, draft in starts(arguments, scratch):
+        engines[name] = load(arguments, "auto", draft, folder, head_start, **options)
     print("Speed over `none`, and the share of tokens that were drafted, by the tokens served\n")
     print("| Workload | Temperature | At once |", " | ".join(list(engines)[1:]), "|")
     print("|---" * (len(engines) + 2) + "|")
     for workload in arguments.workload:
-        prompts = unseen_prompts(arguments, workload)
+        prompts = unseen_prompts(arguments.prompts, workload)
         for at_once, temperature in itertools.product(arguments.concurrency, TEMPERATURES):
-            sampling = SamplingConfig(temperature=temperature, seed=0)
-            requests = [
-                GenerationRequest(
-                    p.name, prompt_tokens(prompter, p), sampling, None, arguments.max_tokens
-                )
-                for p in itertools.islice(prompts, max(at_once, arguments.limit))
-            ]
+            count = max(at_once, arguments.limit)
+            requests = requests_for(arguments, prompter, prompts, temperature, count)
             cells = " | ".join(compare(engines, requests, at_once))
             print(f"| {workload} | {temperature} | {at_once} | {cells} |", flush=True)
 
@@ -111,7 +166,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("prompts", type=Path, nargs=2)
     parser.add_argument("--marks", type=int, nargs="+", default=[0, 8000, 26_000])
-    parser.add_argument("--draft", type=Path, help="adds an engine with it, at the last mark")
+    parser.add_argument("--head-start", type=Path, help="adds a column; `train-heads` writes it")
+    parser.add_argument("--draft", type=Path, nargs="+", default=[], help="each adds a column")
+    parser.add_argument("--replay", action="store_true")
     parser.add_argument("--workload", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1])
     parser.add_argument("--limit", type=int, default=4, help="prompts for each row")
@@ -125,7 +182,7 @@ def main():
         serve(arguments, prompter)
     if arguments.workload:
         with tempfile.TemporaryDirectory() as scratch:
-            measure(arguments, prompter, Path(scratch))
+            (replay if arguments.replay else measure)(arguments, prompter, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,8 @@ A row's servers all run at once, and take turns request by request, since a shar
 drifts by the minute. In the rows that speculate, each round has prompts that no server has seen.
 Each result is appended to RESULTS, and what is there is not measured again, so the command can be
 stopped and run again. A ratio is Foredraft's speed over the best of the peers' settings, as a
-geometric mean over the rounds that both ran. All answers are greedy.
+geometric mean over the rounds that both ran. Answers are greedy, unless the row's name has a
+temperature. The starter's rows take their prompts from the two files of `--prompts`.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
 
+from learning import unseen_prompts
 from peer import SETTINGS, peer_server
 
 from foredraft.bench.child_server import child_server
@@ -31,7 +33,7 @@ from foredraft.bench.reply import read_reply
 from foredraft.bench.targets import Target
 from foredraft.bench.workloads import WARM_UP, Prompt, load_prompts, select
 
-OURS, CONTEXT = "foredraft", 8192
+OURS, CONTEXT, MOST_ROUNDS = "foredraft", 8192, 6
 PLAIN = {
     "ik": "-rtr",
     "llama-server": "-fa on",
@@ -57,6 +59,7 @@ class Row:
     # The peers may use it. Foredraft does only as the starter recipe.
     draft: str | None = None
     is_starter: bool = False
+    temperature: float = 0
 
     def workloads(self):
         return ("prose", "new-code", "grounded") if self.is_starter else ("edits", "tool-calls")
@@ -75,6 +78,7 @@ ROWS = {
     "granite-short": Row("granite"),
     "smollm2-short": Row("smollm2", draft="smollm2-draft"),
     "smollm2-starter": Row("smollm2", draft="smollm2-draft", is_starter=True),
+    "smollm2-starter-0.8": Row("smollm2", draft="smollm2-draft", is_starter=True, temperature=0.8),
 }
 
 
@@ -106,11 +110,22 @@ def ask(name, server, row, prompt, tokens):
     if row.characters:
         fields["ignore_eos"] = True
         fields["speculative_config"] = {"spec_type": "none"} if name == OURS else None
-    body = request_body(Target(name, server, fields), prompt, Settings(tokens), 0)
+    if row.is_starter and name == OURS:
+        # As it is used. No prompt comes twice, and the peers keep their own history too.
+        fields |= {"use_history": None, "cache_prompt": None}
+    settings = Settings(tokens, temperature=row.temperature)
+    body = request_body(Target(name, server, fields), prompt, settings, 0)
     return read_reply(server.stream_chat(body))
 
 
-def prompts_of(row, turn):
+def prompts_of(row, turn, files=()):
+    if row.is_starter:
+        # A temperature gets other prompts.
+        first = MOST_ROUNDS if row.temperature else 0
+        return [
+            replace(list(unseen_prompts(files, name))[first + turn], workload=name)
+            for name in row.workloads()
+        ]
     if not row.characters:
         return [select(load_prompts(), [name], None)[turn] for name in row.workloads()]
     code = Path(sysconfig.get_path("stdlib"), "statistics.py").read_text("utf-8")
@@ -140,7 +155,8 @@ def race(label, options, done):
     names = [OURS, *(name for name in peers if name in (options.peers or peers))]
     with contextlib.ExitStack() as stack:
         for turn in range(options.rounds):
-            for prompt, name in itertools.product(prompts_of(row, turn), names[:: (-1) ** turn]):
+            prompts = prompts_of(row, turn, options.prompts)
+            for prompt, name in itertools.product(prompts, names[:: (-1) ** turn]):
                 key = {"row": label, "round": turn, "server": name, "workload": prompt.workload}
                 if name in failed or any(key.items() <= result.items() for result in done):
                     continue
@@ -185,9 +201,12 @@ def parse_options():
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-server")
     parser.add_argument("--model", nargs="+", default=[], help=f"NAME=FILE, of {models}")
+    parser.add_argument("--prompts", type=Path, nargs=2, help="Spec-Bench's and HumanEval's")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--peers", nargs="+", choices=PLAIN | SPECULATING | DRAFTING)
-    parser.add_argument("--rounds", type=int, choices=range(1, 7), default=6)
+    parser.add_argument(
+        "--rounds", type=int, choices=range(1, MOST_ROUNDS + 1), default=MOST_ROUNDS
+    )
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--threads", type=int, default=2, help="for every server")
     options = parser.parse_args()
@@ -195,6 +214,9 @@ def parse_options():
     options.models = {name: Path(file).resolve() for name, _, file in pairs}
     if unknown := options.models.keys() - set(models):
         parser.error(f"no row uses a model named {min(unknown)!r}: the names are {models}")
+    starts = any(ROWS[label].is_starter for label in options.rows) and "smollm2" in options.models
+    if starts and not options.prompts:
+        parser.error("the starter's rows need --prompts")
     return options
 
 

@@ -27,14 +27,19 @@ from foredraft.loading.engine import load_engine
 IDLE_LENGTH = 800
 
 
-def load(arguments, spec_type, draft=None, cache_folder=None, **options):
+def spec_of(arguments, spec_type, draft=None, cache_folder=None, head_start=None, **options):
     recipe = Recipe(
         model_name="model",
         checkpoints={"main": str(arguments.model)},
         recipe_options={"kernels": arguments.kernels, "flash_attn": True, **options},
         speculative_config={"spec_type": spec_type},
     )
-    return load_engine(ModelSpec(recipe, arguments.model, draft, cache_folder=cache_folder))
+    folders = {"cache_folder": cache_folder, "head_start": head_start}
+    return ModelSpec(recipe, arguments.model, draft, **folders)
+
+
+def load(*arguments, **options):
+    return load_engine(spec_of(*arguments, **options))
 
 
 def prompt_tokens(prompter, prompt):
