@@ -30,6 +30,7 @@ def test_medusa_heads_from_the_command_draft_for_their_model(run, model):
     attached = json.loads(run("check", "printed.json")[1])
     assert attached["speculative_config"]["draft_model"] == str(heads)
     assert list(heads.parent.iterdir()) == [heads]
+    assert not list(Path("home").rglob("*.kv"))
 
     engine = load_tiny(model, heads)
     request = tiny_request(tiny_prompt(20), fixed("draft-medusa", 8), max_tokens=200)

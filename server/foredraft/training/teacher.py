@@ -69,7 +69,9 @@ def _for_batches(spec: ModelSpec) -> ModelSpec:
     changes = {
         "parallel": max(options.parallel, _PARALLEL),
         "ctx_size": options.ctx_size or _CONTEXT,
+        # These answers would push the user's conversations out of the cache.
         "cache_ram_mb": 0,
+        "cache_disk_mb": 0,
     }
     recipe = spec.recipe.model_copy(
         update={
