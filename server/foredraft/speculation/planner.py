@@ -25,6 +25,8 @@ class StepCosts:
     fixed: float = 0.0
     # Drafting, planning and learning for one sequence.
     draft: float = 0.0
+    # The part of that which goes to studying rows, and is spent whether or not a step drafts.
+    study: float = 0.0
     # Sampling and emitting one token.
     token: float = 0.0
     # Opening and closing one extra branch of a tree.
@@ -90,7 +92,8 @@ class Planner:
 
     def prices(self, requests: Sequence[DraftRequest]) -> Prices:
         plain = self._plain(requests)
-        row = (self.curve.seconds(plain.rows + 3) - self.curve.seconds(plain.rows)) / 3
+        # The first rows are the cheapest, and most drafts of new text have no more.
+        row = (self.curve.seconds(plain.rows + 2) - self.curve.seconds(plain.rows)) / 2
         row = max(row, 0.0) + self.curve.row_seconds(plain.cells / plain.rows)
         row -= self.curve.row_seconds()
         seconds, tokens = self._seconds(plain), plain.tokens

@@ -152,7 +152,9 @@ class Speculator:
                 started = time.perf_counter()
                 drafter.study(sequence, rows, proposal.offered)
                 if drafter.name in proposal.seconds:
-                    proposal.seconds[drafter.name] += time.perf_counter() - started
+                    seconds = time.perf_counter() - started
+                    proposal.seconds[drafter.name] += seconds
+                    self.planner.costs.observe("study", seconds)
 
     def learn(
         self,
@@ -170,7 +172,8 @@ class Speculator:
         if state.config.schedule == "measured":
             token, row = self._plain_prices.token_seconds, self._plain_prices.row_seconds
             verifying = len(sent) * sequence.rows_per_token * row
-            state.backoff.settle(len(accepted), self.planner.costs.draft / token, verifying / token)
+            drafting = max(0.0, self.planner.costs.draft - self.planner.costs.study)
+            state.backoff.settle(len(accepted), drafting / token, verifying / token)
         elif sent:
             matched = bool(accepted) and accepted[-1] not in sent.children
             length = state.heuristic_length + (2 if matched else -1)

@@ -23,12 +23,17 @@ from foredraft.speculation.learning.store import Learners
 _TRIAL_STRIDE, _BALANCE_MEMORY = 16, 32
 # Taking examples may use this share of the passes' time. Beyond that, rows go unread.
 _STUDY_SHARE, _MOST_CREDIT = 0.01, 0.005
+# Speculation takes about this long a step anyway. Where that would bring the two above the first of
+# these shares, studying gives way, down to the second.
+_FIXED_SECONDS, _MOST_OVERHEAD, _LEAST_STUDY_SHARE = 0.0003, 0.02, 0.0025
 # Further down a draft lies mostly copied text, which teaches little.
 _STUDIED_DEPTH = 3
 # One good trial makes up for this much.
 _FIRST_BALANCE, _MOST_DEBT = 0.02, 0.004
 # A draft model or head that runs after it finds most of its tokens anyway.
 _SHARE_BESIDE_MODEL = 0.2
+# The table alone wins about this share of what it expects to.
+_SHARE_WITHOUT_HEAD = 0.6
 _NO_LOGITS = np.full(1, -np.inf, np.float32)
 
 
@@ -57,6 +62,7 @@ class _Pupil:
             return
         is_followed = offered is not None and offered.proposed_since(growth.draft) > 0
         gain = growth.gain * (_SHARE_BESIDE_MODEL if is_followed else 1)
+        gain *= 1 if self.learner.head else _SHARE_WITHOUT_HEAD
         self.balance += (gain - self.cost - self.balance) / _BALANCE_MEMORY
         self.balance = max(self.balance, -_MOST_DEBT)
 
@@ -133,7 +139,9 @@ class LearnedDrafter:
         for ahead, forecast in forecasts.items() if pupil.teaches else ():
             if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
                 pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
-        self._credit = min(self._credit + _STUDY_SHARE * rows.seconds, _MOST_CREDIT)
+        spare = _MOST_OVERHEAD * rows.seconds - _FIXED_SECONDS / len(self._pupils)
+        earned = min(max(spare, _LEAST_STUDY_SHARE * rows.seconds), _STUDY_SHARE * rows.seconds)
+        self._credit = min(self._credit + earned, _MOST_CREDIT)
         last = [ROOT, *rows.accepted][len(rows.committed) - 1]
         best: dict[int, list[int]] = {}
         # An example needs the row before it too, so rows are read in spells.
