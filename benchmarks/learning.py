@@ -19,56 +19,18 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from serving import TEMPERATURES, serve
 from step_by_step import load, prompt_tokens, race, spec_of
+from unseen import WORKLOADS, unseen_prompts
 
 from foredraft.bench.traces import FLAT_CURVE
-from foredraft.bench.workloads import load_prompts
 from foredraft.chat.prompter import Prompter
-from foredraft.contracts.events import Delta
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.learning import learning_source
 from foredraft.speculation.replay import Replay
-from foredraft.training.prompts import load_conversations
-
-# The categories of each workload, whose prompts are taken in turn.
-WORKLOADS = {
-    "prose": ("writing", "roleplay", "stem", "humanities"),
-    "new-code": ("humaneval",),
-    "grounded": ("rag", "summarization"),
-}
-TEMPERATURES = (0, 0.8)
-AT_ONCE, ANSWER_TOKENS, IDLE_EVERY = 16, 256, 2000
-
-
-def serve(arguments, prompter):
-    live, served, conversations = arguments.folder / "live", 0, enumerate(load_conversations())
-    shutil.rmtree(live, ignore_errors=True)
-    for mark in sorted(filter(None, arguments.marks)):
-        options = {"parallel": AT_ONCE, "threads": arguments.threads, "cache_disk_mb": 1}
-        engine = load(arguments, "auto", cache_folder=live, **options)
-        while served < mark:
-            while (stats := engine.stats()).running + stats.waiting < AT_ONCE:
-                number, conversation = next(conversations)
-                sampling = SamplingConfig(temperature=TEMPERATURES[number % 2], seed=number)
-                prompt = tuple(prompter.prompt(conversation).tokens)
-                engine.submit(GenerationRequest(str(number), prompt, sampling, None, ANSWER_TOKENS))
-            before = served
-            served += sum(len(e.tokens) for e in engine.step() if isinstance(e, Delta))
-            if served // IDLE_EVERY > before // IDLE_EVERY or served >= mark:
-                while engine.work_while_idle():
-                    pass
-        engine.close()
-        shutil.copytree(live, arguments.folder / str(mark), dirs_exist_ok=True)
-        print(f"Served {served} tokens", flush=True)
-
-
-def unseen_prompts(files, workload):
-    prompts = load_prompts(files)
-    columns = [[p for p in prompts if p.workload == name] for name in WORKLOADS[workload]]
-    return itertools.chain.from_iterable(zip(*columns, strict=False))
 
 
 def compare(engines, requests, at_once):

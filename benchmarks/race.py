@@ -22,8 +22,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
 
-from learning import unseen_prompts
 from peer import SETTINGS, peer_server
+from unseen import unseen_prompts
 
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server

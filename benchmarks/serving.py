@@ -1,0 +1,35 @@
+"""Has a model answer the prompts of `train-heads`, and keeps what it has learned at each mark."""
+
+import shutil
+
+from step_by_step import load
+
+from foredraft.contracts.events import Delta
+from foredraft.contracts.recipe import SamplingConfig
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.training.prompts import load_conversations
+
+TEMPERATURES = (0, 0.8)
+AT_ONCE, ANSWER_TOKENS, IDLE_EVERY = 16, 256, 2000
+
+
+def serve(arguments, prompter):
+    live, served, conversations = arguments.folder / "live", 0, enumerate(load_conversations())
+    shutil.rmtree(live, ignore_errors=True)
+    for mark in sorted(filter(None, arguments.marks)):
+        options = {"parallel": AT_ONCE, "threads": arguments.threads, "cache_disk_mb": 1}
+        engine = load(arguments, "auto", cache_folder=live, **options)
+        while served < mark:
+            while (stats := engine.stats()).running + stats.waiting < AT_ONCE:
+                number, conversation = next(conversations)
+                sampling = SamplingConfig(temperature=TEMPERATURES[number % 2], seed=number)
+                prompt = tuple(prompter.prompt(conversation).tokens)
+                engine.submit(GenerationRequest(str(number), prompt, sampling, None, ANSWER_TOKENS))
+            before = served
+            served += sum(len(e.tokens) for e in engine.step() if isinstance(e, Delta))
+            if served // IDLE_EVERY > before // IDLE_EVERY or served >= mark:
+                while engine.work_while_idle():
+                    pass
+        engine.close()
+        shutil.copytree(live, arguments.folder / str(mark), dirs_exist_ok=True)
+        print(f"Served {served} tokens", flush=True)
