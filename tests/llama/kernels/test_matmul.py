@@ -44,7 +44,7 @@ def assert_close(result, expected, tolerance=1e-5):
 def test_matmuls_match_the_reference_on_odd_shapes(device, variant, kind, columns, blocks):
     width = blocks * GGML_QUANT_SIZES[kind][0]
     encoded, weights = quantized(kind, columns, width)
-    for count in (1, 2, 3, 4, 5, 6, 7, 26):
+    for count in (*range(1, 12), 26):
         rows = noise(count, width)
         expected = rounded_for(variant, kind, rows) @ weights.T
         assert_close(multiply(device, encoded, kind, rows), expected, tolerance=3e-5)
@@ -114,7 +114,8 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(library, device, ki
     rows = noise(200, 768)
     whole = multiply(device, encoded, kind, rows)
     assert_close(whole, rows @ weights.T, tolerance=0.02)
-    for first, count, threads in [(0, 1, 1), (5, 1, 2), (3, 2, 1), (9, 5, 16), (40, 17, 1)]:
+    parts = [(0, 1, 1), (5, 1, 2), (3, 2, 1), (9, 5, 16), (7, 9, 1), (40, 17, 1)]
+    for first, count, threads in parts:
         part = slice(first, first + count)
         assert_same_bits(multiply(device, encoded, kind, rows[part], threads), whole[part])
     assert library.is_batch_invariant()

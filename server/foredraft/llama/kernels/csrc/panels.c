@@ -35,9 +35,9 @@ struct panels panels_of(const struct ggml_tensor *weights) {
 }
 
 void pack_panel(const struct weight_type *type, const uint8_t *plain, size_t stride, int columns,
-                int64_t blocks, struct blocks packed) {
+                int64_t blocks, struct blocks packed, struct streams ahead) {
     if (columns == PANEL_COLUMNS) {
-        type->pack(plain, stride, blocks, &packed);
+        type->pack(plain, stride, blocks, &packed, &ahead);
         return;
     }
     // The spare columns are multiplied too, so they must hold numbers: the last one's.
@@ -51,10 +51,12 @@ void pack_tensor(struct ggml_tensor *weights, const void *plain) {
     const struct panels panels = panels_of(weights);
     const int64_t columns = weights->ne[1];
     for (int64_t matrix = 0; matrix < matrix_count(weights); matrix++)
-        for (int64_t first = 0; first < columns; first += PANEL_COLUMNS)
-            pack_panel(type, (const uint8_t *)plain + (matrix * columns + first) * weights->nb[1],
-                       weights->nb[1], smaller(PANEL_COLUMNS, columns - first),
-                       weights->ne[0] / type->layout.weights, panel_at(&panels, matrix, first));
+        for (int64_t first = 0; first < columns; first += PANEL_COLUMNS) {
+            uint8_t *rows = (uint8_t *)plain + (matrix * columns + first) * weights->nb[1];
+            pack_panel(type, rows, weights->nb[1], smaller(PANEL_COLUMNS, columns - first),
+                       weights->ne[0] / type->layout.weights, panel_at(&panels, matrix, first),
+                       (struct streams){rows + panel_bytes(weights), panels.stream_bytes});
+        }
 }
 
 void unpack_rows(const struct ggml_tensor *weights, int64_t first, int64_t count, void *plain) {

@@ -96,7 +96,7 @@ struct panels panels_of(const struct ggml_tensor *weights);
 size_t packed_bytes(const struct ggml_tensor *weights);
 // Packs some blocks of each of `columns` rows, which lie `stride` bytes apart.
 void pack_panel(const struct weight_type *type, const uint8_t *plain, size_t stride, int columns,
-                int64_t blocks, struct blocks packed);
+                int64_t blocks, struct blocks packed, struct streams ahead);
 void pack_tensor(struct ggml_tensor *weights, const void *plain);
 void unpack_rows(const struct ggml_tensor *weights, int64_t first, int64_t count, void *plain);
 void dequantize_packed_row(const struct ggml_tensor *weights, int64_t matrix, int64_t row,

@@ -7,7 +7,7 @@
     DO(Q4_0) DO(Q4_1) DO(Q5_0) DO(Q5_1) DO(Q8_0) DO(Q2_K) DO(Q3_K) DO(Q4_K) DO(Q5_K) DO(Q6_K)      \
     DO(IQ3_XXS) DO(IQ4_NL) DO(IQ4_XS) DO(MXFP4)
 
-enum { GROUP = 32, MOST_TILE_HEIGHT = 6 };
+enum { GROUP = 32, MOST_TILE_HEIGHT = 10 };
 
 // Where a ggml block keeps its fields, in bytes: a few short ones, and then 32-bit words.
 struct block_layout {
@@ -34,6 +34,7 @@ static inline int block_bytes(struct block_layout layout) {
 
 struct tile;
 struct blocks;
+struct streams;
 typedef void tile_function(struct tile *);
 
 struct weight_type {
@@ -42,7 +43,9 @@ struct weight_type {
     // By their rows, tiles that read a panel. They can leave it decoded for the other kind.
     tile_function *first_tile[MOST_TILE_HEIGHT + 1], *decoded_tile;
     // Packs some blocks of each of a whole panel's rows, which lie `stride` bytes apart.
-    void (*pack)(const uint8_t *plain, size_t stride, int64_t blocks, const struct blocks *);
+    // Meanwhile it fetches half as many bytes from `ahead`.
+    void (*pack)(const uint8_t *plain, size_t stride, int64_t blocks, const struct blocks *,
+                 const struct streams *ahead);
 };
 
 // IQ3_XXS's codebook, four magnitudes to an entry. It is read from ggml when the device is made.

@@ -13,12 +13,15 @@ enum {
 void VARIANT(multiply_panel)(const struct panel_job *job) {
     const struct weight_type *type = type_of(job->weights);
     const struct block_layout layout = type->layout;
-    const int groups = job->weights->ne[0] / GROUP, later_bands = (job->count - 1) / TILE_ROWS;
+    const int groups = job->weights->ne[0] / GROUP;
+    const int later_bands = job->count <= TALL_ROWS ? 0 : (job->count - 1) / TILE_ROWS;
     const unsigned groups_per_block = layout.weights / GROUP;
     const unsigned fetches = (STREAMS + later_bands) * fetches_per_group(layout) *
                              (PANEL_COLUMNS / TILE_COLUMNS) * groups_per_block;
+    // Packing fetches the other half.
+    const unsigned fetched = stream_bytes(layout) / (job->data ? 2 : 1);
     struct tile tile = {.decoded = later_bands ? job->scratch : NULL,
-                        .ahead_step = (stream_bytes(layout) + fetches - 1) / fetches};
+                        .ahead_step = (fetched + fetches - 1) / fetches};
     memset(job->results, 0, job->count * sizeof *job->results);
     for (int first = 0, block = 0; first < groups; first += SLICE_GROUPS) {
         tile.first_group = first;
@@ -29,9 +32,10 @@ void VARIANT(multiply_panel)(const struct panel_job *job) {
         if (job->data) {
             // A slice of ggml's layout is 32 short runs, so the whole next panel is fetched.
             tile.blocks = blocks_in(layout, (char *)job->scratch + DECODED_BYTES, blocks);
-            pack_panel(type, job->data + block * block_bytes(layout), job->weights->nb[1],
-                       job->columns, blocks, tile.blocks);
             tile.ahead = skip_blocks(layout, job->next, block);
+            pack_panel(type, job->data + block * block_bytes(layout), job->weights->nb[1],
+                       job->columns, blocks, tile.blocks, tile.ahead.words);
+            tile.ahead.words.first += blocks * fetched;
         } else {
             tile.blocks = skip_blocks(layout, job->packed, block);
             bool is_last = first + tile.groups == groups;

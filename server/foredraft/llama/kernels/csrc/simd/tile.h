@@ -3,7 +3,8 @@
 
 #include "vector.h"
 
-// A tile is this many vectors of columns by at most TILE_ROWS rows, and lives in registers.
+// A tile is this many vectors of columns by at most TILE_ROWS rows, and lives in registers. One
+// that has all of a matmul's rows may have up to TALL_ROWS.
 enum { TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
 
 // A group takes eight steps of four weights.

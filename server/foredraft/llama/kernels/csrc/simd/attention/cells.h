@@ -153,6 +153,8 @@ static void convert_row(const struct ggml_tensor *cache, const void *in, float *
     const int64_t size = cache->ne[0];
     if (cache->type == GGML_TYPE_F32)
         memcpy(out, in, size * sizeof *out);
+    else if (cache->type == GGML_TYPE_F16 && size % LANES == 0)
+        for (int64_t i = 0; i < size; i += LANES) store(out + i, load_halves((uint16_t *)in + i));
     else
         ggml_get_type_traits(cache->type)->to_float(in, out, size);
     memset(out + size, 0, (padded_width(cache) - size) * sizeof *out);

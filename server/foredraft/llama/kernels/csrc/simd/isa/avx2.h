@@ -7,6 +7,8 @@
 #define LANES 8
 // The rows of a matmul's register tile.
 #define TILE_ROWS 4
+// The most rows that one tile takes alone, with its totals in memory, to spare a second band.
+#define TALL_ROWS 6
 // Products of bytes gather in two 16-bit sums to a lane, which wrap. See quantize.c.
 #define HAS_SHORT_SUMS true
 // Whether weights that fill a byte are multiplied as signed, and so need no bias.

@@ -6,6 +6,7 @@
 #define VARIANT(name) name##_avx512
 #define LANES 16
 #define TILE_ROWS 6
+#define TALL_ROWS 10
 #define HAS_SHORT_SUMS false
 #define HAS_SIGNED_WEIGHTS false
 

@@ -11,6 +11,7 @@
 #endif
 #define LANES 4
 #define TILE_ROWS 4
+#define TALL_ROWS 4
 #define HAS_SHORT_SUMS false
 #define HAS_SIGNED_WEIGHTS true
 

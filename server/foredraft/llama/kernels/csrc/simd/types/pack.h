@@ -2,16 +2,23 @@
 // weights that keep ggml's layout are packed again at every use.
 
 INLINE void pack_fields(const uint8_t *plain, size_t stride, struct blocks packed) {
-    UNROLLED for (int i = 0; i < FORMAT.fields; i++)
-        for (int column = 0; column < PANEL_COLUMNS; column++)
-            memcpy(field_at(FORMAT, packed, i, column),
-                   plain + column * stride + i * FORMAT.field_bytes, FORMAT.field_bytes);
+    UNROLLED for (int column = 0; column < PANEL_COLUMNS; column++, plain += stride) {
+        __asm__("" : "+r"(plain)); // or each multiple of the stride takes a register
+        UNROLLED for (int i = 0; i < FORMAT.fields; i++)
+            memcpy(field_at(FORMAT, packed, i, column), plain + i * FORMAT.field_bytes,
+                   FORMAT.field_bytes);
+    }
 }
 
-// One vector of columns.
-INLINE void pack_words(const uint8_t *plain, size_t stride, struct blocks packed, int column) {
+// One vector of columns. Memory would stand idle meanwhile, but for the fetches.
+INLINE void pack_words(const uint8_t *plain, size_t stride, struct blocks packed, int column,
+                       struct streams *ahead) {
+    const int share = stream_bytes(FORMAT) / 2 * LANES / PANEL_COLUMNS;
     UNROLLED for (int next = 0; next < FORMAT.words; next += 4) {
         const int first = smaller(next, FORMAT.words - 4);
+        if (next * 2 * LANES / STREAMS % CACHE_LINE == 0 && next * 2 * LANES / STREAMS < share)
+            UNROLLED for (int stream = 0; stream < STREAMS; stream++) fetch_for_later(
+                ahead->first + stream * ahead->apart + next * 2 * LANES / STREAMS);
         words x[4];
         UNROLLED for (int i = 0; i < 4; i++)
             x[i] = load_parts(plain + (column + i) * stride + 4 * first, 4 * stride);
@@ -19,16 +26,19 @@ INLINE void pack_words(const uint8_t *plain, size_t stride, struct blocks packed
         UNROLLED for (int i = 0; i < 4; i++)
             store_words(word_at(FORMAT, packed, first + i, column), x[i]);
     }
+    ahead->first += share;
 }
 
-static void pack(const uint8_t *plain, size_t stride, int64_t blocks, const struct blocks *to) {
+static void pack(const uint8_t *plain, size_t stride, int64_t blocks, const struct blocks *to,
+                 const struct streams *to_fetch) {
+    struct streams ahead = *to_fetch;
     const struct blocks packed = *to;
     const int size = block_bytes(FORMAT);
-    NOT_UNROLLED for (int64_t block = 0; block < blocks; block++)
-        pack_fields(plain + block * size + FORMAT.fields_at, stride,
-                    skip_blocks(FORMAT, packed, block));
     NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += LANES)
         NOT_UNROLLED for (int64_t block = 0; block < blocks; block++)
             pack_words(plain + block * size + FORMAT.words_at, stride,
-                       skip_blocks(FORMAT, packed, block), column);
+                       skip_blocks(FORMAT, packed, block), column, &ahead);
+    NOT_UNROLLED for (int64_t block = 0; block < blocks; block++)
+        pack_fields(plain + block * size + FORMAT.fields_at, stride,
+                    skip_blocks(FORMAT, packed, block));
 }

@@ -38,7 +38,7 @@ INLINE void read_slot(struct source s, int slot, words out[TILE_VECTORS]) {
     if (s.keeps) FOR_VECTORS(v) s.decoded[slot * TILE_VECTORS + v] = out[v];
 }
 
-typedef const struct activation_block *tile_rows[TILE_ROWS];
+typedef const struct activation_block *tile_rows[TALL_ROWS];
 
 INLINE void sum_stretch(int height, struct source source, int stretch, tile_rows a,
                         ints sums[][TILE_VECTORS]) {
@@ -76,11 +76,11 @@ INLINE void sum_stretch(int height, struct source source, int stretch, tile_rows
 
 INLINE void add_part(int height, struct source source, int part, tile_rows a,
                      floats totals[][TILE_VECTORS]) {
-    ints sums[TILE_ROWS][TILE_VECTORS];
+    ints sums[TALL_ROWS][TILE_VECTORS];
     sum_stretch(height, source, part, a, sums);
     if (stretches_per_group(MATH) > MATH.parts) {
         // In memory, since the second stretch needs every register.
-        volatile ints kept[TILE_ROWS][TILE_VECTORS];
+        volatile ints kept[TALL_ROWS][TILE_VECTORS];
         FOR_ROWS(r) FOR_VECTORS(v) kept[r][v] = sums[r][v];
         sum_stretch(height, source, 1, a, sums);
         FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] += kept[r][v];
@@ -115,7 +115,7 @@ INLINE void fetch_ahead(bool is_decoded, struct blocks *ahead, size_t step, unsi
 
 INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct tile *tile,
                              int column) {
-    floats totals[TILE_ROWS][TILE_VECTORS];
+    floats totals[TALL_ROWS][TILE_VECTORS];
     tile_rows a;
     FOR_ROWS(r) {
         a[r] = (const struct activation_block *)tile->rows[r].in + tile->first_group;
@@ -147,7 +147,7 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
 
 INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
     NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS) {
-        if (is_decoded || !tile->decoded)
+        if (is_decoded || height > TILE_ROWS || !tile->decoded)
             multiply_columns(is_decoded, false, height, tile, column);
         else
             multiply_columns(false, true, height, tile, column);
@@ -161,7 +161,9 @@ INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
 #define PASTE(a, b) a##b
 #define NAMED(prefix, TYPE) PASTE(prefix, TYPE)
 #define DESCRIPTOR(name) VARIANT(name)
-#if TILE_ROWS == 6
+#if TALL_ROWS == 10
+#define EACH_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10)
+#elif TALL_ROWS == 6
 #define EACH_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
 #else
 #define EACH_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4)
