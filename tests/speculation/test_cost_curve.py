@@ -59,6 +59,15 @@ def test_a_width_that_was_mistimed_is_tried_again_and_corrected():
     assert curve.seconds(rows) == pytest.approx(true_seconds(rows), rel=0.05)
 
 
+@pytest.mark.parametrize(("widths", "factor"), [((1, 3, 5), 1), ((1, 3, 4, 5), 1.2)])
+def test_a_bump_stays_only_while_passes_bear_it_out(widths, factor):
+    bumpy = {rows: seconds * (1.2 if rows == 4 else 1) for rows, seconds in POINTS}
+    curve = CostCurve(list(bumpy.items()))
+    for rows in widths * 40:
+        curve.observe(rows, 0, 0, bumpy[rows])
+    assert curve.seconds(4) == pytest.approx(factor * true_seconds(4), rel=0.08)
+
+
 def test_rows_of_other_sequences_do_not_make_a_drafts_rows_look_dear():
     """As on a mixture of experts, where the rows of one text share most of their experts."""
     curve = CostCurve([(1, 0.020), (8, 0.076)], apart_seconds=0.002)

@@ -15,6 +15,9 @@ _DRIFT = (0.02, 0.005, 0.001, 0.003)
 _LEAST_NOISE, _MOST_DISCOUNT = 0.02, 0.5
 # Knots this many doublings apart are still neighbours.
 _NEIGHBOURHOOD = 1.2
+# A knot that is this much above the line between its neighbours loses this share of that each step.
+_BUMP, _EROSION = 1.02, 0.04
+_TO_NEXT = np.diff(KNOTS)[1:-1] / (np.array(KNOTS[3:]) - KNOTS[1:-2])
 
 
 class CostCurve:
@@ -99,7 +102,18 @@ class CostCurve:
         gain = spread / (features @ spread + self._noise * expected**2)
         self._terms = np.maximum(self._terms + gain * (error * expected), self._terms / 2)
         self._covariance -= np.outer(gain, spread)
+        self._erode_bumps()
         self._refresh()
+
+    def _erode_bumps(self) -> None:
+        """One slow timing would keep the planner off a width for good, as the widths beside it
+        will do. A bump that is real comes back once it is tried. A second row's often is."""
+        knots = self._terms[1 : len(KNOTS)]
+        line = knots[:-2] + _TO_NEXT * (knots[2:] - knots[:-2])
+        excess = np.maximum(knots[1:-1] - _BUMP * line, 0)
+        knots[1:-1] -= _EROSION * excess
+        inner = np.arange(2, len(KNOTS) - 1)
+        self._covariance[inner, inner] += _EROSION * excess**2
 
     def points(self, context: int = 0) -> tuple[tuple[int, float], ...]:
         return tuple((rows, self.seconds(rows, context, rows * context)) for rows in KNOTS)
