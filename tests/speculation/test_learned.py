@@ -186,6 +186,14 @@ def test_a_file_that_cannot_be_used_is_a_note_and_a_fresh_start(model, home, dam
     assert str(learned_file(home)) in note
 
 
+def test_a_file_from_before_a_feature_of_the_mixer_opens(model, home):
+    rewritten(mixer=lambda old: old[:, :10])(learned_file(home))
+    engine = load_tiny(model, home=home)
+    assert first_tokens_right(engine) >= 5
+    engine.stats()
+    assert engine.info.degraded == ()
+
+
 def test_keys_are_bounded_in_memory_and_on_disk(model, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_LEAST_SAVED", 1)
     engine = load_tiny(model, home=tmp_path)

@@ -34,9 +34,9 @@ class AcceptanceRates:
         return math.hypot(0.5 / math.sqrt(trials), inherited)
 
     def fade(self, bucket: Hashable, share: float) -> None:
-        """Forgets that share of the evidence."""
+        """Forgets that share of the evidence, the model's included."""
         if counts := self._counts.get(bucket):
-            counts[:] = (count * (1 - share) for count in counts)
+            _forget(counts, share)
         if self._shared:
             self._shared.fade(bucket, share)
 
@@ -45,9 +45,12 @@ class AcceptanceRates:
         if counts is None:
             counts = self._counts[bucket] = [0.0, 0.0]
         elif counts[1] >= self._memory:
-            counts[0] *= 0.9
-            counts[1] *= 0.9
+            _forget(counts, 0.1)
         counts[0] += hit
         counts[1] += 1
         if self._shared:
             self._shared.record(bucket, hit)
+
+
+def _forget(counts: list[float], share: float) -> None:
+    counts[:] = (count * (1 - share) for count in counts)

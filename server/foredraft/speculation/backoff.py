@@ -13,7 +13,7 @@ _NEGLIGIBLE = 0.01
 class Backoff:
     def __init__(self) -> None:
         # Tokens gained in a step that drafts, less its costs in tokens' time.
-        self._balance = _FIRST_CREDIT
+        self.balance = _FIRST_CREDIT
         self._length = 0
         self._left = 0
 
@@ -26,8 +26,8 @@ class Backoff:
 
     def settle(self, accepted: int, drafting: float, verifying: float) -> None:
         """After a step that drafted. Both costs are in units of a plain token's time."""
-        self._balance += (accepted - drafting - verifying - self._balance) / _MEMORY
-        if accepted or self._balance >= 0 or drafting < _NEGLIGIBLE:
+        self.balance += (accepted - drafting - verifying - self.balance) / _MEMORY
+        if accepted or self.balance >= 0 or drafting < _NEGLIGIBLE:
             self._length = 0
         else:
             self._length = self._left = min(2 * self._length + 1, _MOST_SKIPPED)

@@ -72,6 +72,14 @@ class Draft:
             self.acceptance[node] = max(self.acceptance[node], acceptance)
         return node
 
+    def revise(self, node: int, acceptance: float) -> None:
+        """What lies below the node keeps its chance from there."""
+        before, self.acceptance[node] = self.acceptance[node], acceptance
+        below = list(self.children.get(node, {}).values()) if before else []
+        for each in below:
+            self.acceptance[each] = min(acceptance, self.acceptance[each] * acceptance / before)
+            below += self.children.get(each, {}).values()
+
     def add_chain(
         self, parent: int, tokens: Sequence[int], source: str, bucket: Hashable, chance: float
     ) -> None:

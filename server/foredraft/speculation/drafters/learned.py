@@ -15,6 +15,8 @@ from foredraft.speculation.learning.examples import NO_PARENT
 from foredraft.speculation.learning.forecasting import Forecaster, LastRow, context_of
 from foredraft.speculation.learning.growth import Growth
 from foredraft.speculation.learning.learner import REPEAT, Learner
+from foredraft.speculation.learning.mentions import Mentions
+from foredraft.speculation.learning.misses import Miss, rejected_nodes
 from foredraft.speculation.learning.mixer import Forecast
 from foredraft.speculation.learning.rows import Labels, labels_of
 from foredraft.speculation.learning.store import Learners
@@ -23,9 +25,9 @@ from foredraft.speculation.learning.store import Learners
 _TRIAL_STRIDE, _BALANCE_MEMORY = 16, 32
 # Taking examples may use this share of the passes' time. Beyond that, rows go unread.
 _STUDY_SHARE, _MOST_CREDIT = 0.01, 0.005
-# Speculation takes about this long a step anyway. Where that would bring the two above the first of
-# these shares, studying gives way, down to the second.
-_FIXED_SECONDS, _MOST_OVERHEAD, _LEAST_STUDY_SHARE = 0.0003, 0.02, 0.0025
+# Where that would bring speculation's net cost above the first of these shares, studying gives way,
+# down to the second.
+_MOST_OVERHEAD, _LEAST_STUDY_SHARE = 0.02, 0.0025
 # Further down a draft lies mostly copied text, which teaches little.
 _STUDIED_DEPTH = 3
 # One good trial makes up for this much.
@@ -45,6 +47,7 @@ class _Pupil:
     # Whether it adds to the learner, and the number that its first example gets.
     teaches: bool
     since: int
+    mentions: Mentions
     row: LastRow | None = None
     # The number of the last row's example.
     example: int = NO_PARENT
@@ -88,8 +91,9 @@ class LearnedDrafter:
         if learner := own or self.learners.head_start():
             # What it teaches reaches the disk, as a cached prompt does.
             teaches = bool(own) and request.cache_prompt
+            since, mentions = learner.examples.total, Mentions(sequence.tokens)
             self._pupils[sequence] = _Pupil(
-                learner, teaches, learner.examples.total, balance=self._balance
+                learner, teaches, since, mentions, balance=self._balance
             )
 
     def end(self, sequence: SequenceView) -> None:
@@ -114,7 +118,9 @@ class LearnedDrafter:
             return request.draft
         started, pupil.idle_steps = time.perf_counter(), 0
         sequence = request.sequence
-        forecaster = Forecaster(pupil.learner, pupil.row, sequence.sampler, pupil.since)
+        forecaster = Forecaster(
+            pupil.learner, pupil.row, pupil.mentions, sequence.sampler, pupil.since
+        )
         node: int | None = ROOT
         while node is not None:
             ahead, others = growth.open(node)
@@ -139,29 +145,29 @@ class LearnedDrafter:
         for ahead, forecast in forecasts.items() if pupil.teaches else ():
             if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
                 pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
-        spare = _MOST_OVERHEAD * rows.seconds - _FIXED_SECONDS / len(self._pupils)
-        earned = min(max(spare, _LEAST_STUDY_SHARE * rows.seconds), _STUDY_SHARE * rows.seconds)
+        spare = _MOST_OVERHEAD + sequence.draft_state.backoff.balance
+        earned = min(max(spare, _LEAST_STUDY_SHARE), _STUDY_SHARE) * rows.seconds
         self._credit = min(self._credit + earned, _MOST_CREDIT)
         last = [ROOT, *rows.accepted][len(rows.committed) - 1]
-        best: dict[int, list[int]] = {}
+        read: dict[int, Labels] = {}
         # An example needs the row before it too, so rows are read in spells.
         self._is_reading = self._credit > (0 if self._is_reading else _MOST_CREDIT / 2)
         reads = pupil.teaches and self._is_reading
         if reads and pupil.row:
-            best = self._take_examples(pupil, sequence, rows, last)
+            read = self._take_examples(pupil, sequence, rows, last)
         else:
             pupil.example = NO_PARENT
         will_forecast = pupil.balance >= 0 or pupil.idle_steps + 1 >= _TRIAL_STRIDE
         pupil.row = None
         if reads or will_forecast:
-            pupil.row = self._kept_row(rows, last, best.get(last), whole=will_forecast)
+            pupil.row = self._kept_row(rows, last, read, whole=will_forecast)
         self._credit -= reads * (time.perf_counter() - started)
 
     def _take_examples(
         self, pupil: _Pupil, sequence: SequenceView, rows: VerifiedRows, last: int
-    ) -> dict[int, list[int]]:
-        """From accepted and rejected rows alike. Returns the best tokens of each."""
-        draft, best = rows.draft, {}
+    ) -> dict[int, Labels]:
+        """From accepted and rejected rows alike. Returns the labels of each."""
+        draft, read = rows.draft, {}
         before = sequence.tokens[-len(rows.committed) - REPEAT : -len(rows.committed)]
         numbers: dict[int, int] = {}
         for node in range(ROOT, len(draft)):
@@ -177,9 +183,9 @@ class LearnedDrafter:
                 above = draft.parents[node]
                 probed, parent = self._probed(rows, above), numbers.get(above, NO_PARENT)
             numbers[node] = pupil.learner.add(context_of(tokens), *found, probed, parent)
-            best[node] = found[0].tolist()
+            read[node] = found
         pupil.example = numbers.get(last, NO_PARENT)
-        return best
+        return read
 
     def _labels(self, rows: VerifiedRows, node: int) -> Labels | None:
         if rows.candidates is None:
@@ -192,17 +198,20 @@ class LearnedDrafter:
         return read_probes(rows.values[1 + node], self._probes) if is_whole else None
 
     def _kept_row(
-        self, rows: VerifiedRows, node: int, best: list[int] | None, *, whole: bool
+        self, rows: VerifiedRows, node: int, read: dict[int, Labels], *, whole: bool
     ) -> LastRow:
         """Unless it is to be forecast from, only what the next example needs."""
         row, probed = rows.values[1 + node], self._probed(rows, node)
-        if whole and not best and (found := self._labels(rows, node)):
-            best = found[0].tolist()
-        if not (whole and best):
+        if not (whole and (found := read.get(node) or self._labels(rows, node))):
             return LastRow(_NO_LOGITS, [], probed)
         if rows.candidates is not None:
             row = spread(row, rows.candidates[1 + node], self.learners.vocabulary_size)
-        return LastRow(row - row[best[0]], best, probed)
+        misses = [
+            Miss(rows.draft.tokens[other], depth, labels[0].tolist(), labels[1].tolist())
+            for other, depth in rejected_nodes(rows.draft, node)
+            if (labels := read.get(other) or self._labels(rows, other))
+        ]
+        return LastRow(row - row[found[0][0]], found[0].tolist(), probed, misses)
 
     def work_while_idle(self) -> bool:
         return self.learners.work_while_idle()

@@ -62,6 +62,15 @@ class Basis:
             self._known[token] = True
         return np.asarray(self._embeddings[token])
 
+    def remember(self, tokens: NDArray[np.int32], embeddings: Floats) -> None:
+        """Spares working these out again, one by one, in the middle of a request."""
+        self._embeddings[tokens], self._known[tokens] = embeddings, True
+
+    def likeness(self, token: int, other: int) -> float:
+        """The cosine of their embeddings."""
+        one, two = self.embedding(token), self.embedding(other)
+        return float(one.dot(two)) / (float(one.dot(one) * two.dot(two)) ** 0.5 + 1e-12)
+
     def embeddings(self, tokens: NDArray[np.int32]) -> Generator[None, None, Floats]:
         missing = np.unique(tokens[~self._known[tokens]])
         for start in range(0, len(missing), _CHUNK):

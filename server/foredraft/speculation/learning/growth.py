@@ -7,6 +7,8 @@ from foredraft.speculation.learning.mixer import Forecast
 _MOST_DEPTH, _MOST_FORECASTS, _ALTERNATIVES = 4, 6, 4
 # About what share of a node's unclaimed chance a forecast wins with its best token.
 _USUAL_WIN = 0.35
+# Another drafter's token keeps a chance above this, such as one that a grammar forces.
+_SURE = 0.95
 
 
 class Growth:
@@ -46,6 +48,8 @@ class Growth:
     def add(self, parent: int, forecast: Forecast) -> None:
         request, draft, reached = self._request, self.draft, self.draft.reached(parent)
         depth = self._unopened.pop(parent) + 1
+        if request.measured:
+            self._revise(parent, forecast)
         width = _ALTERNATIVES if request.measured and request.branching else 1
         for place in forecast.chances.argsort()[: -width - 1 : -1].tolist():
             token, chance = forecast.tokens[place], float(forecast.chances[place])
@@ -57,3 +61,14 @@ class Growth:
             self.gain += max(0.0, draft.acceptance[node] - before)
             if depth < min(_MOST_DEPTH, request.limit):
                 self._unopened[node] = depth
+
+    def _revise(self, parent: int, forecast: Forecast) -> None:
+        """A forecast starts with the other drafters' tokens, and knows more than they did."""
+        draft, reached = self.draft, self.draft.reached(parent)
+        nodes = draft.children.get(parent, {}).values()
+        for node, chance in zip(nodes, forecast.chances.tolist(), strict=False):
+            before, after = draft.acceptance[node], reached * chance
+            if before < _SURE * reached:
+                draft.revise(node, after)
+                if (before > self._floor) != (after > self._floor):
+                    self.gain += abs(after - self._floor)

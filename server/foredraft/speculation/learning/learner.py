@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.speculation.learning.basis import Basis
+from foredraft.speculation.learning.basis import RANK, Basis
 from foredraft.speculation.learning.descent import Floats
 from foredraft.speculation.learning.examples import Examples
 from foredraft.speculation.learning.head import MATRICES, Frame, Head
@@ -65,6 +65,10 @@ class Learner:
             context, labels=labels, shares=shares, probed=state, parents=parent
         )
 
+    def shares_of(self, tokens: NDArray[np.intp]) -> Floats:
+        """About how much of all text each token is."""
+        return (self._counts.take(tokens) + 0.2) / (self._forgotten + self.examples.total + 100)
+
     @property
     def has_training_to_do(self) -> bool:
         least = _MORE_EXAMPLES if self._weights else _FIRST_EXAMPLES
@@ -113,11 +117,13 @@ class Learner:
         if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype in (np.float32, float)):
             raise ValueError("it holds numbers that are not finite")
         self.examples.restore(arrays, len(self._counts))
-        self._counts[:], self.mixer.weights[:] = arrays["counts"], arrays["mixer"]
+        self._counts[:] = arrays["counts"]
+        self.mixer.restore(arrays["mixer"])
         self._untrained, self._forgotten = arrays["marks"].tolist()
         if basis:
             self.basis = basis
             self._weights = {name: arrays[name].reshape(shape) for name, shape in MATRICES.items()}
             frame = Frame(**{field.name: arrays[f"frame.{field.name}"] for field in fields(Frame)})
             frame.check(len(self._counts))
+            basis.remember(frame.tokens, frame.vocabulary * np.float32(RANK**0.5))
             self.head = Head(basis, frame, self._weights)
