@@ -6,7 +6,7 @@ from foredraft.speculation.learning.mixer import Forecast
 
 _MOST_DEPTH, _MOST_FORECASTS, _ALTERNATIVES = 4, 6, 4
 # About what share of a node's unclaimed chance a forecast wins with its best token.
-_USUAL_WIN = 0.35
+_USUAL_WIN = 0.25
 # Another drafter's token keeps a chance above this, such as one that a grammar forces.
 _SURE = 0.95
 
