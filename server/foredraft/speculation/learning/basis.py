@@ -1,5 +1,6 @@
 """What a head borrows from the target's output layer, which spares it most of the learning."""
 
+import math
 from collections.abc import Generator, Sequence
 from functools import cache
 
@@ -69,7 +70,7 @@ class Basis:
     def likeness(self, token: int, other: int) -> float:
         """The cosine of their embeddings."""
         one, two = self.embedding(token), self.embedding(other)
-        return float(one.dot(two)) / (float(one.dot(one) * two.dot(two)) ** 0.5 + 1e-12)
+        return float(one.dot(two)) / (math.sqrt(one.dot(one) * two.dot(two)) + 1e-12)
 
     def embeddings(self, tokens: NDArray[np.int32]) -> Generator[None, None, Floats]:
         missing = np.unique(tokens[~self._known[tokens]])
