@@ -8,6 +8,9 @@ Each result is appended to RESULTS, and what is there is not measured again, so 
 stopped and run again. A ratio is Foredraft's speed over the best of the peers' settings, as a
 geometric mean over the rounds that both ran. Answers are greedy, unless the row's name has a
 temperature. The starter's rows take their prompts from the two files of `--prompts`.
+
+What speculation gains depends on the text. So a peer that counts other prompt tokens than Foredraft
+is left out of that round, and the report says in how many rounds the answers were the same.
 """
 
 import argparse
@@ -17,12 +20,11 @@ import json
 import signal
 import sysconfig
 import tempfile
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import geometric_mean
 
 from peer import SETTINGS, peer_server
+from standings import OURS, report
 from unseen import unseen_prompts
 
 from foredraft.bench.child_server import child_server
@@ -33,7 +35,8 @@ from foredraft.bench.reply import read_reply
 from foredraft.bench.targets import Target
 from foredraft.bench.workloads import WARM_UP, Prompt, load_prompts, select
 
-OURS, CONTEXT, MOST_ROUNDS = "foredraft", 8192, 6
+CONTEXT, MOST_ROUNDS = 8192, 6
+RESULTS_VERSION = 3
 PLAIN = {
     "ik": "-rtr",
     "llama-server": "-fa on",
@@ -95,7 +98,8 @@ def serving(name, row, options):
             with child_server(str(Path(folder, "raced.json"))) as server:
                 yield server
         return
-    flags = ["-c", CONTEXT, "-t", options.threads, *row.peers()[name].split()]
+    # Without --jinja, ik_llama.cpp writes the prompt with a template of its own.
+    flags = ["--jinja", "-c", CONTEXT, "-t", options.threads, *row.peers()[name].split()]
     flags += ["-md", options.models[row.draft]] if name in DRAFTING else []
     with peer_server(program_of(name, options), model, flags) as (url, _):
         yield Server.at(url)
@@ -139,13 +143,13 @@ def warm_up_of(row):
 
 
 def measure(name, server, row, prompt, options):
-    """Tokens a second by measure, and the answer's start, to show that the server makes sense."""
+    """Tokens a second by measure, and the answer, to show that the server makes sense."""
     reply = ask(name, server, row, prompt, options.max_tokens)
     speeds = {prompt.workload: reply.decode_speed}
     if row.characters:
         prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
         speeds = {"prefill": prefill, "plain decode": reply.decode_speed}
-    return {"speeds": speeds, "prompt_tokens": reply.prompt_tokens, "text": reply.text[:60]}
+    return {"speeds": speeds, "prompt_tokens": reply.prompt_tokens, "text": reply.text}
 
 
 def race(label, options, done):
@@ -168,30 +172,6 @@ def race(label, options, done):
                 except BenchError as error:
                     failed.add(name)
                     yield key | {"speeds": {}, "error": str(error)}
-
-
-def report(results):
-    print("| Row | Measure | Best peer | Peer, tok/s | Foredraft, tok/s | Ratio (range) | Rounds |")
-    print("|---" * 7 + "|")
-    speeds = defaultdict(lambda: defaultdict(dict))
-    for result in results:
-        for what, speed in result["speeds"].items():
-            speeds[result["row"], what][result["server"]][result["round"]] = speed
-    for (label, what), by_server in speeds.items():
-        ours = by_server.pop(OURS, {})
-        paired = {
-            name: [(own[turn], ours[turn]) for turn in own.keys() & ours.keys()]
-            for name, own in by_server.items()
-        }
-        ratios = {name: [b / a for a, b in pairs] for name, pairs in paired.items() if pairs}
-        if best := min(ratios, key=lambda name: geometric_mean(ratios[name]), default=None):
-            peer, own = map(geometric_mean, zip(*paired[best], strict=True))
-            spread = f"{min(ratios[best]):.2f}-{max(ratios[best]):.2f}"
-            figures = f"{peer:.1f} | {own:.1f} | {own / peer:.2f} ({spread}) | {len(paired[best])}"
-            print(f"| {label} | {what} | `{best}` | {figures} |")
-    for result in results:
-        if "error" in result:
-            print(f"Left out: {result['server']} on {result['row']}: {result['error']}")
 
 
 def parse_options():
@@ -226,15 +206,15 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = [json.loads(line) for line in lines]
-    if any(result["version"] != 2 for result in results):
+    if any(result["version"] != RESULTS_VERSION for result in results):
         raise SystemExit(f"{options.results} is from another version of this script")
     for label in (label for label in options.rows if ROWS[label].model in options.models):
         for result in race(label, options, results):
-            results.append({"version": 2} | result)
+            results.append({"version": RESULTS_VERSION} | result)
             with options.results.open("a") as file:
                 print(json.dumps(results[-1]), file=file)
             print(json.dumps(result), flush=True)
-    report(results)
+    print(*report(results), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,58 @@
+"""The table of a race: Foredraft's speed over that of the best of the peers' settings."""
+
+from collections import defaultdict
+from statistics import geometric_mean
+
+OURS = "foredraft"
+COLUMNS = (
+    "Row",
+    "Measure",
+    "Best peer",
+    "Peer, tok/s",
+    "Foredraft, tok/s",
+    "Ratio (range)",
+    "Rounds",
+    "Same answer",
+)
+
+
+def request_of(result):
+    return result["row"], result["round"], result["workload"]
+
+
+def pair_up(results):
+    """By measure and setting, its result and Foredraft's in each round; and what has no pair."""
+    ours = {request_of(r): r for r in results if r["server"] == OURS and "error" not in r}
+    pairs, left_out = defaultdict(lambda: defaultdict(list)), []
+    for result in results:
+        own, problem = ours.get(request_of(result)), result.get("error")
+        if not problem and own and result["prompt_tokens"] != own["prompt_tokens"]:
+            problem = f"its prompt had {result['prompt_tokens']} tokens, not {own['prompt_tokens']}"
+        if problem:
+            left_out.append(f"Left out: {result['server']} on {result['row']}: {problem}")
+        elif own and result is not own:
+            for measure in result["speeds"]:
+                pairs[result["row"], measure][result["server"]].append((result, own))
+    return pairs, left_out
+
+
+def standing(measure, pairs):
+    """The ratio over one setting, and the cells from its speed on."""
+    speeds = [(peer["speeds"][measure], own["speeds"][measure]) for peer, own in pairs]
+    ratios = [own / peer for peer, own in speeds]
+    ratio = geometric_mean(ratios)
+    return ratio, (
+        *(f"{geometric_mean(column):.1f}" for column in zip(*speeds, strict=True)),
+        f"{ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
+        str(len(pairs)),
+        str(sum(peer["text"] == own["text"] for peer, own in pairs)),
+    )
+
+
+def report(results):
+    pairs, left_out = pair_up(results)
+    rows = [COLUMNS, ["---"] * len(COLUMNS)]
+    for (label, measure), settings in pairs.items():
+        (_, cells), best = min((standing(measure, own), name) for name, own in settings.items())
+        rows.append((label, measure, f"`{best}`", *cells))
+    return [f"| {' | '.join(row)} |" for row in rows] + left_out

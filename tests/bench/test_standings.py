@@ -1,0 +1,27 @@
+from benchmarks.standings import OURS, report
+
+
+def result(server, turn, speed, prompt_tokens=231, text="def mean"):
+    key = {"row": "short", "round": turn, "server": server, "workload": "edits"}
+    return key | {"speeds": {"edits": speed}, "prompt_tokens": prompt_tokens, "text": text}
+
+
+def test_the_ratio_is_over_the_best_setting_and_counts_the_same_answers():
+    results = [result(OURS, 0, 200), result("slow", 0, 50), result("fast", 0, 100)]
+    results += [result("fast", 1, 25, text="Here"), result("slow", 1, 50), result(OURS, 1, 100)]
+    results += [result("fast", 2, 100), result("slow", 2, 50), result(OURS, 2, 100)]
+
+    assert report(results)[2:] == [
+        "| short | edits | `fast` | 63.0 | 126.0 | 2.00 (1.00-4.00) | 3 | 2 |"
+    ]
+
+
+def test_a_peer_that_failed_or_had_another_prompt_is_left_out_by_name():
+    failed = {"row": "short", "round": 0, "server": "gone", "workload": "edits", "error": "refused"}
+    results = [result(OURS, 0, 200), result("own template", 0, 150, 232), result("fair", 0, 100)]
+
+    assert report([*results, failed])[2:] == [
+        "| short | edits | `fair` | 100.0 | 200.0 | 2.00 (2.00-2.00) | 1 | 1 |",
+        "Left out: own template on short: its prompt had 232 tokens, not 231",
+        "Left out: gone on short: refused",
+    ]
