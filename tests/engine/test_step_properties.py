@@ -225,8 +225,9 @@ def test_an_ending_inside_an_accepted_draft_cuts_everything_at_the_same_point(ro
     assert_plain(outcome, request)
     emitted = outcome.finished.completion_tokens
     assert outcome.drafted.drafts == 1
-    # The first token is the model's own, and so is the last one after a draft that ran out.
-    own = 2 if ending in ("limit", "cancellation") else 1
+    # The first token is the model's own, and so is the last one after a draft that ran out or was
+    # cut before an end token.
+    own = 2 if ending in ("limit", "cancellation", "end token") else 1
     assert outcome.drafted.accepted_per_position == (1,) * (emitted - own)
     assert outcome.drafted.acceptance_rate == 1
     for position, token in enumerate(outcome.tokens):

@@ -9,6 +9,7 @@ from foredraft.speculation.drafters import history
 from foredraft.speculation.drafters.corpus import Corpus, gram_hashes
 from foredraft.speculation.drafters.matches import SIZES, Matcher
 from tests.support.reciter import Reciter
+from tests.support.scripted_model import END
 
 # Token ids that stand for distinct words, so that a match can only be the intended one.
 FILE = list(range(257, 357))
@@ -69,6 +70,13 @@ def test_after_an_edit_the_copy_is_preferred_to_a_later_occurrence_of_the_same_t
     config = SpeculativeConfig(schedule="fixed", draft_max=40)
     outcome = Reciter().answer([*FILE, *decoys, 10], answer, speculation=config)
     assert 43 not in undrafted(outcome)
+
+
+@pytest.mark.parametrize("schedule", ["measured", "fixed"])
+def test_a_draft_stops_before_an_end_token(schedule):
+    config = SpeculativeConfig(schedule=schedule, draft_max=40)
+    outcome = Reciter().answer([*FILE[:30], END, *FILE[30:], 10], FILE[:30], speculation=config)
+    assert 25 < outcome.drafted.accepted_tokens <= outcome.drafted.draft_tokens < 30
 
 
 SOURCE = "".join(f'{"abcdefghijkl"[n] * 2}="{"mnopqrstuvwx"[n]}"\n' for n in range(12))

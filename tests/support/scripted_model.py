@@ -214,7 +214,7 @@ def scripted_engine(
     planner = Planner(StatedCurve(curve), runner.limits)
     planner.costs.observe = lambda *_: None
     every = [*retrieval_drafters(vocabulary), *drafters]
-    speculator = Speculator(every, config, planner)
+    speculator = Speculator(every, config, planner, vocabulary.end_tokens)
     info = EngineInfo(
         context_size=runner.limits.cells,
         parallel=parallel,

@@ -58,7 +58,8 @@ def load_engine(spec: ModelSpec) -> Engine:
     )
     setup += f" {[drafter.name for drafter in drafters]}"
     curve = measure_curve(runner, model, plan.cell_bytes, spec.tuning_folder, setup)
-    speculator = Speculator(drafters, config, Planner(curve, runner.limits))
+    planner = Planner(curve, runner.limits)
+    speculator = Speculator(drafters, config, planner, model.vocabulary.end_tokens)
     info = EngineInfo(
         context_size=min(placement.context_size, runner.limits.cells),
         parallel=1 if plan.static else options.parallel,

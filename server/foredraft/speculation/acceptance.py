@@ -5,6 +5,10 @@ from collections.abc import Hashable
 
 # How many trials a drafter's prior is worth, and the model's record inside one request.
 _PRIOR_WEIGHT, _SHARED_WEIGHT = 8.0, 16.0
+# The model's rate rises above a prior as if that had been learned from this many misses. A few
+# copied files would otherwise make every match look sure, and one long miss loses what dozens of
+# plain steps cannot win back.
+_PRIOR_MISSES = 8.0
 # Old evidence fades once a bucket has had this many trials.
 _MODEL_MEMORY, _REQUEST_MEMORY = 1000.0, 100.0
 
@@ -25,7 +29,10 @@ class AcceptanceRates:
         counts = self._counts.get(bucket)
         if counts is None:
             return prior
-        return (counts[0] + prior * self._weight) / (counts[1] + self._weight)
+        (hits, trials), weight = counts, self._weight
+        if not self._shared and hits > prior * trials:
+            weight = _PRIOR_MISSES / (1 - prior)
+        return (hits + prior * weight) / (trials + weight)
 
     def doubt(self, bucket: Hashable) -> float:
         """About the standard error of `chance`."""

@@ -72,7 +72,8 @@ class Replay:
         what `learned` starts from."""
         self._curve = CostCurve(cost_curve)
         planner = Planner(self._curve, _LIMITS)
-        self._speculator = Speculator(retrieval_drafters(vocabulary, source), config, planner)
+        ends = vocabulary.end_tokens if vocabulary else frozenset()
+        self._speculator = Speculator(retrieval_drafters(vocabulary, source), config, planner, ends)
 
     def run(
         self, prompt: Sequence[int], output: Sequence[int], rows: Logits | None = None

@@ -47,13 +47,18 @@ NO_PROPOSAL = Proposal(Draft(), 0, None, {})
 
 class Speculator:
     def __init__(
-        self, drafters: Sequence[Drafter], config: SpeculativeConfig, planner: Planner
+        self,
+        drafters: Sequence[Drafter],
+        config: SpeculativeConfig,
+        planner: Planner,
+        end_tokens: frozenset[int] = frozenset(),
     ) -> None:
         """`drafters` run in the order given: cheap ones first, so that the others can stand by."""
         self.planner = planner
         self._drafters = drafters
         self.learning = [each for each in drafters if isinstance(each, LearningDrafter)]
         self._config = config
+        self._end_tokens = end_tokens
         self._rates = AcceptanceRates()
         # Those of this step, before anything was drafted.
         self._plain_prices = Prices(1.0, 0.0)
@@ -111,6 +116,7 @@ class Speculator:
         for drafter in self._drafters:
             self._run(drafter, requests, seconds)
         for request in requests:
+            _cut_at_ends(request.draft, self._end_tokens)
             if request.sequence.request.grammar:
                 _cut_forbidden(request)
         plan = self.planner.plan(requests, spare_rows, prefilling=prefilling)
@@ -197,6 +203,14 @@ def _with_own_bounds(request: DraftRequest, config: SpeculativeConfig) -> DraftR
         return request
     limit = min(request.limit, config.draft_max)
     return DraftRequest(request.sequence, config, limit, request.branching, request.draft)
+
+
+def _cut_at_ends(draft: Draft, end_tokens: frozenset[int]) -> None:
+    """Nothing is sampled after an end token, so neither its row nor any below it is of use."""
+    if not end_tokens.isdisjoint(draft.tokens):
+        for node, token in enumerate(draft.tokens):
+            if token in end_tokens:
+                draft.revise(node, 0.0)
 
 
 def _cut_forbidden(request: DraftRequest) -> None:
