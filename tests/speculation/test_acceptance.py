@@ -1,10 +1,14 @@
-import random
+import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.speculation.acceptance import AcceptanceRates
+from foredraft.speculation.drafters.fences import Fences
 from foredraft.speculation.replay import Replay
+from tests.support.scripted_model import ByteVocabulary
 
 # A mixture of experts on a CPU, where a row costs a third of a pass.
 STEEP_CURVE = ((1, 0.010), (64, 0.210))
@@ -30,11 +34,20 @@ def test_misses_lower_the_next_requests_rate_at_once():
 
 def test_edits_do_not_make_an_answer_that_only_quotes_dearer():
     def rows_wasted(edits):
-        replay = Replay(SpeculativeConfig(spec_type="suffix"), STEEP_CURVE)
-        text = random.Random(0).sample(range(1000, 9000), 200)
+        vocabulary = ByteVocabulary([b" w%d" % number for number in range(300)])
+        replay = Replay(SpeculativeConfig(spec_type="suffix"), STEEP_CURVE, vocabulary)
+        text = range(257, 457)
         for _ in range(edits):
-            replay.run([*text, 1], text)
-        total = replay.run([*text, 1], [*text[:9], *range(2, 100)]).total
+            replay.run([*text, 10], [*b"```", *text])
+        total = replay.run([*text, 10], [*text[:9], *range(457, 557)]).total
         return total.draft_tokens - total.accepted_tokens
 
-    assert 0 < rows_wasted(6) <= rows_wasted(0) + 4
+    assert 0 < rows_wasted(0) == rows_wasted(6)
+
+
+@given(st.lists(st.text("`a\n", max_size=4), max_size=12), st.integers(1, 5))
+def test_a_fence_is_seen_however_it_is_cut_into_tokens_and_steps(pieces, step):
+    fences = Fences([piece.encode() for piece in pieces])
+    for first in range(0, len(pieces), step):
+        fences.read(range(len(pieces))[first : first + step])
+    assert fences.is_open == len(re.findall("`{3,}", "".join(pieces))) % 2

@@ -9,6 +9,7 @@ from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.corpus import SEPARATOR
+from foredraft.speculation.drafters.fences import Fences
 from foredraft.speculation.drafters.history import History
 from foredraft.speculation.drafters.matches import SIZES, Match, Matcher, Origin
 from foredraft.speculation.drafters.rewrites import Rewrites
@@ -45,8 +46,10 @@ class SuffixDrafter:
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         self._rewrites = Rewrites(vocabulary)
+        self._pieces = vocabulary.pieces if vocabulary else ()
         self._history = History(SIZES)
         self._matchers: dict[SequenceView, Matcher] = {}
+        self._fences: dict[SequenceView, Fences] = {}
         self._unescaped: set[SequenceView] = set()
 
     def begin(self, sequence: SequenceView) -> None:
@@ -59,10 +62,11 @@ class SuffixDrafter:
             matcher.add_text(text, Origin.PROMPT)
         matcher.add_text(request.prediction, Origin.PREDICTION)
         matcher.open_output(len(sequence.tokens))
+        self._fences[sequence] = Fences(self._pieces)
         self._unescaped.add(sequence)
 
     def end(self, sequence: SequenceView) -> None:
-        del self._matchers[sequence]
+        del self._matchers[sequence], self._fences[sequence]
         self._unescaped.discard(sequence)
         if sequence.request.use_history and sequence.generated > 1:
             output = sequence.tokens[-sequence.generated - SIZES[-1] :]
@@ -73,7 +77,8 @@ class SuffixDrafter:
 
     def _draft(self, request: DraftRequest, prices: Prices) -> Draft:
         sequence, config = request.sequence, request.config
-        matcher = self._matchers[sequence]
+        matcher, fences = self._matchers[sequence], self._fences[sequence]
+        fences.read(sequence.tokens[len(sequence.tokens) - matcher.unseen :])
         if sequence in self._unescaped and self._rewrites.opens_escapes(
             sequence.tokens, matcher.unseen
         ):
@@ -89,7 +94,7 @@ class SuffixDrafter:
         if len(matches) < (config.ngram_min_hits or 1):
             return request.draft
         depth = min(request.limit, config.ngram_size_m or request.limit)
-        growth = _Growth(request, max(floor, 0.02 * request.measured), depth)
+        growth = _Growth(request, max(floor, 0.02 * request.measured), depth, fences.is_open)
         growth.vote(ROOT, matches, 0)
         return growth.draft
 
@@ -97,11 +102,12 @@ class SuffixDrafter:
 class _Growth:
     """Grows one step's draft from the matches, branching where they disagree."""
 
-    def __init__(self, request: DraftRequest, floor: float, depth: int) -> None:
+    def __init__(self, request: DraftRequest, floor: float, depth: int, in_code: bool) -> None:
         self._request = request
         self.draft = request.draft.copy()
         self._floor = floor
         self._depth = depth
+        self._in_code = in_code
 
     def vote(self, parent: int, matches: list[Match], depth: int) -> None:
         voters: dict[int, list[Match]] = {}
@@ -120,7 +126,8 @@ class _Growth:
                 support = _UNANIMOUS if len(group) > 1 else _ALONE
             else:
                 support = (share > 0.2) + (share > 0.5)
-            bucket, prior = _bucket_of(group[0].origin, _length(group[0], depth), support)
+            length = _length(group[0], depth)
+            bucket, prior = _bucket_of(group[0].origin, length, support, self._in_code)
             chance = self._request.chance(bucket, prior)
             node = self.draft.add(parent, token, SuffixDrafter.name, bucket, chance)
             if self.draft.acceptance[node] <= self._floor:
@@ -141,7 +148,7 @@ class _Growth:
             del tokens[tokens.index(SEPARATOR) :]
         while tokens and draft.acceptance[node] > self._floor:
             length = _length(match, depth)
-            bucket, prior = _bucket_of(match.origin, length, _ALONE)
+            bucket, prior = _bucket_of(match.origin, length, _ALONE, self._in_code)
             chance, count = self._request.chance(bucket, prior), _BUCKET_ROOM[length]
             if count == 1 or node in draft.children:
                 node, count = draft.add(node, tokens[0], SuffixDrafter.name, bucket, chance), 1
@@ -157,11 +164,11 @@ def _length(match: Match, depth: int) -> int:
 
 
 @cache
-def _bucket_of(origin: Origin, length: int, support: int) -> tuple[Hashable, float]:
+def _bucket_of(origin: Origin, length: int, support: int, in_code: bool) -> tuple[Hashable, float]:
     """A draft token's bucket, and the first estimate of its acceptance rate."""
     level = bisect_right(_BUCKET_STARTS, length) - 1
     factor, highest = _SUPPORT[support]
     odds = _PRIORS[level] / (1 - _PRIORS[level]) * factor
     # Where a long match came from no longer matters.
-    bucket = f"suffix {origin.name if level < 7 else 'any'} {level} {support}"
+    bucket = f"suffix {origin.name if level < 7 else 'any'} {level} {support} {in_code=}"
     return bucket, min(odds / (1 + odds), highest)
