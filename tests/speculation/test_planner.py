@@ -6,6 +6,7 @@ import pytest
 
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import ROOT
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from tests.support.reciter import Reciter
@@ -61,6 +62,37 @@ def test_measured_comes_close_to_the_best_fixed_length_on_an_edit(shape):
         for length in (2, 4, 8, 16, 32)
     ]
     assert speedup([*FILE, 10], answer, CURVES[shape]) > 0.9 * max(fixed) > 1.5
+
+
+class Hunch:
+    """Always offers the same wrong token, at the same chance."""
+
+    name = "draft-simple"
+
+    def __init__(self, chance):
+        self.chance = chance
+
+    def begin(self, sequence):
+        pass
+
+    end = begin
+
+    def propose(self, requests, prices):
+        drafts = [request.draft.copy() for request in requests]
+        for draft in drafts:
+            draft.add(ROOT, 0, self.name, None, self.chance)
+        return drafts
+
+
+@pytest.mark.parametrize("limits", [{}, {"rollback": "snapshot", "snapshot_rows": 9}])
+@pytest.mark.parametrize(("chance", "drafts"), [(0.5, 0), (0.62, 1), (0.9, 38)])
+def test_a_draft_that_barely_pays_is_sent_only_while_such_drafts_hold(limits, chance, drafts):
+    # A row costs 0.4 of a pass, so each of these chances would pay for one.
+    curve, runner = ((1, 0.010), (64, 0.262)), ScriptedRunner(babbler(), **limits)
+    engine = scripted_engine(runner, drafters=[Hunch(chance)], curve=curve)
+    config = SpeculativeConfig(spec_type="draft-simple")
+    request = GenerationRequest("a", (97, 98), max_tokens=40, speculation=config)
+    assert generate(engine, request).drafted.drafts == drafts
 
 
 def test_a_tree_is_sent_only_where_rows_are_cheap():

@@ -14,6 +14,7 @@ from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.backoff import Backoff
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.tally import Tally
+from foredraft.speculation.trust import Trust
 
 _HEURISTIC_START = 5
 
@@ -49,6 +50,7 @@ class DraftState:
     row_readers: list[RowReader] = field(default_factory=list)
     heuristic_length: int = _HEURISTIC_START
     backoff: Backoff = field(default_factory=Backoff)
+    trust: Trust = field(default_factory=Trust)
 
 
 class SequenceView(Protocol):

@@ -10,7 +10,7 @@ from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices
 
 # Estimates are noisy, and picking the best of them is optimistic: a plan must beat plain
-# decoding by this much.
+# decoding by this much, also with its chances discounted. See `Trust`.
 _MARGIN = 1.01
 # One request's draft slows the others' steps, and a group is done only when its slowest member is.
 # So each further request discounts what an accepted token is worth, down to a floor.
@@ -180,9 +180,9 @@ class Planner:
             for node, chance in enumerate(request.draft.acceptance)
             if chance > 0
         )
-        base_rows = current.rows
+        base_rows, sure_tokens = current.rows, current.tokens
         base_seconds = self._seconds(current) + self._reshaping(base_rows, base_rows)
-        best_rate = _MARGIN * current.tokens / base_seconds
+        best_rate = least_rate = _MARGIN * current.tokens / base_seconds
         best = [len(nodes) for nodes in current.nodes]
         # By request: the nodes taken so far, and whether each has a child yet.
         forked: list[dict[int, bool]] = [{ROOT: False} for _ in requests]
@@ -205,8 +205,12 @@ class Planner:
                 # The prefill has used up the rows that hide behind the weights.
                 added = (current.rows - base_rows) * self.curve.row_seconds()
                 seconds = max(seconds, base_seconds + added)
-            if current.tokens > best_rate * seconds and (
-                len(requests) > 1 or len(taken) > request.config.draft_min
+            trust, chance = request.sequence.draft_state.trust, request.draft.acceptance[node]
+            sure_tokens += current.worth * trust.discount(chance, current.worth)
+            if (
+                current.tokens > best_rate * seconds
+                and sure_tokens > least_rate * seconds
+                and (len(requests) > 1 or len(taken) > request.config.draft_min)
             ):
                 best_rate, best = current.tokens / seconds, [len(n) for n in current.nodes]
         for request, nodes, count in zip(requests, current.nodes, best, strict=True):
@@ -221,7 +225,8 @@ class Planner:
             for request, nodes in zip(requests, current.nodes, strict=True)
         ]
         padding = [0] * len(requests)
-        best_rate = _MARGIN * self._recurrent_rate(current, requests, current.nodes, padding)
+        least_rate = _MARGIN * self._recurrent_rate(current, requests, current.nodes, padding)
+        best_rate = least_rate
         for length in range(
             2, max(r.sequence.pending + len(c) for r, c in zip(requests, chains, strict=True)) + 1
         ):
@@ -243,7 +248,9 @@ class Planner:
                     for n, p, r in zip(lengths, pads, requests, strict=True)
                 )
                 rate = self._recurrent_rate(current, requests, cut, pads) if total <= rows else 0
-                if rate > best_rate:
+                if rate > best_rate and (
+                    self._recurrent_rate(current, requests, cut, pads, wary=True) > least_rate
+                ):
                     best_rate, current.nodes, padding = rate, cut, pads
         return padding
 
@@ -253,18 +260,24 @@ class Planner:
         requests: Sequence[DraftRequest],
         chains: list[list[int]],
         pads: list[int],
+        *,
+        wary: bool = False,
     ) -> float:
         tokens, seconds, row_cells = 0.0, self.costs.fixed, 0
         lengths: list[int] = []
         for request, chain, pad in zip(requests, chains, pads, strict=True):
-            expected = 1 + sum(request.draft.acceptance[node] for node in chain)
+            chances = [request.draft.acceptance[node] for node in chain]
+            if wary and request.measured:
+                trust = request.sequence.draft_state.trust
+                chances = [trust.discount(chance, plain.worth) for chance in chances]
+            expected = 1 + sum(chances)
             length = request.sequence.pending + len(chain) + pad
             tokens += 1 + plain.worth * (expected - 1)
             lengths += [length] * request.sequence.rows_per_token
             row_cells += length * len(request.sequence.tokens) * request.sequence.rows_per_token
             if chain and not self._can.can_undo(length):
                 # A miss restores the state, and the next pass computes the kept tokens again.
-                miss = 1 - request.draft.acceptance[chain[-1]]
+                miss = 1 - chances[-1]
                 again = request.sequence.pending - 1 + expected - (1 - miss) * (len(chain) + 1)
                 replay = max(0.0, again) * self.curve.row_seconds(len(request.sequence.tokens))
                 seconds += request.sequence.rows_per_token * (self.costs.save * (1 + miss) + replay)

@@ -180,6 +180,8 @@ class Speculator:
             verifying = len(sent) * sequence.rows_per_token * row
             drafting = max(0.0, self.planner.costs.draft - self.planner.costs.study)
             state.backoff.settle(len(accepted), drafting / token, verifying / token)
+            if sent:
+                state.trust.settle(len(accepted), sum(sent.acceptance))
         elif sent:
             matched = bool(accepted) and accepted[-1] not in sent.children
             length = state.heuristic_length + (2 if matched else -1)
