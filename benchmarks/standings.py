@@ -36,6 +36,11 @@ def pair_up(results):
     return pairs, left_out
 
 
+def same_answer(one, other):
+    """ik_llama.cpp stops a token or two off the limit when it speculates."""
+    return one["text"].startswith(other["text"]) or other["text"].startswith(one["text"])
+
+
 def standing(measure, pairs):
     """The ratio over one setting, and the cells from its speed on."""
     speeds = [(peer["speeds"][measure], own["speeds"][measure]) for peer, own in pairs]
@@ -45,7 +50,7 @@ def standing(measure, pairs):
         *(f"{geometric_mean(column):.1f}" for column in zip(*speeds, strict=True)),
         f"{ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
         str(len(pairs)),
-        str(sum(peer["text"] == own["text"] for peer, own in pairs)),
+        str(sum(same_answer(peer, own) for peer, own in pairs)),
     )
 
 

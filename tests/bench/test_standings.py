@@ -16,6 +16,13 @@ def test_the_ratio_is_over_the_best_setting_and_counts_the_same_answers():
     ]
 
 
+def test_an_answer_that_is_cut_elsewhere_is_the_same():
+    results = [result(OURS, 0, 200), result("peer", 0, 100, text="def")]
+    results += [result(OURS, 1, 200), result("peer", 1, 100, text="def mean(")]
+
+    assert report(results)[2].endswith("| 2 | 2 |")
+
+
 def test_a_peer_that_failed_or_had_another_prompt_is_left_out_by_name():
     failed = {"row": "short", "round": 0, "server": "gone", "workload": "edits", "error": "refused"}
     results = [result(OURS, 0, 200), result("own template", 0, 150, 232), result("fair", 0, 100)]
