@@ -2,6 +2,7 @@
 
 import ctypes
 import socket
+import threading
 
 import pytest
 
@@ -233,11 +234,17 @@ def test_a_server_that_is_gone_is_named(tmp_path):
             load_tiny(write_model(tmp_path, "llama"), rpc_servers=[server])
 
 
-def test_a_server_that_has_another_client_is_not_waited_for(gpus, monkeypatch):
+def test_a_server_that_has_another_client_is_not_waited_for_or_asked_later(gpus, monkeypatch):
     (server,) = gpus(GIB)
     host, port = server.split(":")
+    threads, asked = set(threading.enumerate()), []
+    describe = devices._describe
+    monkeypatch.setattr(devices, "_describe", lambda each: asked.append(each) or describe(each))
     with socket.create_connection((host, port)), monkeypatch.context() as patch:
         patch.setattr(devices, "_CONNECT_SECONDS", 0.2)
         with pytest.raises(ModelLoadError, match="one client at a time"):
             list_devices([server])
+        (waiting,) = set(threading.enumerate()) - threads
+    waiting.join()
+    assert not asked
     assert list_devices([server])[0].free_bytes == GIB

@@ -122,9 +122,11 @@ def _connect(server: str) -> list[Device]:
     find = library.ggml("ggml_backend_reg_get_proc_address", handle, handle, text)
     add_server = ctypes.CFUNCTYPE(handle, text)(find(backend, b"ggml_backend_rpc_add_server"))
     devices: list[Device | None] = []
+    given_up = threading.Event()
 
     def ask() -> None:
-        if registry := add_server(server.encode()):
+        # ggml aborts the process if a server goes away in mid-question, so ask none in vain.
+        if (registry := add_server(server.encode())) and not given_up.is_set():
             count = library.ggml("ggml_backend_reg_dev_count", size, handle)(registry)
             get = library.ggml("ggml_backend_reg_dev_get", handle, handle, size)
             devices.extend(_describe(get(registry, index)) for index in range(count))
@@ -135,6 +137,7 @@ def _connect(server: str) -> list[Device]:
     asking.start()
     asking.join(_CONNECT_SECONDS)
     if asking.is_alive():
+        given_up.set()
         raise ModelLoadError(
             f"The RPC server {server} did not answer within {_CONNECT_SECONDS:g} s. It serves "
             "one client at a time, so unload any other model that uses it."
