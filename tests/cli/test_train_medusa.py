@@ -1,11 +1,14 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from foredraft.bench.workloads import load_prompts
 from foredraft.contracts.cache_folder import head_start_file
+from foredraft.loading.engine import load_engine
+from foredraft.training import teacher
 from foredraft.training.answers import LoopWatch
 from foredraft.training.prompts import load_conversations
 from tests.support.scripted_model import generate
@@ -67,6 +70,18 @@ def test_medusa_training_names_a_fault_and_loses_nothing(run, model, arguments, 
     assert cause in errors
     assert model.read_bytes() == before
     assert not list(Path().rglob("*.partial"))
+
+
+def test_training_says_what_its_load_fell_back_on(run, model, monkeypatch):
+    def load_degraded(spec):
+        engine = load_engine(spec)
+        engine.info = replace(engine.info, degraded=("The machine was busy at load.",))
+        return engine
+
+    monkeypatch.setattr(teacher, "load_engine", load_degraded)
+    status, _, errors = run("train-heads", "tiny.json", "--tokens", 1500, "--epochs", 1)
+    assert status == 0
+    assert "warning: The machine was busy at load." in errors.splitlines()
 
 
 def test_medusa_training_prompts_share_no_phrase_with_the_benchmark():

@@ -3,12 +3,13 @@
 import json
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from foredraft.cli.models import RecipeFolders
+from foredraft.cli.models import RecipeFolders, warn
 from foredraft.contracts.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -107,9 +108,13 @@ def _train(
         bar.total = total
         bar.update(done - bar.n)
 
+    def show_degraded(notes: Sequence[str]) -> None:
+        with tqdm.external_write_mode():
+            warn(notes)
+
     layer, interval = OutputLayer(spec.main_path), 0.2 if sys.stderr.isatty() else 30
     with tqdm(desc="Answering prompts", total=tokens, unit="token", mininterval=interval) as bar:
-        lessons = collect_lessons(spec, layer, conversations, tokens, show)
+        lessons = collect_lessons(spec, layer, conversations, tokens, show, show_degraded)
     with tqdm(desc="Training", unit="step", mininterval=interval) as bar:
         distilled = distil(lessons, layer, vocabulary, epochs, show)
     with tqdm(desc="Training the learned drafter", unit="step", mininterval=interval) as bar:

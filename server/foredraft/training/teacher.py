@@ -36,9 +36,11 @@ def collect_lessons(
     conversations: Sequence[Conversation],
     tokens: int,
     on_progress: Callable[[int, int], None],
+    on_degraded: Callable[[Sequence[str]], None] = lambda _: None,
 ) -> Lessons:
     """Answers of about `tokens` tokens in all."""
     engine = load_engine(_for_batches(spec))
+    on_degraded(engine.info.degraded)
     options = spec.recipe.recipe_options
     vocabulary = LlamaVocabulary.open(spec.main_path)
     template = options.chat_template or vocabulary.chat_template
