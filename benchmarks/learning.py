@@ -128,6 +128,9 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("prompts", type=Path, nargs=2)
     parser.add_argument("--marks", type=int, nargs="+", default=[0, 8000, 26_000])
+    parser.add_argument(
+        "--served-at-once", type=int, default=1, help="more is quicker, and leaves rows unread"
+    )
     parser.add_argument("--head-start", type=Path, help="adds a column; `train-heads` writes it")
     parser.add_argument("--draft", type=Path, nargs="+", default=[], help="each adds a column")
     parser.add_argument("--replay", action="store_true")

@@ -10,17 +10,18 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.training.prompts import load_conversations
 
 TEMPERATURES = (0, 0.8)
-AT_ONCE, ANSWER_TOKENS, IDLE_EVERY = 16, 256, 2000
+ANSWER_TOKENS, IDLE_EVERY = 256, 2000
 
 
 def serve(arguments, prompter):
+    at_once = arguments.served_at_once
     live, served, conversations = arguments.folder / "live", 0, enumerate(load_conversations())
     shutil.rmtree(live, ignore_errors=True)
     for mark in sorted(filter(None, arguments.marks)):
-        options = {"parallel": AT_ONCE, "threads": arguments.threads, "cache_disk_mb": 1}
+        options = {"parallel": at_once, "threads": arguments.threads, "cache_disk_mb": 1}
         engine = load(arguments, "auto", cache_folder=live, **options)
         while served < mark:
-            while (stats := engine.stats()).running + stats.waiting < AT_ONCE:
+            while (stats := engine.stats()).running + stats.waiting < at_once:
                 number, conversation = next(conversations)
                 sampling = SamplingConfig(temperature=TEMPERATURES[number % 2], seed=number)
                 prompt = tuple(prompter.prompt(conversation).tokens)
