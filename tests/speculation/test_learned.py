@@ -1,7 +1,9 @@
 """The tiny models mostly recite a circle of words, which nothing here is told."""
 
+import itertools
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -238,6 +240,27 @@ def test_it_stands_by_where_rows_are_too_dear():
     mixer.learn = lambda *arguments: forecasts.append(arguments)
     assert generate(engine, replace(asked, ignore_eos=True)).drafted.draft_tokens == 0
     assert len(forecasts) < 30
+
+
+@pytest.mark.parametrize(("balance", "share"), [(0.0, 0.01), (-0.001, 0.0025)])
+def test_studying_gives_way_as_soon_as_speculation_loses(monkeypatch, balance, share):
+    pass_seconds, reading_seconds, steps = 0.01, 2e-4, 2000
+    clock = itertools.count(step=reading_seconds)
+    monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr(learned, "_MOST_CREDIT", 5 * reading_seconds)
+    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
+    drafter, read = engine.speculator.learning[0], []
+    study = drafter.study
+
+    def timed_study(sequence, rows, offered):
+        sequence.draft_state.backoff.balance = balance
+        study(sequence, replace(rows, seconds=pass_seconds), offered)
+        read.append(drafter._is_reading)
+
+    drafter.study = timed_study
+    asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, steps)
+    generate(engine, replace(asked, ignore_eos=True))
+    assert sum(read) * reading_seconds == pytest.approx(share * steps * pass_seconds, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(20))

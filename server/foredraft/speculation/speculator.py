@@ -107,10 +107,13 @@ class Speculator:
         self, sequences: Sequence[SequenceView], spare_rows: int, *, prefilling: bool
     ) -> list[Proposal]:
         """`spare_rows` is for all of them together."""
+        limits = [_limit(sequence, spare_rows) for sequence in sequences]
+        if not any(limits):
+            return [NO_PROPOSAL] * len(sequences)
         branching = self.planner.can_branch
         requests = [
-            DraftRequest(s, s.draft_state.config, _limit(s, spare_rows), branching, Draft())
-            for s in sequences
+            DraftRequest(sequence, sequence.draft_state.config, limit, branching, Draft())
+            for sequence, limit in zip(sequences, limits, strict=True)
         ]
         seconds: list[dict[str, float]] = [{} for _ in requests]
         for drafter in self._drafters:

@@ -25,9 +25,8 @@ from foredraft.speculation.learning.store import Learners
 _TRIAL_STRIDE, _BALANCE_MEMORY = 16, 32
 # Taking examples may use this share of the passes' time. Beyond that, rows go unread.
 _STUDY_SHARE, _MOST_CREDIT = 0.01, 0.005
-# Where that would bring speculation's net cost above the first of these shares, studying gives way,
-# down to the second.
-_MOST_OVERHEAD, _LEAST_STUDY_SHARE = 0.02, 0.0025
+# While a sequence's speculation costs more than it gains, only this share.
+_LOSING_STUDY_SHARE = 0.0025
 # Further down a draft lies mostly copied text, which teaches little.
 _STUDIED_DEPTH = 3
 # One good trial makes up for this much.
@@ -145,8 +144,8 @@ class LearnedDrafter:
         for ahead, forecast in forecasts.items() if pupil.teaches else ():
             if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
                 pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
-        spare = _MOST_OVERHEAD + sequence.draft_state.backoff.balance
-        earned = min(max(spare, _LEAST_STUDY_SHARE), _STUDY_SHARE) * rows.seconds
+        is_losing = sequence.draft_state.backoff.balance < 0
+        earned = (_LOSING_STUDY_SHARE if is_losing else _STUDY_SHARE) * rows.seconds
         self._credit = min(self._credit + earned, _MOST_CREDIT)
         last = [ROOT, *rows.accepted][len(rows.committed) - 1]
         read: dict[int, Labels] = {}
