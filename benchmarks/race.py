@@ -20,9 +20,11 @@ import json
 import signal
 import sysconfig
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
 from peer import SETTINGS, peer_server
 from standings import OURS, report
 from unseen import unseen_prompts
@@ -37,6 +39,8 @@ from foredraft.bench.workloads import WARM_UP, Prompt, load_prompts, select
 
 CONTEXT, MOST_ROUNDS = 8192, 6
 RESULTS_VERSION = 3
+# Longer than the server waits before it trains. Idle servers stay under this share of a core.
+QUIET_SECONDS, QUIET_PERCENT = 1.5, 5
 PLAIN = {
     "ik": "-rtr",
     "llama-server": "-fa on",
@@ -142,9 +146,22 @@ def warm_up_of(row):
     return prompts_of(replace(row, characters=800), 0)[0] if row.characters else WARM_UP
 
 
+def wait_for_quiet():
+    """Foredraft trains while it is idle, which would take a core from the next server's turn."""
+    servers = psutil.Process().children(recursive=True)
+    while True:
+        for server in servers:
+            server.cpu_percent()
+        time.sleep(QUIET_SECONDS)
+        if sum(server.cpu_percent() for server in servers) < QUIET_PERCENT:
+            return
+
+
 def measure(name, server, row, prompt, options):
     """Tokens a second by measure, and the answer, to show that the server makes sense."""
     reply = ask(name, server, row, prompt, options.max_tokens)
+    if row.is_starter and name == OURS:
+        wait_for_quiet()
     speeds = {prompt.workload: reply.decode_speed}
     if row.characters:
         prefill = (reply.prompt_tokens - reply.cached_tokens) / reply.first_token_seconds
