@@ -38,9 +38,10 @@ from foredraft.bench.targets import Target
 from foredraft.bench.workloads import WARM_UP, Prompt, load_prompts, select
 
 CONTEXT, MOST_ROUNDS = 8192, 6
-RESULTS_VERSION = 3
+RESULTS_VERSION = 4
 # Longer than the server waits before it trains. Idle servers stay under this share of a core.
 QUIET_SECONDS, QUIET_PERCENT = 1.5, 5
+MOST_QUIET_CHECKS = 80
 PLAIN = {
     "ik": "-rtr",
     "llama-server": "-fa on",
@@ -104,6 +105,8 @@ def serving(name, row, options):
         return
     # Without --jinja, ik_llama.cpp writes the prompt with a template of its own.
     flags = ["--jinja", "-c", CONTEXT, "-t", options.threads, *row.peers()[name].split()]
+    # It would also leave a log in the current folder.
+    flags += ["--log-disable"]
     flags += ["-md", options.models[row.draft]] if name in DRAFTING else []
     with peer_server(program_of(name, options), model, flags) as (url, _):
         yield Server.at(url)
@@ -149,12 +152,14 @@ def warm_up_of(row):
 def wait_for_quiet():
     """Foredraft trains while it is idle, which would take a core from the next server's turn."""
     servers = psutil.Process().children(recursive=True)
-    while True:
+    for _ in range(MOST_QUIET_CHECKS):
         for server in servers:
             server.cpu_percent()
         time.sleep(QUIET_SECONDS)
         if sum(server.cpu_percent() for server in servers) < QUIET_PERCENT:
             return
+    busiest = max(servers, key=lambda server: server.cpu_percent(QUIET_SECONDS))
+    raise SystemExit(f"{busiest.name()} stays busy while idle, so no turn would be fair")
 
 
 def measure(name, server, row, prompt, options):
