@@ -242,6 +242,19 @@ def test_it_stands_by_where_rows_are_too_dear():
     assert len(forecasts) < 30
 
 
+def test_no_row_is_kept_for_a_forecast_that_does_not_come(monkeypatch):
+    monkeypatch.setattr(learned, "_MOST_CREDIT", 0.0)
+    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
+    drafter, kept = engine.speculator.learning[0], []
+    keep = drafter._kept_row
+    drafter._kept_row = lambda *arguments, whole: (
+        kept.append(whole) or keep(*arguments, whole=whole)
+    )
+    asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, 600)
+    generate(engine, replace(asked, ignore_eos=True))
+    assert 0 < sum(kept) < 60
+
+
 @pytest.mark.parametrize(("balance", "share"), [(0.0, 0.01), (-0.001, 0.0025)])
 def test_studying_gives_way_as_soon_as_speculation_loses(monkeypatch, balance, share):
     pass_seconds, reading_seconds, steps = 0.01, 2e-4, 2000

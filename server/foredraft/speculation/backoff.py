@@ -17,6 +17,10 @@ class Backoff:
         self._length = 0
         self._left = 0
 
+    @property
+    def will_skip(self) -> bool:
+        return self._left > 0
+
     def skips_step(self) -> bool:
         """Whether this step passes without drafting."""
         if not self._left:

@@ -35,6 +35,8 @@ _FIRST_BALANCE, _MOST_DEBT = 0.02, 0.004
 _SHARE_BESIDE_MODEL = 0.2
 # The table alone wins about this share of what it expects to.
 _SHARE_WITHOUT_HEAD = 0.6
+# In seconds. Keeping a row takes longer only in a stall.
+_MOST_KEEPING = 0.001
 _NO_LOGITS = np.full(1, -np.inf, np.float32)
 
 
@@ -54,19 +56,27 @@ class _Pupil:
     forecasts: dict[tuple[int, ...], Forecast] = field(default_factory=dict)
     growth: Growth | None = None
     cost: float = 0.0
+    # What it took to keep the row for them, which is spent even if none is made.
+    keeping_seconds: float = 0.0
     # Tokens gained by a step's forecasts, less their cost in tokens' time; and steps sat out.
     balance: float = 0.0
     idle_steps: int = 0
 
     def settle(self, offered: Draft | None) -> None:
-        growth, self.growth = self.growth, None
-        if growth is None:
-            return
-        is_followed = offered is not None and offered.proposed_since(growth.draft) > 0
-        gain = growth.gain * (_SHARE_BESIDE_MODEL if is_followed else 1)
-        gain *= 1 if self.learner.head else _SHARE_WITHOUT_HEAD
-        self.balance += (gain - self.cost - self.balance) / _BALANCE_MEMORY
-        self.balance = max(self.balance, -_MOST_DEBT)
+        growth, cost, gain = self.growth, self.cost, 0.0
+        self.growth, self.cost = None, 0.0
+        if growth is not None:
+            is_followed = offered is not None and offered.proposed_since(growth.draft) > 0
+            gain = growth.gain * (_SHARE_BESIDE_MODEL if is_followed else 1)
+            gain *= 1 if self.learner.head else _SHARE_WITHOUT_HEAD
+        if gain or cost:
+            self.balance += (gain - cost - self.balance) / _BALANCE_MEMORY
+            self.balance = max(self.balance, -_MOST_DEBT)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether it may forecast the next time that it is asked."""
+        return self.balance >= 0 or self.idle_steps + 1 >= _TRIAL_STRIDE
 
 
 class LearnedDrafter:
@@ -107,8 +117,9 @@ class LearnedDrafter:
         if pupil is None:
             return request.draft
         pupil.idle_steps += 1
-        if pupil.row is None:
+        if pupil.row is None or not pupil.row.best:
             return request.draft
+        pupil.cost = pupil.keeping_seconds / prices.token_seconds
         is_trial = pupil.idle_steps >= _TRIAL_STRIDE or not request.measured
         floor = prices.row_seconds * request.sequence.rows_per_token / prices.token_seconds
         growth = Growth(request, self.name, floor if request.measured else 0.0)
@@ -130,7 +141,7 @@ class LearnedDrafter:
         spent = time.perf_counter() - started
         each, known = spent / len(pupil.forecasts), self._forecast_seconds
         self._forecast_seconds = known + 0.05 * (min(each, 3 * known) - known) if known else each
-        pupil.cost = len(pupil.forecasts) * self._forecast_seconds / prices.token_seconds
+        pupil.cost += len(pupil.forecasts) * self._forecast_seconds / prices.token_seconds
         pupil.growth = growth
         return growth.draft
 
@@ -156,11 +167,16 @@ class LearnedDrafter:
             read = self._take_examples(pupil, sequence, rows, last)
         else:
             pupil.example = NO_PARENT
-        will_forecast = pupil.balance >= 0 or pupil.idle_steps + 1 >= _TRIAL_STRIDE
+        state = sequence.draft_state
+        will_forecast = not state.backoff.will_skip and (
+            pupil.is_due or state.config.schedule != "measured"
+        )
         pupil.row = None
         if reads or will_forecast:
             pupil.row = self._kept_row(rows, last, read, whole=will_forecast)
-        self._credit -= reads * (time.perf_counter() - started)
+        spent = time.perf_counter() - started
+        self._credit -= reads * spent
+        pupil.keeping_seconds = 0.0 if reads else min(spent, _MOST_KEEPING)
 
     def _take_examples(
         self, pupil: _Pupil, sequence: SequenceView, rows: VerifiedRows, last: int
