@@ -44,6 +44,8 @@ def compare(engines, requests, at_once):
         gain = tokens[name] / seconds[name] / (tokens["none"] / seconds["none"])
         total = SpeculationStats.combined(stats[name]).total
         cells.append(f"{gain:.2f} ({total.accepted_tokens / tokens[name]:.0%})")
+        if at_once > 1:
+            cells[-1] += f", with prefill {seconds['none', 'whole'] / seconds[name, 'whole']:.2f}"
     return cells
 
 

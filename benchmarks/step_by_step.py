@@ -71,6 +71,7 @@ def race(engines, requests, seconds, tokens, stats):
         elapsed = time.perf_counter() - started
         emitted = sum(len(event.tokens) for event in events if isinstance(event, Delta))
         done[name] += emitted
+        seconds[name, "whole"] += elapsed
         if engine.stats().steps > before.steps:
             seconds[name, "requests"] += elapsed * before.running
             seconds[name] += elapsed

@@ -14,10 +14,14 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.sampling.noise import NoiseSource
 from foredraft.sampling.rows import LOWEST
+from foredraft.speculation.backoff import Backoff
+from foredraft.speculation.drafter import Prices
 from foredraft.speculation.drafters import learned
 from foredraft.speculation.learning import store
 from foredraft.speculation.learning.examples import LABELS, NO_PARENT, Examples
+from foredraft.speculation.learning.mixer import Mixer
 from foredraft.speculation.learning.rows import labels_of
+from foredraft.speculation.planner import Planner
 from foredraft.speculation.replay import Replay
 from tests.support.scripted_model import ScriptedRunner, babbler, generate, scripted_engine
 from tests.support.tiny_engines import (
@@ -188,8 +192,16 @@ def test_a_file_that_cannot_be_used_is_a_note_and_a_fresh_start(model, home, dam
     assert str(learned_file(home)) in note
 
 
-def test_a_file_from_before_a_feature_of_the_mixer_opens(model, home):
-    rewritten(mixer=lambda old: old[:, :10])(learned_file(home))
+def test_the_mixers_corrections_outlast_a_restart(model, home):
+    stored = np.load(learned_file(home))["mixer"]
+    assert not np.array_equal(stored, Mixer().weights)
+    assert np.array_equal(learners_of(load_tiny(model, home=home)).of("").mixer.weights, stored)
+
+
+def test_a_file_from_before_the_mixer_was_fitted_again_opens(model, home):
+    arrays = dict(np.load(learned_file(home))) | {"mixer": np.ones((4, 18))}
+    del arrays["mixer.checksum"]
+    np.savez(learned_file(home), **arrays)
     engine = load_tiny(model, home=home)
     assert first_tokens_right(engine) >= 5
     engine.stats()
@@ -242,17 +254,20 @@ def test_it_stands_by_where_rows_are_too_dear():
     assert len(forecasts) < 30
 
 
-def test_no_row_is_kept_for_a_forecast_that_does_not_come(monkeypatch):
+@pytest.mark.parametrize("backs_off", [False, True])
+def test_no_row_is_kept_for_a_forecast_that_does_not_come(monkeypatch, backs_off):
+    clock = itertools.count(step=2e-4)
+    monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))
     monkeypatch.setattr(learned, "_MOST_CREDIT", 0.0)
-    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
+    monkeypatch.setattr(Backoff, "settle", lambda own, *_: setattr(own, "_left", 7 * backs_off))
+    monkeypatch.setattr(Planner, "prices", lambda *_: Prices(0.02, 0.02))
+    engine = scripted_engine(ScriptedRunner(babbler()))
     drafter, kept = engine.speculator.learning[0], []
     keep = drafter._kept_row
-    drafter._kept_row = lambda *arguments, whole: (
-        kept.append(whole) or keep(*arguments, whole=whole)
-    )
-    asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, 600)
+    drafter._kept_row = lambda *rows, whole: kept.append(whole) or keep(*rows, whole=whole)
+    asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, 400)
     generate(engine, replace(asked, ignore_eos=True))
-    assert 0 < sum(kept) < 60
+    assert 0 < sum(kept) < 70
 
 
 @pytest.mark.parametrize(("balance", "share"), [(0.0, 0.01), (-0.001, 0.0025)])

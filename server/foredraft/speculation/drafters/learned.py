@@ -19,6 +19,7 @@ from foredraft.speculation.learning.mentions import Mentions
 from foredraft.speculation.learning.misses import Miss, rejected_nodes
 from foredraft.speculation.learning.mixer import Forecast
 from foredraft.speculation.learning.rows import Labels, labels_of
+from foredraft.speculation.learning.shapes import shapes_of
 from foredraft.speculation.learning.store import Learners
 
 # While it does not pay, it still forecasts at one step in this many, to notice a change.
@@ -37,6 +38,8 @@ _SHARE_BESIDE_MODEL = 0.2
 _SHARE_WITHOUT_HEAD = 0.6
 # In seconds. Keeping a row takes longer only in a stall.
 _MOST_KEEPING = 0.001
+# Where a row has only its top candidates, the other logits are taken to be this far below them.
+_BELOW_CANDIDATES = 2.0
 _NO_LOGITS = np.full(1, -np.inf, np.float32)
 
 
@@ -82,8 +85,9 @@ class _Pupil:
 class LearnedDrafter:
     name = "learned"
 
-    def __init__(self, learners: Learners) -> None:
+    def __init__(self, learners: Learners, pieces: Sequence[bytes] = ()) -> None:
         self.learners = learners
+        self._shapes = shapes_of(pieces)
         self._probes = probe_tokens(learners.vocabulary_size)
         self._pupils: dict[SequenceView, _Pupil] = {}
         self._forecast_seconds = 0.0
@@ -100,7 +104,7 @@ class LearnedDrafter:
         if learner := own or self.learners.head_start():
             # What it teaches reaches the disk, as a cached prompt does.
             teaches = bool(own) and request.cache_prompt
-            since, mentions = learner.examples.total, Mentions(sequence.tokens)
+            since, mentions = learner.examples.total, Mentions(sequence.tokens, learner.share_of)
             self._pupils[sequence] = _Pupil(
                 learner, teaches, since, mentions, balance=self._balance
             )
@@ -129,7 +133,7 @@ class LearnedDrafter:
         started, pupil.idle_steps = time.perf_counter(), 0
         sequence = request.sequence
         forecaster = Forecaster(
-            pupil.learner, pupil.row, pupil.mentions, sequence.sampler, pupil.since
+            pupil.learner, pupil.row, pupil.mentions, sequence.sampler, pupil.since, self._shapes
         )
         node: int | None = ROOT
         while node is not None:
@@ -220,7 +224,8 @@ class LearnedDrafter:
         if not (whole and (found := read.get(node) or self._labels(rows, node))):
             return LastRow(_NO_LOGITS, [], probed)
         if rows.candidates is not None:
-            row = spread(row, rows.candidates[1 + node], self.learners.vocabulary_size)
+            rest = row.min() - _BELOW_CANDIDATES
+            row = spread(row, rows.candidates[1 + node], self.learners.vocabulary_size).clip(rest)
         misses = [
             Miss(rows.draft.tokens[other], depth, labels[0].tolist(), labels[1].tolist())
             for other, depth in rejected_nodes(rows.draft, node)

@@ -1,6 +1,6 @@
 """Every drafter: when it runs, and how it is made."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from foredraft.contracts.vocabulary import Vocabulary
@@ -36,6 +36,10 @@ class Target:
     vocabulary: Vocabulary | None
     source: Source
 
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        return self.vocabulary.pieces if self.vocabulary else ()
+
 
 @dataclass(frozen=True)
 class DrafterSpec:
@@ -68,7 +72,7 @@ _SPECS = (
     DrafterSpec("ngram-map-k", lambda _: NgramMapDrafter(), in_auto=False),
     DrafterSpec("ngram-map-k4v", lambda _: NgramMapValuesDrafter(), in_auto=False),
     DrafterSpec("ngram-mod", lambda _: NgramModDrafter(), in_auto=False),
-    DrafterSpec("learned", lambda target: LearnedDrafter(Learners(target.source))),
+    DrafterSpec("learned", lambda target: LearnedDrafter(Learners(target.source), target.pieces)),
     DrafterSpec(
         "draft-simple",
         Weights("foredraft.loading.draft_model:DraftModelLoader", lambda file: not is_head(file)),

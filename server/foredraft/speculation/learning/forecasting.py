@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.runner import Logits
 from foredraft.speculation.drafter import DraftSampler
@@ -13,17 +15,64 @@ from foredraft.speculation.learning.examples import CONTEXT
 from foredraft.speculation.learning.learner import Learner
 from foredraft.speculation.learning.mentions import Mentions
 from foredraft.speculation.learning.misses import Miss, votes_of
-from foredraft.speculation.learning.mixer import FEATURES, Forecast
+from foredraft.speculation.learning.mixer import Forecast
+from foredraft.speculation.learning.shapes import SHAPES
+
+# A vote v counts as log(1 + scale * v).
+_VOTE_SCALES = {
+    "another drafter's odds": 12,
+    "among the last row's best": 30,
+    "unlike the token chosen there": 3,
+    "followed the last token before": 20,
+    "a rejected row of the last token": 30,
+    "a rejected row in its place": 30,
+    "table": 50,
+    "aligned with an anchor": 4,
+    "just past an anchor": 4,
+    "in the passage at hand": 2,
+    "repeats the last token": 2,
+    "times in the text": 1,
+    "lately in the text": 100,
+}
+_SCALES = np.array(list(_VOTE_SCALES.values()), np.float32)[:, None]
+_OF_CANDIDATE = ("log share", "the last row's logit", "noise", "head's log chance", "head knows it")
+_OF_CONTEXT = (
+    "constant",
+    "there is a head",
+    "there is noise",
+    "after a draft token",
+    "after several",
+    "the last row's entropy",
+    "the head's best log chance",
+    "the best odds of another drafter",
+    "the last token's log share",
+    "the last token's logit",
+    "the last token's times in the text",
+)
+# What the mixer is shown, in order. A change here needs `benchmarks/fit_mixer.py`.
+FEATURES = (
+    *_VOTE_SCALES,
+    *_OF_CANDIDATE,
+    *SHAPES,
+    *_OF_CONTEXT,
+    *(f"the last token {shape}" for shape in SHAPES),
+)
+_SHARE, _LOGIT, _NOISE, _HEAD, _KNOWN, _SHAPE = range(len(_SCALES), len(_SCALES) + 6)
+_ODDS, _CONTEXT = 0, _SHAPE + len(SHAPES)
+_ONE_HOT = np.eye(len(SHAPES), dtype=np.float32)
 
 # The head's candidates have this chance at least. Noise can lift a token from further down.
-_FROM_HEAD, _FROM_HEAD_WITH_NOISE = 0.008, 0.003
-# How many candidates come from each of the sources that vote.
-_FROM_VOTES = 4
-# A vote v counts as log(1 + scale * v): the table's, the text's two and the rejected rows' two.
-_VOTE_FEATURES, _VOTE_SCALES = (3, 10, 11, 15, 16), (50, 20, 4, 30, 30)
+_FROM_HEAD, _FROM_HEAD_WITH_NOISE = 0.005, 0.002
+_FROM_TABLE, _FROM_TOPIC = 6, 12
+# With twice as many, BLAS would wake its threads, which get in the way of the next pass.
+_MOST_CANDIDATES = 64
+# A token that the text has more often says nothing of a passage.
+_MOST_TOPIC_PLACES = 6
 _LEAST_CHANCE = 1e-4
-# A logit counts down to this far below its row's peak, in units of this.
-_LOWEST_GAP, _GAP_UNIT = -25.0, 5.0
+# A logit counts down to this far below its row's peak.
+_LOWEST_GAP = -20.0
+# A longer text's counts are scaled down to this length, since most tokens come up in it.
+_USUAL_LENGTH, _MOST_TIMES = 1000, 30
 
 
 @dataclass
@@ -50,49 +99,93 @@ class Forecaster:
     """For one sequence, in one step."""
 
     def __init__(
-        self, learner: Learner, row: LastRow, mentions: Mentions, sampler: DraftSampler, since: int
+        self,
+        learner: Learner,
+        row: LastRow,
+        mentions: Mentions,
+        sampler: DraftSampler,
+        since: int,
+        shapes: NDArray[np.uint8],
     ) -> None:
         """`since` is the number of the sequence's first example."""
         self._learner, self._row, self._mentions = learner, row, mentions
-        self._sampler, self._since = sampler, since
+        self._sampler, self._since, self._shapes = sampler, since, shapes
         self._head = head = learner.head
         self._state = head.state_of(row.probed) if head and row.probed is not None else None
+        mentions.catch_up()
+        self._best = {token: math.exp(row.logits[token]) for token in row.best}
+        self._unlike: dict[int, float] = {}
+        if learner.basis:
+            cosines = learner.basis.likenesses(row.best, max(0, mentions.tokens[-1]))
+            self._unlike = dict(zip(row.best, (1 - cosines).clip(0).tolist(), strict=True))
+        topic, places = mentions.topic, mentions.places
+        rare = [token for token in topic if len(places.get(token, ())) <= _MOST_TOPIC_PLACES]
+        self._topical = sorted(rare, key=topic.__getitem__, reverse=True)[:_FROM_TOPIC]
 
     def forecast(
         self, context: list[int], ahead: Sequence[int], others: Mapping[int, float]
     ) -> Forecast:
         """`others` are the tokens that other drafters have there, with their chances."""
-        learner, head, row = self._learner, self._head, self._row
+        learner, head, last = self._learner, self._head, context[0]
         # Beside a head the table adds little, which is worth its time only for the first token.
         table = {} if head and ahead else learner.examples.look_up(context, self._since)
         text = self._mentions.votes(ahead)
-        missed = votes_of(row.misses, context[0], len(ahead), learner.basis)
-        sources = (table, text.following, text.aligned, *missed)
-        tokens = [*others, *row.best]
-        for votes in sources:
-            tokens += sorted(votes, key=votes.__getitem__)[-_FROM_VOTES:]
+        odds = {token: chance / (1.02 - chance) for token, chance in others.items()}
+        missed = votes_of(self._row.misses, last, len(ahead), learner.basis)
+        likely: list[int] = sorted(table, key=table.__getitem__)[-_FROM_TABLE:]
         if head:
             chances = head.predict(self._state, context, len(ahead))
             least = _FROM_HEAD if self._sampler.is_greedy else _FROM_HEAD_WITH_NOISE
-            tokens += head.frame.tokens[chances >= least].tolist()
-        tokens = list(dict.fromkeys(tokens))
-        ids, features = np.array(tokens, np.intp), np.zeros((FEATURES, len(tokens)))
-        features[0] = 1
+            likely += head.frame.tokens[chances >= least].tolist()
+        first = (odds, self._best, self._unlike, text.following, *missed)
+        named = chain(*first, text.aligned, likely, text.close, self._topical)
+        tokens = list(dict.fromkeys(named))[: max(_MOST_CANDIDATES, len(others))]
+        ids = np.array(tokens, np.intp)
+        features = np.zeros((len(FEATURES), len(tokens)), np.float32)
+        sources = (*first, table, text.aligned, text.close, self._mentions.topic, {last: 1.0})
+        self._fill_votes(features[:_SHARE], tokens, sources)
+        features[_SHARE] = np.log(learner.shares_of(ids))
+        features[_LOGIT] = np.fmax(self._row.logits.take(ids, mode="clip"), _LOWEST_GAP)
+        features[_NOISE] = self._sampler.noise_of(ids, len(ahead))
         if head:
-            places = np.array([head.places.get(token, -1) for token in tokens])
-            features[2] = outside = places < 0
-            features[1] = np.log(np.where(outside, 0, chances[places]) + _LEAST_CHANCE)
-        for feature, scale, votes in zip(_VOTE_FEATURES, _VOTE_SCALES, sources, strict=True):
-            if votes:
-                features[feature] = [math.log1p(scale * votes.get(t, 0.0)) for t in tokens]
-        features[4, : len(others)] = 1
-        features[5, : len(others)] = [math.log1p(12 * p / (1.02 - p)) for p in others.values()]
-        features[6] = np.fmax(row.logits.take(ids, mode="clip"), _LOWEST_GAP) / _GAP_UNIT
-        features[7] = [token in row.best for token in tokens]
-        features[8] = ids == context[0]
-        features[9] = self._sampler.noise_of(ids, len(ahead))
-        features[12] = [token in self._mentions.places for token in tokens]
-        features[13] = features[12] * np.log(1e4 * learner.shares_of(ids)) / 3
-        features[14] = [token in text.latest for token in tokens]
-        features[17] = not self._sampler.is_greedy
+            places = head.places.take(ids, mode="clip")
+            features[_KNOWN] = known = places >= 0
+            features[_HEAD] = np.log1p(chances.take(places) * known / _LEAST_CHANCE)
+        features[_SHAPE:_CONTEXT] = _ONE_HOT.take(self._shapes.take(ids, mode="clip"), axis=1)
+        features[_CONTEXT:].T[:] = self._of_context(last, len(ahead), features)
         return learner.mixer.forecast(tokens, features, head=bool(head), later=bool(ahead))
+
+    def _fill_votes(
+        self, rows: Floats, tokens: list[int], sources: Sequence[Mapping[int, float]]
+    ) -> None:
+        """A row for each source, and two for the tokens' places in the text."""
+        columns = dict(zip(tokens, range(len(tokens)), strict=True))
+        cells = {
+            number * len(tokens) + columns[token]: votes[token]
+            for number, votes in enumerate(sources)
+            if votes
+            for token in columns.keys() & votes.keys()
+        }
+        rows.put(list(cells), list(cells.values()))
+        end, found = len(self._mentions.tokens), list(map(self._mentions.places.get, tokens))
+        each = min(1.0, _USUAL_LENGTH / self._mentions.length)
+        rows[-2] = [min(each * len(places), _MOST_TIMES) if places else 0 for places in found]
+        rows[-1] = [1 / (end - places[-1]) if places else 0 for places in found]
+        np.log1p(rows * _SCALES, out=rows)
+
+    def _of_context(self, last: int, depth: int, features: Floats) -> list[float]:
+        logits, shape = self._row.logits, self._shapes[min(last, len(self._shapes) - 1)]
+        return [
+            1.0,
+            bool(self._head),
+            not self._sampler.is_greedy,
+            depth > 0,
+            depth > 1,
+            math.log(sum(self._best.values())),
+            features[_HEAD].max(),
+            features[_ODDS].max(),
+            math.log(self._learner.share_of(last)),
+            max(float(logits[min(last, len(logits) - 1)]), _LOWEST_GAP),
+            math.log1p(min(len(self._mentions.places.get(last, ())), _MOST_TIMES)),
+            *_ONE_HOT[shape].tolist(),
+        ]

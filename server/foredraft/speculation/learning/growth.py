@@ -4,7 +4,7 @@ from foredraft.contracts.runner import ROOT
 from foredraft.speculation.drafter import DraftRequest
 from foredraft.speculation.learning.mixer import Forecast
 
-_MOST_DEPTH, _MOST_FORECASTS, _ALTERNATIVES = 4, 6, 4
+_MOST_DEPTH, _MOST_FORECASTS, _ALTERNATIVES = 4, 4, 4
 # About what share of a node's unclaimed chance a forecast wins with its best token.
 _USUAL_WIN = 0.25
 # Another drafter's token keeps a chance above this, such as one that a grammar forces.

@@ -56,7 +56,9 @@ class Head:
 
     def __init__(self, basis: Basis, frame: Frame, weights: dict[str, Floats]) -> None:
         self.frame, self._basis = frame, basis
-        self.places = dict(zip(frame.tokens.tolist(), range(len(frame.tokens)), strict=True))
+        # Of each token in the frame, or else -1. Those beyond the last entry have none either.
+        self.places = np.full(frame.tokens.max() + 2, -1, np.int16)
+        self.places[frame.tokens] = range(len(frame.tokens))
         # Our own kernels would count this graph against the target's batch invariance.
         cleanup = ExitStack()
         self._graph = graph = cleanup.enter_context(Graph(stock_device()))

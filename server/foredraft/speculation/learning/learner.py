@@ -67,7 +67,14 @@ class Learner:
 
     def shares_of(self, tokens: NDArray[np.intp]) -> Floats:
         """About how much of all text each token is."""
-        return (self._counts.take(tokens) + 0.2) / (self._forgotten + self.examples.total + 100)
+        return (self._counts.take(tokens, mode="clip") + 0.2) / self._counted
+
+    def share_of(self, token: int) -> float:
+        return (float(self._counts[min(token, len(self._counts) - 1)]) + 0.2) / self._counted
+
+    @property
+    def _counted(self) -> int:
+        return self._forgotten + self.examples.total + 1000
 
     @property
     def has_training_to_do(self) -> bool:
@@ -106,7 +113,7 @@ class Learner:
         arrays = self.examples.stored(CAPACITY)
         dropped = self.examples.total - len(arrays["parents"])
         marks = [max(0, self._untrained - dropped), self._forgotten + dropped]
-        arrays |= {"counts": self._counts.copy(), "mixer": self.mixer.weights.copy()}
+        arrays |= {"counts": self._counts.copy(), **self.mixer.stored()}
         if self.basis and self._weights and self.head:
             arrays |= self.basis.arrays | {n: w.copy() for n, w in self._weights.items()}
             arrays |= {f"frame.{name}": value for name, value in vars(self.head.frame).items()}
@@ -118,7 +125,7 @@ class Learner:
             raise ValueError("it holds numbers that are not finite")
         self.examples.restore(arrays, len(self._counts))
         self._counts[:] = arrays["counts"]
-        self.mixer.restore(arrays["mixer"])
+        self.mixer.restore(arrays["mixer"], int(arrays.get("mixer.checksum", -1)))
         self._untrained, self._forgotten = arrays["marks"].tolist()
         if basis:
             self.basis = basis
