@@ -114,6 +114,8 @@ class Engine:
         """Does only what the next step's schedule and plan depend on."""
         self._previous = record
         self._accountant.note_pass(record)
+        if batch.chunks:
+            self._scheduler.note_prefill(sum(e.rows for e in record.entries), record.times.decode)
         for sequence in {chunk.sequence: None for chunk in batch.chunks}:
             self._outbox.add(sequence)
             if not sequence.remaining and not sequence.scoring_prompt:

@@ -1,5 +1,6 @@
 """Decides which sequences run, and which of their tokens go into the next pass."""
 
+import math
 from collections import deque
 
 from foredraft.contracts.images import ImageEncoder
@@ -46,6 +47,8 @@ class Scheduler:
         self._admission = Admission(kv_cache, prefix_cache, self.running)
         self._entries = EntryBuilder(kv_cache, image_encoder)
         self.step_seconds = _STEP_SECONDS
+        # What a row took in the last pass with a prompt's chunk, all its other costs included.
+        self._prefill_row_seconds = math.inf
 
     def schedule(self) -> SchedulerOutput:
         if self.waiting and len(self.running) < self._parallel:
@@ -90,6 +93,10 @@ class Scheduler:
             if branch.num_computed_tokens in branch.checkpoint_positions:
                 marked = branch.checkpoint_positions.pop(branch.num_computed_tokens)
                 self._prefix_cache.checkpoint(branch.slot, marked=marked)
+
+    def note_prefill(self, rows: int, seconds: float) -> None:
+        if rows >= _LEAST_SHARED_CHUNK:
+            self._prefill_row_seconds = seconds / rows
 
     def sequences_of(self, request_id: str) -> list[Sequence]:
         return [s for s in (*self.running, *self.waiting) if s.request.id == request_id]
@@ -171,7 +178,9 @@ class Scheduler:
     def _prefill_rows(self, *, shared: bool) -> int:
         if shared:
             seconds = min(_SHARED_CHUNK_SECONDS, self.step_seconds)
-            return max(_LEAST_SHARED_CHUNK, int(seconds / max(self._curve.row_seconds(), 1e-6)))
+            # The curve is of draft rows, which have logits and, being few, share few experts.
+            row = min(self._curve.row_seconds(), self._prefill_row_seconds)
+            return max(_LEAST_SHARED_CHUNK, int(seconds / max(row, 1e-6)))
         context = max((sequence.num_computed_tokens for sequence in self.running), default=0)
         rows = int(self.step_seconds / max(self._curve.row_seconds(context), 1e-6))
         whole = self._limits.ubatch_rows or self._limits.batch_rows
