@@ -270,8 +270,8 @@ def test_no_row_is_kept_for_a_forecast_that_does_not_come(monkeypatch, backs_off
     assert 0 < sum(kept) < 70
 
 
-@pytest.mark.parametrize(("balance", "share"), [(0.0, 0.01), (-0.001, 0.0025)])
-def test_studying_gives_way_as_soon_as_speculation_loses(monkeypatch, balance, share):
+@pytest.mark.parametrize(("balance", "share"), [(0.1, 0.01), (Backoff().balance, 0.0025)])
+def test_studying_takes_less_time_until_speculation_pays(monkeypatch, balance, share):
     pass_seconds, reading_seconds, steps = 0.01, 2e-4, 2000
     clock = itertools.count(step=reading_seconds)
     monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))

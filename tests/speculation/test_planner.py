@@ -147,9 +147,10 @@ def test_a_draft_model_runs_only_while_it_pays(agrees, least, most):
     assert least < 900 * FLAT_CURVE[0][1] / seconds < most
 
 
-def test_lookups_that_cost_more_than_they_save_back_off_and_wake_for_a_copy():
+@pytest.mark.parametrize(("cost", "stride"), [(0.025, 8), (0.1, 16)])
+def test_lookups_that_cost_more_than_they_save_back_off_and_wake_for_a_copy(cost, stride):
     server, steps = Reciter(), []
-    server.engine.speculator.planner.costs.draft = 0.1 * FLAT_CURVE[0][1]
+    server.engine.speculator.planner.costs.draft = cost * FLAT_CURVE[0][1]
     suffix = server.engine.speculator.select(SpeculativeConfig(spec_type="suffix"))[-1]
     propose = suffix.propose
     suffix.propose = lambda requests, prices: (
@@ -157,5 +158,5 @@ def test_lookups_that_cost_more_than_they_save_back_off_and_wake_for_a_copy():
         propose(requests, prices),
     )[1]
     outcome = server.answer([*FILE[200:], 10], FILE)
-    assert len([step for step in steps if 40 <= step < 200]) == 20
+    assert len([step for step in steps if 72 <= step < 200]) == 128 // stride
     assert outcome.drafted.accepted_tokens > 80

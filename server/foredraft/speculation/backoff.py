@@ -3,9 +3,11 @@
 Even a lookup takes a few tenths of a millisecond, which matters where a step takes five.
 """
 
-_MOST_SKIPPED = 7
+# It skips up to this many steps in a row, and more where drafting takes over this share of a
+# token's time, as it does when several requests share a short step.
+_MOST_SKIPPED, _MOST_SKIPPED_IF_DEAR, _DEAR = 7, 15, 0.03
 # The balance is a mean over about this many steps, and starts this many tokens in credit.
-_MEMORY, _FIRST_CREDIT = 32, 0.05
+_MEMORY, _FIRST_CREDIT = 32, 0.03
 # Drafting that takes less than this share of a token's time is never worth a missed draft.
 _NEGLIGIBLE = 0.01
 
@@ -16,6 +18,11 @@ class Backoff:
         self.balance = _FIRST_CREDIT
         self._length = 0
         self._left = 0
+
+    @property
+    def pays(self) -> bool:
+        """Whether it has lately gained more than it was lent."""
+        return self.balance > _FIRST_CREDIT
 
     @property
     def will_skip(self) -> bool:
@@ -34,4 +41,5 @@ class Backoff:
         if accepted or self.balance >= 0 or drafting < _NEGLIGIBLE:
             self._length = 0
         else:
-            self._length = self._left = min(2 * self._length + 1, _MOST_SKIPPED)
+            most = _MOST_SKIPPED_IF_DEAR if drafting > _DEAR else _MOST_SKIPPED
+            self._length = self._left = min(2 * self._length + 1, most)

@@ -26,8 +26,8 @@ from foredraft.speculation.learning.store import Learners
 _TRIAL_STRIDE, _BALANCE_MEMORY = 16, 32
 # Taking examples may use this share of the passes' time. Beyond that, rows go unread.
 _STUDY_SHARE, _MOST_CREDIT = 0.01, 0.005
-# While a sequence's speculation costs more than it gains, only this share.
-_LOSING_STUDY_SHARE = 0.0025
+# Until a sequence's speculation pays, only this share.
+_UNPAID_STUDY_SHARE = 0.0025
 # Further down a draft lies mostly copied text, which teaches little.
 _STUDIED_DEPTH = 3
 # One good trial makes up for this much.
@@ -159,8 +159,8 @@ class LearnedDrafter:
         for ahead, forecast in forecasts.items() if pupil.teaches else ():
             if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
                 pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
-        is_losing = sequence.draft_state.backoff.balance < 0
-        earned = (_LOSING_STUDY_SHARE if is_losing else _STUDY_SHARE) * rows.seconds
+        state = sequence.draft_state
+        earned = (_STUDY_SHARE if state.backoff.pays else _UNPAID_STUDY_SHARE) * rows.seconds
         self._credit = min(self._credit + earned, _MOST_CREDIT)
         last = [ROOT, *rows.accepted][len(rows.committed) - 1]
         read: dict[int, Labels] = {}
@@ -171,7 +171,6 @@ class LearnedDrafter:
             read = self._take_examples(pupil, sequence, rows, last)
         else:
             pupil.example = NO_PARENT
-        state = sequence.draft_state
         will_forecast = not state.backoff.will_skip and (
             pupil.is_due or state.config.schedule != "measured"
         )
