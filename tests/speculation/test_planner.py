@@ -1,6 +1,8 @@
 """The planner on stated cost curves: one like a GPU's, and one like stock CPU kernels'."""
 
+import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +10,7 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import ROOT
 from foredraft.speculation.cost_curve import CostCurve
+from foredraft.speculation.drafters import learned
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from tests.support.reciter import Reciter
 from tests.support.scripted_model import (
@@ -38,8 +41,8 @@ def speedup(prompt, answer, curve, **config):
     return len(answer) * curve[0][1] / stated_seconds(server.runner, curve, skip=1)
 
 
-def misleading_text(length):
-    pick = random.Random(0).randrange
+def misleading_text(length, seed=0):
+    pick = random.Random(seed).randrange
     return [257 + pick(12) for _ in range(length)]
 
 
@@ -47,6 +50,15 @@ def misleading_text(length):
 def test_measured_is_within_three_percent_of_plain_where_drafts_mislead(shape):
     text = misleading_text(700)
     assert speedup(text[:300], text[300:], CURVES[shape]) > 0.97
+
+
+@pytest.mark.parametrize("forecast_seconds", [1e-5, 1e-3, 3e-3])
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_forecasts_that_do_not_come_true_are_soon_discounted(monkeypatch, seed, forecast_seconds):
+    clock = itertools.count(step=forecast_seconds)
+    monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))
+    text = misleading_text(700, seed)
+    assert speedup(text[:300], text[300:], STEEP_CURVE) > 0.98
 
 
 def test_a_fixed_length_loses_there_when_rows_are_dear():

@@ -11,6 +11,7 @@ from foredraft.llama.output_rows import read_probes
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView, VerifiedRows
 from foredraft.speculation.learning.basis import probe_tokens
+from foredraft.speculation.learning.calibration import Calibration
 from foredraft.speculation.learning.examples import NO_PARENT
 from foredraft.speculation.learning.forecasting import Forecaster, LastRow, context_of
 from foredraft.speculation.learning.growth import Growth
@@ -52,6 +53,7 @@ class _Pupil:
     teaches: bool
     since: int
     mentions: Mentions
+    calibration: Calibration = field(default_factory=Calibration)
     row: LastRow | None = None
     # The number of the last row's example.
     example: int = NO_PARENT
@@ -75,6 +77,14 @@ class _Pupil:
         if gain or cost:
             self.balance += (gain - cost - self.balance) / _BALANCE_MEMORY
             self.balance = max(self.balance, -_MOST_DEBT)
+
+    def score_forecasts(self, committed: Sequence[int]) -> None:
+        forecasts, self.forecasts = self.forecasts, {}
+        for ahead, forecast in forecasts.items():
+            if len(ahead) < len(committed) and ahead == tuple(committed[: len(ahead)]):
+                self.calibration.settle(forecast, committed[len(ahead)])
+                if self.teaches:
+                    self.learner.mixer.learn(forecast, committed[len(ahead)])
 
     @property
     def is_due(self) -> bool:
@@ -140,7 +150,7 @@ class LearnedDrafter:
             ahead, others = growth.open(node)
             forecast = forecaster.forecast(context_of(sequence.tokens, ahead), ahead, others)
             pupil.forecasts[ahead] = forecast
-            growth.add(node, forecast)
+            growth.add(node, pupil.calibration.tempered(forecast))
             node = growth.next_node(price)
         spent = time.perf_counter() - started
         each, known = spent / len(pupil.forecasts), self._forecast_seconds
@@ -155,10 +165,7 @@ class LearnedDrafter:
             return
         started = time.perf_counter()
         pupil.settle(offered)
-        forecasts, pupil.forecasts = pupil.forecasts, {}
-        for ahead, forecast in forecasts.items() if pupil.teaches else ():
-            if len(ahead) < len(rows.committed) and ahead == tuple(rows.committed[: len(ahead)]):
-                pupil.learner.mixer.learn(forecast, rows.committed[len(ahead)])
+        pupil.score_forecasts(rows.committed)
         state = sequence.draft_state
         earned = (_STUDY_SHARE if state.backoff.pays else _UNPAID_STUDY_SHARE) * rows.seconds
         self._credit = min(self._credit + earned, _MOST_CREDIT)
