@@ -1,5 +1,6 @@
 """A draft model that costs a seventh of a token, where a row costs a fifth."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -51,3 +52,19 @@ def test_one_that_no_trial_can_afford_gets_another_chance_in_time():
         assert not payoff.should_start(request, PRICES, SECONDS, 1000.0)
         gains.append(payoff.gain(request, request.draft, ROOT, PRICES, SECONDS))
     assert gains[500] < 0 < gains[-1]
+
+
+def gain_beside(*chances, branching=True):
+    request = replace(request_after(110, 200), branching=branching)
+    for token, chance in enumerate(chances):
+        request.draft.add(ROOT, token, "other", "other", chance)
+    return Payoff("model").gain(request, request.draft, ROOT, PRICES, SECONDS)
+
+
+def test_it_adds_little_to_several_alternatives():
+    assert gain_beside(0.3) > 0 > gain_beside(0.3, 0.25, 0.25)
+
+
+def test_alternatives_that_will_not_be_verified_do_not_count():
+    assert gain_beside(0.3, 0.1, 0.1) == pytest.approx(gain_beside(0.3))
+    assert gain_beside(0.3, 0.25, branching=False) == pytest.approx(gain_beside(0.3))

@@ -51,10 +51,15 @@ class Payoff:
             return -seconds
         rival = draft.likeliest_child(parent)
         claimed = 0.0 if rival is None else draft.acceptance[rival] / reached
+        covered = claimed
+        if request.branching:
+            rivals = (draft.acceptance[node] for node in draft.children.get(parent, {}).values())
+            sent = sum(own for own in rivals if own * prices.token_seconds > verifying)
+            covered = min(1.0, max(claimed, sent / reached))
         doubt = request.sequence.draft_state.rates.doubt(self._bucket)
         chance = min(1.0, request.chance(self._bucket, _FIRST_ESTIMATE) + _BENEFIT_OF_DOUBT * doubt)
         # Where another drafter is right, this one mostly is too, and adds nothing.
-        mean = claimed + chance * (1 - claimed) ** 2
+        mean = claimed + chance * (1 - covered) ** 2
         return _saving(mean, worth, verifying) - max(0.0, claimed * worth - verifying) - seconds
 
     def should_start(
