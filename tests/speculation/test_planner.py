@@ -25,6 +25,7 @@ from tests.support.scripted_model import (
 )
 
 FILE = list(range(257, 557))
+SUFFIX = SpeculativeConfig(spec_type="suffix")
 CURVES = {"flat": FLAT_CURVE, "steep": STEEP_CURVE}
 
 
@@ -134,6 +135,27 @@ def test_all_running_requests_speculate_in_one_pass():
     outcomes = drain(server.engine)
     assert all(outcome.drafted.accepted_tokens > 60 for outcome in outcomes.values())
     assert any(sum(bool(entry.draft) for entry in entries) == 4 for entries in server.runner.passes)
+
+
+@pytest.mark.parametrize(("other_speedup", "stride"), [(1.0, 1), (0.97, 8)])
+def test_a_request_that_is_ahead_gives_way_to_one_that_lags(other_speedup, stride):
+    server, steps = Reciter(), []
+    suffix = server.engine.speculator.select(SUFFIX)[-1]
+    propose = suffix.propose
+
+    def noted(requests, prices):
+        steps.extend(request.sequence.request.id for request in requests)
+        return propose(requests, prices)
+
+    suffix.propose = noted
+    for _ in range(2):
+        server.engine.submit(server.request([10], FILE, speculation=SUFFIX))
+    server.engine.step()
+    for sequence, own in zip(server.engine._scheduler.running, (1.1, other_speedup), strict=True):
+        sequence.draft_state.tally.add_time(1e6, own * 1e6)
+    for _ in range(64):
+        server.engine.step()
+    assert (steps.count("0"), steps.count("1")) == (64 // stride, 64)
 
 
 def test_recurrent_entries_are_padded_to_one_length_so_that_the_pass_does_not_split():

@@ -10,6 +10,8 @@ _MOST_SKIPPED, _MOST_SKIPPED_IF_DEAR, _DEAR = 7, 15, 0.03
 _MEMORY, _FIRST_CREDIT = 32, 0.03
 # Drafting that takes less than this share of a token's time is never worth a missed draft.
 _NEGLIGIBLE = 0.01
+# A sequence gives way for this many steps, unless its balance is this high, as in a copy.
+_GIVEN_WAY, _COPYING = 7, 0.4
 
 
 class Backoff:
@@ -34,6 +36,11 @@ class Backoff:
             return False
         self._left -= 1
         return True
+
+    def give_way(self) -> None:
+        """Leaves the next steps' time and cheap rows to other sequences."""
+        if self.balance < _COPYING:
+            self._left = max(self._left, _GIVEN_WAY)
 
     def settle(self, accepted: int, drafting: float, verifying: float) -> None:
         """After a step that drafted. Both costs are in units of a plain token's time."""

@@ -28,6 +28,9 @@ _log = logging.getLogger("foredraft.engine")
 # A model that rolls back by restoring replays its kept tokens. Past this many, one pass without
 # a draft lets it catch up.
 _MOST_PENDING = 32
+# Drafts go to the requests that are easiest to draft for, and all wait for them. While one has
+# fallen to this share of plain decoding's speed, those that are ahead give way after a miss.
+_LAGGING = 0.99
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,7 @@ class Speculator:
         self._rates = AcceptanceRates()
         # Those of this step, before anything was drafted.
         self._plain_prices = Prices(1.0, 0.0)
+        self._has_laggard = False
 
     def select(self, config: SpeculativeConfig, *, grammar: bool = False) -> list[Drafter]:
         """The drafters that a configuration turns on, for a request with or without a grammar."""
@@ -110,6 +114,7 @@ class Speculator:
         limits = [_limit(sequence, spare_rows) for sequence in sequences]
         if not any(limits):
             return [NO_PROPOSAL] * len(sequences)
+        self._has_laggard = any(each.draft_state.tally.speedup < _LAGGING for each in sequences)
         branching = self.planner.can_branch
         requests = [
             DraftRequest(sequence, sequence.draft_state.config, limit, branching, Draft())
@@ -183,6 +188,8 @@ class Speculator:
             verifying = len(sent) * sequence.rows_per_token * row
             drafting = max(0.0, self.planner.costs.draft - self.planner.costs.study)
             state.backoff.settle(len(accepted), drafting / token, verifying / token)
+            if self._has_laggard and not accepted and state.tally.speedup > 1:
+                state.backoff.give_way()
             if sent:
                 state.trust.settle(len(accepted), sum(sent.acceptance))
         elif sent:

@@ -25,6 +25,11 @@ class Tally:
         self._decode_seconds = 0.0
         self._plain_seconds = 0.0
 
+    @property
+    def speedup(self) -> float:
+        """Over plain decoding so far, with what other requests' drafts have cost it."""
+        return self._plain_seconds / self._decode_seconds if self._decode_seconds else 1.0
+
     def count(self, sent: Draft, accepted: Sequence[int], emitted: int) -> None:
         if not sent:
             return
