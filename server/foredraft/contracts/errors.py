@@ -31,6 +31,16 @@ class ModelFailedError(ForedraftError):
     """The model failed, died or hung while it held the request."""
 
 
+class ModelFileChangedError(ForedraftError):
+    """Its argument is the file. It ends the model's process, which then saves nothing."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} was written over while the model was using it. Send the request "
+            "again. To replace a model while it serves, rename the new file over the old one."
+        )
+
+
 class OverloadedError(ForedraftError):
     """The server cannot take the request now; the client may try again."""
 
