@@ -57,6 +57,7 @@ _STATUSES: tuple[tuple[type[errors.ForedraftError], int, str], ...] = (
     (errors.RequestCancelledError, 499, "cancelled"),
     (errors.DownloadError, 502, "download_failed"),
     (errors.ModelFailedError, 503, "model_failed"),
+    (errors.ModelFileChangedError, 503, "model_failed"),
     (errors.OverloadedError, 503, "overloaded"),
     (errors.ForedraftError, 500, "server_error"),
 )

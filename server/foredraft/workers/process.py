@@ -6,10 +6,16 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol, cast
 
-from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
+from foredraft.contracts.errors import (
+    ForedraftError,
+    ModelFailedError,
+    ModelFileChangedError,
+    ModelLoadError,
+)
 from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
+from foredraft.workers.identity import identify
 from foredraft.workers.launching import Child
 from foredraft.workers.messages import (
     Accepted,
@@ -61,6 +67,7 @@ class ModelProcess(asyncio.Protocol):
         self.load = EngineLoad()
         self.generations: dict[str, Generation] = {}
         self._name = spec.recipe.model_name
+        self._files = identify(spec)
         self._settings = settings
         self._totals = totals
         self._on_exit = on_exit
@@ -215,6 +222,9 @@ class ModelProcess(asyncio.Protocol):
                 )
             )
         ending = await asyncio.to_thread(self._child.reap)
+        # A mapped file that is cut short kills the process before it can say so.
+        if overwritten := [file.path for file in self._files if file.overwritten]:
+            self._cause = self._cause or ModelFileChangedError(overwritten[0])
         self._cause = self._cause or ModelFailedError(
             f"The process of model '{self._name}' {ending}"
         )
