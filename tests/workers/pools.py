@@ -9,6 +9,7 @@ import uvloop
 
 from foredraft.contracts.events import Delta
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.workers.activity import OPERATOR
 from foredraft.workers.generation import Inbox
 from tests.support.server import PATIENCE
 
@@ -33,10 +34,10 @@ def on_a_loop(test):
     return run
 
 
-async def ask(pool, name, text, **fields):
+async def ask(pool, name, text, caller=OPERATOR, **fields):
     model, inbox = await pool.open(name), Inbox()
     request = GenerationRequest(next(_IDS), tuple(model.vocabulary.encode(text)), **fields)
-    return pool.generate(model, request, inbox, streamed=True), inbox
+    return pool.generate(model, request, inbox, caller, streamed=True), inbox
 
 
 async def answer(asked):

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.api.faults import Fault, fault_of, fault_response
-from foredraft.workers.activity import RequestSummary
+from foredraft.workers.activity import OPERATOR, Caller, RequestSummary
 from foredraft.workers.generation import Generation
 
 _log = logging.getLogger("foredraft.request")
@@ -31,6 +31,7 @@ class Call:
     send_body: Send
     # A digest of the caller's API key. Caches are shared only within it.
     cache_scope: str = ""
+    caller: Caller = OPERATOR
     status: int = 0
     # Only the code is kept: an exception would hold its frames, and they the whole request.
     error_code: str | None = None

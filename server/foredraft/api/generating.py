@@ -98,9 +98,9 @@ async def start(
 
     prepared = await in_thread(request, prepare)
     services.pool.check_queue(model.name, len(prepared))
-    inbox = Inbox()
+    inbox, streamed = Inbox(), bool(fields.stream)
     for _, each in prepared:
-        call.adopt(services.pool.generate(model, each, inbox, streamed=bool(fields.stream)))
+        call.adopt(services.pool.generate(model, each, inbox, call.caller, streamed=streamed))
     generations = call.generations[-len(prepared) :]
     if services.pool.status(model.name).state == "ready":
         with contextlib.suppress(TimeoutError):

@@ -14,6 +14,18 @@ _RECENT_REQUESTS = 200
 
 
 @dataclass(frozen=True)
+class Caller:
+    """Who asks: an API key's name, and whether it may manage models and see other keys."""
+
+    name: str
+    is_admin: bool
+
+
+# Every client of a server that has no keys, and the server itself.
+OPERATOR = Caller("", is_admin=True)
+
+
+@dataclass(frozen=True)
 class RequestSummary:
     """One ended request, over all of its choices. It holds no text."""
 

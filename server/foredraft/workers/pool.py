@@ -13,7 +13,7 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.activity import Activity, ModelTotals, RequestSummary
+from foredraft.workers.activity import Activity, Caller, ModelTotals, RequestSummary
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.identity import FileIdentity
 from foredraft.workers.opening import OpenModel, open_model
@@ -160,7 +160,13 @@ class ModelPool:
             )
 
     def generate(
-        self, model: OpenModel, request: GenerationRequest, inbox: Inbox, *, streamed: bool
+        self,
+        model: OpenModel,
+        request: GenerationRequest,
+        inbox: Inbox,
+        caller: Caller,
+        *,
+        streamed: bool,
     ) -> Generation:
         """Queues the request, loading the model if need be. Its events arrive in `inbox`."""
         self.check_queue(model.name, 1)

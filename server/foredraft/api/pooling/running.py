@@ -139,7 +139,7 @@ async def run_inputs(
         return PoolingRequest(call.id, tuple(chain.from_iterable(inputs)), input_lengths=lengths)
 
     prepared, inbox = await generating.in_thread(request, prepare), Inbox()
-    generation = pool.generate(model, prepared, inbox, streamed=False)
+    generation = pool.generate(model, prepared, inbox, call.caller, streamed=False)
     call.adopt(generation)
     event = await inbox.get()
     if isinstance(event, Failed):
