@@ -1,4 +1,5 @@
-from benchmarks.standings import OURS, report
+from benchmarks.race.servers import OURS
+from benchmarks.race.standings import report
 
 
 def result(server, turn, speed, prompt_tokens=231, text="def mean"):

@@ -1,28 +1,23 @@
-"""A coding agent's ten turns and side requests, on Foredraft and on a peer, turn by turn.
+"""A coding agent's ten turns and side requests, turn by turn.
 
-python benchmarks/agent_conversation.py http://127.0.0.1:8000 --peer http://127.0.0.1:8080
-
-Start both servers afresh, with the same GGUF, the same threads and 8,192 tokens of context.
-They take turns to answer first. That answer joins the history of both, and the other server is
-held to its length, so both read the same prompts and write the same number of tokens.
+The servers take turns to answer first. That answer joins the history of both, and the other server
+is held to its length, so both read the same prompts and write the same number of tokens.
 """
 
-import argparse
 import json
-import os
-import sys
 import tomllib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.race import servers
 from foredraft.bench.client import Server
 from foredraft.bench.errors import BenchError
 from foredraft.bench.reply import Reply, read_reply
 
 SCRIPT = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-# A template's own opening may be cached already; more than that means an earlier run.
-_MOST_CACHED_AT_START = 32
+CONTEXT = 8192
+PEER = "llama-server ngram-short-nofa"
 
 Message = dict[str, str]
 
@@ -74,7 +69,7 @@ def shared_length(one: tuple[int, ...], other: tuple[int, ...]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-class Run:
+class Conversation:
     def __init__(self, foredraft: Server, peer: Server) -> None:
         self._servers = [(server, server.first_model()) for server in (foredraft, peer)]
         self._history = [{"role": "system", "content": SCRIPT["systems"]["main"]}]
@@ -107,11 +102,6 @@ class Run:
         counts = [(each.prompt_tokens, each.completion_tokens) for each in (ours, theirs)]
         if counts[0] != counts[1]:
             raise BenchError(f"The work differs. Prompt and answer tokens: {counts}.")
-        if not ours.prompt_token_ids:
-            raise BenchError("The first URL must be Foredraft's: it gave no prompt_token_ids.")
-        cached = max(ours.cached_tokens, theirs.cached_tokens)
-        if not self._prompts and cached > _MOST_CACHED_AT_START:
-            raise BenchError("A server has seen this conversation before. Restart both.")
 
 
 def show_step(step: Step) -> None:
@@ -139,26 +129,24 @@ def show_totals(steps: list[Step]) -> None:
     print(f"Foredraft ran {seconds['peer'] / seconds['foredraft']:.2f} times as fast as the peer")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("url", help="Foredraft's; FOREDRAFT_API_KEY holds its key, if any")
-    parser.add_argument("--peer", required=True, help="llama-server's URL")
+def add_arguments(parser) -> None:
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--peer", choices=servers.PLAIN | servers.SPECULATING, default=PEER)
     parser.add_argument("--steps", type=int, help="stop after this many requests")
     parser.add_argument("--json", type=Path, help="write each request's figures here")
-    given = parser.parse_args()
-    run = Run(Server.at(given.url, os.environ.get("FOREDRAFT_API_KEY")), Server.at(given.peer))
-    print(f"{'':26} prompt repeated answer  cached  (peer)  seconds   (peer)")
-    steps = []
-    for step in SCRIPT["steps"][: given.steps]:
-        steps.append(run.step(step))
-        show_step(steps[-1])
-        if given.json:
-            given.json.write_text(json.dumps([asdict(each) for each in steps], indent=1))
+
+
+def run(options) -> None:
+    with (
+        servers.foredraft(options.model, options, ctx_size=CONTEXT) as ours,
+        servers.peer(options.peer, options.model, options, "-c", CONTEXT) as peer,
+    ):
+        conversation = Conversation(ours, peer)
+        print(f"{'':26} prompt repeated answer  cached  (peer)  seconds   (peer)")
+        steps = []
+        for step in SCRIPT["steps"][: options.steps]:
+            steps.append(conversation.step(step))
+            show_step(steps[-1])
+            if options.json:
+                options.json.write_text(json.dumps([asdict(each) for each in steps], indent=1))
     show_totals(steps)
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except BenchError as error:
-        sys.exit(f"error: {error}")

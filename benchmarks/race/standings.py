@@ -3,7 +3,8 @@
 from collections import defaultdict
 from statistics import geometric_mean
 
-OURS = "foredraft"
+from benchmarks.race.servers import OURS
+
 COLUMNS = (
     "Row",
     "Measure",

@@ -1,6 +1,4 @@
-"""Foredraft against llama-server and ik_llama.cpp, on experts, hybrids and long contexts.
-
-    python benchmarks/race.py RESULTS.jsonl --llama-server PATH --ik PATH --model NAME=FILE...
+"""Prefill and decoding speed, on experts, hybrids and long contexts.
 
 A row's servers all run at once, and take turns request by request, since a shared machine's speed
 drifts by the minute. In the rows that speculate, each round has prompts that no server has seen.
@@ -13,24 +11,20 @@ What speculation gains depends on the text. So a peer that counts other prompt t
 is left out of that round, and the report says in how many rounds the answers were the same.
 """
 
-import argparse
 import contextlib
 import itertools
-import json
-import signal
 import sysconfig
-import tempfile
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
-from peer import SETTINGS, peer_server
-from standings import OURS, report
-from unseen import unseen_prompts
 
-from foredraft.bench.child_server import child_server
-from foredraft.bench.client import Server
+from benchmarks.race import servers
+from benchmarks.race.results import Results
+from benchmarks.race.servers import DRAFTING, OURS, PLAIN, SPECULATING
+from benchmarks.race.standings import report
+from benchmarks.unseen import unseen_prompts
 from foredraft.bench.errors import BenchError
 from foredraft.bench.live import Settings, request_body
 from foredraft.bench.reply import read_reply
@@ -38,24 +32,9 @@ from foredraft.bench.targets import Target
 from foredraft.bench.workloads import WARM_UP, Prompt, load_prompts, select
 
 CONTEXT, MOST_ROUNDS = 8192, 6
-RESULTS_VERSION = 4
 # Longer than the server waits before it trains. Idle servers stay under this share of a core.
 QUIET_SECONDS, QUIET_PERCENT = 1.5, 5
 MOST_QUIET_CHECKS = 80
-PLAIN = {
-    "ik": "-rtr",
-    "llama-server": "-fa on",
-    "llama-server nofa": "-fa off",
-}
-SPECULATING = {
-    "ik suffix": "-rtr --spec-type suffix:n_max=15,n_min=1,suffix_min_match_len=3",
-    "ik ngram": "-rtr --spec-type ngram-simple:n_max=7,ngram_size_n=4,ngram_size_m=7",
-    "llama-server ngram-short-nofa": f"-fa off {SETTINGS['ngram-short']}",
-}
-DRAFTING = {
-    "ik draft": "-rtr --spec-type draft:n_max=3,p_min=0.5",
-    "llama-server draft-nofa": f"-fa off {SETTINGS['draft']}",
-}
 
 
 @dataclass(frozen=True)
@@ -90,30 +69,13 @@ ROWS = {
 }
 
 
-@contextlib.contextmanager
 def serving(name, row, options):
-    model = options.models[row.model]
+    model, draft = options.models[row.model], options.models.get(row.draft)
     if name == OURS:
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {"ctx_size": CONTEXT, "threads": options.threads}
-            recipe = {"checkpoint": str(model), "recipe_options": settings}
-            if row.is_starter:
-                recipe["speculative_config"] = {"draft_model": str(options.models[row.draft])}
-            Path(folder, "raced.json").write_text(json.dumps(recipe))
-            with child_server(str(Path(folder, "raced.json"))) as server:
-                yield server
-        return
-    # Without --jinja, ik_llama.cpp writes the prompt with a template of its own.
-    flags = ["--jinja", "-c", CONTEXT, "-t", options.threads, *row.peers()[name].split()]
-    # It would also leave a log in the current folder.
-    flags += ["--log-disable"]
-    flags += ["-md", options.models[row.draft]] if name in DRAFTING else []
-    with peer_server(program_of(name, options), model, flags) as (url, _):
-        yield Server.at(url)
-
-
-def program_of(name, options):
-    return options.ik if name.startswith("ik") else options.llama_server
+        draft = draft if row.is_starter else None
+        return servers.foredraft(model, options, draft=draft, ctx_size=CONTEXT)
+    flags = ["-md", draft] if name in DRAFTING else []
+    return servers.peer(name, model, options, "-c", CONTEXT, *flags)
 
 
 def ask(name, server, row, prompt, tokens):
@@ -151,15 +113,15 @@ def warm_up_of(row):
 
 def wait_for_quiet():
     """Foredraft trains while it is idle, which would take a core from the next server's turn."""
-    servers = psutil.Process().children(recursive=True)
+    processes = psutil.Process().children(recursive=True)
     for _ in range(MOST_QUIET_CHECKS):
-        for server in servers:
-            server.cpu_percent()
+        for process in processes:
+            process.cpu_percent()
         time.sleep(QUIET_SECONDS)
-        if sum(server.cpu_percent() for server in servers) < QUIET_PERCENT:
+        if sum(process.cpu_percent() for process in processes) < QUIET_PERCENT:
             return
-    busiest = max(servers, key=lambda server: server.cpu_percent(QUIET_SECONDS))
-    raise SystemExit(f"{busiest.name()} stays busy while idle, so no turn would be fair")
+    busiest = max(processes, key=lambda process: process.cpu_percent(QUIET_SECONDS))
+    raise BenchError(f"{busiest.name()} stays busy while idle, so no turn would be fair")
 
 
 def measure(name, server, row, prompt, options):
@@ -174,70 +136,53 @@ def measure(name, server, row, prompt, options):
     return {"speeds": speeds, "prompt_tokens": reply.prompt_tokens, "text": reply.text}
 
 
-def race(label, options, done):
-    """Yields the row's results that are not `done`. A server that fails leaves the row."""
-    row, servers, failed = ROWS[label], {}, set()
-    peers = [name for name in row.peers() if program_of(name, options)]
+def race(label, options, results):
+    """Yields the row's missing results. A server that fails leaves the row."""
+    row, running, failed = ROWS[label], {}, set()
+    peers = [name for name in row.peers() if servers.program_of(name, options)]
     names = [OURS, *(name for name in peers if name in (options.peers or peers))]
     with contextlib.ExitStack() as stack:
         for turn in range(options.rounds):
             prompts = prompts_of(row, turn, options.prompts)
             for prompt, name in itertools.product(prompts, names[:: (-1) ** turn]):
                 key = {"row": label, "round": turn, "server": name, "workload": prompt.workload}
-                if name in failed or any(key.items() <= result.items() for result in done):
+                if name in failed or results.has(key):
                     continue
                 try:
-                    if name not in servers:
-                        servers[name] = stack.enter_context(serving(name, row, options))
-                        ask(name, servers[name], row, warm_up_of(row), 8)
-                    yield key | measure(name, servers[name], row, prompt, options)
+                    if name not in running:
+                        running[name] = stack.enter_context(serving(name, row, options))
+                        ask(name, running[name], row, warm_up_of(row), 8)
+                    yield key | measure(name, running[name], row, prompt, options)
                 except BenchError as error:
                     failed.add(name)
                     yield key | {"speeds": {}, "error": str(error)}
 
 
-def parse_options():
-    models = sorted({name for row in ROWS.values() for name in (row.model, row.draft) if name})
-    parser = argparse.ArgumentParser(description=__doc__)
+MODELS = sorted({name for row in ROWS.values() for name in (row.model, row.draft) if name})
+
+
+def add_arguments(parser):
     parser.add_argument("results", type=Path)
-    parser.add_argument("--llama-server", type=Path)
-    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-server")
-    parser.add_argument("--model", nargs="+", default=[], help=f"NAME=FILE, of {models}")
+    parser.add_argument("--model", nargs="+", default=[], help=f"NAME=FILE, of {MODELS}")
     parser.add_argument("--prompts", type=Path, nargs=2, help="Spec-Bench's and HumanEval's")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--peers", nargs="+", choices=PLAIN | SPECULATING | DRAFTING)
+    parser.add_argument("--peers", nargs="+", choices=servers.PEERS)
     parser.add_argument(
         "--rounds", type=int, choices=range(1, MOST_ROUNDS + 1), default=MOST_ROUNDS
     )
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--threads", type=int, default=2, help="for every server")
-    options = parser.parse_args()
+
+
+def run(options):
     pairs = (given.partition("=") for given in options.model)
     options.models = {name: Path(file).resolve() for name, _, file in pairs}
-    if unknown := options.models.keys() - set(models):
-        parser.error(f"no row uses a model named {min(unknown)!r}: the names are {models}")
-    starts = any(ROWS[label].is_starter for label in options.rows) and "smollm2" in options.models
-    if starts and not options.prompts:
-        parser.error("the starter's rows need --prompts")
-    return options
-
-
-def main():
-    options = parse_options()
-    # So that being stopped also stops the server in hand.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    lines = options.results.read_text().splitlines() if options.results.exists() else []
-    results = [json.loads(line) for line in lines]
-    if any(result["version"] != RESULTS_VERSION for result in results):
-        raise SystemExit(f"{options.results} is from another version of this script")
-    for label in (label for label in options.rows if ROWS[label].model in options.models):
+    if unknown := options.models.keys() - set(MODELS):
+        raise BenchError(f"No row uses a model named {min(unknown)!r}. The names are {MODELS}.")
+    labels = [label for label in options.rows if ROWS[label].model in options.models]
+    if any(ROWS[label].is_starter for label in labels) and not options.prompts:
+        raise BenchError("The starter's rows need --prompts.")
+    results = Results(options.results)
+    for label in labels:
         for result in race(label, options, results):
-            results.append({"version": RESULTS_VERSION} | result)
-            with options.results.open("a") as file:
-                print(json.dumps(results[-1]), file=file)
-            print(json.dumps(result), flush=True)
-    print(*report(results), sep="\n")
-
-
-if __name__ == "__main__":
-    main()
+            results.add(result)
+    print(*report(results.all), sep="\n")

@@ -1,0 +1,1 @@
+"""Foredraft against llama-server and ik_llama.cpp, on the same files."""
