@@ -176,7 +176,7 @@ def test_a_response_format_holds_the_answer(model):
 
 def test_reasoning_can_be_turned_off(model):
     prompt = model.prompter.prompt(ask(template_kwargs={"enable_thinking": False}))
-    if prompt.reasoning and not model.traits.format.channels:
+    if prompt.reasoning:
         assert prompt.reasoning.start
         assert model.traits.switch or prompt.reasoning.budget == 0
 

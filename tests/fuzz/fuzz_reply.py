@@ -14,7 +14,7 @@ def markup_of(form):
     pieces += [form.calls_open + form.head("edit") + whole + form.tail, form.calls_close]
     pieces += [form.separator, form.call_open, form.name_close, *astuple(form.arguments)]
     if channels := form.channels:
-        pieces += [*astuple(channels.reasoning), form.layout.restart, form.layout.answer_open]
+        pieces += [*astuple(channels.reasoning)[:2], form.layout.restart, form.layout.answer_open]
     pieces += ["<think>", "</think>", "edit", "path", "line", '"name"', '"arguments"', "null"]
     return [*filter(None, pieces), *'{}[]<>":,\\\n 1é', "x" * 150]
 

@@ -117,6 +117,7 @@ class Prompter:
         markup += [tags.open, tags.close] if tags else []
         ends = self.traits.message_ends | self._vocabulary.end_tokens
         ending = form.stop[0] if form.stop else self.traits.ending
+        grammar = reply_grammar(conversation, shape, control, notes)
         return ChatPrompt(
             tokens=tuple(tokens),
             images=tuple(images),
@@ -124,8 +125,10 @@ class Prompter:
             last_user_end=last_user_end,
             hints=call_hints(shape.tools, form, tags, ending, control),
             spelled_tokens=frozenset(control.found_in(" ".join(markup))),
-            grammar=reply_grammar(conversation, shape, control, notes),
-            reasoning=thinking.engine_reasoning(shape, rendered.budget, control),
+            grammar=grammar,
+            reasoning=thinking.engine_reasoning(
+                shape, rendered.budget, control, has_grammar=grammar is not None
+            ),
             stop=self._stop,
             notes=tuple(notes),
             new_parser=partial(ReplyParser, shape),

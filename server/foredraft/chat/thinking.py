@@ -56,6 +56,9 @@ def opening(
     if conversation.continue_last:
         added = (closing if is_open else "") + ("" if in_answer else layout.answer_open)
         return added, replace(shape, in_answer=True)
+    if form.channels and variables.get("enable_thinking") is False and not conversation.tools:
+        # Only the answer's header keeps such a model from reasoning, and it rules out calls.
+        return ("" if in_answer else layout.answer_open), replace(shape, in_answer=True)
     if is_open and not is_off:
         return "", replace(shape, in_reasoning=True)
     if tags and not (is_open or is_closed) and is_constrained(conversation):
@@ -84,15 +87,18 @@ def _as_opened(tags: Reasoning, tail: str) -> Reasoning:
 
 
 def engine_reasoning(
-    shape: ReplyShape, budget: int | None, control: ControlTokens
+    shape: ReplyShape, budget: int | None, control: ControlTokens, *, has_grammar: bool
 ) -> requests.Reasoning | None:
     """`budget` is 0 where reasoning is off, for a model whose template cannot turn it off."""
     tags = shape.reasoning
     if tags is None or shape.in_answer:
         return None
+    before, after = tags.gaps
+    # A grammar starts at the closing tag, and decides what follows it.
+    closing = before + tags.close + ("" if has_grammar else after)
     return requests.Reasoning(
         start="" if shape.in_reasoning else tags.open.strip(),
         ends=shape.reasoning_ends,
         budget=budget,
-        closing=tuple(control.encode_continuation(tags.close)),
+        closing=tuple(control.encode_continuation(closing)),
     )

@@ -19,6 +19,8 @@ class Reasoning:
     close: str
     # The model may begin a call without closing it.
     holds_calls: bool = False
+    # The white space that the template writes before and after `close`.
+    gaps: tuple[str, str] = ("", "")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,7 @@ def derive_format(
         form = replace(form, arguments=tags)
     marks = _with_text_before_calls(replies, form, marks, control)
     stop = tuple(each for each in form.stop if each not in marks.layout.text_closes)
-    form = _as_known(replace(form, layout=marks.layout, stop=stop))
+    form = as_known(replace(form, layout=marks.layout, stop=stop))
     parser = ReplyParser(ReplyShape(form, dict.fromkeys(NAMES, {})))  # noqa: RUF024
     calls = assemble([*parser.feed(written), *parser.finish()]).tool_calls
     expected = [(name, ARGUMENTS) for name in NAMES[: 1 + form.parallel]]
@@ -163,7 +163,7 @@ def _with_text_before_calls(
     return replace(marks, layout=replace(layout, restart=glue.removesuffix(form.opening)))
 
 
-def _as_known(form: ToolFormat) -> ToolFormat:
+def as_known(form: ToolFormat) -> ToolFormat:
     """An exact match wins over one that differs in white space."""
 
     def beginning(each: ToolFormat) -> str:

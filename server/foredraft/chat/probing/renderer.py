@@ -23,6 +23,7 @@ class Renderer:
         self._template = Template(source)
         self._fixed = fixed
         self.defaults = defaults
+        self.tools_variable = "tools"
         self._habits: set[str] = set()
         self.adopt_if_needed([_QUESTION], "@question", "empty tools", "parts", "functions")
         self.adopt_if_needed([_QUESTION, _ANSWER, _QUESTION], "@answer", "empty reasoning")
@@ -50,9 +51,11 @@ class Renderer:
         fixed = {
             **self._fixed,
             "messages": [self._adapted(turn) for turn in messages],
-            "tools": list(tools) or ([] if "empty tools" in self._habits else None),
+            "tools": [] if "empty tools" in self._habits else None,
             "add_generation_prompt": generation,
         }
+        if tools:
+            fixed[self.tools_variable] = list(tools)
         if "functions" in self._habits:
             functions = dump_json([tool["function"] for tool in tools])
             # FireFunction's form of the date, less the time, which would defeat the cache.

@@ -79,6 +79,8 @@ class Replies:
             known = (tags for tags in REASONING_TAGS if tags.close in source)
             reasoning = reasoning or next(known, None)
             layout = self._plain_layout(last, reasoning)
+        if reasoning:
+            reasoning = _with_gaps(reasoning, [reasoned, *self._prompts, last], source)
         marks = _ends(Marks(reasoning, layout), last, earlier, control)
         if marks.layout == Layout():
             asked = next((tags for words, tags in ANSWER_TAGS.items() if words in source), Layout())
@@ -126,6 +128,16 @@ class Replies:
         opening = past(before, self._prompts[0]) if found and self._prompts[0] else None
         opening = past_any(opening or "", [tags.open, tags.close] if tags else [])
         return Layout(text_opens=(opening,) if opening.strip() else ())
+
+
+def _with_gaps(tags: Reasoning, renderings: Sequence[str], source: str) -> Reasoning:
+    """From a reasoned answer, or else from the empty reasoning that turns it off."""
+    opening, close = re.escape(tags.open.strip()), re.escape(tags.close)
+    for text in (*renderings, source.replace("\\n", "\n")):
+        if found := re.search(rf"(?:{REASONING}|{opening})(\s*){close}(\s*)", text):
+            # Of an empty reasoning's two line breaks, the first belongs to the opening tag.
+            return replace(tags, gaps=(found[1][-1:], found[2]))
+    return tags
 
 
 def first_marker(text: str, control: ControlTokens) -> str:

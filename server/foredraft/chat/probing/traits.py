@@ -1,5 +1,6 @@
 """All that is learned of a template, once for each model."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from foredraft.chat.formats import NATIVE_FORMATS, TAUGHT_FORMATS
 from foredraft.chat.formats.hermes import GENERIC
 from foredraft.chat.formats.spec import Reasoning, ToolFormat
 from foredraft.chat.probing.calls import NAMES, derive_format, tool_turns
+from foredraft.chat.probing.instructions import instructed_format, tools_variables
 from foredraft.chat.probing.renderer import Renderer, Turn
 from foredraft.chat.probing.replies import RESULT, Marks, Replies
 
@@ -116,8 +118,12 @@ def find_traits(source: str, renderer: Renderer, control: ControlTokens) -> Trai
     replies = Replies(renderer, tools, [switch.on, switch.off] if switch else [{}])
     marks = replies.marks(source, tool_turns(1)[0], control)
     native = _declared(with_call) or derive_format(replies, marks, control)
-    form, marks = native or (_taught(source, marks), marks)
-    lists_tools = "@tool" in renderer.attempt(question, tools)
+    form, marks = native or (_taught(source), marks)
+    instructed = _instructed(source, renderer, tools) if form is GENERIC else None
+    if not native:
+        form = replace(instructed or form, layout=marks.layout)
+    is_explained = bool(native or instructed or not form.result)
+    lists_tools = is_explained and "@tool" in renderer.attempt(question, tools)
     referring = renderer.attempt(question, _tools(_REFERRING))
 
     takes_system = keeps("system", "user")
@@ -133,10 +139,10 @@ def find_traits(source: str, renderer: Renderer, control: ControlTokens) -> Trai
     return Traits(
         format=form,
         writes_calls=native is not None,
-        lists_tools=lists_tools and (native is not None or not form.result),
+        lists_tools=lists_tools,
         writes_parallel_calls=form.parallel,
         has_unread_calls=native is None and "value_a" in with_call and RESULT in with_call,
-        prints_schemas="@definition" in referring and '"$ref"' in referring,
+        prints_schemas="@definition" in referring and bool(re.search(r"""\$ref["']""", referring)),
         shows_nesting="key_inner" in renderer.attempt(question, _tools(_NESTING)),
         keeps_lone_result=RESULT in renderer.attempt([*question, *tool_turns(1)[1:]], tools),
         # Mistral Nemo's template drops it during a tool loop.
@@ -162,9 +168,25 @@ def _declared(with_call: str) -> tuple[ToolFormat, Marks] | None:
     return None
 
 
-def _taught(source: str, marks: Marks) -> ToolFormat:
-    form = next(form for form in TAUGHT_FORMATS if form.signature in source)
-    return replace(form, layout=marks.layout)
+def _taught(source: str) -> ToolFormat:
+    return next(form for form in TAUGHT_FORMATS if form.signature in source)
+
+
+def _instructed(source: str, renderer: Renderer, tools: list[Turn]) -> ToolFormat | None:
+    """The format that the template asks for. The renderer keeps the variable that shows it."""
+    question = _turns("user")
+    without = renderer.attempt(question)
+    for name in tools_variables(source):
+        renderer.tools_variable = name
+        shown = renderer.attempt(question, tools)
+        if "@tool" in shown and (form := instructed_format(shown, without)):
+            as_tool, as_user = (
+                renderer.attempt(_turns("user", "assistant", role)) for role in ("tool", "user")
+            )
+            # A result that the template writes as a user's words needs tags to be told from them.
+            return replace(form, result="") if "@2" in as_tool and as_tool != as_user else form
+    renderer.tools_variable = "tools"
+    return None
 
 
 def _switch(renderer: Renderer) -> tuple[Switch | None, bool]:
