@@ -61,6 +61,12 @@ def moe_model():
 
 
 @pytest.fixture(scope="session")
+def reasoning_model():
+    """The path of SmolLM3-3B at Q4_0, which reasons and calls tools. Only slow tests use it."""
+    return _MODELS.fetch_checkpoint("HuggingFaceTB/SmolLM3-3B:Q4_0")
+
+
+@pytest.fixture(scope="session")
 def embedding_model():
     """The path of all-MiniLM-L6-v2 at F16."""
     return _MODELS.fetch_checkpoint("sentence-transformers/all-MiniLM-L6-v2:F16")

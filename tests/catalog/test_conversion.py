@@ -11,6 +11,8 @@ from foredraft.llama.vocabulary import LlamaVocabulary
 from tests.catalog import tiny_repo
 from tests.catalog.tiny_repo import CONFIG, VOCABULARY
 
+SMOLLM3 = {"architectures": ["SmolLM3ForCausalLM"], "num_hidden_layers": 4, "rope_scaling": None}
+
 
 def test_sharded_bf16_weights_give_the_source_models_tokens_and_logits(hub, catalog):
     hub.repos["org/m"] = tiny_repo.repository()
@@ -51,6 +53,9 @@ def test_another_architecture_is_refused_before_its_weights_download(hub, catalo
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"type": "dynamic"}}, "dynamic"),
+        (SMOLLM3 | {"no_rope_layers": [1, 0, 1, 0]}, "every fourth"),
+        (SMOLLM3 | {"no_rope_layer_interval": 2}, "every fourth"),
+        (SMOLLM3 | {"rope_scaling": tiny_repo.ROPE}, "llama3"),
     ],
 )
 def test_a_model_that_would_compute_wrongly_is_refused(change, cause):

@@ -1,4 +1,4 @@
-"""Granite and MiniLM, converted from their published safetensors and run by llama.cpp itself."""
+"""Real models, converted from their published safetensors and run by llama.cpp itself."""
 
 import numpy as np
 import pytest
@@ -33,6 +33,15 @@ def test_granite_keeps_its_experts_and_knows_a_capital(moe_model):
         temperature=0,
     )
     assert reply["choices"][0]["message"]["content"].startswith("Paris")
+
+
+@pytest.mark.slow
+def test_smollm3_adds_no_start_token_and_knows_a_capital(reasoning_model):
+    assert read_header(reasoning_model).architecture == "smollm3"
+    model = load(reasoning_model)
+    assert model.tokenize(b"<think>Hello<|im_end|>", special=True) == [128002, 9906, 128012]
+    reply = model.create_completion("The capital of France is", max_tokens=1, temperature=0)
+    assert reply["choices"][0]["text"] == " Paris"
 
 
 def test_minilm_puts_a_paraphrase_nearer_than_another_topic(embedding_model):

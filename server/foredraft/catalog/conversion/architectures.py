@@ -10,7 +10,8 @@ from foredraft.catalog.conversion.weights import ReadDocument, Shape
 _SHAPES: dict[str, Callable[[dict[str, Any], ReadDocument], Shape]] = {
     "LlamaForCausalLM": LlamaShape.from_config,
     "MistralForCausalLM": LlamaShape.from_config,
-    "GraniteMoeForCausalLM": LlamaShape.from_config,
+    "GraniteMoeForCausalLM": LlamaShape.granite_moe,
+    "SmolLM3ForCausalLM": LlamaShape.smollm3,
     "BertModel": BertShape.from_config,
     "BertForSequenceClassification": BertShape.from_config,
 }

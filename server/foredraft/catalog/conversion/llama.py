@@ -1,4 +1,8 @@
-"""Llama models, and Granite's mixture of experts, which is Llama's graph with four scales."""
+"""Llama models and their near relatives.
+
+Granite's mixture of experts is Llama's graph with four scales. SmolLM3 is Llama's graph without
+the rotary embedding in every fourth layer.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,6 +49,7 @@ class GraniteShape:
 
 @dataclass(frozen=True)
 class LlamaShape:
+    architecture: MODEL_ARCH
     vocabulary: int
     context: int
     layers: int
@@ -58,7 +63,7 @@ class LlamaShape:
     rope_base: float
     rope_type: str
     rope: dict[str, Any]
-    granite: GraniteShape | None
+    granite: GraniteShape | None = None
 
     @classmethod
     def from_config(cls, config: dict[str, Any], _: ReadDocument) -> "LlamaShape":
@@ -72,8 +77,8 @@ class LlamaShape:
             raise ValueError(f"its rotary embedding ({rope_type}) is not supported")
         heads = config["num_attention_heads"]
         context = config.get("max_position_embeddings", 2048)
-        is_granite = config["architectures"][0].lower().startswith("granitemoe")
         return cls(
+            architecture=MODEL_ARCH.LLAMA,
             vocabulary=config["vocab_size"],
             # The Llama graph has no sliding window; it is exact up to the window's length.
             context=min(context, config.get("sliding_window") or context),
@@ -88,12 +93,25 @@ class LlamaShape:
             rope_base=rope.get("rope_theta", config.get("rope_theta", 10000.0)),
             rope_type=rope_type,
             rope=rope,
-            granite=GraniteShape.from_config(config) if is_granite else None,
         )
 
-    @property
-    def architecture(self) -> MODEL_ARCH:
-        return MODEL_ARCH.GRANITE_MOE if self.granite else MODEL_ARCH.LLAMA
+    @classmethod
+    def granite_moe(cls, config: dict[str, Any], read: ReadDocument) -> "LlamaShape":
+        shape, granite = cls.from_config(config, read), GraniteShape.from_config(config)
+        return replace(shape, architecture=MODEL_ARCH.GRANITE_MOE, granite=granite)
+
+    @classmethod
+    def smollm3(cls, config: dict[str, Any], read: ReadDocument) -> "LlamaShape":
+        """llama.cpp's graph reads neither the choice of layers nor Llama 3's frequencies."""
+        shape = cls.from_config(config, read)
+        layers, interval = range(1, shape.layers + 1), config.get("no_rope_layer_interval", 4)
+        # Despite its name, the list has a 1 for each layer that is rotated.
+        rotated = config.get("no_rope_layers") or [layer % interval for layer in layers]
+        if [bool(each) for each in rotated] != [bool(layer % 4) for layer in layers]:
+            raise ValueError("its layers without a rotary embedding are not every fourth")
+        if shape.rope_type == "llama3":
+            raise ValueError("its rotary embedding (llama3) is not supported")
+        return replace(shape, architecture=MODEL_ARCH.SMOLLM3)
 
     def write(self, writer: GGUFWriter) -> None:
         writer.add_vocab_size(self.vocabulary)
