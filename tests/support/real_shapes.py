@@ -104,14 +104,14 @@ def _aligned(size):
     return GGUFWriter.ggml_pad(size, GGUF_DEFAULT_ALIGNMENT)
 
 
-def smollm2(layers, width, heads, kv_heads, inner):
-    model = ShapedFile("llama", layers, width, 49152, 8192, Type.Q4_0)
+def smollm(architecture, layers, width, tokens, context, heads, kv_heads, inner):
+    model = ShapedFile(architecture, layers, width, tokens, context, Type.Q4_0)
     model.metadata["feed_forward_length"] = inner
-    model.set_heads(heads, kv_heads, 64)
+    model.set_heads(heads, kv_heads, width // heads)
     model.add_ends(tied=True)
     for at in _blocks(layers):
         model.add(at, attn_norm=width, ffn_norm=width)
-        model.add_attention(at, heads, kv_heads, 64, normed=False)
+        model.add_attention(at, heads, kv_heads, width // heads, normed=False)
         model.add_feed_forward(at, inner)
     return model
 
@@ -306,7 +306,8 @@ def _qwen35_moe(mtp):
     return qwen_hybrid("qwen35moe", 40, 2048, 248320, 2, Type.Q8_0, experts, mtp=mtp)
 
 
-_STARTER, _SMALLEST = smollm2(24, 2048, 32, 32, 8192), smollm2(30, 576, 9, 3, 1536)
+_STARTER = smollm("llama", 24, 2048, 49152, 8192, 32, 32, 8192)
+_SMALLEST = smollm("llama", 30, 576, 49152, 8192, 9, 3, 1536)
 # By recipe: its model, and its draft if it has one.
 SHAPES = {
     "qwen3-coder-30b-a3b": (qwen3_coder(),),
@@ -323,6 +324,7 @@ SHAPES = {
     "smollm2-1.7b-coding": (_STARTER, _SMALLEST),
     "smollm2-1.7b-draft": (_STARTER, _SMALLEST),
     "smollm2-135m": (_SMALLEST,),
+    "smollm3-3b": (smollm("smollm3", 36, 2048, 128256, 65536, 16, 4, 11008),),
 }
 
 
