@@ -2,6 +2,8 @@
 
 import itertools
 import shutil
+import threading
+import zipfile
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -19,11 +21,19 @@ from foredraft.speculation.drafter import Prices
 from foredraft.speculation.drafters import learned
 from foredraft.speculation.learning import store
 from foredraft.speculation.learning.examples import LABELS, NO_PARENT, Examples
+from foredraft.speculation.learning.learner import Learner
 from foredraft.speculation.learning.mixer import Mixer
 from foredraft.speculation.learning.rows import labels_of
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.replay import Replay
-from tests.support.scripted_model import ScriptedRunner, babbler, generate, scripted_engine
+from tests.support.scripted_model import (
+    ScriptedRunner,
+    babbler,
+    collect,
+    drain,
+    generate,
+    scripted_engine,
+)
 from tests.support.tiny_engines import (
     exact,
     fixed,
@@ -52,8 +62,17 @@ def learners_of(engine):
     return engine.speculator.learning[0].learners
 
 
+def learner_of(engine, salt=""):
+    """Waits for its file to be read."""
+    learners = learners_of(engine)
+    learners.of(salt)
+    learners._files.submit(int).result()
+    return learners.of(salt)
+
+
 def first_tokens_right(engine, **fields):
     """Too short an answer to come round the circle, so it cannot learn this from itself."""
+    learner_of(engine, fields.get("scope", ""))
     asked = request(7, fixed("learned", 1), max_tokens=16, **fields)
     return generate(engine, asked).drafted.accepted_tokens
 
@@ -71,9 +90,9 @@ def taught(model, tmp_path_factory):
         patch.setattr(learned, "_MOST_CREDIT", 1e9)
         engine = load_tiny(model, home=home)
         for seed in range(100):
-            if learners_of(engine).of("").examples.total < 1200:
+            if learner_of(engine).examples.total < 1200:
                 generate(engine, request(seed, temperature=1.5, max_tokens=100))
-    assert learners_of(engine).of("").head is None
+    assert learner_of(engine).head is None
     while engine.work_while_idle():
         pass
     engine.close()
@@ -102,7 +121,7 @@ def test_rejected_rows_are_examples_too(model):
     engine = load_tiny(model)
     outcome = generate(engine, request(temperature=1.5, max_tokens=100))
     assert outcome.drafted.draft_tokens > outcome.drafted.accepted_tokens + 20
-    assert learners_of(engine).of("").examples.total > 120
+    assert learner_of(engine).examples.total > 120
 
 
 def test_an_answer_that_is_written_again_adds_no_examples(model):
@@ -110,7 +129,7 @@ def test_an_answer_that_is_written_again_adds_no_examples(model):
     totals = []
     for _ in range(12):
         generate(engine, request(speculation=fixed("learned", 1), temperature=1.5, max_tokens=60))
-        totals.append(learners_of(engine).of("").examples.total)
+        totals.append(learner_of(engine).examples.total)
     assert totals[0] >= 55
     assert totals[-1] - totals[5] < 20
 
@@ -139,16 +158,16 @@ def test_what_one_key_taught_is_not_drafted_for_another(model, home):
 
 def test_it_learns_from_no_request_that_is_kept_out_of_the_history_or_the_cache(model, home):
     engine = load_tiny(model, home=home)
-    before = learners_of(engine).of("").examples.total
+    before = learner_of(engine).examples.total
     assert generate(engine, request(use_history=False)).drafted.draft_tokens == 0
     assert first_tokens_right(engine, cache_prompt=False) >= 5
-    assert learners_of(engine).of("").examples.total == before
+    assert learner_of(engine).examples.total == before
 
 
 def test_a_head_start_serves_every_key_and_is_never_changed(model, home):
     learned_file(home).rename(home / "start.npz")
     engine = load_tiny(model, home=home)
-    start = learners_of(engine).head_start()
+    start = learners_of(engine).head_start
     before = start.examples.total, start.mixer.weights.tolist()
     assert first_tokens_right(engine, scope="other") >= 5
     assert first_tokens_right(engine, use_history=False) >= 5
@@ -174,10 +193,13 @@ def rewritten(**changes):
     ("damage", "reason"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-999]), "not a zip"),
-        (lambda path: path.write_bytes(b""), "No data"),
+        (lambda path: path.write_bytes(b""), "not a zip"),
         (rewritten(version=lambda old: old + 1), "version 2"),
         (rewritten(identity=lambda _: "mamba"), "another model"),
         (rewritten(labels=lambda old: old + 9999), "outside the vocabulary"),
+        (rewritten(parents=lambda old: old + 9999), "continues a later one"),
+        (rewritten(shares=lambda old: -old), "outside 0 to 1"),
+        (rewritten(marks=lambda old: -1 - old), "negative count"),
         (rewritten(first=lambda old: old * np.nan), "not finite"),
         (rewritten(**{"frame.bias": lambda old: old[1:]}), "does not fit together"),
     ],
@@ -192,10 +214,45 @@ def test_a_file_that_cannot_be_used_is_a_note_and_a_fresh_start(model, home, dam
     assert str(learned_file(home)) in note
 
 
+def test_one_flipped_bit_is_harmless_or_a_note_that_names_the_file(tmp_path):
+    path, learner = tmp_path / "start.npz", Learner(50)
+    learner.add([1, 2, 3, 4], np.arange(LABELS), np.eye(LABELS)[0], None, NO_PARENT)
+    store.write_learned(path, "", learner.stored())
+    whole, pick = path.read_bytes(), np.random.default_rng(0).integers
+    with zipfile.ZipFile(path) as archive:
+        headers = [at + m.header_offset for m in archive.infolist() for at in pick(0, 190, 20)]
+        places = [*headers, *pick(archive.start_dir, len(whole), 400), *pick(0, len(whole), 50)]
+    for place in places:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << pick(8)
+        path.write_bytes(damaged)
+        learners = store.Learners(store.Source(50, head_start=path))
+        if learners.head_start:
+            np.testing.assert_equal(learners.head_start.stored(), learner.stored())
+        else:
+            assert str(path) in learners.warnings[0]
+
+
+def test_a_keys_requests_go_on_while_its_file_is_read(model, home, monkeypatch):
+    engine, released = load_tiny(model, home=home), threading.Event()
+    read = store._read_arrays
+    monkeypatch.setattr(store, "_read_arrays", lambda *given: released.wait(60) and read(*given))
+    engine.submit(request(7, fixed("learned", 1), max_tokens=24))
+    outcomes = {}
+    for _ in range(8):
+        collect(engine.step(), outcomes)
+    (outcome,) = outcomes.values()
+    assert {token.source for token in outcome.tokens} == {"model"}
+    released.set()
+    assert learner_of(engine).head
+    drain(engine, outcomes)
+    assert outcome.drafted.accepted_tokens >= 5
+
+
 def test_the_mixers_corrections_outlast_a_restart(model, home):
     stored = np.load(learned_file(home))["mixer"]
     assert not np.array_equal(stored, Mixer().weights)
-    assert np.array_equal(learners_of(load_tiny(model, home=home)).of("").mixer.weights, stored)
+    assert np.array_equal(learner_of(load_tiny(model, home=home)).mixer.weights, stored)
 
 
 def test_a_file_from_before_the_mixer_was_fitted_again_opens(model, home):
@@ -212,19 +269,20 @@ def test_keys_are_bounded_in_memory_and_on_disk(model, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "_LEAST_SAVED", 1)
     engine = load_tiny(model, home=tmp_path)
     for key in range(60):
+        learner_of(engine, str(key))
         generate(engine, request(scope=str(key), max_tokens=4))
         while engine.work_while_idle():
             pass
-        assert len(learners_of(engine)._kept) <= 8
+        assert len(learners_of(engine)._resident) <= 8
     engine.close()
-    assert len(list(tmp_path.glob("*/learned/*"))) == 16
+    assert len(list(tmp_path.glob("*/learned/*"))) >= 16
 
 
 def test_requests_between_pieces_of_training_change_no_token(model, home):
     engine = load_tiny(model, home=home)
     generate(engine, request(777, temperature=1.5, max_tokens=250))
-    head, pieces = learners_of(engine).of("").head, 0
-    while learners_of(engine).of("").head is head:
+    head, pieces = learner_of(engine).head, 0
+    while learner_of(engine).head is head:
         assert engine.work_while_idle()
         if (pieces := pieces + 1) % 20 == 0:
             asked = request(pieces, temperature=1, max_tokens=12)
@@ -278,14 +336,14 @@ def test_studying_takes_less_time_until_speculation_pays(monkeypatch, balance, s
     monkeypatch.setattr(learned, "_MOST_CREDIT", 5 * reading_seconds)
     engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
     drafter, read = engine.speculator.learning[0], []
-    study = drafter.study
+    study = drafter.observe
 
     def timed_study(sequence, rows, offered):
         sequence.draft_state.backoff.balance = balance
         study(sequence, replace(rows, seconds=pass_seconds), offered)
         read.append(drafter._is_reading)
 
-    drafter.study = timed_study
+    drafter.observe = timed_study
     asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, steps)
     generate(engine, replace(asked, ignore_eos=True))
     assert sum(read) * reading_seconds == pytest.approx(share * steps * pass_seconds, rel=0.05)

@@ -10,6 +10,7 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import ROOT
 from foredraft.speculation.cost_curve import CostCurve
+from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters import learned
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
 from tests.support.reciter import Reciter
@@ -79,18 +80,13 @@ def test_measured_comes_close_to_the_best_fixed_length_on_an_edit(shape):
     assert speedup([*FILE, 10], answer, CURVES[shape]) > 0.75 * max(fixed)
 
 
-class Hunch:
+class Hunch(Drafter):
     """Always offers the same wrong token, at the same chance."""
 
     name = "draft-simple"
 
     def __init__(self, chance):
         self.chance = chance
-
-    def begin(self, sequence):
-        pass
-
-    end = begin
 
     def propose(self, requests, prices):
         drafts = [request.draft.copy() for request in requests]

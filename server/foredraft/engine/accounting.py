@@ -20,7 +20,7 @@ class StepRecord:
     times: StepTimes
 
 
-class Accountant:
+class StepStats:
     def __init__(self, planner: Planner, limits: RunnerLimits) -> None:
         self._planner = planner
         self._curve = planner.curve
@@ -137,6 +137,9 @@ class Accountant:
             state.tally.charge(
                 own, proposal.draft, result.accepted, verify_waste * share, rollback_waste * share
             )
+
+
+Accountant = StepStats
 
 
 def _shape(entries: Sequence[BatchEntry]) -> tuple[int, int, int]:

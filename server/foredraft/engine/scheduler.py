@@ -70,7 +70,7 @@ class Scheduler:
         state = sequence.draft_state
         return (
             sequence.sampler.needs_only(self._limits.candidates)
-            and not (state.row_readers or sequence.scoring_prompt)
+            and not (state.needs_logits or sequence.scoring_prompt)
             and (not state.drafters or state.config.draft_max < self._limits.candidate_rows)
         )
 
@@ -108,8 +108,7 @@ class Scheduler:
         else:
             self.waiting.remove(sequence)
         if sequence.status is not Status.WAITING:
-            for drafter in sequence.draft_state.drafters:
-                drafter.end(sequence)
+            sequence.draft_state.end(sequence)
         sequence.status = Status.FINISHED
 
     def _preempt(self, sequence: Sequence) -> None:

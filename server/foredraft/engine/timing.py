@@ -36,7 +36,14 @@ class StepTimes:
 class StepTimer:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
-        self._since = time.perf_counter()
+        self._since = self._marked = time.perf_counter()
+
+    def mark(self, phase: Phase | None = None) -> None:
+        """Charges the time since the last mark to this phase, or to none."""
+        now = time.perf_counter()
+        if phase:
+            self._seconds[phase] += now - self._marked
+        self._marked = now
 
     def timed(
         self, phase: Phase, function: Callable[_Arguments, _Result]
@@ -54,5 +61,5 @@ class StepTimer:
         now = time.perf_counter()
         times = StepTimes(now - self._since, decode_seconds, **self._seconds)
         self._seconds.clear()
-        self._since = now
+        self._since = self._marked = now
         return times

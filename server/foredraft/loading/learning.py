@@ -1,4 +1,4 @@
-"""What the learned drafter needs of a model and of the disk."""
+"""What the learned drafter needs of a model, of memory and of the disk."""
 
 import hashlib
 
@@ -6,10 +6,18 @@ from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.model import ModelSpec
 from foredraft.llama.output_rows import OutputRows
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.speculation.learning.store import Source
+from foredraft.speculation.learning.learner import learner_bytes
+from foredraft.speculation.learning.store import Budget, Source
+
+__all__ = ["learner_bytes", "learning_source"]
 
 
-def learning_source(spec: ModelSpec, vocabulary: LlamaVocabulary) -> Source:
+def learning_source(
+    spec: ModelSpec,
+    vocabulary: LlamaVocabulary,
+    budget: Budget | None = None,
+    max_learners: int = Source.max_learners,
+) -> Source:
     """What is learned holds pieces of answers, so it is kept with the conversations."""
     folder = None
     if spec.cache_folder and spec.recipe.recipe_options.cache_disk_mb != 0:
@@ -17,4 +25,5 @@ def learning_source(spec: ModelSpec, vocabulary: LlamaVocabulary) -> Source:
     layer = OutputRows(spec.main_path)
     pieces = hashlib.sha256(b"\0".join(vocabulary.pieces)).hexdigest()
     identity = f"{vocabulary.architecture} {layer.width} {pieces}"
-    return Source(min(vocabulary.size, layer.size), layer, identity, folder, spec.head_start)
+    size = min(vocabulary.size, layer.size)
+    return Source(size, layer, identity, folder, spec.head_start, budget, max_learners)

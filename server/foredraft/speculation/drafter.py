@@ -1,20 +1,26 @@
 """What a drafter is, and what it is shown of a sequence."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.runner import Logits
+from foredraft.contracts.runner import ROOT, Logits
+from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.speculation.acceptance import AcceptanceRates
 from foredraft.speculation.backoff import Backoff
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.tally import Tally
 from foredraft.speculation.trust import Trust
+
+_log = logging.getLogger("foredraft.engine")
 
 _HEURISTIC_START = 5
 
@@ -51,6 +57,28 @@ class DraftState:
     heuristic_length: int = _HEURISTIC_START
     backoff: Backoff = field(default_factory=Backoff)
     trust: Trust = field(default_factory=Trust)
+    failures: "Failures" = field(default_factory=lambda: Failures())
+
+    @property
+    def needs_logits(self) -> bool:
+        return bool(self.row_readers) or any(drafter.needs_logits for drafter in self.drafters)
+
+    def stats(self) -> SpeculationStats:
+        return self.tally.stats()
+
+    def begin(self, sequence: "SequenceView") -> None:
+        for drafter in self.drafters:
+            try:
+                drafter.begin(sequence)
+            except Exception as error:
+                self.failures.note(drafter, error, [sequence])
+
+    def end(self, sequence: "SequenceView") -> None:
+        for drafter in self.drafters:
+            try:
+                drafter.end(sequence)
+            except Exception as error:
+                self.failures.note(drafter, error, ())
 
 
 class SequenceView(Protocol):
@@ -120,19 +148,6 @@ class Prices:
     row_seconds: float
 
 
-class Drafter(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def begin(self, sequence: SequenceView) -> None:
-        """Called once, before the first token."""
-
-    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> Sequence[Draft]:
-        """For each request: its `draft` as it is, or a copy with this drafter's tokens added."""
-
-    def end(self, sequence: SequenceView) -> None: ...
-
-
 @dataclass(frozen=True, slots=True)
 class VerifiedRows:
     """A sequence's rows of one pass: first the last committed token's, then one for each node."""
@@ -146,18 +161,60 @@ class VerifiedRows:
     # Its share of the pass's time.
     seconds: float
 
-
-@runtime_checkable
-class LearningDrafter(Drafter, Protocol):
     @property
-    def trouble(self) -> str | None:
-        """Why it does less than it should, if it does."""
+    def last(self) -> int:
+        """The node, or ROOT, from whose row the last token was sampled."""
+        return [ROOT, *self.accepted][len(self.committed) - 1]
 
-    def study(self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None) -> None:
-        """After every pass that samples for the sequence. The rows are valid during the call.
-        `offered` is all that the drafters proposed for it."""
+
+class Drafter(ABC):
+    """If a hook raises, the sequences that it was called for go on without this drafter."""
+
+    name: str
+    # Whether `observe` needs whole rows, where a device could return top candidates alone.
+    needs_logits = False
+    # Why it does less than it should, for the model's `degraded` notes.
+    warnings: Sequence[str] = ()
+
+    def begin(self, sequence: SequenceView) -> None:  # noqa: B027
+        """Called once, before the prompt is computed."""
+
+    @abstractmethod
+    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> Sequence[Draft]:
+        """For each request: its `draft` as it is, or a copy with this drafter's tokens added."""
+
+    def observe(  # noqa: B027
+        self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None
+    ) -> None:
+        """After every pass that samples for the sequence. The rows are valid during the call."""
+
+    def end(self, sequence: SequenceView) -> None:  # noqa: B027
+        """Called once, also after another hook has failed."""
 
     def work_while_idle(self) -> bool:
         """Does a few milliseconds of work. False once there is none."""
+        return False
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Called when the model unloads."""
+
+
+class Failures:
+    """The latest exception of each drafter."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[str, str] = {}
+
+    def note(self, drafter: Drafter, error: Exception, sequences: Iterable[SequenceView]) -> None:
+        """Takes the drafter away from these sequences."""
+        _log.error("The drafter %s failed.", drafter.name, exc_info=error)
+        # The exception's text may quote a request, and every key can read this.
+        self.warnings[drafter.name] = (
+            f"The drafter {drafter.name} failed with {type(error).__name__}, and its requests went "
+            "on without it. The log has the details."
+        )
+        for sequence in sequences:
+            state = sequence.draft_state
+            state.drafters = {d: own for d, own in state.drafters.items() if d is not drafter}
+            with suppress(Exception):
+                drafter.end(sequence)

@@ -2,7 +2,8 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -97,6 +98,7 @@ class FeatureFeed:
         self.sequences: set[SequenceView] = set()
         # Whether a backlog that outgrows its bound is fed to the head, or dropped.
         self.in_use = True
+        self.warnings: list[str] = []
 
     def behind(self, sequence: SequenceView) -> int | None:
         """The rows to feed before the head can draft. None if the latest ones are missing."""
@@ -134,6 +136,22 @@ class FeatureFeed:
         for slot in set(range(len(self._trails))) - spared:
             self._forget_cells(slot)
 
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """The target's cache calls its consumers in the middle of work that must go on."""
+        try:
+            yield
+        except Exception as error:
+            _log.exception("The draft head failed, and goes on without its context.")
+            self.warnings[:] = [
+                f"The draft head failed with {type(error).__name__}, and went on without its "
+                "context. The log has the details."
+            ]
+            self._trails = [_Trail() for _ in self._held]
+            with suppress(Exception):
+                for slot in range(len(self._trails)):
+                    self._head.truncate(slot, 0)
+
     def _forget_cells(self, slot: int) -> None:
         self._trails[slot].first = self._trails[slot].fed
         self._head.truncate(slot, 0)
@@ -153,25 +171,26 @@ class FeatureFeed:
                 trail.take(fed - trail.fed)
 
     def absorb(self, kept: Sequence[AcceptedRows]) -> None:
-        served = {sequence.slot: sequence for sequence in self.sequences}
-        for part in kept:
-            if part.slot not in served:
-                continue
-            trail = self._trails[part.slot]
-            if part.start > trail.end:
-                trail = self._trails[part.slot] = _Trail(part.start, part.start, part.start)
-                self._head.truncate(part.slot, 0)
-            rows = part.rows[trail.end - part.start :]
-            if self._aux.rows_on_device and self.in_use and trail.fed == trail.end:
-                rows = rows[self._feed_on_device(served[part.slot], rows) :]
-            if rows and not self._aux.readable:
-                trail.fed = trail.end = trail.end + len(rows)
-                self._forget_cells(part.slot)
-            elif rows:
-                trail.backlog.append(self._aux.read(rows))
-                trail.end += len(rows)
-            if trail.end - trail.fed > self._most_rows:
-                self._shorten_backlog(served[part.slot])
+        with self._contained():
+            served = {sequence.slot: sequence for sequence in self.sequences}
+            for part in kept:
+                if part.slot not in served:
+                    continue
+                trail = self._trails[part.slot]
+                if part.start > trail.end:
+                    trail = self._trails[part.slot] = _Trail(part.start, part.start, part.start)
+                    self._head.truncate(part.slot, 0)
+                rows = part.rows[trail.end - part.start :]
+                if self._aux.rows_on_device and self.in_use and trail.fed == trail.end:
+                    rows = rows[self._feed_on_device(served[part.slot], rows) :]
+                if rows and not self._aux.readable:
+                    trail.fed = trail.end = trail.end + len(rows)
+                    self._forget_cells(part.slot)
+                elif rows:
+                    trail.backlog.append(self._aux.read(rows))
+                    trail.end += len(rows)
+                if trail.end - trail.fed > self._most_rows:
+                    self._shorten_backlog(served[part.slot])
 
     def _feed_on_device(self, sequence: SequenceView, rows: list[int]) -> int:
         """Returns how many of the rows the head has taken."""
@@ -210,30 +229,37 @@ class FeatureFeed:
     def rewind(self, slot: int, length: int) -> None:
         """A head that pairs a row with the next token keeps one cell of the old continuation:
         that row's features are gone, and one cell is not worth a pass of the target."""
-        trail = self._trails[slot]
-        trail.cut(length)
-        self.drop_draft(slot)
-        if not length:
-            trail.family = object()
+        with self._contained():
+            trail = self._trails[slot]
+            trail.cut(length)
+            self.drop_draft(slot)
+            if not length:
+                trail.family = object()
 
     def share(self, source: int, target: int, length: int) -> None:
-        trail = self._trails[source]
-        copy = _Trail(trail.first, trail.fed, trail.end, trail.backlog.copy(), trail.family)
-        copy.cut(length)
-        self._trails[target] = copy
-        if copy.fed > copy.first:
-            self._head.share(source, target, copy.fed + self._offset)
+        with self._contained():
+            trail = self._trails[source]
+            copy = _Trail(trail.first, trail.fed, trail.end, trail.backlog.copy(), trail.family)
+            copy.cut(length)
+            self._trails[target] = copy
+            if copy.fed > copy.first:
+                self._head.share(source, target, copy.fed + self._offset)
 
     def save(self, slot: int) -> Sequence[State]:
-        trail = self._trails[slot]
-        marks = np.array([trail.first, trail.fed, trail.end], np.int64).view(np.uint8)
-        own = [marks, *(part.reshape(-1).view(np.uint8) for part in trail.backlog)]
-        return [self._head.save(slot, partial=False), *own]
+        with self._contained():
+            trail = self._trails[slot]
+            marks = np.array([trail.first, trail.fed, trail.end], np.int64).view(np.uint8)
+            own = [marks, *(part.reshape(-1).view(np.uint8) for part in trail.backlog)]
+            return [self._head.save(slot, partial=False), *own]
+        return ()
 
     def restore(self, slot: int, states: Sequence[State]) -> None:
-        cells, marks, *backlog = states
-        first, fed, end = marks.view(np.int64).tolist()
-        parts = deque(part.view(np.float32).reshape(-1, self._aux.width) for part in backlog)
-        self._trails[slot] = _Trail(first, fed, end, parts)
-        if fed > first and not self._head.restore(slot, cells, partial=False):
-            self._forget_cells(slot)
+        with self._contained():
+            if not states:
+                return
+            cells, marks, *backlog = states
+            first, fed, end = marks.view(np.int64).tolist()
+            parts = deque(part.view(np.float32).reshape(-1, self._aux.width) for part in backlog)
+            self._trails[slot] = _Trail(first, fed, end, parts)
+            if fed > first and not self._head.restore(slot, cells, partial=False):
+                self._forget_cells(slot)

@@ -14,11 +14,12 @@ from foredraft.speculation.drafter import (
     Drafter,
     DraftRequest,
     DraftState,
-    LearningDrafter,
+    Failures,
     Prices,
     SequenceView,
     VerifiedRows,
 )
+from foredraft.speculation.drafters.learned import LearnedDrafter
 from foredraft.speculation.drafters.registry import DRAFTERS
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.tally import Tally
@@ -59,7 +60,9 @@ class Speculator:
         """`drafters` run in the order given: cheap ones first, so that the others can stand by."""
         self.planner = planner
         self._drafters = drafters
-        self.learning = [each for each in drafters if isinstance(each, LearningDrafter)]
+        self.cost_model = planner.curve
+        self.learning = [each for each in drafters if isinstance(each, LearnedDrafter)]
+        self._failures = Failures()
         self._config = config
         self._end_tokens = end_tokens
         self._rates = AcceptanceRates()
@@ -105,7 +108,8 @@ class Speculator:
                     config.draft_max,
                     cap,
                 )
-        return DraftState(config, drafters, AcceptanceRates(self._rates), tally)
+        rates = AcceptanceRates(self._rates)
+        return DraftState(config, drafters, rates, tally, failures=self._failures)
 
     def propose(
         self, sequences: Sequence[SequenceView], spare_rows: int, *, prefilling: bool
@@ -150,7 +154,11 @@ class Speculator:
         prices = self.planner.prices(requests)
         if not any(seconds):
             self._plain_prices = prices
-        drafts = drafter.propose(list(served.values()), prices)
+        try:
+            drafts = drafter.propose(list(served.values()), prices)
+        except Exception as error:
+            self._failures.note(drafter, error, [own.sequence for own in served.values()])
+            return
         share = (time.perf_counter() - started) / len(served)
         for (index, own), draft in zip(served.items(), drafts, strict=True):
             whole, least = requests[index], own.config.draft_min
@@ -160,15 +168,44 @@ class Speculator:
                     whole.sequence, whole.config, whole.limit, whole.branching, draft
                 )
 
+    def update(self, sequence: SequenceView, proposal: Proposal, rows: VerifiedRows) -> None:
+        """After every pass that samples for the sequence."""
+        self.learn(sequence, proposal, rows.accepted, rows.committed)
+        self.study(sequence, proposal, rows)
+
+    def work_while_idle(self) -> bool:
+        """Does a few milliseconds of work. False once there is none."""
+        for drafter in self._drafters:
+            try:
+                if drafter.work_while_idle():
+                    return True
+            except Exception as error:
+                self._failures.note(drafter, error, ())
+        return False
+
+    def close(self) -> None:
+        for drafter in self._drafters:
+            try:
+                drafter.close()
+            except Exception as error:
+                self._failures.note(drafter, error, ())
+
+    @property
+    def warnings(self) -> list[str]:
+        own = (warning for drafter in self._drafters for warning in drafter.warnings)
+        return [*own, *self._failures.warnings.values()]
+
     def study(self, sequence: SequenceView, proposal: Proposal, rows: VerifiedRows) -> None:
-        for drafter in self.learning:
-            if drafter in sequence.draft_state.drafters:
-                started = time.perf_counter()
-                drafter.study(sequence, rows, proposal.offered)
-                if drafter.name in proposal.seconds:
-                    seconds = time.perf_counter() - started
-                    proposal.seconds[drafter.name] += seconds
-                    self.planner.costs.observe("study", seconds)
+        for drafter in sequence.draft_state.drafters:
+            started = time.perf_counter()
+            try:
+                drafter.observe(sequence, rows, proposal.offered)
+            except Exception as error:
+                self._failures.note(drafter, error, [sequence])
+            if drafter in self.learning and drafter.name in proposal.seconds:
+                seconds = time.perf_counter() - started
+                proposal.seconds[drafter.name] += seconds
+                self.planner.costs.observe("study", seconds)
 
     def learn(
         self,

@@ -11,7 +11,7 @@ from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.saved_state import common_prefix
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.payoff import Payoff
 from foredraft.speculation.drafters.shortlist import Shortlists
@@ -31,7 +31,7 @@ class _Place:
     agreed: int
 
 
-class DraftModelDrafter:
+class DraftModelDrafter(Drafter):
     """The draft model follows a sequence lazily, and catches up only when that will pay."""
 
     name = "draft-simple"

@@ -4,17 +4,11 @@ from collections.abc import Sequence
 
 from foredraft.contracts.runner import ROOT
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices
 
 
-class GrammarDrafter:
+class GrammarDrafter(Drafter):
     name = "grammar"
-
-    def begin(self, sequence: SequenceView) -> None:
-        """The sampler holds all the state."""
-
-    def end(self, sequence: SequenceView) -> None:
-        """The sampler holds all the state."""
 
     def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> list[Draft]:
         return [self._draft(request) for request in requests]

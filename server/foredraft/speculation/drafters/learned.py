@@ -9,7 +9,7 @@ import numpy as np
 from foredraft.contracts.runner import ROOT, Logits, spread
 from foredraft.llama.output_rows import read_probes
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView, VerifiedRows
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView, VerifiedRows
 from foredraft.speculation.learning.basis import probe_tokens
 from foredraft.speculation.learning.calibration import Calibration
 from foredraft.speculation.learning.examples import NO_PARENT
@@ -92,26 +92,37 @@ class _Pupil:
         return self.balance >= 0 or self.idle_steps + 1 >= _TRIAL_STRIDE
 
 
-class LearnedDrafter:
+class LearnedDrafter(Drafter):
     name = "learned"
 
     def __init__(self, learners: Learners, pieces: Sequence[bytes] = ()) -> None:
         self.learners = learners
+        self.warnings = learners.warnings
         self._shapes = shapes_of(pieces)
         self._probes = probe_tokens(learners.vocabulary_size)
         self._pupils: dict[SequenceView, _Pupil] = {}
+        self._waiting: set[SequenceView] = set()
         self._forecast_seconds = 0.0
         # A sequence starts with the balance that the last one ended on.
         self._balance = _FIRST_BALANCE
         self._credit, self._is_reading = _MOST_CREDIT, True
 
     def begin(self, sequence: SequenceView) -> None:
-        request, config = sequence.request, sequence.draft_state.config
+        config = sequence.draft_state.config
         # Most of its tokens are unlikely, and only worth sending once they have been priced.
         if config.schedule != "measured" and self.name not in config.spec_types:
             return
+        self._attach(sequence)
+
+    def _attach(self, sequence: SequenceView) -> None:
+        """Until its key's file has been read, a sequence makes do with the head start."""
+        request = sequence.request
         own = self.learners.of(request.cache_salt) if request.use_history else None
-        if learner := own or self.learners.head_start():
+        if request.use_history and not own:
+            self._waiting.add(sequence)
+        else:
+            self._waiting.discard(sequence)
+        if learner := own or (sequence not in self._pupils and self.learners.head_start):
             # What it teaches reaches the disk, as a cached prompt does.
             teaches = bool(own) and request.cache_prompt
             since, mentions = learner.examples.total, Mentions(sequence.tokens, learner.share_of)
@@ -120,6 +131,7 @@ class LearnedDrafter:
             )
 
     def end(self, sequence: SequenceView) -> None:
+        self._waiting.discard(sequence)
         if pupil := self._pupils.pop(sequence, None):
             self._balance = pupil.balance
 
@@ -159,7 +171,9 @@ class LearnedDrafter:
         pupil.growth = growth
         return growth.draft
 
-    def study(self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None) -> None:
+    def observe(self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None) -> None:
+        if sequence in self._waiting:
+            self._attach(sequence)
         pupil = self._pupils.get(sequence)
         if pupil is None:
             return
@@ -169,7 +183,7 @@ class LearnedDrafter:
         state = sequence.draft_state
         earned = (_STUDY_SHARE if state.backoff.pays else _UNPAID_STUDY_SHARE) * rows.seconds
         self._credit = min(self._credit + earned, _MOST_CREDIT)
-        last = [ROOT, *rows.accepted][len(rows.committed) - 1]
+        last = rows.last
         read: dict[int, Labels] = {}
         # An example needs the row before it too, so rows are read in spells.
         self._is_reading = self._credit > (0 if self._is_reading else _MOST_CREDIT / 2)
@@ -247,4 +261,4 @@ class LearnedDrafter:
 
     @property
     def trouble(self) -> str | None:
-        return self.learners.trouble
+        return self.warnings[-1] if self.warnings else None

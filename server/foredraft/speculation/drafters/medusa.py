@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from foredraft.contracts.runner import ROOT, Logits
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView, VerifiedRows
 from foredraft.speculation.drafters.confidence import standing_of
 from foredraft.speculation.drafters.payoff import Payoff
 
@@ -35,11 +35,12 @@ class Heads(Protocol):
     def predict(self, features: _Floats, token: int) -> _Floats: ...
 
 
-class MedusaDrafter:
+class MedusaDrafter(Drafter):
     """It needs only the row that the last token was sampled from, so it has nothing to cache, to
     roll back or to catch up on. While it stands by, it only copies a few logits a token."""
 
     name = "draft-medusa"
+    needs_logits = True
 
     def __init__(self, heads: Heads) -> None:
         self._heads = heads
@@ -48,11 +49,8 @@ class MedusaDrafter:
         self._features: dict[SequenceView, _Floats] = {}
         self._seconds = 0.0
 
-    def begin(self, sequence: SequenceView) -> None:
-        def keep(row: Logits) -> None:
-            self._features[sequence] = self._heads.features(row)
-
-        sequence.draft_state.row_readers.append(keep)
+    def observe(self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None) -> None:
+        self._features[sequence] = self._heads.features(rows.values[1 + rows.last])
 
     def end(self, sequence: SequenceView) -> None:
         self._features.pop(sequence, None)

@@ -1,17 +1,17 @@
 """What the `ngram-*` drafters share: a lookup of the last n tokens, and a chain of m more."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 
 from foredraft.contracts.runner import ROOT
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.corpus import SEPARATOR, Corpus, gram_hashes
 
 _MOST_OCCURRENCES = 16
 
 
-class NgramDrafter(ABC):
+class NgramDrafter(Drafter):
     name: str
     # llama.cpp's defaults.
     default_n = 12

@@ -7,7 +7,7 @@ from functools import cache
 from foredraft.contracts.runner import ROOT
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.corpus import SEPARATOR
 from foredraft.speculation.drafters.fences import Fences
 from foredraft.speculation.drafters.history import History
@@ -41,7 +41,7 @@ _ALTERNATIVES = 3
 _SINGLE_TOKEN_WORTH = 0.15
 
 
-class SuffixDrafter:
+class SuffixDrafter(Drafter):
     name = "suffix"
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:

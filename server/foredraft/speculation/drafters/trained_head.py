@@ -1,20 +1,20 @@
 """What the drafters that read the target's features share: when to run, and how to draft."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.runner import ROOT, Logits
+from foredraft.contracts.runner import ROOT, Logits, State
 from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.head_runner import HeadRunner
 from foredraft.llama.hidden_states import AuxHiddenStates
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices, SequenceView
+from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView
 from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.payoff import Payoff
 from foredraft.speculation.drafters.shortlist import Shortlists
@@ -24,7 +24,7 @@ from foredraft.speculation.feature_feed import FeatureFeed, Rows
 _PATIENCE = 256
 
 
-class TrainedHead(ABC):
+class TrainedHead(Drafter):
     name: str
     # The head's position for a row of features, less that row's.
     offset = 0
@@ -34,14 +34,15 @@ class TrainedHead(ABC):
     def __init__(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> None:
         self.head = head
         self.feed = FeatureFeed(head, aux, kv_cache.tokens, self._feed, self.offset)
+        self.warnings = self.feed.warnings
         self._payoff = Payoff(self.name)
         self._shortlists = Shortlists(head.model.vocabulary.size)
         self._idle_steps = 0
         # The rows that each sequence may bring to a pass that they all share.
         self._few = min(16, head.limits.batch_rows // head.limits.slots - self.offset)
-        features = np.random.default_rng(0).standard_normal((16, aux.width), np.float32)
+        self._sample = np.random.default_rng(0).standard_normal((16, aux.width), np.float32)
         self._feed_curve = self._measure(
-            lambda rows: self._write([Rows(0, 0, features[:rows], [0] * (rows + 1))])
+            lambda rows: self._write([Rows(0, 0, self._sample[:rows], [0] * (rows + 1))])
         )
         self._draft_curve = self._measure(self._try_drafting)
         kv_cache.consumers.append(self.feed)
@@ -61,6 +62,13 @@ class TrainedHead(ABC):
     @abstractmethod
     def _token_seconds(self, request: DraftRequest, sharing: int) -> float:
         """What a sequence's first draft token costs, when this many share the passes."""
+
+    def probe(self) -> State:
+        """The head's cells for a few fixed rows, in the empty slot 0."""
+        self._write([Rows(0, 0, self._sample[:4], [0] * 5)])
+        state = self.head.save(0, partial=False)
+        self.head.truncate(0, 0)
+        return state
 
     def begin(self, sequence: SequenceView) -> None:
         self.feed.sequences.add(sequence)
@@ -89,8 +97,9 @@ class TrainedHead(ABC):
                 self._draft(chains, prices)
         except ModelFailedError as error:
             self.feed.recover(sequences, error)
-        for sequence in sequences:
-            self.feed.drop_draft(sequence.slot)
+        finally:
+            for sequence in sequences:
+                self.feed.drop_draft(sequence.slot)
 
     def _is_worth_it(self, request: DraftRequest, prices: Prices, sharing: int) -> bool:
         behind = self.feed.behind(request.sequence)

@@ -22,6 +22,7 @@ _FIELDS: dict[str, tuple[type[np.generic], tuple[int, ...]]] = {
     # The number of the example that this one continues.
     "parents": (np.int64, ()),
 }
+EXAMPLE_BYTES = sum(np.zeros(shape, kind).nbytes for kind, shape in _FIELDS.values())
 # A lookup reads a token's latest examples, and this many candidates of each.
 _LOOKED_UP, _VOTING_LABELS = 24, 3
 # An example's vote by how many of its last tokens match, and the factor for one of the same text.
@@ -89,6 +90,10 @@ class Examples:
         tokens = np.hstack([arrays["contexts"], arrays["labels"]])
         if count and not 0 <= tokens.min() <= tokens.max() < vocabulary_size:
             raise ValueError("it holds a token outside the vocabulary")
+        if not ((arrays["shares"] >= 0) & (arrays["shares"] <= 1)).all():
+            raise ValueError("it holds a share outside 0 to 1")
+        if (arrays["parents"] >= np.arange(count)).any():
+            raise ValueError("it holds an example that continues a later one")
         for number, token in enumerate(arrays["contexts"][:, 0].tolist()):
             self._by_token[token].append(number)
         self.total = count

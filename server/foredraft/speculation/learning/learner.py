@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from foredraft.speculation.learning.basis import RANK, Basis
 from foredraft.speculation.learning.descent import Floats
-from foredraft.speculation.learning.examples import Examples
+from foredraft.speculation.learning.examples import EXAMPLE_BYTES, Examples
 from foredraft.speculation.learning.head import MATRICES, Frame, Head
 from foredraft.speculation.learning.mixer import Mixer
 from foredraft.speculation.learning.trainer import BATCH, Trainer, first_weights, frame_of
@@ -25,6 +25,14 @@ _SHOWINGS, _NEW_SHARE = 5, 0.4
 _RATE, _RATE_FROM, _LEAST_RATE = 2e-3, 10_000, 4e-4
 # A long spell of training hands over a new head after this many steps.
 _STEPS_PER_HEAD = 250
+
+
+def learner_bytes(vocabulary_size: int) -> int:
+    """The most that one learner holds, with the copy of it that is made for its file."""
+    weights = 4 * sum(rows * columns for rows, columns in MATRICES.values())
+    # The head, the trainer's mean and AdamW's three arrays; and the embeddings of tokens met.
+    training = 5 * weights + 4 * RANK * min(vocabulary_size, CAPACITY)
+    return 2 * (CAPACITY * EXAMPLE_BYTES + weights + 4 * vocabulary_size) + training
 
 
 class Learner:
@@ -121,15 +129,20 @@ class Learner:
 
     def restore(self, arrays: Mapping[str, NDArray[Any]], basis: Basis | None) -> None:
         """Raises `ValueError` or `KeyError` if they are not from `stored`."""
-        if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype in (np.float32, float)):
+        if not all(np.isfinite(a).all() for a in arrays.values() if a.dtype.kind == "f"):
             raise ValueError("it holds numbers that are not finite")
         self.examples.restore(arrays, len(self._counts))
-        self._counts[:] = arrays["counts"]
+        self._counts[:] = arrays["counts"].reshape(self._counts.shape)
         self.mixer.restore(arrays["mixer"], int(arrays.get("mixer.checksum", -1)))
-        self._untrained, self._forgotten = arrays["marks"].tolist()
+        self._untrained, self._forgotten = map(int, arrays["marks"])
+        if min(self._counts.min(), self._untrained, self._forgotten) < 0:
+            raise ValueError("it holds a negative count")
         if basis:
             self.basis = basis
-            self._weights = {name: arrays[name].reshape(shape) for name, shape in MATRICES.items()}
+            self._weights = {
+                name: arrays[name].astype(np.float32, casting="no", copy=False).reshape(shape)
+                for name, shape in MATRICES.items()
+            }
             frame = Frame(**{field.name: arrays[f"frame.{field.name}"] for field in fields(Frame)})
             frame.check(len(self._counts))
             basis.remember(frame.tokens, frame.vocabulary * np.float32(RANK**0.5))
