@@ -95,12 +95,13 @@ class HeadRunner(LlamaRunner):
             raise ModelFailedError(
                 f"llama.cpp failed to decode ({status}): {library.take_errors()}"
             )
+        self.model.check_files()
 
     def inject(self, entries: Sequence[BatchEntry], features: Features) -> None:
         """Turns `features` into cells. The entries give only their places."""
         features = self._fill(entries, features)
         self._run(self._batch.with_features(features, tokens=False))
-        self._logits(entries)
+        self._read(entries, top=False)
 
     def encode(self, features: Features) -> Features:
         """Fuses the auxiliary hidden states into rows as wide as the head."""

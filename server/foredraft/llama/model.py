@@ -8,12 +8,14 @@ from pathlib import Path
 import llama_cpp
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.contracts.model import LoraAdapter
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.llama import kernels, library
 from foredraft.llama.devices import Device
 from foredraft.llama.split import BY_FREE_MEMORY, Split
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.llama.watched_file import WatchedFile
 from foredraft.platform import address_space_left
 
 # Their caches hold compressed state that cannot be cut anywhere, though llama.cpp calls them
@@ -25,6 +27,13 @@ _ROPE_SETTINGS = (
     "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor",
     "yarn_beta_fast", "yarn_beta_slow",
 )  # fmt: skip
+_MAPPING_MODES = (
+    llama_cpp.LLAMA_LOAD_MODE_AUTO,
+    llama_cpp.LLAMA_LOAD_MODE_MMAP,
+    llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
+)
+# llama.cpp may map a larger tensor, such as a table of per-layer embeddings, in any mode.
+LAZY_TENSOR_BYTES = 4 << 30
 
 
 class LlamaModel:
@@ -65,6 +74,7 @@ class LlamaModel:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self.path = path
         self.native = library.load_model(path, params)
+        self.mapped_files = [] if dry_run else _mapped_files(path, params.load_mode)
         self.vocabulary = LlamaVocabulary(self.native)
         self.weight_bytes: int = llama_cpp.llama_model_size(self.native)
         self.parameters: int = llama_cpp.llama_model_n_params(self.native)
@@ -80,6 +90,11 @@ class LlamaModel:
             or llama_cpp.llama_model_is_hybrid(self.native)
             or self.vocabulary.architecture in _STATEFUL_ARCHITECTURES
         )
+
+    def check_files(self) -> None:
+        """Call it between a pass and any use of its results."""
+        for file in self.mapped_files:
+            file.check()
 
     def check_generates_text(self) -> None:
         causal = self.vocabulary.metadata(f"{self.vocabulary.architecture}.attention.causal")
@@ -138,6 +153,16 @@ class LlamaModel:
 
     def close(self) -> None:
         llama_cpp.llama_model_free(self.native)
+
+
+def _mapped_files(path: Path, load_mode: int) -> list[WatchedFile]:
+    def has_lazy_tensor(file: Path) -> bool:
+        return file.stat().st_size > LAZY_TENSOR_BYTES and any(
+            tensor.size > LAZY_TENSOR_BYTES for tensor in read_header(file).tensors.values()
+        )
+
+    files = map(Path, parts(str(path)))
+    return [WatchedFile(f) for f in files if load_mode in _MAPPING_MODES or has_lazy_tensor(f)]
 
 
 def _load_mode(options: RecipeOptions, paged: bool) -> int:

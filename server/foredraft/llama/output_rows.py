@@ -1,15 +1,15 @@
 """The rows of a model's output layer, read from its file as they are needed."""
 
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.errors import ModelFileChangedError, ModelLoadError
 from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.llama.kernels.graph import decode
+from foredraft.llama.watched_file import WatchedFile
 
 # Some models give unused tokens a logit of minus infinity.
 _LARGEST_LOGIT = 1000.0
@@ -35,16 +35,18 @@ class OutputRows:
         path, self._info = found
         self.width, self.size = self._info.shape[:2]
         self._name = model.name
-        self._file = path.open("rb", buffering=0)
-        weakref.finalize(self, self._file.close)
+        self._source = WatchedFile(path)
 
     def rows(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         encoded = np.zeros((len(tokens), self._info.size // self.size), np.uint8)
         try:
             for token, row in zip(tokens, encoded, strict=True):
-                self._file.seek(self._info.offset + int(token) * len(row))
-                self._file.readinto(row.data)
+                self._source.file.seek(self._info.offset + int(token) * len(row))
+                self._source.file.readinto(row.data)
+            self._source.check()
             return decode(encoded, self._info.ggml_type)
+        except ModelFileChangedError as error:
+            raise ModelLoadError(f"{self._source.path} was written over.") from error
         except (OSError, ValueError) as error:
             raise ModelLoadError(
                 f"Cannot read the output layer of {self._name}, which has ggml type "

@@ -216,9 +216,13 @@ class LlamaRunner:
             llama_cpp.llama_set_causal_attn(self.native, True)
 
     def _read(self, entries: Sequence[BatchEntry], top: bool) -> _Rows:
+        rows: _Rows
         if top:
-            return self._top.read(self._batch.output_indices(), self.limits.candidates)
-        return self._logits(entries), None
+            rows = self._top.read(self._batch.output_indices(), self.limits.candidates)
+        else:
+            rows = self._logits(entries), None
+        self.model.check_files()
+        return rows
 
     def _open_batch(self, entries: Sequence[BatchEntry]) -> None:
         outputs = sum(entry.output_rows for entry in entries)
@@ -298,6 +302,9 @@ class LlamaRunner:
         return int(llama_cpp.llama_state_seq_get_size_ext(self.native, slot, flags))
 
     def save(self, slot: int, *, partial: bool) -> State:
+        # A drafter's failure need not end the process, and its cells are saved with the target's.
+        if any(file.changed for file in self.model.mapped_files):
+            self.model.check_files()
         flags = _PARTIAL_ONLY if partial else 0
         state = np.empty(self.state_size(slot, flags), np.uint8)
         data = state.ctypes.data_as(_BYTES)
