@@ -11,6 +11,7 @@ from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType
 from foredraft.contracts.runner import BatchEntry, DeferredPass, PendingPass
 from foredraft.llama import library
 from foredraft.llama.model import LlamaModel
+from foredraft.llama.segments import SegmentEmbedder
 
 _INTS = ctypes.POINTER(ctypes.c_int32)
 
@@ -45,6 +46,7 @@ class LlamaPooler:
         self.native = context
         self._memory = llama_cpp.llama_get_memory(context)
         self._width = 1 if pooling == "rank" else model.hidden_width
+        self._segments = SegmentEmbedder.of(model) if pooling == "rank" else None
         rows = limits.batch_size
         self._tokens, self._positions, self._ids = np.zeros((3, rows), np.int32)
         self._counting = np.arange(limits.context_size, dtype=np.int32)
@@ -69,12 +71,19 @@ class LlamaPooler:
             self._positions[place] = self._counting[entry.start : entry.start + entry.rows]
             self._ids[place] = entry.slot
         self._batch.n_tokens = rows
+        if self._segments:
+            pairs = [np.asarray(entry.tokens, np.int32) for entry in entries]
+            embedded = np.concatenate([self._segments.embed(pair) for pair in pairs])
+            self._batch.token = None  # type: ignore[assignment]
+            self._batch.embd = embedded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         if self._memory and not entries[0].start:
             llama_cpp.llama_memory_clear(self._memory, False)
         # An encoder has no KV cache.
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
         if status := run(self.native, self._batch):
             raise ModelFailedError(f"llama.cpp failed to embed ({status}): {library.take_errors()}")
+        llama_cpp.llama_synchronize(self.native)
+        self.model.check_files()
         if self.pooling == "none":
             return library.floats(llama_cpp.llama_get_embeddings(self.native), rows, self._width)
         pooled = [llama_cpp.llama_get_embeddings_seq(self.native, each.slot) for each in entries]

@@ -15,6 +15,17 @@ def test_the_document_that_answers_comes_first(retrieval, path):
     assert results[0]["relevance_score"] > results[1]["relevance_score"] + 1
 
 
+def test_scores_are_those_that_the_model_card_gives_for_transformers(retrieval):
+    documents = [
+        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square "
+        "kilometers.",
+        "Berlin is well known for its museums.",
+    ]
+    reply = rerank(retrieval, query="How many people live in Berlin?", documents=documents)
+    scores = [each["relevance_score"] for each in reply.json()["results"]]
+    assert scores == pytest.approx([8.607, -4.320], abs=0.02)
+
+
 def test_top_n_keeps_the_best_with_their_text(retrieval):
     documents = [{"text": text} for text in DOCUMENTS]
     (best,) = rerank(retrieval, documents=documents, top_n=1, return_documents=True).json()[
