@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_ollama import ChatOllama, OllamaEmbeddings
@@ -37,6 +38,14 @@ def test_a_text_is_wrapped_in_the_models_markers_and_stays_text(retrieval):
     assert post(retrieval, input="hello").json()["usage"]["prompt_tokens"] == 3
     assert np.allclose(embed(retrieval, "hello"), embed(retrieval, [101, 7592, 102]))
     assert post(retrieval, input="[SEP]").json()["usage"]["prompt_tokens"] == 5
+
+
+def test_token_ids_of_openais_vocabulary_are_refused(retrieval):
+    with retrieval.openai() as client:
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length"):
+            client.embeddings.create(model="embedder", input=[[15339, 1917]])
+        own = client.embeddings.create(model="embedder", input=[[101, 7592, 102]])
+    assert np.allclose(own.data[0].embedding, embed(retrieval, "hello")[0], atol=1e-6)
 
 
 def test_concurrent_requests_get_what_each_gets_alone(retrieval):

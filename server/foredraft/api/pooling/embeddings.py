@@ -119,6 +119,7 @@ def _tokenize(
     for index, raw in enumerate(inputs):
         opening, closing = vocabulary.opening, vocabulary.closing
         if not starts_with_text(raw):
+            _check_vocabulary(request, encoded[index], opening, closing, f"input[{index}]")
             opening = closing = ()
         room = max(0, tokenizer.context_size - len(opening) - len(closing))
         tokens = [*opening, *encoded[index][: room if truncate else None], *closing]
@@ -127,6 +128,25 @@ def _tokenize(
     if _is_unpooled(model):
         limits.check(sum(map(len, tokenized)), MAX_UNPOOLED_TOKENS, "unpooled tokens", "input")
     return tokenized
+
+
+def _check_vocabulary(
+    request: Request,
+    tokens: Sequence[int],
+    opening: Sequence[int],
+    closing: Sequence[int],
+    param: str,
+) -> None:
+    """Through OpenAI's client, ids without the model's markers are those of OpenAI's vocabulary."""
+    markers = {*opening, *closing}
+    is_unmarked = bool(markers and tokens) and markers.isdisjoint((tokens[0], tokens[-1]))
+    if is_unmarked and "OpenAI" in request.headers.get("user-agent", ""):
+        raise InvalidRequestError(
+            f"'{param}' has token ids without this model's start or end token, so they seem to be "
+            "from OpenAI's vocabulary, and would mean other words. Send text. In LangChain, set "
+            "check_embedding_ctx_length=False.",
+            param,
+        )
 
 
 def _is_unpooled(model: OpenModel) -> bool:
