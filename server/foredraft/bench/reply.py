@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from foredraft.bench.client import Stream
+from foredraft.bench.client import Stream, event_data
 from foredraft.bench.errors import BenchError
 
 
@@ -142,19 +142,12 @@ def _llama_server_drafts(timings: _Timings | None) -> Speculation | None:
 
 
 def _chunks(stream: Stream) -> Iterator[tuple[float, _Chunk]]:
-    pending = b""
-    for moment, data in stream.reads:
-        *lines, pending = (pending + data).split(b"\n")
-        for line in lines:
-            name, _, value = line.partition(b":")
-            if name != b"data" or value.strip() in (b"", b"[DONE]"):
-                continue
-            try:
-                chunk = _Chunk.model_validate_json(value.decode(errors="replace"))
-            except ValidationError as error:
-                raise BenchError(f"The stream holds a malformed chunk: {value[:200]!r}") from error
-            if chunk.error:
-                fault = chunk.error
-                reason = fault.get("message", fault) if isinstance(fault, dict) else fault
-                raise BenchError(f"The stream ended in an error: {reason}")
-            yield moment - stream.sent, chunk
+    for moment, data in event_data(stream.reads):
+        try:
+            chunk = _Chunk.model_validate_json(data.decode(errors="replace"))
+        except ValidationError as error:
+            raise BenchError(f"The stream holds a malformed chunk: {data[:200]!r}") from error
+        if fault := chunk.error:
+            reason = fault.get("message", fault) if isinstance(fault, dict) else fault
+            raise BenchError(f"The stream ended in an error: {reason}")
+        yield moment - stream.sent, chunk

@@ -1,12 +1,12 @@
 """The text of a user's file."""
 
-import webencodings
+import json
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or what a byte-order mark says. Raises ValueError with the end of a sentence."""
+    """UTF-8, UTF-16 or UTF-32. Raises ValueError with the end of a sentence."""
     try:
-        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ValueError(undecodable(error)) from None
     if "\0" in text:

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
-from urllib.request import ProxyHandler, build_opener
 
+import httpx
 import typer
 
 from foredraft.api.settings import ServerSettings
@@ -38,9 +37,9 @@ def named_server(url: str | None, api_key: str | None) -> Server:
 def is_running(server: Server) -> bool:
     """Asked without the key, since another program may hold the port."""
     try:
-        with build_opener(ProxyHandler({})).open(f"{_root(server)}/live", timeout=10) as reply:
-            return bool(json.loads(reply.read(1024)) == {"status": "ok"})
-    except (OSError, HTTPException, ValueError):
+        with httpx.stream("GET", f"{server.root}/live", timeout=10, trust_env=False) as reply:
+            return bool(json.loads(next(reply.iter_bytes(1024), b"")) == {"status": "ok"})
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError):
         return False
 
 
@@ -95,8 +94,4 @@ def _endpoint(server: Server, model: str, context_size: int | None) -> Endpoint:
         guess = f"is not known until it is loaded; assuming {_GUESSED_CONTEXT} tokens"
         typer.echo(f"warning: the context size of {model} {guess}.", err=True)
     key = server.api_key or _NO_KEY
-    return Endpoint(_root(server), key, model, context_size or _GUESSED_CONTEXT)
-
-
-def _root(server: Server) -> str:
-    return server.url.removesuffix("/v1")
+    return Endpoint(server.root, key, model, context_size or _GUESSED_CONTEXT)
