@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL = $(PYTHON) scripts/install.py --backend "$(BACKEND)"
 
-.PHONY: run test test-agents install lint dist
+.PHONY: run test test-full test-agents install lint dist
 
 run:
 	@$(INSTALL)
@@ -19,7 +19,14 @@ dist:
 
 test: install
 	@sh scripts/install_test_programs.sh
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
+
+# One process, since these tests give a real model every core.
+test-full: install
+	@sh scripts/install_test_programs.sh
+	-$(BIN)/pip install --quiet --disable-pip-version-check --only-binary :all: atheris
+	agents=$$(PYTHON="$(PYTHON)" sh scripts/install_agents.sh) && \
+		PATH="$$agents:$$PATH" $(BIN)/pytest -rs -m slow $(ARGS)
 
 test-agents: install
 	agents=$$(PYTHON="$(PYTHON)" sh scripts/install_agents.sh) && \
