@@ -7,7 +7,7 @@ resources:
 images:
   - name: foredraft
     newName: registry.example.com/foredraft
-    newTag: 0.1.0
+    newTag: 0.2.0
   - name: foredraft-router
     newName: registry.example.com/foredraft-router
-    newTag: 0.1.0
+    newTag: 0.2.0
