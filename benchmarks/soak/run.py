@@ -73,7 +73,7 @@ class WrongEndingError(Exception):
 class Soak:
     def __init__(self, home: Path, requests: int, clients: int, seconds: float = 1e9) -> None:
         asked.write_models(home)
-        flags = ("--api-key", ",".join(KEYS[1:]), "--log-level", "info")
+        flags = ("--api-key", ",".join(KEYS[1:]), "--admin-key", KEYS[0], "--log-level", "info")
         self.server = Server(home, MAIN, HYBRID, *flags, api_key=KEYS[0])
         self.report = Report()
         self._requests, self._clients, self._seconds = requests, clients, seconds
@@ -190,7 +190,8 @@ class Soak:
         body = question.body
         if question.content is None:
             body = {**(body or {}), "stream": chance.random() < 0.5}
-        answer = question.answer(self._whole(question.path, body, chance.choice(KEYS)))
+        key = KEYS[0] if question.path == "/metrics" else chance.choice(KEYS)
+        answer = question.answer(self._whole(question.path, body, key))
         if not asked.same(answer, expected):
             model = body and body["model"]
             raise WrongEndingError(f"{question.kind} of {model}: {answer!r}, not {expected!r}")

@@ -15,14 +15,15 @@ _THINKING_TEMPLATE = (
 
 @pytest.fixture(scope="session")
 def puppet_server(tmp_path_factory, small_model):
-    """The real server around the puppet engine. It takes the keys `first` and `second`."""
+    """The real server around the puppet engine. Its keys are `first`, the admin, and `second`."""
     home = tmp_path_factory.mktemp("puppet")
     thinking = {"chat_template": _THINKING_TEMPLATE}
     write_recipe(home / "recipes", "thinker", small_model, options=thinking)
     with serve_model(
         home,
         small_model,
-        *("--api-key", "second", "--log-format", "json", "--heartbeat-interval", "0.2"),
+        *("--api-key", "second", "--admin-key", "first"),
+        *("--log-format", "json", "--heartbeat-interval", "0.2"),
         *("--allowed-hosts", "llm.test,*.lab.test", "--allowed-origins", "https://App.test/"),
         sections={"sampling": {"temperature": 0.3, "top_k": 7}, "labels": ["degraded"]},
         engine=PUPPET_ENGINE,

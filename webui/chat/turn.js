@@ -5,7 +5,7 @@ import { copyButton } from "../page/clipboard.js";
 import { button, html, iconButton, notice, show } from "../page/dom.js";
 import { plural } from "../page/format.js";
 import { ReplyCard } from "../reply/reply-card.js";
-import { statusOf } from "../server/state.js";
+import { isAdmin, statusOf } from "../server/state.js";
 import { submitOnEnter } from "../views/composer.js";
 import { thumbnail } from "./attachments.js";
 
@@ -106,7 +106,7 @@ export class TurnView {
       html(
         "div.actions",
         hasHistory && button("Leave out the oldest turns", trim, { class: "primary when-idle" }),
-        button("Raise the context size", () => openSettings(turn.model, "ctx_size")),
+        isAdmin() && button("Raise the context size", () => openSettings(turn.model, "ctx_size")),
         hasHistory && button("Move it to a new chat", () => this.#actions.moveToNewChat(turn)),
       ),
     ];

@@ -3,7 +3,7 @@
 import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { bytes, count, plural } from "../page/format.js";
 import { post } from "../server/api.js";
-import { chooseModel, recipeOf, refresh, stateOf, statusOf } from "../server/state.js";
+import { chooseModel, isAdmin, recipeOf, refresh, stateOf, statusOf } from "../server/state.js";
 import { download } from "./download.js";
 import { MODES, modeOf } from "./modes.js";
 import { placementFigure } from "./placement.js";
@@ -27,14 +27,14 @@ export class ModelCard {
   #work = html("div");
   #main = button("", () => this.#act());
   #chat = button("Chat", () => this.#openChat());
+  #settings = button("Settings", () => openSettings(this.#name));
   #remove = button("Remove", () => this.#askToRemove());
   #action = null;
   #pending = null;
 
   constructor(name) {
     this.#name = name;
-    const settings = button("Settings", () => openSettings(name));
-    const actions = html("div.actions", this.#chat, settings, this.#remove, this.#main);
+    const actions = html("div.actions", this.#chat, this.#settings, this.#remove, this.#main);
     const head = html("header", this.#title, actions);
     this.element = html(
       "article.card.model",
@@ -61,9 +61,10 @@ export class ModelCard {
     this.#main.ariaDisabled = String(this.#pending !== null);
     this.#main.classList.toggle("primary", this.#action === "Load");
     // No download brings back a file of the user's own.
-    this.#main.hidden = atRest && !recipe.downloaded && recipe.missing.length > 0;
+    this.#main.hidden = !isAdmin() || (atRest && !recipe.downloaded && recipe.missing.length > 0);
+    this.#settings.hidden = !isAdmin();
     this.#chat.hidden = state !== "ready" || recipe.recipe_options.task !== "generate";
-    this.#remove.hidden = recipe.origin === "bundled" && !recipe.downloaded;
+    this.#remove.hidden = !isAdmin() || (recipe.origin === "bundled" && !recipe.downloaded);
     const shown = stateOf(this.#name) === "unloaded" ? presenceOf(recipe) : stateOf(this.#name);
     const config = speculative_config ?? recipe.speculative_config;
     showChanged(this.#title, [recipe, shown, config], () => title(recipe, shown, config));

@@ -43,7 +43,7 @@ function askForKey() {
   const form = html(
     "form.stack",
     { onsubmit: submit },
-    field("Key", key, "The one given to the server as --api-key. Leave it empty to forget it."),
+    field("Key", key, "One of the server's API keys. Leave it empty to forget it."),
     html("label.check", lasting, "Remember it on this device"),
     outcome,
     html(

@@ -5,6 +5,7 @@ import { openSettings } from "../models/settings-dialog.js";
 import { inFormWords } from "../models/words.js";
 import {
   chooseModel,
+  isAdmin,
   onChange,
   recipeOf,
   state,
@@ -18,7 +19,7 @@ export function mountModelBar(place) {
   const light = html("span.light", { role: "img" });
   const picker = html("select", { "aria-label": "Model" });
   picker.addEventListener("change", () => chooseModel(picker.value));
-  const mode = button("", () => openSettings(state.model), { title: "Settings of this model" });
+  const mode = button("", () => openSettings(state.model));
   mode.classList.add("mode");
 
   onChange(() => {
@@ -30,6 +31,8 @@ export function mountModelBar(place) {
     const config = status?.speculative_config ?? recipeOf(state.model)?.speculative_config;
     showChanged(mode, config ?? null, () => config && MODES[modeOf(config)].label);
     mode.hidden = !config;
+    mode.disabled = !isAdmin();
+    mode.title = isAdmin() ? "Settings of this model" : "Only an admin key can change this";
     place.hidden = !names.length;
   });
   place.hidden = true;
@@ -47,7 +50,10 @@ function trouble() {
   if (state.problem) return [state.problem];
   if (state.stats?.phase === "starting") return ["The server is fetching and loading its models."];
   if (state.stats?.phase === "draining") return ["The server is shutting down."];
-  if (state.stats && !state.model) return ["No chat model is on disk. Get one under Models."];
+  if (state.stats && !state.model) {
+    const advice = isAdmin() ? "Get one under Models." : "An admin key can download one.";
+    return [`No chat model is on disk. ${advice}`];
+  }
   const status = statusOf(state.model);
   if (!status?.reason) return [];
   return [`${status.model_name} (${status.state}): ${inFormWords(status.reason)}`];

@@ -25,6 +25,11 @@ export function onChange(listener) {
   listeners.push(listener);
 }
 
+/** Whether the page's key may manage models, and see every key's requests. */
+export function isAdmin() {
+  return state.stats?.key.admin ?? false;
+}
+
 export function statusOf(name) {
   return state.stats?.models.find((each) => each.model_name === name);
 }

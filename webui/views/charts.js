@@ -1,11 +1,11 @@
-// Live charts of the chosen model, over every client's requests.
+// Live charts of the chosen model, over the requests that the page's key may see.
 
 import { LIVE_CHART, ratesOf, recordTotals } from "../charts/live-chart.js";
 import { SPECULATION_CHARTS } from "../charts/speculation-charts.js";
 import { html, showChanged } from "../page/dom.js";
 import { count, duration, percent, plural } from "../page/format.js";
 import { legend, tiles, verdict } from "../reply/figures.js";
-import { onChange, state, statusOf } from "../server/state.js";
+import { isAdmin, onChange, state, statusOf } from "../server/state.js";
 
 const CHARTS = [LIVE_CHART, ...SPECULATION_CHARTS];
 const NARROWEST = 200;
@@ -59,7 +59,8 @@ function activityText(status) {
   if (!status) return "This model has not run since the server started.";
   const { totals, load } = status;
   const done = `${plural(totals.requests, "request")} and ${plural(totals.completion_tokens, "token")}`;
-  return `${done} since the server started. Now ${load.running} running, ${load.waiting} waiting.`;
+  const whose = isAdmin() ? "" : " from your key";
+  return `${done}${whose} since the server started. Now ${load.running} running, ${load.waiting} waiting.`;
 }
 
 function totalsCard(status) {

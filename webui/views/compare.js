@@ -6,7 +6,7 @@ import { button, field, html, notice, numberInput, numberOf, show } from "../pag
 import { enter, remembered } from "../page/storage.js";
 import { ReplyCard } from "../reply/reply-card.js";
 import { Reply } from "../reply/reply.js";
-import { post, wasAborted } from "../server/api.js";
+import { get, wasAborted } from "../server/api.js";
 import { state } from "../server/state.js";
 import { colourSwitch, composer } from "./composer.js";
 import { EXAMPLES } from "./examples.js";
@@ -73,22 +73,23 @@ function unfinished() {
 }
 
 async function compare(request, signal, pair) {
-  const load = async () => (await post("load", { model_name: request.model }, signal)).model;
-  const before = await load();
-  const runs = [
-    ["Speculation off", { spec_type: "none" }],
-    ["Speculation on", before.info?.drafters.length ? null : SWITCHED_ON],
-  ];
-  const replies = [];
-  for (const [title, speculative_config] of runs) {
+  const status = async () =>
+    (await get("stats?recent=0")).models.find((each) => each.model_name === request.model);
+  async function run(title, speculative_config) {
     const reply = new Reply();
     const card = new ReplyCard(title, reply);
     pair.append(card.element);
     await card.run({ ...request, speculative_config }, signal);
-    if (reply.error || reply.finish === "stopped") return unfinished();
-    replies.push(reply);
+    return reply.error || reply.finish === "stopped" ? null : reply;
   }
-  const after = await load();
-  const others = after.totals.requests - before.totals.requests - runs.length + after.load.running;
-  return summary(...replies, others > 0);
+
+  const earlier = (await status())?.totals.requests ?? 0;
+  const off = await run("Speculation off", { spec_type: "none" });
+  if (!off) return unfinished();
+  // The first run has loaded the model, so its drafters are known by now.
+  const drafts = (await status()).info?.drafters.length;
+  const on = await run("Speculation on", drafts ? null : SWITCHED_ON);
+  if (!on) return unfinished();
+  const { totals, load } = await status();
+  return summary(off, on, totals.requests - earlier + load.running > 2);
 }

@@ -4,7 +4,7 @@ import { addForm } from "../models/add-form.js";
 import { ModelCard } from "../models/model-card.js";
 import { html, notice, showChanged } from "../page/dom.js";
 import { plural } from "../page/format.js";
-import { onChange, recipeOf, refresh, state, statusOf } from "../server/state.js";
+import { isAdmin, onChange, recipeOf, refresh, state, statusOf } from "../server/state.js";
 
 export function modelsView() {
   const cards = new Map();
@@ -22,23 +22,27 @@ export function modelsView() {
 
   function draw() {
     if (!state.stats) return;
-    const most = state.stats.max_loaded_models;
-    showChanged(limit, most, () => [
+    const { key, max_loaded_models: most } = state.stats;
+    const recipes = state.recipes.filter((each) => isAdmin() || each.downloaded);
+    showChanged(limit, [most, key], () => [
       `At most ${plural(most, "model")} loaded at once. `,
-      "Loading one more unloads the idle one that was used longest ago.",
+      isAdmin()
+        ? "Loading one more unloads the idle one that was used longest ago."
+        : `Your key, ${key.name}, can use these models. Only an admin key can manage them.`,
     ]);
     showChanged(broken, state.brokenRecipes, () =>
       state.brokenRecipes.map(({ message }) => notice("warn", html("b", "Skipped: "), message)),
     );
     // Sorted once a visit, so that a card does not move away from under the pointer.
-    showChanged(list, [visits, state.recipes.map((each) => each.model_name)], () =>
-      state.recipes.toSorted(nearestFirst).map((each) => cardOf(each).element),
+    showChanged(list, [visits, recipes.map((each) => each.model_name)], () =>
+      recipes.toSorted(nearestFirst).map((each) => cardOf(each).element),
     );
     for (const [name, card] of cards) {
       if (recipeOf(name)) card.update();
       else cards.delete(name);
     }
-    if (!view.hidden && listed !== state.recipes) adding.listFiles();
+    adding.element.hidden = !isAdmin();
+    if (isAdmin() && !view.hidden && listed !== state.recipes) adding.listFiles();
     listed = state.recipes;
   }
 

@@ -56,7 +56,7 @@ def create_app(services: Services) -> FastAPI:
         exception_handlers={HTTPException: _answer, RequestValidationError: _answer},
     )
     app.state.services = services
-    app.state.metrics = Metrics(services.pool, services.settings.metrics_prefix)
+    app.state.metrics = Metrics(services.pool, services.settings)
     for router in _ROUTERS:
         app.include_router(router, responses=ERROR_RESPONSES)
     return app
@@ -65,7 +65,7 @@ def create_app(services: Services) -> FastAPI:
 def _middleware(settings: ServerSettings) -> list[Middleware]:
     """Outermost first. All are plain ASGI, so a streamed chunk crosses no task or queue."""
     stack = [
-        Middleware(PathMiddleware, bool(settings.api_key)),
+        Middleware(PathMiddleware, bool(settings.callers)),
         Middleware(CallMiddleware),
         Middleware(GuardMiddleware, settings),
         Middleware(BodyMiddleware, int(settings.max_body_mb * 2**20), settings.client_timeout),

@@ -12,13 +12,16 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.api.faults import Fault, fault_of, fault_response
-from foredraft.workers.activity import OPERATOR, Caller, RequestSummary
+from foredraft.contracts.errors import ForbiddenError
+from foredraft.workers.activity import Caller, RequestSummary
 from foredraft.workers.generation import Generation
 
 _log = logging.getLogger("foredraft.request")
 
 _KEY = "foredraft.call"
 _MAX_NOTES = 8
+# Until the guard has seen a key.
+_UNKNOWN = Caller("", is_admin=False)
 _CLIENT_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
@@ -31,7 +34,7 @@ class Call:
     send_body: Send
     # A digest of the caller's API key. Caches are shared only within it.
     cache_scope: str = ""
-    caller: Caller = OPERATOR
+    caller: Caller = _UNKNOWN
     status: int = 0
     # Only the code is kept: an exception would hold its frames, and they the whole request.
     error_code: str | None = None
@@ -51,6 +54,22 @@ class Call:
         self.generations.append(generation)
         if self.client_left:
             generation.cancel()
+
+    def manage(self, action: str, model: str) -> None:
+        """Call it before a change to a model. It refuses all but an admin, and logs who asked."""
+        if not self.caller.is_admin:
+            raise self.refusal(f"{action} a model")
+        _log.info("manage", extra={"fields": {**self.log_fields, "action": action, "model": model}})
+
+    def refusal(self, deed: str) -> ForbiddenError:
+        return ForbiddenError(
+            f"Only an admin key may {deed}, and the key named '{self.caller.name}' is not one. "
+            "The admin key is the server's --admin-key, or else its first key."
+        )
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return {"request_id": self.log_id} | ({"key": self.caller.name} if self.caller.name else {})
 
     def failed(self, error: Exception) -> Fault:
         fault = fault_of(error)
@@ -105,7 +124,7 @@ def _log_call(call: Call, scope: Scope, seconds: float) -> None:
     if not _log.isEnabledFor(level):
         return
     fields: dict[str, Any] = {
-        "request_id": call.log_id,
+        **call.log_fields,
         "method": scope["method"],
         "path": scope["path"][:200],
         "status": call.status,

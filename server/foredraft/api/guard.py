@@ -1,23 +1,45 @@
-"""Who may call: the Host, the Origin and the API key. A path is closed unless listed here."""
+"""Who may call: the Host, the Origin and the API key. A route is an admin's unless listed here."""
 
-import hashlib
-import hmac
 import ipaddress
 import re
 import socket
 
 from starlette.datastructures import Headers
+from starlette.routing import Match, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foredraft.api.call import Call
+from foredraft.api.keys import digest
 from foredraft.api.settings import ServerSettings
 from foredraft.contracts.errors import AuthenticationError, ForbiddenError
+from foredraft.workers.activity import OPERATOR, Caller
 
 # Probes come from balancers that know no key and name the machine in their own way.
 _PROBES = frozenset({"/health", "/live"})
 # The UI's files hold no data, and a browser must have them before it can ask for the key.
 _UI_PAGES = frozenset({"/", "/favicon.ico"})
 _UI_FILES = "/ui/"
+# What every key may call. None of these manages a model, or shows what another key did.
+_FOR_ANY_KEY = {
+    "POST": (
+        "/v1/embeddings", "/v1/chat/completions", "/v1/completions", "/v1/responses",
+        "/v1/messages", "/v1/rerank", "/v1/reranking", "/embedding", "/embeddings",
+        "/completion", "/completions", "/infill", "/tokenize", "/detokenize", "/apply-template",
+        "/v1/chat/completions/input_tokens", "/v1/responses/input_tokens",
+        "/v1/messages/count_tokens", "/v1/chat/completions/render", "/v1/completions/render",
+        "/v1/responses/render", "/api/chat", "/api/generate", "/api/embed", "/api/embeddings",
+        "/api/show",
+    ),
+    "GET": (
+        "/v1/stats", "/v1/models", "/v1/models/{name:path}", "/v1/recipes",
+        "/v1/recipes/{name:path}", "/v1/responses/{id}", "/v1/health", "/props", "/api/tags",
+        "/api/ps", "/api/version", "/docs", "/openapi.json",
+    ),
+    "DELETE": ("/v1/responses/{id}",),
+}  # fmt: skip
+_PATTERNS = {
+    method: [compile_path(path)[0] for path in paths] for method, paths in _FOR_ANY_KEY.items()
+}
 
 _HOST_HEADER = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::\d*)?")
 
@@ -25,7 +47,8 @@ _HOST_HEADER = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+?)\.?)(?::\d*)?")
 class GuardMiddleware:
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._keys = [_digest(key.encode()) for key in settings.api_key]
+        # The time that a look-up of a digest takes tells nothing of any key.
+        self._callers = {digest(key.encode()): each for key, each in settings.callers.items()}
         self._open = _UI_PAGES | ({"/metrics"} if settings.open_metrics else set())
         self._origins = allowed_origins(settings)
         self._on_loopback = settings.on_loopback
@@ -56,7 +79,10 @@ class GuardMiddleware:
                 f"The Origin '{origin[:100]}' is not allowed. Add it with --allowed-origins."
             )
         if not (reading and (path in self._open or path.startswith(_UI_FILES))):
-            Call.of(scope).cache_scope = self._authenticate(headers)
+            call = Call.of(scope)
+            call.cache_scope, call.caller = self._authenticate(headers)
+            if not call.caller.is_admin and _is_for_admins(scope):
+                raise call.refusal(f"call {scope['method']} {path[:100]}")
 
     def _allows_host(self, name: str | None) -> bool:
         if name is None:
@@ -73,15 +99,15 @@ class GuardMiddleware:
         own = origin in (f"http://{host}", f"https://{host}")
         return own or origin in self._origins or "*" in self._origins
 
-    def _authenticate(self, headers: Headers) -> str:
+    def _authenticate(self, headers: Headers) -> tuple[str, Caller]:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        digests = [_digest(key.strip().encode("latin-1")) for key in given if key.strip()]
-        if not self._keys:
-            return digests[0] if digests else ""
-        for digest in digests:
-            if any(hmac.compare_digest(digest, key) for key in self._keys):
-                return digest
+        digests = [digest(key.strip().encode("latin-1")) for key in given if key.strip()]
+        if not self._callers:
+            return digests[0] if digests else "", OPERATOR
+        for each in digests:
+            if each in self._callers:
+                return each, self._callers[each]
         problem = "The API key is wrong" if digests else "This server needs an API key"
         raise AuthenticationError(
             f"{problem}. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
@@ -93,10 +119,13 @@ def allowed_origins(settings: ServerSettings) -> list[str]:
     return [origin.lower().rstrip("/") for origin in settings.allowed_origins]
 
 
+def _is_for_admins(scope: Scope) -> bool:
+    if any(pattern.match(scope["path"]) for pattern in _PATTERNS.get(scope["method"], ())):
+        return False
+    # Clients probe for features, and tell that one is absent by its 404 or 405.
+    return any(route.matches(dict(scope))[0] is Match.FULL for route in scope["app"].routes)
+
+
 def _host_name(header: str) -> str | None:
     match = _HOST_HEADER.fullmatch(header.lower())
     return match[1] or match[2] if match else None
-
-
-def _digest(key: bytes) -> str:
-    return hashlib.sha256(key).hexdigest()

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from foredraft.api import operations
+from foredraft.api.call import Call
 from foredraft.api.services import Services
 from foredraft.workers.status import ModelStatus
 
@@ -23,7 +24,8 @@ async def health_with_models(request: Request) -> Response:
     if probe.status_code != 200:
         return probe
     pool = Services.of(request).pool
-    loaded = [_described(status) for status in pool.statuses() if status.info and status.recipe]
+    statuses = pool.statuses(Call.of(request.scope).caller)
+    loaded = [_described(status) for status in statuses if status.info and status.recipe]
     latest = max(loaded, key=lambda model: model["last_use"] or 0, default={})
     return JSONResponse(
         {

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from foredraft.api.figures import overhead_by_phase
+from foredraft.api.settings import ServerSettings
 from foredraft.contracts.events import CacheTier
 from foredraft.contracts.speculation_stats import DraftStats
 from foredraft.workers.activity import ModelTotals, RequestSummary
@@ -81,8 +82,10 @@ _DRAFT_COUNTERS: dict[str, tuple[str, Callable[[DraftStats], float]]] = {
 class Metrics(Collector):
     """Counters are read from the pool's totals, which outlive any model's process."""
 
-    def __init__(self, pool: ModelPool, prefix: str) -> None:
+    def __init__(self, pool: ModelPool, settings: ServerSettings) -> None:
         self._pool = pool
+        self._keys = [caller.name for caller in settings.callers.values()]
+        prefix = settings.metrics_prefix
         self._prefix = prefix if prefix.endswith(("_", ":")) else f"{prefix}_"
         self._histograms = {
             name: self._histogram(name, text, buckets)
@@ -110,6 +113,7 @@ class Metrics(Collector):
                 counter.add_metric([model], count_of(total))
             yield counter
         yield from (self._finishes(), self._failures(), self._tiers(), self._http_requests())
+        yield from self._usage_by_key()
         yield from self._speculation(statuses)
         for histogram in (*self._histograms.values(), self._gaps):
             for model in totals:
@@ -145,6 +149,21 @@ class Metrics(Collector):
         for (route, status), count in self._pool.activity.http_requests.items():
             counter.add_metric([route, str(status)], count)
         return counter
+
+    def _usage_by_key(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            f"{self._prefix}key_requests", "Requests that ended, by API key.", labels=["key"]
+        )
+        tokens = CounterMetricFamily(
+            f"{self._prefix}key_tokens", "Tokens, by API key.", labels=["key", "kind"]
+        )
+        for key in self._keys:
+            totals = self._pool.activity.key_totals[key].values()
+            requests.add_metric([key], sum(each.requests.total() for each in totals))
+            tokens.add_metric([key, "prompt"], sum(each.prompt_tokens for each in totals))
+            tokens.add_metric([key, "cached"], sum(each.cached_tokens for each in totals))
+            tokens.add_metric([key, "completion"], sum(each.completion_tokens for each in totals))
+        yield from (requests, tokens)
 
     def _speculation(self, statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
         records: dict[tuple[str, str], DraftStats] = {}

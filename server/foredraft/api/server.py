@@ -6,6 +6,7 @@ import errno
 import gc
 import logging
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -22,6 +23,7 @@ from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import RequestCancelledError, SettingsError
+from foredraft.contracts.recipe import Recipe
 from foredraft.platform import event_loop
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
@@ -48,6 +50,8 @@ def run_server(
     `engine_factory` is a "module:function" that each model's process calls with its `ModelSpec`.
     """
     configure_logging(settings)
+    if keys := [each.name + " (admin)" * each.is_admin for each in settings.callers.values()]:
+        _log.info("API keys: %s", ", ".join(keys))
     entries = [catalog.resolve(model) for model in models] or [catalog.starter()]
     for entry in entries:
         for warning in entry.warnings:
@@ -63,10 +67,10 @@ def run_server(
 
 def _listen(settings: ServerSettings) -> socket.socket:
     host, port = settings.host, settings.port
-    if not settings.on_loopback and not settings.api_key:
+    if not settings.on_loopback and not settings.callers:
         raise SettingsError(
             f"Serving on {host} lets other machines in, so it needs an API key. "
-            "Set --api-key or FOREDRAFT_API_KEY."
+            "Set --api-key, FOREDRAFT_API_KEY or --api-key-file."
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -132,13 +136,9 @@ class _Run:
         self._stopping.set()
 
     async def _start(self, url: str) -> None:
-        pool = self._services.pool
         _log.info("Listening on %s", url)
         try:
-            await asyncio.to_thread(self._download)
-            # One at a time, since each load measures this machine and fits what memory is left.
-            for name in list(pool.served):
-                await pool.load(name)
+            await self._services.pool.load_served(self._download)
         except Exception:
             self._stopping.set()
             raise
@@ -148,17 +148,20 @@ class _Run:
         self._services.phase = "serving"
         _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
 
-    def _download(self) -> None:
+    async def _download(self, recipe: Recipe) -> None:
+        abandoned = threading.Event()
         with self._progress() as show:
 
             def on_progress(progress: Progress) -> None:
-                if self._stopping.is_set():
-                    raise RequestCancelledError("The server is stopping.")
+                if abandoned.is_set():
+                    raise RequestCancelledError("The download was cancelled.")
                 if show is not None:
                     show(progress)
 
-            for recipe in self._services.pool.served.values():
-                self._services.catalog.fetch(recipe, on_progress)
+            try:
+                await asyncio.to_thread(self._services.catalog.fetch, recipe, on_progress)
+            finally:
+                abandoned.set()
 
     async def _drain(self) -> None:
         services = self._services

@@ -1,12 +1,16 @@
 """The server's settings. Each has a flag of `foredraft serve` and a FOREDRAFT_* variable."""
 
 import ipaddress
+from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from foredraft.api.keys import named_keys
 from foredraft.contracts.errors import SettingsError
+from foredraft.workers.activity import Caller
 from foredraft.workers.settings import PoolSettings
 
 
@@ -26,6 +30,8 @@ class ServerSettings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     api_key: Texts = Field((), repr=False)
+    api_key_file: Path | None = None
+    admin_key: Texts = Field((), repr=False)
     allowed_hosts: Texts = ()
     allowed_origins: Texts = ()
     open_metrics: bool = False
@@ -52,9 +58,16 @@ class ServerSettings(BaseSettings):
             name = str(problem["loc"][0])
             spellings = f"--{name.replace('_', '-')} (FOREDRAFT_{name.upper()})"
             raise SettingsError(f"Invalid {spellings}: {problem['msg']}.") from None
-        if flags.get("api_key") and not settings.api_key:
-            raise SettingsError("--api-key is empty. Give a key, or leave the flag out.")
+        for name in ("api_key", "admin_key"):
+            if flags.get(name) and not getattr(settings, name):
+                flag = f"--{name.replace('_', '-')}"
+                raise SettingsError(f"{flag} is empty. Give a key, or leave the flag out.")
         return settings
+
+    @cached_property
+    def callers(self) -> dict[str, Caller]:
+        """By secret. Empty for a server that anyone may call."""
+        return named_keys(self.api_key, self.api_key_file, self.admin_key)
 
     @property
     def on_loopback(self) -> bool:

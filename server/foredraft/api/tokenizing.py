@@ -24,7 +24,7 @@ _LARGE_BODY_BYTES = 256_000
 
 @dataclass(frozen=True)
 class ChatSupport:
-    # None if the model cannot chat.
+    # None if the model cannot chat, or its template could not be read yet.
     tool_format: str | None
     degraded: tuple[str, ...] = ()
 
@@ -91,6 +91,9 @@ class Tokenizing:
                 return ChatSupport(None)
             traits = self.process(model).traits
             return ChatSupport(traits.format.name, traits.shortcomings)
+        except OverloadedError:
+            # It passes, and the first request starts the process.
+            return ChatSupport(None)
         except ForedraftError as error:
             return ChatSupport(None, (f"It can serve /v1/completions only: {error}",))
 

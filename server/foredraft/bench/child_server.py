@@ -36,6 +36,8 @@ def child_server(
     # With a key of its own, nobody else's request can land in a measurement.
     key = secrets.token_hex(16)
     environment = os.environ | {"FOREDRAFT_API_KEY": key}
+    for name in ("FOREDRAFT_ADMIN_KEY", "FOREDRAFT_API_KEY_FILE"):
+        environment.pop(name, None)
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command,

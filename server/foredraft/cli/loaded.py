@@ -12,7 +12,8 @@ Url = Annotated[str | None, typer.Option(
     help="The running server.",
 )]  # fmt: skip
 ApiKey = Annotated[str | None, typer.Option(
-    metavar="KEY", show_default="FOREDRAFT_API_KEY", help="The running server's key.",
+    metavar="KEY", envvar="FOREDRAFT_ADMIN_KEY", show_default="FOREDRAFT_API_KEY",
+    help="The running server's key.",
 )]  # fmt: skip
 
 

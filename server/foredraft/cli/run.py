@@ -69,7 +69,10 @@ def _serving(
 
     client = Client.found(url, api_key)
     if client and (name := model if url else _name_at(client, model, folders)):
-        yield client, client.post("/load", {"model_name": name})["model"]["model_name"]
+        # Any other key has its model loaded by its first request.
+        if client.get("/stats?recent=0").get("key", {}).get("admin", True):
+            name = client.post("/load", {"model_name": name})["model"]["model_name"]
+        yield client, name
         return
     with own_server(model, folders) as server:
         yield Client(server.url, server.api_key), "default"

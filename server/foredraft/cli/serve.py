@@ -44,6 +44,12 @@ def serve(
     api_key: Annotated[list[str] | None, _option(
         _ACCESS, "KEY", False, "Callers must send it. May be given several times.",
     )] = None,
+    api_key_file: Annotated[str | None, _option(
+        _ACCESS, "FILE", False, "One key a line, optionally followed by a space and a name.",
+    )] = None,
+    admin_key: Annotated[list[str] | None, _option(
+        _ACCESS, "KEY", False, "May manage models and see every key. Default: the first key.",
+    )] = None,
     allowed_hosts: Annotated[list[str] | None, _option(
         _ACCESS, "NAMES", False, "More names that the Host header may hold, with commas.",
     )] = None,
@@ -51,7 +57,7 @@ def serve(
         _ACCESS, "URLS", False, "Web pages that may call the API, with commas.",
     )] = None,
     open_metrics: Annotated[bool | None, _option(
-        _ACCESS, None, False, "Serve /metrics without the key.", "--open-metrics",
+        _ACCESS, None, False, "Serve /metrics without a key.", "--open-metrics",
     )] = None,
     max_loaded_models: Annotated[int | None, _option(
         _LIMITS, "N", "2", "For each of chat, embedding and reranking. Past it, one is unloaded.",

@@ -1,6 +1,6 @@
 """What the models have done: a summary of each request, and totals that outlive a reload."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -19,6 +19,9 @@ class Caller:
 
     name: str
     is_admin: bool
+
+    def sees(self, key: str) -> bool:
+        return self.is_admin or key == self.name
 
 
 # Every client of a server that has no keys, and the server itself.
@@ -45,6 +48,8 @@ class RequestSummary:
     speculation: SpeculationStats = field(default_factory=SpeculationStats)
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
+    # The name of the API key that sent it.
+    key: str = ""
 
     @property
     def first_token_seconds(self) -> float:
@@ -114,6 +119,8 @@ class ModelTotals:
 class Activity:
     def __init__(self) -> None:
         self.totals: dict[str, ModelTotals] = {}
+        # Each key's share of those, by the key's name and then by model.
+        self.key_totals: dict[str, dict[str, ModelTotals]] = defaultdict(dict)
         # By route and status.
         self.http_requests: Counter[tuple[str, int]] = Counter()
         # Oldest first.
@@ -126,8 +133,21 @@ class Activity:
             self.totals[model] = ModelTotals()
         return self.totals[model]
 
+    def accounts(self, model: str, key: str) -> list[ModelTotals]:
+        """The totals that a request adds to."""
+        own = [self.key_totals[key].setdefault(model, ModelTotals())] if key else []
+        return [self.totals_of(model), *own]
+
+    def totals_seen_by(self, caller: Caller, model: str) -> ModelTotals:
+        totals = self.totals if caller.is_admin else self.key_totals[caller.name]
+        return totals.get(model, ModelTotals())
+
+    def recent_seen_by(self, caller: Caller) -> list[RequestSummary]:
+        return [summary for summary in self.recent if caller.sees(summary.key)]
+
     def record(self, summary: RequestSummary, gaps: Sequence[float] = ()) -> None:
-        self.totals_of(summary.model).requests[summary.outcome] += 1
+        for totals in self.accounts(summary.model, summary.key):
+            totals.requests[summary.outcome] += 1
         self.recent.append(summary)
         for observer in self.observers:
             observer(summary, gaps)

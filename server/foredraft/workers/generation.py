@@ -25,13 +25,15 @@ class Generation:
         model: str,
         request: GenerationRequest,
         inbox: Inbox,
-        totals: ModelTotals,
+        key: str,
+        accounts: Sequence[ModelTotals],
         *,
         streamed: bool,
         on_end: Callable[[RequestSummary, Sequence[float]], None],
     ) -> None:
         self.model = model
         self.request = request
+        self.key = key
         self.streamed = streamed
         # Set once the engine has queued the request, or the request has ended.
         self.answered = asyncio.Event()
@@ -43,7 +45,7 @@ class Generation:
         # How many processes it has been sent to.
         self.attempts = 0
         self._inbox = inbox
-        self._counter = RequestCounter(totals)
+        self._counters = [RequestCounter(totals) for totals in accounts]
         self._on_end = on_end
         self._finished: list[Finished] = []
         self._arrivals: list[float] = []
@@ -64,15 +66,17 @@ class Generation:
         self._held_seconds = max(0.0, at - self._created)
         self.answered.set()
 
-    def count(self, progress: ChoiceProgress) -> None:
-        self._counter.update(progress)
+    def count(self, so_far: ChoiceProgress | Finished) -> None:
+        for counter in self._counters:
+            counter.update(so_far)
 
     def deliver(self, event: Event) -> None:
         if self.summary is not None:
             return
         self._inbox.put_nowait(event)
         if isinstance(event, Delta):
-            self._counter.add_tokens(event.choice, len(event.tokens))
+            for counter in self._counters:
+                counter.add_tokens(event.choice, len(event.tokens))
             if self.streamed and event.choice == 0 and event.tokens:
                 self._arrivals.append(time.monotonic())
             return
@@ -80,7 +84,7 @@ class Generation:
             self.error = event.error
         else:
             self._finished.append(event)
-            self._counter.update(event)
+            self.count(event)
         if self.error is not None or len(self._finished) == self.request.choices:
             self._end()
 
@@ -100,7 +104,8 @@ class Generation:
 
     def _end(self) -> None:
         self.summary = self._summarize()
-        self._counter.update_decode_seconds(self.summary.decode_seconds)
+        for counter in self._counters:
+            counter.update_decode_seconds(self.summary.decode_seconds)
         self.withdraw = None
         self.answered.set()
         self.ended.set()
@@ -108,7 +113,7 @@ class Generation:
 
     def _summarize(self) -> RequestSummary:
         if self.error is not None:
-            return RequestSummary(self.request.id, self.model, "error", time.time())
+            return RequestSummary(self.request.id, self.model, "error", time.time(), key=self.key)
         choices = self._finished
         # The first choice computes the prompt, and the others share it.
         first = min(choices, key=lambda choice: choice.choice)
@@ -129,4 +134,5 @@ class Generation:
             speculation=SpeculationStats.combined(choice.speculation for choice in choices),
             accepted_prediction_tokens=sum(c.accepted_prediction_tokens for c in choices),
             rejected_prediction_tokens=sum(c.rejected_prediction_tokens for c in choices),
+            key=self.key,
         )

@@ -1,5 +1,6 @@
 """A model's process as the system sees it: its start, its output and its exit status."""
 
+import contextlib
 import logging
 import os
 import subprocess
@@ -20,7 +21,8 @@ def child_environment() -> dict[str, str]:
     # The child finds modules where this process does, and never in the working folder.
     search_path = os.pathsep.join(entry for entry in sys.path if entry)
     environment = {**SINGLE_THREADED_BLAS, **os.environ, "PYTHONPATH": search_path}
-    environment.pop("FOREDRAFT_API_KEY", None)
+    for secret in ("FOREDRAFT_API_KEY", "FOREDRAFT_ADMIN_KEY"):
+        environment.pop(secret, None)
     # On an abort ggml would attach a debugger for a backtrace, which delays the restart.
     environment.setdefault("GGML_NO_BACKTRACE", "1")
     # Windows would write the child's output in the system's code page.
@@ -34,20 +36,22 @@ class Child:
     def __init__(self, name: str) -> None:
         self._name = name
         self._output: deque[str] = deque(maxlen=40)
-        self.socket, theirs = platform.socket_pair()
-        try:
-            # Detached, since Ctrl-C must reach the server alone, which lets running requests end.
-            self._popen = platform.start_with_socket(
-                "foredraft.workers.child", theirs, child_environment()
-            )
-        except OSError as error:
-            self.socket.close()
-            raise ModelLoadError(f"Cannot start a process for '{name}': {error}") from error
-        finally:
-            theirs.close()
-        self.pid = self._popen.pid
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._relay.start()
+        try:
+            with contextlib.ExitStack() as undo:
+                self.socket, theirs = platform.socket_pair()
+                undo.enter_context(self.socket)
+                with theirs:
+                    # Detached: Ctrl-C must reach the server alone, which lets running requests end.
+                    self._popen = platform.start_with_socket(
+                        "foredraft.workers.child", theirs, child_environment()
+                    )
+                undo.callback(self._popen.kill)
+                self._relay.start()
+                undo.pop_all()
+        except (OSError, RuntimeError) as error:
+            raise ModelLoadError(f"Cannot start a process for '{name}': {error}") from error
+        self.pid = self._popen.pid
 
     def kill(self) -> None:
         self._popen.kill()

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Coroutine, Sequence
 
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import (
@@ -13,7 +14,7 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.activity import Activity, Caller, ModelTotals, RequestSummary
+from foredraft.workers.activity import OPERATOR, Activity, Caller, ModelTotals, RequestSummary
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.identity import FileIdentity
 from foredraft.workers.opening import OpenModel, open_model
@@ -23,6 +24,8 @@ from foredraft.workers.settings import PoolSettings
 from foredraft.workers.starting import Describe, Starter
 from foredraft.workers.status import ModelStatus
 from foredraft.workers.supervisor import Supervisor
+
+_log = logging.getLogger("foredraft.pool")
 
 DEFAULT_MODEL = "default"
 
@@ -51,6 +54,8 @@ class ModelPool:
         # Counting tokens needs no weights, so one vocabulary is kept beside the loaded ones.
         self._last_opened: OpenModel | None = None
         self._opening = asyncio.Lock()
+        # The served models that are yet to be loaded, each with its download or load once begun.
+        self._starting: dict[str, asyncio.Task[object] | None] = dict.fromkeys(self.served)
         self._closed = False
 
     @property
@@ -60,15 +65,15 @@ class ModelPool:
     def canonical(self, name: str) -> str:
         return self.default_name or name if name == DEFAULT_MODEL else name
 
-    def status(self, name: str) -> ModelStatus:
+    def status(self, name: str, caller: Caller = OPERATOR) -> ModelStatus:
         """A model that the pool has never held is `unloaded`."""
         name = self.canonical(name)
         supervisor = self._supervisors.get(name)
-        return supervisor.status() if supervisor else ModelStatus(name)
+        return supervisor.status_seen_by(caller) if supervisor else ModelStatus(name)
 
-    def statuses(self) -> list[ModelStatus]:
+    def statuses(self, caller: Caller = OPERATOR) -> list[ModelStatus]:
         """Every model that has been loaded, or tried, since the server started."""
-        return [supervisor.status() for supervisor in self._supervisors.values()]
+        return [supervisor.status_seen_by(caller) for supervisor in self._supervisors.values()]
 
     async def recipe(self, name: str, *, any_name: bool = False) -> Recipe:
         """The settings in force if the model is loaded, and otherwise those of its next load.
@@ -98,7 +103,24 @@ class ModelPool:
             return await self._replace(recipe)
         return model
 
-    async def load(self, model: str | Recipe) -> ModelStatus:
+    async def load_served(self, download: Callable[[Recipe], Coroutine[None, None, None]]) -> None:
+        """Raises if a model fails. One that is unloaded or removed meanwhile is passed over."""
+        for downloading in (True, False):
+            # One at a time, since each load measures this machine and fits what memory is left.
+            for name, recipe in list(self.served.items()):
+                if name not in self._starting:
+                    continue
+                work = download(recipe) if downloading else self.load(name)
+                task = self._starting[name] = asyncio.create_task(work)
+                try:
+                    await task
+                except asyncio.CancelledError:
+                    if name in self._starting:
+                        raise
+                    _log.info("Starting without %s, which was unloaded", name)
+        self._starting.clear()
+
+    async def load(self, model: str | Recipe, caller: Caller = OPERATOR) -> ModelStatus:
         """Waits until the model is ready.
 
         One that is already loaded keeps its settings, and is reloaded only if its files changed.
@@ -106,10 +128,11 @@ class ModelPool:
         recipe = await self.recipe(model) if isinstance(model, str) else model
         in_use = self._in_use(recipe.model_name)
         if in_use and in_use.changed_on_disk and self.status(in_use.name).state == "ready":
-            await self._replace(in_use.given)
+            await self._replace(in_use.given, protect=caller.is_admin)
             return self.status(in_use.name)
         opened = in_use or await self._open(recipe)
-        supervisor = self._supervisor(opened.name)
+        supervisor = self._admit(opened, caller)
+        supervisor.protected |= caller.is_admin
         await supervisor.load(opened)
         return supervisor.status()
 
@@ -119,7 +142,7 @@ class ModelPool:
         Otherwise running requests finish first, and new ones wait. If the load fails this raises,
         and the old settings serve them.
         """
-        name = (await self._replace(recipe)).name
+        name = (await self._replace(recipe, protect=True)).name
         with contextlib.suppress(UnknownModelError):
             self._unsaved[name] = (await asyncio.to_thread(self._find, name))[1], recipe
         return self.status(name)
@@ -135,6 +158,8 @@ class ModelPool:
         """Lets running requests finish first. False if the model was not loaded."""
         name = self.canonical(name)
         self._unsaved.pop(name, None)
+        if first_load := self._starting.pop(name, None):
+            first_load.cancel()
         supervisor = self._supervisors.get(name)
         if supervisor is None or supervisor.state == "unloaded":
             return False
@@ -170,9 +195,10 @@ class ModelPool:
     ) -> Generation:
         """Queues the request, loading the model if need be. Its events arrive in `inbox`."""
         self.check_queue(model.name, 1)
-        supervisor, totals = self._supervisor(model.name), self.activity.totals_of(model.name)
+        supervisor, key = self._admit(model, caller), caller.name
+        accounts = self.activity.accounts(model.name, key)
         generation = Generation(
-            model.name, request, inbox, totals, streamed=streamed, on_end=self._record
+            model.name, request, inbox, key, accounts, streamed=streamed, on_end=self._record
         )
         supervisor.submit(model, generation)
         return generation
@@ -187,6 +213,15 @@ class ModelPool:
         """Cuts `close` short."""
         for supervisor in self._supervisors.values():
             supervisor.kill()
+
+    def _admit(self, model: OpenModel, caller: Caller) -> Supervisor:
+        """Raises if the model would need a place that the caller may not take."""
+        if self._in_use(model.name) is None:
+            protected = caller.is_admin or model.name in self.served
+            if not protected:
+                self._room.check(model.name, model.task)
+            self._supervisor(model.name).protected = protected
+        return self._supervisor(model.name)
 
     def _record(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
         self._supervisors[summary.model].touch()
@@ -205,10 +240,12 @@ class ModelPool:
             raise
         return entry.recipe, FileIdentity.of(entry.path) if entry.path else None
 
-    async def _replace(self, recipe: Recipe) -> OpenModel:
+    async def _replace(self, recipe: Recipe, *, protect: bool = False) -> OpenModel:
         opened = await self._open(recipe)
+        supervisor = self._supervisor(opened.name)
+        supervisor.protected |= protect
         # Left half done, a change would strand the requests that wait for it.
-        await asyncio.shield(self._supervisor(opened.name).replace(opened))
+        await asyncio.shield(supervisor.replace(opened))
         return opened
 
     async def _open(self, recipe: Recipe) -> OpenModel:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 
-from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.errors import ForbiddenError, ModelLoadError
 from foredraft.contracts.recipe import Task
 from foredraft.workers.opening import OpenModel
 from foredraft.workers.settings import PoolSettings
@@ -27,6 +27,16 @@ class Room:
         # A lock wakes its waiters in order, so models load in the order they were asked for.
         self._queues: dict[Task, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    def check(self, name: str, task: Task) -> None:
+        """Raises if a model that is not protected could get no place."""
+        holders = self._holders(task)
+        if sum(each.protected for each in holders) >= self._limit:
+            raise ForbiddenError(
+                f"Model '{name}' is not loaded, and only an admin key may unload "
+                f"{' or '.join(repr(each.name) for each in holders)} to make room for it. Use a "
+                "loaded model, or have the server's --max-loaded-models raised."
+            )
+
     async def make(self, newcomer: Supervisor, model: OpenModel) -> Callable[[], None] | None:
         """Gives the newcomer a place. Returns what brings back the model that made way for it."""
         undo, checked = None, False
@@ -39,7 +49,7 @@ class Room:
                 if not checked:
                     await newcomer.starter.check(model)
                     checked = True
-                elif (leaver := await self._next_to_leave(model.task)) and leaver.model:
+                elif (leaver := await self._next_to_leave(newcomer, model.task)) and leaver.model:
                     undo = partial(leaver.bring_back, leaver.model)
                     await asyncio.shield(leaver.make_way())
             newcomer.place = model.task
@@ -51,7 +61,7 @@ class Room:
     def _long_idle(self, supervisor: Supervisor) -> bool:
         return time.time() - supervisor.last_used > self._settings.turn_seconds
 
-    async def _next_to_leave(self, task: Task) -> Supervisor | None:
+    async def _next_to_leave(self, newcomer: Supervisor, task: Task) -> Supervisor | None:
         """The least recently used idle model, or a busy one whose running requests have ended.
 
         One busy model at a time holds its new requests back. If a long reply keeps it running,
@@ -64,6 +74,9 @@ class Room:
         tried: set[Supervisor] = set()
         try:
             while len(holders := self._holders(task)) >= self._limit:
+                if not newcomer.protected:
+                    self.check(newcomer.name, task)
+                    holders = [each for each in holders if not each.protected]
                 now = time.monotonic()
                 free = [e for e in holders if e.idle or (e is draining and e.drained)]
                 if any(e.turn_ends > now and not e.idle for e in holders):

@@ -9,11 +9,12 @@ from collections.abc import Awaitable, Callable, Coroutine
 from foredraft.contracts.errors import (
     ForedraftError,
     ModelFailedError,
+    ModelLoadError,
     OverloadedError,
 )
 from foredraft.contracts.model import EngineLoad
 from foredraft.contracts.recipe import Task
-from foredraft.workers.activity import ModelTotals
+from foredraft.workers.activity import Caller, ModelTotals
 from foredraft.workers.generation import Generation
 from foredraft.workers.opening import OpenModel
 from foredraft.workers.process import ModelProcess
@@ -46,6 +47,8 @@ class Supervisor:
         self.model: OpenModel | None = None
         # The task whose limit on loaded models it counts against.
         self.place: Task | None = None
+        # It was named at startup, or an admin loaded it. It makes way only for another such model.
+        self.protected = False
         self.last_used = time.time()
         # On the monotonic clock: until then it is not unloaded for another while it is busy.
         self.turn_ends = float("inf")
@@ -93,6 +96,18 @@ class Supervisor:
             task=self.model.task if self.model else None,
             failed_at=self._failed_at if self.state == "failed" else None,
         )
+
+    def status_seen_by(self, caller: Caller) -> ModelStatus:
+        """To a caller who is no admin, it looks as if no other key had sent a request."""
+        status = self.status()
+        if caller.is_admin:
+            return status
+        held = [*(self._process.generations.values() if self._process else ())]
+        own = {g.request.id for g in (*held, *self._waiting.requests) if caller.sees(g.key)}
+        progress = tuple(each for each in status.load.progress if each.request_id in own)
+        running = len({each.request_id for each in progress})
+        load = EngineLoad(running=running, cost_curve=status.load.cost_curve, progress=progress)
+        return dataclasses.replace(status, load=load, requests=len(own), last_used=None)
 
     def submit(self, model: OpenModel, generation: Generation) -> None:
         self.last_used = time.time()
@@ -238,8 +253,10 @@ class Supervisor:
             _log.info("Loading %s", self.name)
             began = time.monotonic()
             self.model, process = await self.starter.start(model, self._restart_soon)
-        except ForedraftError as error:
-            _log.error("Cannot load %s: %s", self.name, error)
+        except Exception as cause:
+            # Were any to escape, the model would be loading or restarting for good.
+            error = cause if isinstance(cause, ForedraftError) else ModelLoadError(repr(cause))
+            _log.error("Cannot load %s: %s", self.name, error, exc_info=error is not cause)
             self._totals.load_failures += 1
             self.turn_ends = 0.0
             if self._undo_eviction is not None:

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request
 from pydantic import Field
 
+from foredraft.api.call import Call
 from foredraft.api.fields import Body
 from foredraft.api.management.applying import turn_to_change
 from foredraft.api.management.naming import Json, ModelName, success
@@ -25,6 +26,7 @@ async def delete(request: Request, body: DeleteRequest) -> Json:
     catalog, pool = services.catalog, services.pool
     removal = await asyncio.to_thread(catalog.removal, pool.canonical(body.model_name))
     if not body.dry_run:
+        Call.of(request.scope).manage("delete", removal.id)
         async with turn_to_change(removal.id):
             await pool.forget(removal.id)
             removal = await asyncio.to_thread(catalog.remove, removal.id)

@@ -38,9 +38,9 @@ def facts_of(path: Path) -> FileFacts:
     """Blocks for as long as the header takes to read, once for each version of the file."""
     try:
         status = path.stat()
+        return _facts_of(path, (status.st_size, status.st_ctime_ns))
     except OSError as error:
         return FileFacts("unreadable", problem=f"Cannot read {path}: {error.strerror}.")
-    return _facts_of(path, (status.st_size, status.st_ctime_ns))
 
 
 def require_model(path: Path) -> None:
@@ -72,6 +72,9 @@ def _facts_of(path: Path, _version: tuple[int, int]) -> FileFacts:
     try:
         header = read_model_header(path)
     except ModelLoadError as error:
+        if isinstance(error.__cause__, OSError):
+            # It may pass, so it must not be remembered.
+            raise error.__cause__ from None
         return FileFacts("unreadable", problem=str(error))
     kind = _kind_of(header)
     problem = f"{path.name} {_NOT_A_MODEL[kind]}" if kind in _NOT_A_MODEL else None

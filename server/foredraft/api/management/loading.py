@@ -6,6 +6,7 @@ from functools import partial
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field
 
+from foredraft.api.call import Call
 from foredraft.api.fields import Body
 from foredraft.api.management.applying import apply_changes
 from foredraft.api.management.download import download
@@ -47,8 +48,9 @@ async def load(request: Request, body: LoadRequest) -> Json:
     """Downloads what is missing, and answers when the model is ready."""
     services = Services.of(request)
     catalog, pool = services.catalog, services.pool
-    changes = body.changes()
+    call, changes = Call.of(request.scope), body.changes()
     wanted = await asyncio.to_thread(find_wanted, catalog, pool.canonical(body.model_name), changes)
+    call.manage("load", wanted.name)
     if changes or wanted.is_new:
         # Without a recipe, the model's id would be unknown once it had been unloaded.
         save = body.save_options or wanted.is_new
@@ -57,17 +59,19 @@ async def load(request: Request, body: LoadRequest) -> Json:
         if pool.status(wanted.name).recipe is None:
             await download(request, partial(catalog.fetch, wanted.recipe))
         await pool.load(wanted.name)
-    return success(f"Loaded model: {wanted.name}", model=model_stats(pool, wanted.name))
+    model = model_stats(pool, wanted.name, call.caller)
+    return success(f"Loaded model: {wanted.name}", model=model)
 
 
 @router.post("/v1/unload")
 async def unload(request: Request, body: UnloadRequest | None = None) -> Json:
     """Running requests finish first."""
     pool = Services.of(request).pool
-    names = [status.name for status in pool.statuses()]
+    names = list(dict.fromkeys([*(status.name for status in pool.statuses()), *pool.served]))
     if body is not None and body.model_name is not None:
         name = body.model_name
         names = [name if name in names else (await pool.recipe(name)).model_name]
+    Call.of(request.scope).manage("unload", ",".join(names))
     were_loaded = await asyncio.gather(*map(pool.unload, names))
     unloaded = [name for name, was in zip(names, were_loaded, strict=True) if was]
     message = f"Unloaded: {', '.join(unloaded)}" if unloaded else "Nothing to unload"

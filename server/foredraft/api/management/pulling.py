@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
+from foredraft.api.call import Call
 from foredraft.api.faults import Fault
 from foredraft.api.fields import Body, Items
 from foredraft.api.management.download import Fetch, download, progress_of
@@ -41,6 +42,7 @@ class PullRequest(Body):
 async def pull(request: Request, body: PullRequest) -> Response:
     """Downloads a model. A new one is saved as a recipe once its files are whole."""
     pulled, fetch = await asyncio.to_thread(_plan, Services.of(request), body)
+    Call.of(request.scope).manage("pull", pulled["model_name"])
     if body.stream:
         return EventStream(_events(request, pulled, fetch), on_error=_error_event)
     await download(request, fetch)

@@ -4,6 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request
 
+from foredraft.api.call import Call
 from foredraft.api.management.applying import apply_changes
 from foredraft.api.management.files import facts_of, missing_files
 from foredraft.api.management.naming import Json, RecipeChanges, success
@@ -25,10 +26,12 @@ async def list_recipes(request: Request) -> Json:
     await clear_stale_failures(services)
 
     def listing() -> Json:
+        # The fault of a broken file may quote any of it.
+        faults = catalog.faults() if Call.of(request.scope).caller.is_admin else ()
         return {
             "object": "list",
             "data": [_card(catalog, entry) for entry in catalog.entries()],
-            "broken": [{"path": str(f.path), "message": f.message} for f in catalog.faults()],
+            "broken": [{"path": str(f.path), "message": f.message} for f in faults],
         }
 
     return await asyncio.to_thread(listing)
@@ -45,6 +48,7 @@ async def retrieve_recipe(request: Request, model_name: str) -> Json:
 async def save_recipe(request: Request, body: RecipeChanges) -> Json:
     """Writes a user recipe. Settings that the model cannot load with are refused."""
     name = Services.of(request).pool.canonical(body.model_name)
+    Call.of(request.scope).manage("save", name)
     name = await apply_changes(request, name, body.model_extra or {}, load=False, save=True)
     return success(f"Saved recipe: {name}", recipe=await retrieve_recipe(request, name))
 

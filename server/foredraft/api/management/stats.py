@@ -6,11 +6,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from foredraft.api.call import Call
 from foredraft.api.figures import figures, speculation
 from foredraft.api.management.naming import Json
 from foredraft.api.services import Services
 from foredraft.api.sse import compact_json
-from foredraft.workers.activity import ModelTotals, RequestSummary
+from foredraft.workers.activity import Caller, ModelTotals, RequestSummary
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.status import ModelStatus
 
@@ -22,10 +23,13 @@ async def stats(
     request: Request,
     recent: Annotated[int, Query(ge=0, description="How many ended requests to list.")] = 20,
 ) -> Response:
-    """Lemonade's figures of the last request, then each model's state and recent requests."""
+    """Lemonade's figures of the last request, then each model's state and recent requests.
+
+    Unless the key is an admin key, only its own requests are listed and counted.
+    """
     services = Services.of(request)
-    pool = services.pool
-    ended = list(pool.activity.recent)
+    pool, caller = services.pool, Call.of(request.scope).caller
+    ended, statuses = pool.activity.recent_seen_by(caller), pool.statuses(caller)
     last = ended[-1] if ended else RequestSummary("", "", "stop", 0.0)
     body = {
         "time_to_first_token": last.first_token_seconds,
@@ -35,19 +39,20 @@ async def stats(
         "prompt_tokens": last.prompt_tokens,
         "speculation": speculation(last.speculation),
         "time": time.time(),
+        "key": {"name": caller.name or None, "admin": caller.is_admin},
         "phase": services.phase,
         "default_model": pool.default_name,
         "max_loaded_models": pool.max_loaded_models,
-        "models": [model_stats(pool, status.name) for status in pool.statuses()],
-        "running": [each for status in pool.statuses() for each in _running(status)],
+        "models": [model_stats(pool, status.name, caller) for status in statuses],
+        "running": [each for status in statuses for each in _running(status)],
         "recent": [_request(summary) for summary in ended[max(0, len(ended) - recent) :]],
     }
     # FastAPI's own encoder would hold the event loop for tens of milliseconds at every poll.
     return Response(compact_json(body), media_type="application/json")
 
 
-def model_stats(pool: ModelPool, name: str) -> Json:
-    status = pool.status(name)
+def model_stats(pool: ModelPool, name: str, caller: Caller) -> Json:
+    status = pool.status(name, caller)
     config = status.recipe.speculative_config if status.recipe else None
     return {
         "model_name": status.name,
@@ -60,7 +65,7 @@ def model_stats(pool: ModelPool, name: str) -> Json:
         "info": asdict(status.info) if status.info else None,
         "resident_bytes": status.resident_bytes,
         "load": _load(status),
-        "totals": _totals(pool.activity.totals.get(status.name, ModelTotals())),
+        "totals": _totals(pool.activity.totals_seen_by(caller, status.name)),
     }
 
 
@@ -105,6 +110,7 @@ def _request(summary: RequestSummary) -> Json:
     return {
         "id": summary.id,
         "model_name": summary.model,
+        "key": summary.key or None,
         "outcome": summary.outcome,
         "ended_at": summary.ended_at,
         **figures(summary),

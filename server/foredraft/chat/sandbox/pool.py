@@ -23,6 +23,8 @@ _SETUP_SECONDS = 300
 # before another starts, and those of a burst stay for the next burst.
 _PATIENCE_SECONDS = 0.2
 _SPARE_SECONDS = 60
+# After a start fails, the processes that run serve alone for a while, longer with each failure.
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 30.0
 
 
 class _Process:
@@ -85,6 +87,7 @@ class Sandboxes:
         self._starting = False
         # Why the latest start that failed did so.
         self._failure: Exception | None = None
+        self._backoff, self._next_start = _FIRST_BACKOFF_SECONDS, 0.0
 
     def run(self, function: Callable[..., T], *arguments: Any, seconds: float) -> T:
         """Raises the function's own `ForedraftError`, or `StoppedError`."""
@@ -114,28 +117,34 @@ class Sandboxes:
                     process.close()
                 if self._failure and self._failure is not earlier_failure and not self._busy:
                     raise copy.copy(self._failure)
-                is_wanted = not self._busy or time.monotonic() >= impatient
+                is_wanted = not self._busy or time.monotonic() >= max(impatient, self._next_start)
                 if is_wanted and not self._starting and self._busy < self._limit:
-                    self._starting = True
                     threading.Thread(target=self._start, daemon=True).start()
+                    self._starting = True
                 self._changed.wait(_PATIENCE_SECONDS)
 
     def _start(self) -> None:
-        process, failure = None, None
+        process = None
+        failure: Exception | None = None
         try:
             process = _Process()
             process.call(self._setup, (), _SETUP_SECONDS)
+        except OSError as error:
+            failure = OverloadedError(
+                f"The process that prepares requests cannot start: {error.strerror}. Try again."
+            )
         except Exception as error:
             failure = error
         with self._changed:
             self._starting = False
             if process and not failure:
                 self._busy += 1
+                self._backoff = _FIRST_BACKOFF_SECONDS
                 self._give_back(process)
                 return
             self._failure = failure
-            # Those that run can go on, as when the model's file has been replaced.
-            self._limit = self._busy + len(self._idle) or self._limit
+            self._next_start = time.monotonic() + self._backoff
+            self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
             self._changed.notify_all()
         if process:
             process.close()
