@@ -24,7 +24,7 @@ DEFAULTS = [
     "--cb-success-threshold=1",
     "--cb-timeout-duration-secs=5",
     "--request-timeout-secs=3600",
-    f"--max-payload-size={16 << 20}",
+    f"--max-payload-size={32 << 20}",
     "--log-level=warning",
 ]
 

@@ -18,6 +18,7 @@ from tests.support.server import (
     serve_model,
     stream_events,
     wait_until,
+    write_recipe,
 )
 
 
@@ -116,6 +117,23 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error(tmp_path, small_mod
         server.process.send_signal(signal.SIGINT)
         assert "shut down" in list(stream_events(response))[-1]["error"]["message"]
         assert server.process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("route", ["/v1/unload", "/v1/delete"])
+def test_the_server_outlives_the_served_model_that_goes_during_its_first_load(
+    tmp_path, small_model, route
+):
+    write_recipe(tmp_path / "recipes", "other", small_model)
+    gated = {"sections": {"labels": ["gate"]}, "engine": PUPPET_ENGINE}
+    server = serve_model(tmp_path, small_model, "other", **gated).start(ready=False)
+    try:
+        wait_until(server.model_processes)
+        assert server.http.post(route, json={"model_name": "small"}).status_code == 200
+        server.wait_for_log("Ready: ")
+        assert server.http.post(CHAT, json=saying("hi", model="other")).status_code == 200
+        assert len(server.model_processes()) == 1
+    finally:
+        server.stop()
 
 
 def test_a_truncated_model_stops_the_start_with_its_cause(tmp_path, small_model):

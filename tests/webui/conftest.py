@@ -9,7 +9,7 @@ from tests.support.server import PATIENCE, PUPPET_ENGINE, Server, serve_model, w
 from tests.support.tiny_heads import eagle3_head
 from tests.support.tiny_models import WIDTH, tiny_model
 from tests.webui.ggufs import write_gguf
-from tests.webui.using import KEY, MARKUP, THINKING_TEMPLATE
+from tests.webui.using import GUEST_KEY, KEY, MARKUP, THINKING_TEMPLATE
 
 
 # Playwright keeps an event loop running in this thread, which other packages' tests must not meet.
@@ -99,6 +99,7 @@ def keyed_server(browser, tmp_path_factory, small_model, hub):
     with serve_model(
         home,
         small_model,
+        *("--api-key", GUEST_KEY, "--admin-key", KEY),
         options={"chat_template": THINKING_TEMPLATE},
         engine=PUPPET_ENGINE,
         api_key=KEY,

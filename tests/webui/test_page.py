@@ -1,7 +1,7 @@
 import httpx
 from playwright.sync_api import expect
 
-from tests.webui.using import KEY, chat, go, open_settings, press, visit
+from tests.webui.using import GUEST_KEY, KEY, chat, go, model_card, open_settings, press, visit
 
 
 def tab_to(page, target):
@@ -52,6 +52,25 @@ def test_a_typo_and_cancel_leave_the_remembered_key(page, keyed_server):
     other_tab = page.context.new_page()
     other_tab.goto(keyed_server.url)
     expect(other_tab.get_by_label("Model", exact=True)).to_have_value("small")
+
+
+def test_a_key_that_is_no_admins_is_offered_only_what_it_may_do(page, keyed_server):
+    refused = []
+    page.on("response", lambda r: refused.append(r.url) if r.status == 403 else None)
+    keyed_server.http.post("/v1/completions", json={"prompt": "<<of another key>>"})
+    visit(page, keyed_server, key=GUEST_KEY)
+    expect(page.locator(".model-bar button")).to_be_disabled()
+    expect(chat(page, "<<Hello, guest>>")).to_contain_text("Hello, guest")
+    go(page, "Charts")
+    expect(page.get_by_text("1 request and 3 tokens from your key")).to_be_visible()
+    go(page, "Compare")
+    press(page, "Compare")
+    expect(page.get_by_text("The texts match")).to_be_visible()
+    go(page, "Models")
+    expect(model_card(page, "small")).to_be_visible()
+    expect(model_card(page, "remote")).to_have_count(0)
+    assert set(page.get_by_role("main").get_by_role("button").all_inner_texts()) == {"Chat"}
+    assert refused == []
 
 
 def test_it_works_by_keyboard(page, keyed_server):

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.support.server import wait_until
 
 KEY = "open sesame"
+GUEST_KEY = "guest"
 MARKUP = "<img src=x onerror=alert(1)>"
 THINKING_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -16,9 +17,9 @@ THINKING_TEMPLATE = (
 REPEAT = "Repeat this sentence: The quick brown fox jumps over the lazy dog near the river."
 
 
-def visit(page, server, view="chat"):
-    if server.api_key:
-        page.add_init_script(f"sessionStorage['foredraft.key'] = {json.dumps(server.api_key)}")
+def visit(page, server, view="chat", key=None):
+    if key := key or server.api_key:
+        page.add_init_script(f"sessionStorage['foredraft.key'] = {json.dumps(key)}")
     page.goto(f"{server.url}/#{view}")
     expect(page.get_by_label("Model", exact=True)).to_be_visible()
 

@@ -22,9 +22,11 @@ def new_pool(tmp_path, small_model, opened):
     for cue in ("refuse", "abort", "gate", "unfit"):
         write_recipe(tmp_path / "recipes", cue, small_model, labels=[cue])
 
-    def make(**settings):
+    def make(*served, **settings):
         settings = {"first_backoff_seconds": 0.01, **settings}
-        pool = ModelPool(Catalog(tmp_path), PoolSettings(PUPPET_ENGINE, **settings))
+        catalog = Catalog(tmp_path)
+        recipes = [catalog.find(name).recipe for name in served]
+        pool = ModelPool(catalog, PoolSettings(PUPPET_ENGINE, **settings), recipes)
         # Reading the vocabulary again for each test would double their time.
         pool._last_opened = opened
         make.made.append(pool)

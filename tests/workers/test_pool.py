@@ -1,10 +1,12 @@
 import asyncio
+import errno
 import json
 import socket
 
 import psutil
 import pytest
 
+from foredraft import platform
 from foredraft.contracts.errors import (
     ModelFailedError,
     ModelLoadError,
@@ -40,6 +42,42 @@ async def test_a_load_that_fails_says_why_to_those_who_wait_and_in_its_status(ne
         await pool.load("abort")
     assert states(pool) == {"refuse": "failed", "abort": "failed"}
     assert "GGML_ASSERT" in pool.status("abort").reason
+
+
+@on_a_loop
+async def test_served_models_that_go_during_a_download_or_before_their_turn_are_passed_over(
+    new_pool,
+):
+    pool, begun = new_pool("a", "b", "c"), []
+
+    async def download(recipe):
+        begun.append(recipe.model_name)
+        if recipe.model_name == "a":
+            await asyncio.Event().wait()
+
+    starting = asyncio.create_task(pool.load_served(download))
+    await until(lambda: begun)
+    await pool.unload("b")
+    await pool.forget("a")
+    await starting
+    assert (begun, states(pool)) == (["a", "c"], {"c": "ready"})
+
+
+@on_a_loop
+async def test_a_model_comes_back_after_a_shortage_of_file_descriptors(new_pool, monkeypatch):
+    def short():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    pool = new_pool()
+    await pool.load("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(platform, "socket_pair", short)
+        with pytest.raises(ModelLoadError, match="Too many open files"):
+            await pool.load("b")
+        psutil.Process(pool.status("a").pid).kill()
+        await until(lambda: "Too many open files" in str(pool.status("a").reason))
+    await until(lambda: pool.status("a").state == "ready")
+    assert await answer(await ask(pool, "b", "<<back>>")) == "back"
 
 
 @on_a_loop

@@ -38,7 +38,7 @@ class ServerSettings(BaseSettings):
     metrics_prefix: str = Field("foredraft_", pattern=r"^[A-Za-z_][A-Za-z0-9_:]*$")
     max_loaded_models: int = Field(PoolSettings.max_loaded_models, ge=1)
     max_queue: int = Field(PoolSettings.max_queue, ge=1)
-    max_body_mb: float = Field(16, gt=0, allow_inf_nan=False)
+    max_body_mb: float = Field(32, gt=0, allow_inf_nan=False)
     hang_timeout: Seconds = PoolSettings.hang_seconds
     load_timeout: Seconds = PoolSettings.load_seconds
     client_timeout: Seconds = 60

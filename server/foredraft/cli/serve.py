@@ -66,7 +66,7 @@ def serve(
         _LIMITS, "N", "128", "Requests that one model holds, running or waiting.",
     )] = None,
     max_body_mb: Annotated[float | None, _option(
-        _LIMITS, "MIB", "16", "The largest request body.",
+        _LIMITS, "MIB", "32", "The largest request body.",
     )] = None,
     hang_timeout: Annotated[float | None, _option(
         _LIMITS, "SECONDS", "300", "A model that makes no progress for this long is restarted.",

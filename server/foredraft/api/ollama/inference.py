@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from foredraft.api import generating
+from foredraft.api.call import Call
 from foredraft.api.conversing import start_reply
 from foredraft.api.fields import Body, Items
 from foredraft.api.ollama.request import (
@@ -74,7 +75,7 @@ async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
     began, name = time.monotonic(), await model_id(request, body.model)
     if not body.input:
         model = await running.open_pooling_model(request, name, "embed")
-        await Services.of(request).pool.load(model.name)
+        await Services.of(request).pool.load(model.name, Call.of(request.scope).caller)
         return await running.json_response(lambda: {"model": body.model, "embeddings": []}, 0)
     asked = EmbeddingRequest(
         model=name,
@@ -104,9 +105,11 @@ async def embed_prompt(request: Request, body: OllamaEmbeddingsRequest) -> dict[
 
 
 async def _load_or_unload(request: Request, name: str, body: OllamaFields) -> str:
-    pool = Services.of(request).pool
+    pool, call = Services.of(request).pool, Call.of(request.scope)
     if body.unloads:
-        await pool.unload((await pool.recipe(name)).model_name)
+        name = (await pool.recipe(name)).model_name
+        call.manage("unload", name)
+        await pool.unload(name)
         return "unload"
-    await pool.load((await generating.open_model(request, name)).name)
+    await pool.load((await generating.open_model(request, name)).name, call.caller)
     return "load"

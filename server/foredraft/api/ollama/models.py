@@ -14,6 +14,7 @@ from gguf import LlamaFileType
 from pydantic import AliasChoices, Field
 
 from foredraft.api import generating
+from foredraft.api.call import Call
 from foredraft.api.fields import Body
 from foredraft.api.model_facts import context_in_force, downloaded_models
 from foredraft.api.ollama.request import Json, model_id
@@ -27,8 +28,9 @@ from foredraft.workers.status import ModelStatus
 
 router = APIRouter(tags=["Ollama"])
 
-# Clients turn features on by Ollama's version. This one had the fields that are served here.
-_API_VERSION = "0.12.11"
+# Clients turn features on by Ollama's version. This one had the fields that are served here,
+# and /v1/responses, without which `codex --oss` does not start.
+_API_VERSION = "0.13.4"
 _VERSION = version("foredraft")
 _NEVER = "2999-01-01T00:00:00Z"
 _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
@@ -59,7 +61,8 @@ async def list_tags(request: Request) -> Json:
 async def list_running(request: Request) -> Json:
     services = Services.of(request)
     specs = await downloaded_models(services)
-    loaded = {each.name: each for each in services.pool.statuses() if each.info}
+    statuses = services.pool.statuses(Call.of(request.scope).caller)
+    loaded = {each.name: each for each in statuses if each.info}
     cards = await asyncio.to_thread(_cards, {name: specs[name] for name in specs if name in loaded})
     return {
         "models": [card | _residence(loaded[name], card["size"]) for name, card in cards.items()]
