@@ -64,6 +64,13 @@ def test_ps_lists_a_model_until_it_is_stopped(run, server):
     assert "does not exist" in run("stop", "smal")[2]
 
 
+def test_the_commands_take_their_key_from_the_servers_key_file(run, server, monkeypatch, tmp_path):
+    (tmp_path / "keys").write_text("secret ops\nanother\n")
+    monkeypatch.delenv("FOREDRAFT_API_KEY")
+    monkeypatch.setenv("FOREDRAFT_API_KEY_FILE", str(tmp_path / "keys"))
+    assert run("stop", "small")[0] == 0
+
+
 def test_rm_unloads_the_model_and_keeps_the_users_file(run, server, small_model):
     recipe = write_recipe(server.home / "recipes", "extra", small_model)
     run("run", "extra", "<<Hi>>")

@@ -31,7 +31,7 @@ def named_server(url: str | None, api_key: str | None) -> Server:
     settings = ServerSettings.read(api_key=api_key)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     usual = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
-    return Server.at(url or usual, next(iter(settings.api_key), _NO_KEY))
+    return Server.at(url or usual, next(iter(settings.api_key or settings.callers), _NO_KEY))
 
 
 def is_running(server: Server) -> bool:
