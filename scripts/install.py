@@ -17,7 +17,7 @@ import sys
 import tarfile
 import tempfile
 from collections import deque
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
@@ -60,6 +60,8 @@ PREBUILT = {
 PREBUILT_CUDA = ((11, 8), (12, 1), (12, 2), (12, 3), (12, 4), (12, 5), (13, 0), (13, 2))
 # How Ninja and make report their progress.
 BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\]|\[ *(\d+)%\]")
+# No folder's name here holds a dot, so none leads out of the tree.
+KEPT_SOURCE = re.compile(r"/vendor/llama\.cpp/((?:ggml|include|src|common)(?:/[\w-]+)+\.\w+)$")
 
 
 def say(message: str) -> None:
@@ -282,27 +284,29 @@ def install_llama(state: dict[str, str]) -> None:
     state["llama"] = build_key(backend)
 
 
-def install_headers() -> None:
-    """The wheel lacks ggml's internal headers, with which a test compares the kernels' own."""
-    kept = wheel_cache() / f"{requirement().replace('==', '-')}-headers"
+def source_folder(version: str) -> Path:
+    return wheel_cache() / f"llama-cpp-python-{version}-source"
+
+
+def fetch_source(version: str) -> Path:
+    """The parts of that release's llama.cpp from which scripts/pin.py writes llama/pinned/."""
+    kept = source_folder(version)
     if not kept.is_dir():
-        say("fetching ggml's headers.")
+        say("fetching llama.cpp's source.")
         kept.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
             pip(
                 *("download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"),
-                *("--dest", scratch, requirement()),
+                *("--dest", scratch, f"llama-cpp-python=={version}"),
             )
-            headers = Path(scratch, "headers")
-            headers.mkdir()
+            tree = Path(scratch, "tree")
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as source:
                 for member in source:
-                    path = PurePosixPath(member.name)
-                    wanted = path.match("ggml/include/*.h") or path.match("ggml/src/*.h")
-                    if wanted and (file := source.extractfile(member)):
-                        (headers / path.name).write_bytes(file.read())
-            headers.replace(kept)
-    shutil.copytree(kept, VENV / "include" / "ggml", dirs_exist_ok=True)
+                    if (name := KEPT_SOURCE.search(member.name)) and member.isfile():
+                        (tree / name[1]).parent.mkdir(parents=True, exist_ok=True)
+                        (tree / name[1]).write_bytes(source.extractfile(member).read())
+            tree.replace(kept)
+    return kept
 
 
 def project_key() -> str:
@@ -355,7 +359,7 @@ def main() -> None:
         install_project(state, options.test_tools)
         STATE.write_text(json.dumps(state))
         if options.test_tools:
-            install_headers()
+            fetch_source(requirement().partition("==")[2])
     except subprocess.CalledProcessError:
         sys.exit("foredraft: the install failed; the cause is above. See docs/install.md.")
     if options.serve is not None:

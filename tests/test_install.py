@@ -77,7 +77,10 @@ def index(tmp_path_factory):
     write(folder / "broken/cpu/llama-cpp-python", dict([unfit]))
     write(source := folder / "simple/llama-cpp-python", {})
     files = source_tree(bindings("compiled"))
-    files |= {f"vendor/llama.cpp/ggml/{name}": b"" for name in (*HEADERS, "src/ggml-cpu/ops.h")}
+    files |= {
+        f"vendor/llama.cpp/ggml/{name}": b""
+        for name in (*HEADERS, "../../../out.h", "../tests/a.h")
+    }
     with tarfile.open(source / f"{BINDINGS}.tar.gz", "w:gz") as archive:
         for name, data in files.items():
             member = tarfile.TarInfo(f"{BINDINGS}/{name}")
@@ -125,13 +128,13 @@ def run(checkout, index, tmp_path):
     return run
 
 
-def test_a_prebuilt_wheel_is_taken_once_and_the_test_tools_compile(run, checkout):
+def test_a_prebuilt_wheel_is_taken_once_and_the_test_tools_compile(run, tmp_path):
     origin, said = run("good")
     assert (origin, "compiling" in said) == ("prebuilt", False)
     assert run("empty") == ("prebuilt", "")
     assert run("good", "--test-tools")[0] == "compiled"
-    kept = {path.name for path in (checkout / ".venv/include/ggml").iterdir()}
-    assert kept == {Path(name).name for name in HEADERS}
+    (tree,) = tmp_path.glob("cache/foredraft/wheels/*-source")
+    assert {path.relative_to(tree / "ggml").as_posix() for path in tree.rglob("*.h")} == {*HEADERS}
     assert run("good") == ("compiled", "")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from foredraft.llama.head_runner import HeadRunner
+from foredraft.llama.heads.runner import HeadRunner
 from tests.heads.pairs import PAIRS
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner
 from foredraft.loading import heads
 from foredraft.speculation import feature_feed
 from foredraft.speculation.drafters import trained_head

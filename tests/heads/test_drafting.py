@@ -5,7 +5,7 @@ import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import Guidance
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from tests.heads.pairs import PAIRS
 from tests.sampling.cases import accepted_and_rejected
 from tests.support.scripted_model import generate

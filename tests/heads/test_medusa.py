@@ -8,8 +8,7 @@ import pytest
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.llama.medusa_file import Target, write_heads
-from foredraft.llama.medusa_heads import MedusaHeads
+from foredraft.llama.heads.medusa import MedusaHeads, Target, write_heads
 from foredraft.llama.runner import LlamaRunner
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.training.output_layer import OutputLayer

@@ -12,19 +12,22 @@ from gguf import GGUFWriter
 
 from foredraft.contracts.errors import ModelFileChangedError, ModelLoadError
 from foredraft.contracts.gguf_header import read_header
+from foredraft.contracts.pooling import PoolerLimits
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.contracts.requests import Image
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama import model as llama_model
 from foredraft.llama.context_settings import ContextSettings
+from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.output_rows import OutputRows
+from foredraft.llama.pooler import LlamaPooler
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading import engine as loading
 from tests.heads.pairs import PAIRS
 from tests.support import tiny_models
 from tests.support.scripted_model import collect, drain, generate
 from tests.support.server import serve_model, stream_events
+from tests.support.tiny_bert import write_tiny_bert
 from tests.support.tiny_engines import exact, fixed, load_tiny, tiny_request
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
 from tests.support.tiny_projector import picture, write_tiny_projector
@@ -104,6 +107,15 @@ def test_a_file_is_watched_for_a_tensor_that_is_mapped_in_any_mode(tmp_path, mon
     assert not LlamaModel(path, **copied).mapped_files
     monkeypatch.setattr(llama_model, "LAZY_TENSOR_BYTES", 1024)
     assert LlamaModel(path, **copied).mapped_files
+
+
+def test_an_embedding_model_returns_no_vector_from_changed_weights(tmp_path):
+    path = tmp_path / "bert.gguf"
+    write_tiny_bert(path)
+    pooler = LlamaPooler(LlamaModel(path, paged=True), "mean", PoolerLimits(64, 64, 2), 1, None)
+    write_over(path)
+    with pytest.raises(ModelFileChangedError, match=path.name):
+        pooler.submit([BatchEntry(0, 0, PROMPT)]).wait()
 
 
 def test_the_learned_drafter_reads_no_changed_rows(tmp_path):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import llama_cpp
 import numpy as np
 import pytest
 from gguf import GGUFReader, dequantize
@@ -35,7 +36,12 @@ def emptied(runner, entries, **options):
     return output
 
 
-def test_top_candidates_are_the_highest_logits_of_each_row(runner):
+@pytest.mark.parametrize("has_top_k", [True, False])
+def test_top_candidates_are_the_highest_logits_of_each_row(runner, has_top_k, monkeypatch):
+    if not has_top_k:
+        # No device can run this sampler.
+        typical = llama_cpp.llama_sampler_init_typical
+        monkeypatch.setattr(llama_cpp, "llama_sampler_init_top_k", lambda _: typical(0.5, 1))
     entries = [BatchEntry(0, 0, TEXT[:2], True, TEXT[2:4]), BatchEntry(1, 0, TEXT[5:], True)]
     logits = emptied(runner, entries).values
     top = emptied(runner, entries, candidates=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from foredraft.contracts.recipe import SamplingConfig
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading import heads
 from foredraft.speculation.drafters.chain import Chain

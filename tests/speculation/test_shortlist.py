@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from foredraft.contracts.runner import BatchEntry
-from foredraft.llama.kernels.shortlist import PANEL, scoring_only
+from foredraft.llama.kernels import PANEL, scoring_only
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafters import shortlist
 from tests.support.tiny_engines import load_tiny

@@ -94,7 +94,7 @@ def _train(
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     from foredraft.catalog.atomic import publish
-    from foredraft.llama.medusa_file import write_heads
+    from foredraft.llama.heads.medusa import write_heads
     from foredraft.llama.vocabulary import LlamaVocabulary
     from foredraft.loading.learning import learning_source
     from foredraft.speculation.learning.store import write_learned

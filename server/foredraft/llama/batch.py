@@ -1,6 +1,7 @@
-"""A llama_batch whose arrays are numpy's, so that filling it takes no loop over rows."""
+"""What goes into llama_decode: a batch, and the division of a pass into batches."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ def _pointer(array: np.ndarray[Any, Any], element: Any) -> Any:
 
 
 class Batch:
+    """Its arrays are numpy's, so that filling it takes no loop over rows."""
+
     def __init__(self, rows: int, slots_per_row: int) -> None:
         self._tokens = np.zeros(rows, np.int32)
         self._positions = np.zeros(_ROPE_SECTIONS * rows, np.int32)
@@ -80,3 +83,34 @@ class Batch:
         self._positions[row] = position
         self._slot_counts[row] = len(slots)
         self._slots[row, : len(slots)] = slots
+
+
+def order_for_snapshots(
+    entries: Sequence[BatchEntry], snapshot_rows: int, ubatch_rows: int
+) -> tuple[list[list[int]], set[int]]:
+    """The indices of the entries for each call in turn, and the slots whose snapshots will hold.
+
+    llama.cpp runs entries of unequal length as several micro-batches, and moves the recurrent
+    states of each one's sequences next to one another. A sequence that is pushed aside keeps its
+    state but not its snapshots, and a rollback may then succeed with another sequence's. A
+    micro-batch of one sequence moves nothing.
+    """
+    everything = list(range(len(entries)))
+    rows = entries[0].rows
+    if len(entries) == 1 or (
+        all(entry.rows == rows for entry in entries) and rows * len(entries) <= ubatch_rows
+    ):
+        return [everything], {entry.slot for entry in entries}
+    by_length: dict[int, list[int]] = defaultdict(list)
+    for index, entry in enumerate(entries):
+        if len(entry.tokens) < entry.rows <= snapshot_rows:
+            by_length[entry.rows].append(index)
+    if not by_length:
+        return [everything], set()
+    # Those that need no snapshots go first, then one micro-batch of several, then single ones.
+    rows = max(by_length, key=lambda length: len(by_length[length]))
+    together = by_length[rows][: ubatch_rows // rows]
+    drafting = [index for group in by_length.values() for index in group]
+    others = [index for index in everything if index not in drafting]
+    calls = [others, together, *([index] for index in drafting if index not in together)]
+    return [call for call in calls if call], {entries[index].slot for index in drafting}

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import llama_cpp
+from gguf import GGMLQuantizationType
 
 from foredraft.contracts.recipe import CacheType
-from foredraft.llama import library
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class ContextSettings:
         params.n_threads = self.threads
         params.n_threads_batch = self.batch_threads
         params.flash_attn_type = int(self.flash_attn)
-        params.type_k = library.ggml_type(self.cache_type_k)
-        params.type_v = library.ggml_type(self.cache_type_v)
+        params.type_k = GGMLQuantizationType[self.cache_type_k.upper()]
+        params.type_v = GGMLQuantizationType[self.cache_type_v.upper()]
         # With a stream per sequence, entries of unequal length would split into several passes.
         params.kv_unified = True
         # Only the window is kept; `truncate` checks that it is still there.

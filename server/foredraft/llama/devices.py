@@ -12,11 +12,16 @@ import psutil
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama import library
+from foredraft.llama.pinned import facts, structs
 
 Kind = Literal["cpu", "gpu", "igpu", "npu"]
 
-# ggml_backend_dev_type. Its ACCEL devices help the CPU, and cannot hold a model on their own.
-_KINDS: dict[int, Kind] = {0: "cpu", 1: "gpu", 2: "igpu"}
+# ggml's ACCEL devices help the CPU, and cannot hold a model on their own.
+_KINDS: dict[int, Kind] = {
+    facts.GGML_BACKEND_DEVICE_TYPE_CPU: "cpu",
+    facts.GGML_BACKEND_DEVICE_TYPE_GPU: "gpu",
+    facts.GGML_BACKEND_DEVICE_TYPE_IGPU: "igpu",
+}
 # How the description of each of OpenVINO's devices starts.
 _OPENVINO = "GGML_OPENVINO_DEVICE="
 _CONNECT_SECONDS = 10.0
@@ -52,20 +57,6 @@ class Device:
         return self.backend in ("CUDA", "ROCm")
 
 
-class _Properties(ctypes.Structure):
-    """ggml_backend_dev_props."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("description", ctypes.c_char_p),
-        ("free", ctypes.c_size_t),
-        ("total", ctypes.c_size_t),
-        ("type", ctypes.c_int),
-        ("pci_id", ctypes.c_char_p),
-        ("capabilities", ctypes.c_bool * 5),
-    )
-
-
 def declare_static_width(rows: int) -> None:
     """OpenVINO pads every pass of several tokens to this width. It reads the variable once, so
     call this before anything else starts llama.cpp."""
@@ -85,7 +76,7 @@ def list_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
 
 
 def _describe(device: int) -> Device | None:
-    handle, found = ctypes.c_void_p, _Properties()
+    handle, found = ctypes.c_void_p, structs.ggml_backend_dev_props()
     library.ggml("ggml_backend_dev_get_props", None, handle, handle)(device, ctypes.byref(found))
     about = found.description.decode(errors="replace").strip()
     kind = kind_of(found.type, about)
@@ -94,9 +85,10 @@ def _describe(device: int) -> Device | None:
     registry = library.ggml("ggml_backend_dev_backend_reg", handle, handle)(device)
     backend = library.ggml("ggml_backend_reg_name", ctypes.c_char_p, handle)(registry).decode()
     # ggml reports all of the machine's memory as the CPU's free memory.
-    free = free_host_bytes() if kind == "cpu" else found.free
-    described = Device(found.name.decode(), about, kind, free, found.total, device, backend)
-    return replace(described, shared_bytes=shared_bytes(described, (found.pci_id or b"").decode()))
+    free = free_host_bytes() if kind == "cpu" else found.memory_free
+    described = Device(found.name.decode(), about, kind, free, found.memory_total, device, backend)
+    pci_id = (found.device_id or b"").decode()
+    return replace(described, shared_bytes=shared_bytes(described, pci_id))
 
 
 def shared_bytes(device: Device, pci_id: str) -> int:

@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.llama.pinned import facts
 
 _log = logging.getLogger("foredraft.llama")
 
-# ggml's own levels. The bindings' map is shifted, and reports errors as debug output.
-_ERROR, _CONTINUATION = 4, 5
 _GGML_LIBRARIES = ("ggml", "ggml-base", "ggml-cpu")
 
 _errors: deque[str] = deque(maxlen=4)
@@ -28,9 +27,10 @@ _libraries: list[ctypes.CDLL] = [llama_cpp.llama_cpp._lib]
 @llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
 def on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
     line = text.decode(errors="replace").strip()
-    if not line or level == _CONTINUATION:
+    # The bindings' own map of levels is shifted, and reports errors as debug output.
+    if not line or level == facts.GGML_LOG_LEVEL_CONT:
         return
-    if level == _ERROR:
+    if level == facts.GGML_LOG_LEVEL_ERROR:
         _errors.append(line)
     _log.debug("%s", line)
 
@@ -95,13 +95,6 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
         if address := platform.find_symbol(each, name, _GGML_LIBRARIES):
             return ctypes.CFUNCTYPE(result, *arguments)(address)
     raise AttributeError(f"llama.cpp has no function {name}")
-
-
-def ggml_type(name: str) -> int:
-    return {
-        "f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20,
-        "bf16": 30,
-    }[name]  # fmt: skip
 
 
 def floats(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:

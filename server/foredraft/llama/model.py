@@ -13,15 +13,12 @@ from foredraft.contracts.model import LoraAdapter
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.llama import kernels, library
 from foredraft.llama.devices import Device
+from foredraft.llama.pinned.facts import LAZY_TENSOR_BYTES
 from foredraft.llama.split import BY_FREE_MEMORY, Split
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.llama.watched_file import WatchedFile
 from foredraft.platform import address_space_left
 
-# Their caches hold compressed state that cannot be cut anywhere, though llama.cpp calls them
-# neither recurrent nor hybrid.
-_STATEFUL_ARCHITECTURES = ("deepseek4", "deepseek41")
-_ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
 # The recipe and llama_context_params give these the same names.
 _ROPE_SETTINGS = (
     "rope_freq_base", "rope_freq_scale", "yarn_orig_ctx", "yarn_ext_factor", "yarn_attn_factor",
@@ -32,8 +29,6 @@ _MAPPING_MODES = (
     llama_cpp.LLAMA_LOAD_MODE_MMAP,
     llama_cpp.LLAMA_LOAD_MODE_MMAP_MLOCK,
 )
-# llama.cpp may map a larger tensor, such as a table of per-layer embeddings, in any mode.
-LAZY_TENSOR_BYTES = 4 << 30
 
 
 class LlamaModel:
@@ -88,7 +83,6 @@ class LlamaModel:
         self.recurrent = bool(
             llama_cpp.llama_model_is_recurrent(self.native)
             or llama_cpp.llama_model_is_hybrid(self.native)
-            or self.vocabulary.architecture in _STATEFUL_ARCHITECTURES
         )
 
     def check_files(self) -> None:
@@ -130,8 +124,8 @@ class LlamaModel:
 
     def new_context(self, params: llama_cpp.llama_context_params) -> llama_cpp.llama_context_p:
         """A context with the recipe's RoPE settings and the adapters."""
-        if self._options.rope_scaling:
-            params.rope_scaling_type = _ROPE_SCALINGS[self._options.rope_scaling]
+        if kind := self._options.rope_scaling:
+            params.rope_scaling_type = getattr(llama_cpp, f"LLAMA_ROPE_SCALING_TYPE_{kind.upper()}")
         for name in _ROPE_SETTINGS:
             if (value := getattr(self._options, name)) is not None:
                 setattr(params, name, value)

@@ -2,18 +2,66 @@
 
 import ctypes
 from collections.abc import Sequence
+from pathlib import Path
 
+import gguf
 import llama_cpp
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelFailedError
+from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, Vectors
 from foredraft.contracts.runner import BatchEntry, DeferredPass, PendingPass
 from foredraft.llama import library
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.segments import SegmentEmbedder
 
 _INTS = ctypes.POINTER(ctypes.c_int32)
+_FLOATS = ctypes.POINTER(ctypes.c_float)
+
+
+class _Matrix:
+    """A tensor's rows as they are stored, to be dequantized as they are needed."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.rows: NDArray[np.uint8] = np.empty((0, 0), np.uint8)
+        for part in parts(str(path)):
+            if tensor := read_header(Path(part)).tensors.get(name):
+                stored = np.fromfile(part, np.uint8, tensor.size, offset=tensor.offset)
+                self.rows = stored.reshape(*(tensor.shape[1:] or (1,)), -1)
+                self._type = gguf.GGMLQuantizationType(tensor.ggml_type)
+
+    def __getitem__(self, indices: NDArray[np.int32]) -> Vectors:
+        return np.asarray(gguf.dequantize(self.rows[indices], self._type), np.float32)
+
+
+class _SegmentEmbedder:
+    """llama.cpp gives every token BERT's first segment. This looks tokens up itself, so that
+    those after the first separator get the second."""
+
+    def __init__(self, words: _Matrix, segments: _Matrix, separator: int) -> None:
+        self._words = words
+        self._separator = separator
+        first, second = segments[np.arange(2, dtype=np.int32)]
+        # llama.cpp's graph still adds the first.
+        self._shift = second - first
+
+    @classmethod
+    def of(cls, model: LlamaModel) -> "_SegmentEmbedder | None":
+        """None for a model that was trained with one segment, or that has a template for pairs."""
+        vocabulary, segments = model.vocabulary, _Matrix(model.path, "token_types.weight")
+        if len(segments.rows) < 2 or len(vocabulary.separator) != 1:
+            return None
+        if vocabulary.metadata("tokenizer.chat_template.rerank") is not None:
+            return None
+        return cls(_Matrix(model.path, "token_embd.weight"), segments, vocabulary.separator[0])
+
+    def embed(self, tokens: NDArray[np.int32]) -> Vectors:
+        rows = self._words[tokens]
+        separators = np.flatnonzero(tokens == self._separator)
+        if len(separators):
+            rows[separators[0] + 1 :] += self._shift
+        return rows
 
 
 class LlamaPooler:
@@ -46,7 +94,7 @@ class LlamaPooler:
         self.native = context
         self._memory = llama_cpp.llama_get_memory(context)
         self._width = 1 if pooling == "rank" else model.hidden_width
-        self._segments = SegmentEmbedder.of(model) if pooling == "rank" else None
+        self._segments = _SegmentEmbedder.of(model) if pooling == "rank" else None
         rows = limits.batch_size
         self._tokens, self._positions, self._ids = np.zeros((3, rows), np.int32)
         self._counting = np.arange(limits.context_size, dtype=np.int32)
@@ -75,7 +123,7 @@ class LlamaPooler:
             pairs = [np.asarray(entry.tokens, np.int32) for entry in entries]
             embedded = np.concatenate([self._segments.embed(pair) for pair in pairs])
             self._batch.token = None  # type: ignore[assignment]
-            self._batch.embd = embedded.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+            self._batch.embd = embedded.ctypes.data_as(_FLOATS)  # type: ignore[assignment]
         if self._memory and not entries[0].start:
             llama_cpp.llama_memory_clear(self._memory, False)
         # An encoder has no KV cache.

@@ -24,14 +24,13 @@ from foredraft.contracts.runner import (
     State,
 )
 from foredraft.llama import library
-from foredraft.llama.batch import Batch
+from foredraft.llama.batch import Batch, order_for_snapshots
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.snapshot_order import order_for_snapshots
 from foredraft.llama.top_candidates import CANDIDATES, TopCandidates
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
-_PARTIAL_ONLY = 1
+_PARTIAL_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 
 
 # The values of a pass's output rows, and the token ids where those are top candidates.

@@ -10,12 +10,7 @@ import numpy as np
 from foredraft.contracts.recipe import SplitMode
 from foredraft.llama import library
 from foredraft.llama.devices import Device
-
-_MODES = {"none": 0, "layer": 1, "row": 2, "tensor": 3}
-
-
-class _NativeOverride(ctypes.Structure):
-    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+from foredraft.llama.pinned.structs import llama_model_tensor_buft_override as buft_override
 
 
 @dataclass(frozen=True)
@@ -39,12 +34,13 @@ class Split:
         """Returns the arrays that `params` now points to."""
         handles = (ctypes.c_void_p * (len(devices) + 1))(*(device.handle for device in devices))
         shares = (ctypes.c_float * max(len(devices), llama_cpp.llama_max_devices()))(*self.shares)
-        overrides = (_NativeOverride * (len(self.overrides) + 1))(
-            *(_NativeOverride(o.pattern.encode(), buffer_type(o.device)) for o in self.overrides)
+        overrides = (buft_override * (len(self.overrides) + 1))(
+            *(buft_override(o.pattern.encode(), buffer_type(o.device)) for o in self.overrides)
         )
         params.devices = ctypes.addressof(handles)  # type: ignore[assignment]
         params.tensor_split = shares
-        params.split_mode = _MODES[self.mode if devices else "layer"]
+        mode = self.mode if devices else "layer"
+        params.split_mode = getattr(llama_cpp, f"LLAMA_SPLIT_MODE_{mode.upper()}")
         if self.overrides:
             params.tensor_buft_overrides = ctypes.addressof(overrides)  # type: ignore[assignment]
         return handles, shares, overrides

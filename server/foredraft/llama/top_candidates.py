@@ -5,6 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.runner import Logits
+from foredraft.llama import library
 
 CANDIDATES = 64
 
@@ -42,8 +43,16 @@ class TopCandidates:
         logits = np.empty((len(rows), count), np.float32)
         ids = np.empty((len(rows), count), np.int32)
         for index, row in enumerate(rows):
-            logits[index] = llama_cpp.llama_get_sampled_logits_ith(self._context, row)[:count]
-            ids[index] = llama_cpp.llama_get_sampled_candidates_ith(self._context, row)[:count]
+            size = llama_cpp.llama_get_sampled_logits_count_ith(self._context, row)
+            values = llama_cpp.llama_get_sampled_logits_ith(self._context, row)
+            if size == count:
+                logits[index] = values[:count]
+                ids[index] = llama_cpp.llama_get_sampled_candidates_ith(self._context, row)[:count]
+                continue
+            # llama.cpp takes the sampler even where the device has no top-k, and sends whole rows.
+            whole = library.floats(values, 1, size)[0]
+            ids[index] = np.argpartition(whole, -count)[-count:]
+            logits[index] = whole[ids[index]]
         return logits, ids
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
 from foredraft.llama.contents import read_contents
-from foredraft.llama.hidden_states import MTP_ARCHITECTURES
+from foredraft.llama.pinned.facts import MTP_ARCHITECTURES
 from foredraft.loading.batching import context_settings
 from foredraft.loading.context import WeightsLoader
 from foredraft.loading.dry_runs import DryRuns

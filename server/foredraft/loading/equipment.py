@@ -16,8 +16,8 @@ from foredraft.contracts.runner import Runner
 from foredraft.engine.equipment import Equipment
 from foredraft.kv_cache.disk import DiskStore
 from foredraft.llama.devices import Device
+from foredraft.llama.pinned.state_layout import StateLayout, probe_layout
 from foredraft.llama.runner import LlamaRunner
-from foredraft.llama.state_layout import StateLayout, probe_layout
 
 # Unless the recipe says otherwise, a model's conversations take this share of the free disk.
 _DISK_SHARE, _MOST_DISK_BYTES = 0.25, 20 << 30

@@ -4,15 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from foredraft.llama.contents import Contents
-from foredraft.llama.head_runner import mask_token, target_layers
-from foredraft.llama.hidden_states import (
-    HIDDEN,
-    MTP_ARCHITECTURES,
-    SEVERAL_MTP_LAYERS,
-    AuxLayer,
-    missing_layer,
-)
+from foredraft.llama.heads.hidden_states import HIDDEN, AuxLayer, missing_layer
+from foredraft.llama.heads.runner import mask_token, target_layers
 from foredraft.llama.model import LlamaModel
+from foredraft.llama.pinned.facts import MTP_ARCHITECTURES, SEVERAL_MTP_LAYERS
 from foredraft.speculation.drafters.registry import ASSISTANT
 
 _SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")

@@ -6,8 +6,8 @@ from dataclasses import replace
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.contents import read_contents
-from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.context import LoadContext, WeightsLoader

@@ -4,7 +4,7 @@ import hashlib
 
 from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.model import ModelSpec
-from foredraft.llama.output_rows import OutputRows
+from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.speculation.learning.learner import learner_bytes
 from foredraft.speculation.learning.store import Budget, Source

@@ -1,7 +1,6 @@
 """Loads Medusa heads as a drafter."""
 
-from foredraft.llama.medusa_file import read_heads
-from foredraft.llama.medusa_heads import MedusaHeads
+from foredraft.llama.heads.medusa import MedusaHeads, read_heads
 from foredraft.llama.model import LlamaModel
 from foredraft.loading.context import LoadContext, WeightsLoader
 from foredraft.speculation.drafter import Drafter

@@ -12,8 +12,8 @@ from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import Features, State
 from foredraft.kv_cache.cache import AcceptedRows
 from foredraft.kv_cache.saved_state import common_prefix
-from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner
 from foredraft.speculation.drafter import SequenceView
 
 _log = logging.getLogger("foredraft.engine")

@@ -12,8 +12,8 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import Logits
 from foredraft.engine.engine import Engine
-from foredraft.llama.medusa_file import Floats
-from foredraft.llama.output_rows import read_probes
+from foredraft.llama.heads.medusa import Floats
+from foredraft.llama.heads.output_rows import read_probes
 from foredraft.speculation.learning.basis import probe_tokens
 
 _ANSWER_TOKENS = 320

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.llama.medusa_file import BLOCK, Floats
+from foredraft.llama.heads.medusa import BLOCK, Floats
 from foredraft.training.answers import Answer
 from foredraft.training.errors import TrainingError
 from foredraft.training.network import Network

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from foredraft.llama.output_rows import OutputRows
+from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.speculation.learning.basis import Basis
 from foredraft.speculation.learning.examples import CONTEXT, NO_PARENT
 from foredraft.speculation.learning.forecasting import context_of

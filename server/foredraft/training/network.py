@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.llama.medusa_file import Floats
+from foredraft.llama.heads.medusa import Floats
 from foredraft.speculation.learning.descent import Parameter, loss_gradient, sigmoid_of
 
 _DROPOUT = 0.1

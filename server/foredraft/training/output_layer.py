@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama.medusa_file import Floats
-from foredraft.llama.output_rows import OutputRows
+from foredraft.llama.heads.medusa import Floats
+from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.training.errors import TrainingError
 
 # With more equations than unknowns, the rounding of the logits averages out.

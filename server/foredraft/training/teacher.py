@@ -10,7 +10,7 @@ from foredraft.chat.conversation import Conversation
 from foredraft.chat.prompter import Prompter
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.llama.medusa_file import Floats, Target
+from foredraft.llama.heads.medusa import Floats, Target
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.engine import load_engine
 from foredraft.training.answers import Answer, generate_answers

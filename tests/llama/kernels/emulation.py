@@ -1,6 +1,7 @@
 """Runs the graph tests on the kernels of another CPU: each graph goes to emulated.c and back."""
 
 import ctypes
+import re
 import struct
 import subprocess
 from ctypes import c_char_p, c_int, c_size_t, c_uint64
@@ -11,12 +12,13 @@ import pytest
 
 from foredraft.llama.kernels.graph import Graph, call, stock_device
 from foredraft.llama.kernels.native import Library
+from scripts.pin import ABI
 
 # The command that runs emulated.c, and the variants that it has.
 EMULATOR_VARIABLE, VARIANTS_VARIABLE = "FOREDRAFT_TEST_EMULATOR", "FOREDRAFT_TEST_VARIANTS"
 # struct ggml_tensor in 64-bit words: how many, and which are its buffer, its links and its data.
 WORDS, BUFFER, LINKS, VIEWED, DATA = 42, 1, range(19, 30), 29, 31
-TYPE_COUNT = 44
+TYPE_COUNT = int(re.search(r"GGML_TYPE_COUNT = (\d+)", ABI.read_text())[1])
 
 
 def numbers(*values):

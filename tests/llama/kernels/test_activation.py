@@ -2,7 +2,7 @@ import llama_cpp
 import pytest
 
 from foredraft.llama import kernels
-from foredraft.llama.kernels import build, native, trial
+from foredraft.llama.kernels import build, native, self_check
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def installs(monkeypatch, library):
     monkeypatch.setattr(kernels, "_installed", None)
     monkeypatch.setattr(build, "LIBRARY", library.path)
     monkeypatch.setattr(native.Library, "install", lambda _, ours: calls.append(ours))
-    monkeypatch.setattr(trial, "measure_speedup", lambda _: 2.0)
+    monkeypatch.setattr(self_check, "measure_speedup", lambda _: 2.0)
     monkeypatch.delenv(kernels.VARIANT_VARIABLE, raising=False)
     return calls
 
@@ -51,19 +51,19 @@ def test_the_file_is_not_mapped_beside_the_repacked_weights(installs, asked, use
 
 
 def test_slower_kernels_run_only_for_invariance(installs, monkeypatch):
-    monkeypatch.setattr(trial, "measure_speedup", lambda _: 0.8)
+    monkeypatch.setattr(self_check, "measure_speedup", lambda _: 0.8)
     assert_stock(installs, "not faster on this CPU: 0.80")
     assert kernels.activate(invariant=True).active
 
 
 def test_the_speed_trial_gives_a_ratio(device):
-    assert 0 < trial.measure_speedup(device) < float("inf")
+    assert 0 < self_check.measure_speedup(device) < float("inf")
 
 
 def test_wrong_results_fail_the_self_check(installs, monkeypatch):
-    evaluate, stock = trial.Graph.evaluate, trial.stock_device()
+    evaluate, stock = self_check.Graph.evaluate, self_check.stock_device()
     monkeypatch.setattr(
-        trial.Graph,
+        self_check.Graph,
         "evaluate",
         lambda graph, tensor: evaluate(graph, tensor) * (1 if graph._device == stock else 1.1),
     )

@@ -21,7 +21,8 @@ PACKAGE = "foredraft/llama/kernels"
 def build_wheel(folder):
     """Build a copy of the project that holds the kernels alone, and return the wheel."""
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(ROOT / "server" / PACKAGE, folder / "server" / PACKAGE, ignore=ignored)
+    for package in (PACKAGE, "foredraft/llama/pinned", "foredraft/platform"):
+        shutil.copytree(ROOT / "server" / package, folder / "server" / package, ignore=ignored)
     for name in ("pyproject.toml", "hatch_build.py", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     for name in ("recipes", "webui"):
@@ -30,6 +31,7 @@ def build_wheel(folder):
     return Path(wheel)
 
 
+@pytest.mark.slow
 def test_the_wheel_ships_a_library_that_loads(library, tmp_path, monkeypatch):
     # The last -O wins, so the wrapper can make this build a quick one.
     monkeypatch.setenv("CC", """sh -c 'exec cc "$@" -Os' cc""")
@@ -64,6 +66,7 @@ def runtime_library(name):
     return found
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_their_tests_under_sanitizers(library_path, tmp_path):
     # ASan must find the C++ runtime at start-up to intercept llama.cpp's exceptions.
     preloaded = [runtime_library("libasan.so"), runtime_library("libstdc++.so")]

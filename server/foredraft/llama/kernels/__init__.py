@@ -1,14 +1,20 @@
 """CPU kernels for verifying drafts, loaded into llama.cpp as a ggml back end."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import llama_cpp
+import numpy as np
+from numpy.typing import NDArray
 
-from foredraft.llama.kernels import build, trial
+from foredraft.llama.kernels import build, self_check
 from foredraft.llama.kernels.native import VARIANTS, Library, UnavailableError
 
 VARIANT_VARIABLE = "FOREDRAFT_KERNEL_VARIANT"
+# The kernels compute the logits of this many neighbouring tokens together.
+PANEL = 32
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def activate(*, invariant: bool = False) -> KernelStatus:
         invariant = invariant or _installed.invariant
     else:
         try:
-            library, variant = _qualify(needs_speed=not invariant)
+            library, variant = _select_variant(needs_speed=not invariant)
         except UnavailableError as error:
             return KernelStatus(active=False, name="stock", reason=str(error))
     library.configure(variant, invariant=invariant)
@@ -70,6 +76,24 @@ def active_library() -> Library | None:
     return _installed.library if _installed else None
 
 
+@contextmanager
+def scoring_only(panels: NDArray[np.intp], vocabulary_size: int) -> Iterator[None]:
+    """Within this, tokens outside the ascending `panels` get a logit of minus infinity.
+
+    Where the kernels do not run the output layer, as on a GPU, every token is scored.
+    """
+    library = active_library()
+    if library is None:
+        yield
+        return
+    listed = panels.astype(np.int32)
+    library.set_shortlist(listed, vocabulary_size)
+    try:
+        yield
+    finally:
+        library.set_shortlist(listed[:0], vocabulary_size)
+
+
 def is_batch_invariant() -> bool:
     """Whether a pass has run since `activate`, and none left a row-dependent node to stock."""
     return _installed is not None and _installed.library.is_batch_invariant()
@@ -80,7 +104,7 @@ def take_variance() -> str | None:
     return _installed.library.take_variance() if _installed else None
 
 
-def _qualify(*, needs_speed: bool) -> tuple[Library, str]:
+def _select_variant(*, needs_speed: bool) -> tuple[Library, str]:
     if reason := build.unsupported_platform():
         raise UnavailableError(reason)
     library = Library(build.LIBRARY)
@@ -91,8 +115,8 @@ def _qualify(*, needs_speed: bool) -> tuple[Library, str]:
         raise UnavailableError("this CPU lacks AVX2, or NEON's dot product")
     variant = forced or library.variants()[0]
     device = library.configure(variant, invariant=False)
-    if fault := trial.find_fault(device):
+    if fault := self_check.find_fault(device):
         raise UnavailableError(f"the self-check failed on {fault}")
-    if needs_speed and not forced and (speedup := trial.measure_speedup(device)) <= 1:
+    if needs_speed and not forced and (speedup := self_check.measure_speedup(device)) <= 1:
         raise UnavailableError(f"not faster on this CPU: {speedup:.2f} times the stock speed")
     return library, variant

@@ -3,6 +3,7 @@
 import itertools
 import os
 import platform
+import runpy
 import shlex
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = Path(__file__).parent / "libforedraft_kernels.so"
+_ATOMIC = Path(__file__).resolve().parents[2] / "platform" / "atomic.py"
 
 _FLAGS = (
     *("-std=gnu11", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"),
@@ -79,12 +81,8 @@ def compile_units(
 def _link(objects: Sequence[str], target: Path, extra_flags: Sequence[str]) -> None:
     # ggml's symbols stay undefined until the library is loaded beside the bindings.
     undefined = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
-    partial = target.with_name(f".{os.getpid()}-{target.name}")
-    try:
+    with runpy.run_path(str(_ATOMIC))["atomic_write"](target) as partial:
         _run_compiler(["-shared", *undefined, *extra_flags, *objects, "-lm", "-o", str(partial)])
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _run_compiler(arguments: Sequence[str]) -> None:

@@ -4,63 +4,25 @@ import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
-from enum import IntEnum
 from functools import cache
 from typing import Any, Self
 
 import numpy as np
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from foredraft.llama import library
+from foredraft.llama.pinned import facts, structs
 
 _CONTEXT_BYTES = 1 << 18
-_USAGE_WEIGHTS = 1
 
-
-class Type(IntEnum):
-    """ggml's numbers for tensor types."""
-
-    F32 = 0
-    F16 = 1
-    Q4_0 = 2
-    Q4_1 = 3
-    Q5_0 = 6
-    Q5_1 = 7
-    Q8_0 = 8
-    Q2_K = 10
-    Q3_K = 11
-    Q4_K = 12
-    Q5_K = 13
-    Q6_K = 14
-    IQ3_XXS = 18
-    IQ4_NL = 20
-    IQ4_XS = 23
-    I32 = 26
-    I64 = 27
-    BF16 = 30
-    MXFP4 = 39
-
-
+Type = GGMLQuantizationType
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
-PACKED_TYPES = tuple(kind for kind in Type if "Q" in kind.name or kind == Type.MXFP4)
+PACKED_TYPES = (
+    Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, Type.Q2_K, Type.Q3_K, Type.Q4_K,
+    Type.Q5_K, Type.Q6_K, Type.IQ3_XXS, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4,
+)  # fmt: skip
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
-
-
-class _ContextParams(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
-
-
-class _TypeTraits(ctypes.Structure):
-    """Its first fields."""
-
-    _fields_ = (
-        ("name", c_char_p),
-        ("block_size", c_int64),
-        ("interleave", c_int64),
-        ("block_bytes", c_size_t),
-        ("is_quantized", c_bool),
-        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
-    )
 
 
 def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
@@ -105,10 +67,10 @@ def decode(encoded: NDArray[np.uint8], kind: int) -> NDArray[np.float32]:
     """The reverse of `encode`. Raises `ValueError` for a type that does not hold reals."""
     if kind == Type.F32:
         return encoded.view(np.float32)
-    traits = _TypeTraits.from_address(call("get_type_traits", kind))
+    traits = structs.ggml_type_traits.from_address(call("get_type_traits", kind))
     if not traits.to_float:
-        raise ValueError(f"ggml cannot decode {traits.name.decode()}")
-    width = encoded.shape[-1] // traits.block_bytes * traits.block_size
+        raise ValueError(f"ggml cannot decode {traits.type_name.decode()}")
+    width = encoded.shape[-1] // traits.type_size * traits.blck_size
     values = np.empty((*encoded.shape[:-1], width), np.float32)
     traits.to_float(np.ascontiguousarray(encoded).ctypes, values.ctypes, values.size)
     return values
@@ -126,7 +88,7 @@ class Graph:
     def __init__(self, device: int, threads: int = 1) -> None:
         self._device, self.threads = device, threads
         self._cleanup = ExitStack()
-        self._context = call("init", _ContextParams(_CONTEXT_BYTES, None, True))
+        self._context = call("init", structs.ggml_init_params(_CONTEXT_BYTES, None, True))
         self._cleanup.callback(call, "free", self._context)
         self._backend = call("backend_dev_init", device, None)
         self._cleanup.callback(call, "backend_free", self._backend)
@@ -154,7 +116,8 @@ class Graph:
         buffer_type = self._repacking_buffer_type(kind, shape)
         if not (repack and buffer_type):
             buffer_type = call("backend_dev_buffer_type", self._device)
-        call("backend_buffer_set_usage", self._place(tensor, buffer_type), _USAGE_WEIGHTS)
+        buffer = self._place(tensor, buffer_type)
+        call("backend_buffer_set_usage", buffer, facts.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
         self._fill(tensor, encoded)
         return tensor
 

@@ -10,10 +10,8 @@ from numpy.typing import NDArray
 from foredraft import platform
 from foredraft.llama import library
 from foredraft.llama.kernels.graph import ggml_version
+from foredraft.llama.pinned.facts import BINDINGS_VERSION, GGML_VERSION
 
-# csrc/ggml_abi.h describes exactly this release.
-BINDINGS_VERSION = "0.3.38"
-GGML_VERSION = "1.0.0"
 VARIANTS = ("avx512-vnni", "avx2", "neon-i8mm", "neon-dotprod")
 
 

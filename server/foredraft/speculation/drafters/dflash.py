@@ -7,8 +7,8 @@ import numpy as np
 
 from foredraft.contracts.runner import BatchEntry, Logits
 from foredraft.kv_cache.cache import KvCache
-from foredraft.llama.head_runner import HeadRunner, mask_token
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner, mask_token
 from foredraft.speculation.drafter import DraftRequest, Prices
 from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.trained_head import TrainedHead

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from foredraft.contracts.runner import Logits
 from foredraft.kv_cache.cache import KvCache
-from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner
 from foredraft.speculation.drafter import Prices
 from foredraft.speculation.drafters.chain import Chain
 from foredraft.speculation.drafters.dflash import DflashDrafter

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foredraft.contracts.runner import ROOT, Logits, spread
-from foredraft.llama.output_rows import read_probes
+from foredraft.llama.heads.output_rows import read_probes
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView, VerifiedRows
 from foredraft.speculation.learning.basis import probe_tokens

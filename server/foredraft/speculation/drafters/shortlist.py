@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from foredraft.llama.kernels.shortlist import PANEL, scoring_only
+from foredraft.llama.kernels import PANEL, scoring_only
 from foredraft.speculation.drafter import DraftRequest, SequenceView
 
 # The start is the smallest of these shares that has left out few of the sequence's latest tokens.

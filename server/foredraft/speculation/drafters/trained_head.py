@@ -10,8 +10,8 @@ import numpy as np
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import ROOT, Logits, State
 from foredraft.kv_cache.cache import KvCache
-from foredraft.llama.head_runner import HeadRunner
-from foredraft.llama.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView

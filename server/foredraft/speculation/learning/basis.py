@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.llama.output_rows import OutputRows
+from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.speculation.learning.descent import Floats
 from foredraft.speculation.learning.examples import PROBES
 

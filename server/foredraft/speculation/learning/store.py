@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama.output_rows import OutputRows
+from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.platform.atomic import atomic_write
 from foredraft.speculation.learning.basis import Basis
 from foredraft.speculation.learning.learner import Learner, learner_bytes

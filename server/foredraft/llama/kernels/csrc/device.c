@@ -193,6 +193,8 @@ EXPORT const char *foredraft_take_variance(void) {
     return atomic_exchange(&has_variance, false) ? variance : NULL;
 }
 
+EXPORT void foredraft_observe_plans(plan_observer *function) { observer = function; }
+
 EXPORT void foredraft_lock_weights(bool locks) { locks_packed_weights = locks; }
 
 // The caller keeps the panels until its next call.

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "ggml_abi.h"
+#include "../../pinned/ggml_abi.h"
 
 enum { CACHE_LINE = 64 };
 

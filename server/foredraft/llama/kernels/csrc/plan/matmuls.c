@@ -78,6 +78,7 @@ static bool take_gated_network(struct planner *planner, struct ggml_tensor *gate
     hidden = &regions[next_set(planner, down)];
     add_matmul(planner, (struct step){multiply_gated, gate, {up, down}, input, hidden});
     add_matmul(planner, (struct step){multiply, down, .in = hidden});
+    observe("gated_ffn", gate);
     planner->at = at;
     return true;
 }

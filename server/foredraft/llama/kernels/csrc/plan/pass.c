@@ -12,6 +12,8 @@ struct plain_copy {
     _Alignas(16) char data[];
 };
 
+plan_observer *observer;
+
 // Operations whose cost is in proportion to their size, so that a small one can join a run.
 static const bool is_light[GGML_OP_COUNT] = {
     [GGML_OP_ADD] = true,      [GGML_OP_ADD_ID] = true,   [GGML_OP_SUB] = true,
@@ -41,6 +43,7 @@ static const struct region *tiles_for(struct planner *planner, struct ggml_tenso
             return &sets[set];
     planner->newest_tiles = (planner->newest_tiles + 1) % TILE_SETS;
     planner->tiles_of[planner->newest_tiles] = node;
+    observe("mask_scan", node);
     const struct region *tiles = need(&sets[planner->newest_tiles], attention_prepared_bytes(node));
     add_step(planner, (struct step){find_attention_tiles, node, .out = tiles, .solo = true});
     return tiles;
@@ -168,6 +171,7 @@ bool plan_pass(struct pass *pass, const struct ggml_cgraph *graph, int threads, 
                               .next_run = pass->memory.runs.data};
     for (struct ggml_tensor *node; (node = next_computed(&planner, &planner.at));) {
         if (take(&planner, node)) continue;
+        observe("stock", node);
         if (!(node = with_plain_sources(pass, node))) return false;
         if (can_run_solo(node))
             add_step(&planner, (struct step){.node = node, .solo = true});

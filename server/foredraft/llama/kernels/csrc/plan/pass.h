@@ -37,6 +37,11 @@ struct pass {
     struct plain_copy *copies;
 };
 
+// Is told of each fusion, and of each node that is left to ggml, as "stock". A fusion that no
+// longer matches llama.cpp's graphs changes no result, so only this can show it.
+typedef void plan_observer(const char *what, const struct ggml_tensor *node);
+extern plan_observer *observer;
+
 // With `invariant`, also takes nodes on which ggml is faster. False when memory ran out.
 bool plan_pass(struct pass *pass, const struct ggml_cgraph *graph, int threads, bool invariant);
 void finish_pass(struct pass *pass);

@@ -79,6 +79,10 @@ bool take_matmul(struct planner *planner, struct ggml_tensor *node);
 bool take_routing(struct planner *planner, struct ggml_tensor *node);
 bool take_recurrent(struct planner *planner, struct ggml_tensor *node);
 
+static inline void observe(const char *what, const struct ggml_tensor *node) {
+    if (observer) observer(what, node);
+}
+
 static inline const struct region *need(struct region *region, size_t bytes) {
     region->needed = larger(region->needed, bytes);
     return region;

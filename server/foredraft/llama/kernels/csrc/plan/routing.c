@@ -34,6 +34,7 @@ static bool take_choice(struct planner *planner, struct ggml_tensor *node) {
         !view->ne[0] || view->ne[0] > smaller(MOST_CHOSEN, node->ne[0]) ||
         memcmp(view->nb, node->nb, sizeof node->nb))
         return false;
+    observe("top_experts", node);
     add_step(planner, (struct step){choose_top, node, {view}, .solo = is_small(node)});
     return true;
 }
@@ -83,6 +84,7 @@ static bool take_sum(struct planner *planner, struct ggml_tensor *node) {
     reads(step, experts);
     writes(step, sum);
     place(planner, step);
+    observe("expert_sum", node);
     planner->at = at;
     return true;
 }

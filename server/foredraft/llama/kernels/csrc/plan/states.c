@@ -54,6 +54,7 @@ static bool take_history(struct planner *planner, struct ggml_tensor *node) {
         if (!planner->histories[i].readers) {
             planner->histories[i] = (struct history){node, count};
             add_step(planner, (struct step){write_history, node});
+            observe("conv_state", node);
             return true;
         }
     return false;
@@ -77,6 +78,7 @@ static bool take_history_reader(struct planner *planner, struct ggml_tensor *nod
     struct ggml_tensor *next = next_computed(planner, &at), *result = node;
     if (next && next->op == GGML_OP_UNARY && next->op_params[0] == GGML_UNARY_OP_SILU &&
         next->src[0] == node && use_count(planner, node) == 1 && !overlap(next, history->node)) {
+        observe("conv_silu", node);
         result = next;
         planner->at = at;
     }
@@ -167,6 +169,7 @@ static bool take_delta_net(struct planner *planner, struct ggml_tensor *node) {
     writes(step, node);
     if (scatter) writes(step, scatter), planner->at = at;
     if (gather) planner->gather = NULL;
+    if (gather && scatter) observe("delta_net_in_place", node);
     place(planner, step);
     need_scratch(planner, v->ne[3] * STATE_SLAB * v->ne[0] * sizeof(float));
     return true;

@@ -9,29 +9,8 @@ import numpy as np
 from foredraft.contracts.runner import Features
 from foredraft.llama import library
 from foredraft.llama.model import LlamaModel
+from foredraft.llama.pinned import facts
 from foredraft.llama.runner import LlamaRunner
-
-# llama.cpp cannot be asked which graphs offer what: it aborts, or leaves the buffer unwritten.
-# These lists follow src/models/ at the pinned commit (t_layer_inp, t_h_nextn and graph_mtp).
-_LAYER_INPUTS = frozenset({
-    "bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "flint", "gemma4", "gpt-oss", "granite",
-    "granite_swa", "granitehybrid", "granitemoe", "graniteswitch", "hunyuan-dense", "hunyuan_vl",
-    "k2-horizon", "lfm2", "lfm2moe", "lfm3", "llama", "maion-coder", "mimo2", "minicpm",
-    "minimax-01", "minimax-m2", "minimax-m3", "mistral-large4", "muse-glimmer", "muse-spark",
-    "nanbeige", "nemotron_h", "nemotron_h_moe", "qwen3", "qwen35", "qwen35moe", "qwen3moe",
-    "qwen3next", "qwen3vl", "qwen4exp", "ricursive", "sensenova_u1", "zaya1",
-})  # fmt: skip
-# These also offer the last layer's output, as the input of a layer after it.
-_LAST_LAYER_OUTPUT = frozenset(
-    {"deepseek4", "mimo2", "minimax-m3", "mistral-large4", "nemotron_h", "nemotron_h_moe"}
-)
-MTP_ARCHITECTURES = frozenset({
-    "bailingmoe3", "cohere2moe", "deepseek2", "deepseek32", "deepseek4", "glm-dsa", "glm4moe",
-    "glm5-next", "hy_v3", "mellum", "mimo2", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen3next",
-    "qwen4exp", "step35", "xing4_0",
-})  # fmt: skip
-SEVERAL_MTP_LAYERS = frozenset({"hy_v3", "mimo2", "step35"})
-_HIDDEN_STATE = MTP_ARCHITECTURES | {"gemma4", "gpt-oss", "nemotron_h"}
 
 # In a list of auxiliary layers: the last hidden state, in place of a layer's input.
 HIDDEN = None
@@ -41,13 +20,14 @@ AuxLayer = int | None
 def missing_layer(model: LlamaModel, layers: Sequence[AuxLayer]) -> str | None:
     """Why the model cannot supply these features, if it cannot."""
     architecture = model.vocabulary.architecture
+    readable = model.layers + (architecture in facts.LAST_LAYER_OUTPUT_ARCHITECTURES)
     for layer in layers:
-        if architecture not in (_HIDDEN_STATE if layer is HIDDEN else _LAYER_INPUTS):
-            what = "last hidden state" if layer is HIDDEN else "layers"
-            return f"llama.cpp cannot read the {what} of a {architecture} model"
-        if layer is not None and not 0 <= layer < model.layers + (
-            architecture in _LAST_LAYER_OUTPUT
-        ):
+        if layer is HIDDEN:
+            if architecture not in facts.HIDDEN_STATE_ARCHITECTURES:
+                return f"llama.cpp cannot read the last hidden state of a {architecture} model"
+        elif architecture not in facts.LAYER_INPUT_ARCHITECTURES:
+            return f"llama.cpp cannot read the layers of a {architecture} model"
+        elif not 0 <= layer < readable:
             return f"it reads layer {layer}, and the target has layers 0 to {model.layers - 1}"
     return None
 

@@ -1,0 +1,1 @@
+"""Trained heads, and what they read of their target."""

@@ -1,0 +1,76 @@
+"""A fusion that stops matching llama.cpp's graphs changes no result, so this counts the matches."""
+
+import ctypes
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from foredraft.contracts.runner import BatchEntry
+from foredraft.llama import kernels
+from foredraft.llama import library as llama_library
+from foredraft.llama.context_settings import ContextSettings
+from foredraft.llama.kernels.graph import call
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.runner import LlamaRunner
+from tests.support.tiny_models import LAYERS, tiny_model, tiny_prompt
+
+SETTINGS = ContextSettings(cells=256, slots=2)
+TEXT = list(tiny_prompt(40))
+PASSES = {
+    "prefill": [BatchEntry(0, 0, TEXT, True), BatchEntry(1, 0, TEXT, True)],
+    "one token": [BatchEntry(0, 40, TEXT[:1], True)],
+    "a draft": [BatchEntry(1, 40, TEXT[:1], True, TEXT[1:4])],
+}
+# The layers share a scan of each attention mask, and half of a hybrid's layers are recurrent.
+DENSE = {"mask_scan": 1, "gated_ffn": LAYERS}
+EXPERTS = DENSE | {"top_experts": LAYERS, "expert_sum": LAYERS}
+DELTA_NET = dict.fromkeys(("conv_state", "conv_silu", "delta_net_in_place"), LAYERS // 2)
+FUSIONS = {
+    "llama": DENSE,
+    "gemma3": {"mask_scan": 2},
+    "gemma4": {"mask_scan": 2},
+    "qwen3moe": EXPERTS,
+    "qwen35": DENSE | DELTA_NET,
+    # Each layer also has a shared expert.
+    "qwen3next": EXPERTS | DELTA_NET | {"gated_ffn": 2 * LAYERS},
+    "mamba": {"conv_state": LAYERS},
+}
+COSTLY = {"MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "GATED_DELTA_NET", "SSM_CONV", "RMS_NORM"}
+
+
+@pytest.fixture
+def planned(library_path):
+    """What the kernels have planned: each fusion, and each operation that they left to ggml."""
+    llama_library.initialize()
+    if not (status := kernels.activate(invariant=True)).active:
+        assert "lacks" in status.reason
+        pytest.skip(status.reason)
+    counts = Counter()
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
+    def observer(what, node):
+        name = call("op_desc", node, returns=ctypes.c_char_p) if what == b"stock" else what
+        counts[name.decode()] += 1
+
+    observe_plans = kernels.active_library()._c.foredraft_observe_plans
+    observe_plans(observer)
+    yield counts
+    observe_plans(None)
+
+
+@pytest.mark.parametrize("snapshots", [0, 4])
+@pytest.mark.parametrize("architecture", FUSIONS)
+def test_every_layer_is_fused_and_no_costly_operation_is_left_to_ggml(
+    planned, tmp_path, architecture, snapshots
+):
+    model = LlamaModel(tiny_model(architecture).write(tmp_path / "model.gguf"))
+    runner = LlamaRunner(model, replace(SETTINGS, snapshots=snapshots))
+    for name, entries in PASSES.items():
+        planned.clear()
+        runner.decode(entries)
+        fusions = {what: count for what, count in planned.items() if what.islower()}
+        assert fusions == FUSIONS[architecture], name
+        assert not COSTLY & planned.keys(), name
+    runner.close()
+    model.close()
