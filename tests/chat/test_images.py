@@ -5,7 +5,7 @@ import pytest
 from PIL import Image as Pillow
 
 from foredraft.chat.conversation import Conversation, Image, Message, message_of
-from foredraft.chat.images import MAX_IMAGE_BYTES, MAX_IMAGES
+from foredraft.chat.images import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_PIXELS, SHOWN_PIXELS
 from foredraft.chat.prompter import Prompter
 from foredraft.contracts.errors import InvalidRequestError
 from tests.chat.samples import CHATML, ByteVocabulary, call
@@ -65,13 +65,31 @@ def test_a_picture_reaches_the_model_as_a_viewer_shows_it(seeing):
     assert (clear.getpixel((0, 0)), webp.getpixel((0, 0))) == ((255, 255, 255), (0, 0, 255))
 
 
+@pytest.mark.parametrize(
+    ("kind", "mode", "size"),
+    [("JPEG", "RGB", (8064, 6048)), ("JPEG", "L", (16320, 12240)), ("PNG", "P", (8064, 6048))],
+)
+def test_a_phones_photo_is_scaled_and_stays_upright(seeing, kind, mode, size):
+    photo, turned = Pillow.new(mode, size, "black"), Pillow.Exif()
+    photo.paste(Pillow.new("RGB", (size[0] // 2, size[1]), "white").convert(mode))
+    if mode == "P":
+        photo.putpalette(Pillow.new("RGB", (1, 1)).convert("P").getpalette())
+    turned[0x0112] = 6
+    prompt = seeing.prompt(showing(url_of(file_of(photo, kind, exif=turned))))
+    shown = Pillow.open(io.BytesIO(prompt.images[0].data)).convert("L")
+    assert SHOWN_PIXELS / 4 < shown.width * shown.height <= SHOWN_PIXELS
+    assert shown.height / shown.width == pytest.approx(size[0] / size[1], rel=0.01)
+    assert (shown.getpixel((9, 9)), shown.getpixel((9, shown.height - 9))) == (255, 0)
+    assert "scaled down" in prompt.notes[0]
+
+
 BAD = {
     "fetches nothing": "https://pictures.test/a.png",
     "must be base64": "file:///a.png",
     "not valid base64": "data:image/png;base64,A",
     "not a whole PNG": url_of(RED[:50]),
     "not a whole PNG, JPEG": url_of(b"<svg/>"),
-    "limit is 40000000": url_of(file_of(Pillow.new("1", (7000, 6000)))),
+    f"limit is {MAX_PIXELS}": url_of(file_of(Pillow.new("1", (8000, MAX_PIXELS // 8000 + 1)))),
     f"limit is {MAX_IMAGE_BYTES}": url_of(RED + bytes(MAX_IMAGE_BYTES)),
 }
 
