@@ -1,13 +1,15 @@
 """What every dialect shares on the way out: the engine's events as the parts of a reply."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from foredraft.api.prompts import Prompt
 from foredraft.chat.conversation import Message
-from foredraft.chat.reply import ReplyPart, assemble
+from foredraft.chat.reply import ReasoningText, ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
 from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, Token
 from foredraft.workers.activity import RequestSummary
@@ -64,6 +66,8 @@ class Reply:
         # By choice.
         self.prompts = [prompt for prompt in prompts for _ in range(each)]
         self._parsers = [prompt.new_parser() for prompt in self.prompts]
+        self._tokens: list[list[Token]] = [[] for _ in self.prompts]
+        self._parts: list[list[ReplyPart]] = [[] for _ in self.prompts]
         self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
         self._generations = generations
         self._inbox = inbox
@@ -73,6 +77,17 @@ class Reply:
     def summary(self) -> RequestSummary:
         """Usage, timings and speculation. Ready with the last step, when `unfinished` is 0."""
         return RequestSummary.combined([g.summary for g in self._generations if g.summary])
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """The tokens up to the end of each choice's reasoning, however the steps fell."""
+        count = 0
+        for parts, tokens in zip(self._parts, self._tokens, strict=True):
+            if reasoning := "".join(p.text for p in parts if isinstance(p, ReasoningText)).encode():
+                pieces = [self.pieces[token.id] for token in tokens]
+                end = max(b"".join(pieces).find(reasoning), 0) + len(reasoning)
+                count += min(bisect_left(list(accumulate(map(len, pieces))), end) + 1, len(pieces))
+        return count
 
     def __aiter__(self) -> "Reply":
         return self
@@ -87,6 +102,8 @@ class Reply:
         parser = self._parsers[choice]
         if isinstance(event, Delta):
             parts = parser.feed(event.text)
+            self._parts[choice] += parts
+            self._tokens[choice] += event.tokens
             return ReplyStep(
                 choice, parts, event.tokens, None, None, event.progress, event.prompt_logprobs
             )
@@ -94,19 +111,15 @@ class Reply:
             raise RequestCancelledError("The request was cancelled.")
         self.unfinished -= 1
         parts = parser.finish()
+        self._parts[choice] += parts
         finish: Finish = "tool_calls" if parser.calls and event.reason == "stop" else event.reason
         stop = None if event.stop in self.prompts[choice].stop else event.stop
         return ReplyStep(choice, parts, (), finish, stop)
 
     async def collect(self) -> list[WholeChoice]:
-        parts: list[list[ReplyPart]] = [[] for _ in range(self.choices)]
-        tokens: list[list[Token]] = [[] for _ in range(self.choices)]
         whole: dict[int, WholeChoice] = {}
         async for step in self:
-            choice = step.choice
-            parts[choice] += step.parts
-            tokens[choice] += step.tokens
             if step.finish is not None:
-                message = assemble(parts[choice])
-                whole[choice] = WholeChoice(message, tuple(tokens[choice]), step.finish, step.stop)
+                message, tokens = assemble(self._parts[step.choice]), self._tokens[step.choice]
+                whole[step.choice] = WholeChoice(message, tuple(tokens), step.finish, step.stop)
         return [whole[choice] for choice in range(self.choices)]

@@ -68,6 +68,13 @@ ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 @dataclass(frozen=True)
+class Omitted:
+    param: str
+    # The dialect's name for it.
+    kind: str
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
@@ -83,6 +90,10 @@ class Conversation:
     reasoning_budget: int | None = None
     # False ends the prompt with the last message, and not with the start of a reply.
     add_generation_prompt: bool = True
+    # Reasoning is off unless the request or the recipe turns it on, whatever the template prefers.
+    reasoning_is_opt_in: bool = False
+    # What the request holds that the model is not shown, for the log.
+    omitted: tuple[Omitted, ...] = ()
 
 
 def placeholder(kind: str, reason: str) -> str:

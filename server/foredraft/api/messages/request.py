@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.fields import Body, Count, GenerationFields, Items
+from foredraft.api.fields import Body, GenerationFields, Items
+from foredraft.api.openai.reasoning import ReasoningFields
 from foredraft.chat import conversation as chat
 from foredraft.chat.schema import dump_json
 from foredraft.contracts.errors import InvalidRequestError
@@ -17,6 +18,12 @@ from foredraft.contracts.requests import Grammar
 _BILLING_HEADER = "x-anthropic-billing-header"
 _REMINDER = "<system-reminder>"
 _MEDIA = ("image", "document")
+# The kinds of block that each role's message shows to the model.
+_READ = {
+    "system": ("text",),
+    "user": ("text", "search_result", "tool_result", *_MEDIA),
+    "assistant": ("text", "thinking", "tool_use", "compaction"),
+}
 
 
 class ContentBlock(Body):
@@ -33,12 +40,17 @@ class ContentBlock(Body):
     is_error: bool | None = None
     source: Any = None
     title: str | None = None
+    tool_name: str = ""
 
     def parts(self, param: str) -> Iterator[str | chat.Image]:
         """Nothing for a block that is neither text nor media."""
         source = self.source if isinstance(self.source, dict) else {}
         if self.type == "text":
             yield self.text
+        elif self.type == "tool_reference":
+            yield f"The tool {self.tool_name} can be called now."
+        elif self.type == "compaction":
+            yield from self.inner_parts(param)
         elif self.type == "search_result":
             yield "\n".join(str(line) for line in (self.title, self.source) if line)
             yield from self.inner_parts(param)
@@ -74,16 +86,16 @@ class MessagesTool(Body):
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
 
+    @property
+    def is_clients(self) -> bool:
+        """A tool with a `type` of its own is one that Anthropic defines or runs."""
+        return self.type in (None, "custom")
+
 
 class MessagesToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool | None = None
-
-
-class Thinking(Body):
-    type: str
-    budget_tokens: Count | None = None
 
 
 class OutputFormat(Body):
@@ -95,16 +107,14 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-class MessagesRequest(GenerationFields):
+class MessagesRequest(GenerationFields, ReasoningFields):
     messages: Items[InputMessage] = Field(min_length=1)
     system: str | Items[ContentBlock] | None = None
     max_tokens: int | None = Field(None, ge=0, lt=2**63, description="0 only fills the cache.")
     stop_sequences: Items[str] | None = None
     tools: Items[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
-    thinking: Thinking | None = None
     output_config: OutputConfig | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
 
     def conversation(self) -> chat.Conversation:
         messages = list(_system(_blocks(self.system or [])))
@@ -121,16 +131,35 @@ class MessagesRequest(GenerationFields):
             tools=tuple(self._tools()),
             tool_choice=choices.get(choice.type) or chat.NamedTool(choice.name),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            template_kwargs={**self._thinking_kwargs(), **(self.chat_template_kwargs or {})},
+            template_kwargs=self.template_kwargs(),
             response_format=answer,
             continue_last=self.messages[-1].role == "assistant",
-            reasoning_budget=self.thinking.budget_tokens if self.thinking else None,
+            reasoning_budget=self.thinking_budget(),
+            reasoning_is_opt_in=self.thinking is None and not self.reasoning_budget,
+            omitted=tuple(self._omitted()),
         )
 
-    def _tools(self) -> Iterator[chat.Tool]:
-        """A tool with a `type` of its own is one that Anthropic defines or runs."""
+    def effort(self) -> str | None:
+        """Anthropic's effort does not turn reasoning on, as OpenAI's does."""
+        thinks = self.thinking.enabled is not False if isinstance(self.thinking, Body) else False
+        return (thinks and self.output_config and self.output_config.effort) or super().effort()
+
+    def _omitted(self) -> Iterator[chat.Omitted]:
         for index, tool in enumerate(self.tools or ()):
-            if tool.type in (None, "custom"):
+            if not tool.is_clients:
+                yield chat.Omitted(f"tools[{index}]", tool.type or "")
+        turns = [("system", "system", self.system or [])]
+        turns += [
+            (f"messages[{i}].content", m.role, m.content) for i, m in enumerate(self.messages)
+        ]
+        for param, role, content in turns:
+            for index, block in enumerate(_blocks(content)):
+                if block.type not in _READ[role]:
+                    yield chat.Omitted(f"{param}[{index}]", block.type)
+
+    def _tools(self) -> Iterator[chat.Tool]:
+        for index, tool in enumerate(self.tools or ()):
+            if tool.is_clients:
                 if not tool.name:
                     raise InvalidRequestError("A tool needs a name.", f"tools[{index}].name")
                 yield chat.Tool(
@@ -140,18 +169,6 @@ class MessagesRequest(GenerationFields):
                     bool(tool.strict),
                     f"tools[{index}].input_schema",
                 )
-
-    def _thinking_kwargs(self) -> dict[str, Any]:
-        if self.thinking is None:
-            return {}
-        if self.thinking.type == "disabled":
-            return {"enable_thinking": False}
-        kwargs: dict[str, Any] = {}
-        if self.thinking.type == "enabled":
-            kwargs["enable_thinking"] = True
-        if self.output_config and self.output_config.effort:
-            kwargs["reasoning_effort"] = self.output_config.effort
-        return kwargs
 
 
 def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
@@ -174,7 +191,8 @@ def _messages(message: InputMessage, param: str) -> list[chat.Message]:
     blocks = _blocks(message.content)
     if message.role == "system":
         return list(_system(blocks))
-    located = [(block, f"{param}[{index}]") for index, block in enumerate(blocks)]
+    read = _READ[message.role]
+    located = [(each, f"{param}[{at}]") for at, each in enumerate(blocks) if each.type in read]
     parts = [part for block, where in located for part in block.parts(where)]
     texts = [part for part in parts if isinstance(part, str)]
     if message.role == "assistant":

@@ -76,7 +76,7 @@ class MessageWriter(BlockWriter):
             **self._ending,
         }
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         """Unlike OpenAI's count, `input_tokens` leaves out what came from the cache."""
         summary = self._reply.summary
         return {
@@ -84,6 +84,7 @@ class MessageWriter(BlockWriter):
             "cache_read_input_tokens": summary.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": summary.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": self._reply.reasoning_tokens},
         }
 
 

@@ -1,6 +1,5 @@
 """A reply as Ollama's objects: one, or a line for each step."""
 
-import json
 import time
 from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from foredraft.api.reply import Reply
 from foredraft.api.sse import EventStream, compact_json
 from foredraft.chat.conversation import ToolCall
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, assemble
+from foredraft.chat.schema import load_arguments
 from foredraft.contracts.events import Token
 
 
@@ -72,11 +72,8 @@ class Writer:
         if not isinstance(self._body, OllamaChatRequest):
             return head | {"response": content, **said, "done": False}
         for index, call in enumerate(calls):
-            if (arguments := _arguments(call)) is None:
-                # A call that was cut short has no object to give, but its text is not lost.
-                content += f"{call.name}({call.arguments}"
-                continue
-            function = {"index": index, "name": call.name, "arguments": arguments}
+            function = {"index": index, "name": call.name}
+            function["arguments"] = load_arguments(call.arguments)
             said.setdefault("tool_calls", []).append({"id": call.id, "function": function})
         return head | {"message": {"role": "assistant", "content": content, **said}, "done": False}
 
@@ -102,14 +99,6 @@ class Writer:
             "speculation": speculation(summary.speculation),
             **ignored,
         }
-
-
-def _arguments(call: ToolCall) -> Json | None:
-    try:
-        arguments = json.loads(call.arguments or "{}")
-    except (ValueError, RecursionError):
-        return None
-    return arguments if isinstance(arguments, dict) else None
 
 
 def _line(value: Json) -> bytes:

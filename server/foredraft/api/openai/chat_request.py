@@ -1,6 +1,7 @@
 """The body of a chat completion, and the conversation that it holds."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
@@ -9,12 +10,14 @@ from foredraft.api import limits
 from foredraft.api.fields import Body, Items
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import OpenAIFields
+from foredraft.api.openai.reasoning import ReasoningFields
 from foredraft.api.text_tools import text_as_arguments, text_tool
 from foredraft.chat.conversation import (
     Conversation,
     Image,
     Message,
     NamedTool,
+    Omitted,
     Tool,
     ToolCall,
     ToolChoice,
@@ -96,6 +99,17 @@ class ChatMessage(Body):
     tool_calls: Items[ChatToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
+    refusal: str | None = None
+    function_call: Any = Field(None, description="Left out: use `tool_calls`.")
+    audio: Any = Field(None, description="Left out.")
+
+    def omitted(self, index: int) -> Iterator[Omitted]:
+        for name in ("function_call", "audio"):
+            if getattr(self, name):
+                yield Omitted(f"messages[{index}].{name}", name)
+        for at, part in enumerate(self.content if isinstance(self.content, list) else ()):
+            if part.is_reasoning and not part.reasoning_text():
+                yield Omitted(f"messages[{index}].content[{at}]", part.type)
 
     def message(self, index: int) -> Message:
         param = f"messages[{index}]"
@@ -111,7 +125,7 @@ class ChatMessage(Body):
         calls = enumerate(self.tool_calls or ())
         return message_of(
             self.role,
-            [self.content] if isinstance(self.content, str) else content,
+            [self.content] if isinstance(self.content, str) else content or [self.refusal or ""],
             reasoning=self.reasoning_content or self.reasoning or in_parts,
             tool_calls=tuple(each.call(f"{param}.tool_calls[{at}]") for at, each in calls),
             tool_call_id=self.tool_call_id,
@@ -162,7 +176,7 @@ class AllowedToolsChoice(Body):
     allowed_tools: AllowedTools
 
 
-class ChatCompletionRequest(OpenAIFields):
+class ChatCompletionRequest(OpenAIFields, ReasoningFields):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     max_tokens: MaxTokens | None = None
     max_completion_tokens: MaxTokens | None = None
@@ -171,8 +185,6 @@ class ChatCompletionRequest(OpenAIFields):
     tools: Items[ChatTool] | None = Field(None, max_length=limits.TOOLS)
     tool_choice: Literal["auto", "none", "required"] | ChatTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = Field(
         None, description="The reply goes on from a last `assistant` message."
     )
@@ -191,16 +203,18 @@ class ChatCompletionRequest(OpenAIFields):
     def conversation(self) -> Conversation:
         self._refuse_what_would_be_ignored()
         tools, choice = self._tools()
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        omitted = (o for at, each in enumerate(self.messages) for o in each.omitted(at))
         return Conversation(
             messages=tuple(each.message(index) for index, each in enumerate(self.messages)),
             tools=tools,
             tool_choice=choice,
             parallel_tool_calls=self.parallel_tool_calls is not False,
-            template_kwargs=effort | (self.chat_template_kwargs or {}),
+            template_kwargs=self.template_kwargs(),
             response_format=self.constraint(),
             continue_last=bool(self.continue_final_message),
             add_generation_prompt=self.add_generation_prompt is not False,
+            reasoning_budget=self.thinking_budget(),
+            omitted=tuple(omitted),
         )
 
     def text_tools(self) -> set[str]:

@@ -9,7 +9,6 @@ from starlette.responses import Response
 from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
 from foredraft.api.sse import compact_json, event
-from foredraft.workers.activity import RequestSummary
 
 Json = dict[str, Any]
 
@@ -26,13 +25,15 @@ def header(reply: Reply, id_prefix: str, kind: str) -> Json:
     }
 
 
-def usage(summary: RequestSummary) -> Json:
+def usage(reply: Reply) -> Json:
+    summary = reply.summary
     return {
         "prompt_tokens": summary.prompt_tokens,
         "completion_tokens": summary.completion_tokens,
         "total_tokens": summary.prompt_tokens + summary.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": summary.cached_tokens},
         "completion_tokens_details": {
+            "reasoning_tokens": reply.reasoning_tokens,
             "accepted_prediction_tokens": summary.accepted_prediction_tokens,
             "rejected_prediction_tokens": summary.rejected_prediction_tokens,
         },
@@ -40,8 +41,7 @@ def usage(summary: RequestSummary) -> Json:
 
 
 def whole(reply: Reply, head: Json, choices: list[Json]) -> Response:
-    summary = reply.summary
-    body = {**head, "choices": choices, "usage": usage(summary), **figures(summary)}
+    body = {**head, "choices": choices, "usage": usage(reply), **figures(reply.summary)}
     return Response(compact_json(body), media_type="application/json")
 
 
@@ -75,6 +75,5 @@ async def chunks(
         elif choice is not None:
             yield f"{start}{choice}{end}".encode()
     if include_usage:
-        summary = reply.summary
-        yield chunk_with(None, {"usage": usage(summary), **figures(summary)})
+        yield chunk_with(None, {"usage": usage(reply), **figures(reply.summary)})
     yield b"data: [DONE]\n\n"

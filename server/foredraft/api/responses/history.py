@@ -9,7 +9,8 @@ from starlette.requests import Request
 
 from foredraft.api import limits
 from foredraft.api.call import Call
-from foredraft.api.responses.request import InputItem, ResponsesRequest
+from foredraft.api.responses.items import InputItem
+from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.store import ResponseStore, Stored
 from foredraft.api.sse import compact_json
 from foredraft.contracts.errors import InvalidRequestError

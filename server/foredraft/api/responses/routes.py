@@ -12,7 +12,7 @@ from foredraft.api.reply import Reply, ReplyStep
 from foredraft.api.responses.history import History
 from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.store import ResponseStore
-from foredraft.api.responses.writer import ResponseWriter
+from foredraft.api.responses.writer import CompactionWriter, ResponseWriter
 from foredraft.api.sse import EventStream, compact_json
 from foredraft.chat.blocks import JsonEvent
 from foredraft.contracts.errors import ContextOverflowError
@@ -23,10 +23,10 @@ router = APIRouter(tags=["OpenAI"])
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, request: Request) -> Response:
     history = History(request, body)
-    tools = body.offered_tools(history.items)
-    conversation = body.to_conversation(history.items, tools)
+    conversation, tools = body.read(history.items)
     options = ReplyOptions(max_tokens=body.max_output_tokens)
-    writer = ResponseWriter(Call.of(request.scope).id, body, tools)
+    kind = CompactionWriter if body.compacts else ResponseWriter
+    writer = kind(Call.of(request.scope).id, body, tools)
     try:
         reply = await conversing.start_reply(request, body, conversation, options)
     except ContextOverflowError as overflow:
@@ -63,8 +63,7 @@ async def delete_response(response_id: str, request: Request) -> dict[str, Any]:
 
 
 async def tokens_of(request: Request, body: ResponsesRequest) -> tuple[int, ...]:
-    items = History(request, body).items
-    conversation = body.to_conversation(items, body.offered_tools(items))
+    conversation, _ = body.read(History(request, body).items)
     return await conversing.prompt_tokens(request, body.model, conversation)
 
 

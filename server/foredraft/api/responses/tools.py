@@ -2,14 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from foredraft.api.fields import Body, Items
 from foredraft.api.text_tools import text_tool
-from foredraft.chat.conversation import Tool
+from foredraft.chat.conversation import Omitted, Tool
 from foredraft.contracts.errors import InvalidRequestError
 
 _DEFAULT_NAMESPACE = "functions"
+# The client's search for tools that it has not sent. It has no name of its own.
+TOOL_SEARCH = "tool_search"
+
+CallType = Literal["function_call", "custom_tool_call", "tool_search_call"]
+_CALL_TYPES: dict[str, CallType] = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    TOOL_SEARCH: "tool_search_call",
+}
 
 
 class ResponsesTool(Body):
@@ -24,6 +33,13 @@ class ResponsesTool(Body):
     strict: bool | None = None
     format: dict[str, Any] | None = None
     tools: "Items[ResponsesTool] | None" = None
+    execution: str | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        if self.type == TOOL_SEARCH:
+            return self.execution != "client"
+        return self.type not in (*_CALL_TYPES, "namespace")
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class OfferedTool:
     function: Tool
     name: str
     namespace: str | None
-    takes_text: bool
+    call_type: CallType
 
 
 def flat_name(name: str, namespace: str | None) -> str:
@@ -43,22 +59,22 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 def offer(
-    tools: Sequence[ResponsesTool], param: str, namespace: str | None = None
+    tools: Sequence[ResponsesTool], param: str, omitted: list[Omitted], namespace: str | None = None
 ) -> dict[str, OfferedTool]:
-    """The tools by the names that the model sees."""
+    """The tools by the names that the model sees. Hosted ones are added to `omitted`."""
     offered: dict[str, OfferedTool] = {}
     for index, tool in enumerate(tools):
-        where = f"{param}[{index}]"
-        if tool.type not in ("function", "custom", "namespace"):
+        where, name = f"{param}[{index}]", TOOL_SEARCH if tool.type == TOOL_SEARCH else tool.name
+        if tool.is_hosted:
+            omitted.append(Omitted(where, tool.type))
             continue
-        if not tool.name:
+        if not name:
             raise InvalidRequestError(f"'{where}.name' is required.", f"{where}.name")
         if tool.type == "namespace":
-            found = offer(tool.tools or (), f"{where}.tools", tool.name)
+            found = offer(tool.tools or (), f"{where}.tools", omitted, name)
         else:
-            function = _function(tool, flat_name(tool.name, namespace), where)
-            takes_text = tool.type == "custom"
-            found = {function.name: OfferedTool(function, tool.name, namespace, takes_text)}
+            function = _function(tool, flat_name(name, namespace), where)
+            found = {function.name: OfferedTool(function, name, namespace, _CALL_TYPES[tool.type])}
         if twice := [name for name in found if name in offered]:
             raise InvalidRequestError(f"Two tools are both called '{twice[0]}'.", where)
         offered.update(found)
@@ -67,7 +83,7 @@ def offer(
 
 def _function(tool: ResponsesTool, name: str, param: str) -> Tool:
     description = tool.description or ""
-    if tool.type == "function":
+    if tool.type != "custom":
         strict = bool(tool.strict)
         return Tool(name, description, tool.parameters or {}, strict, f"{param}.parameters")
     return text_tool(name, description, tool.format or {}, f"{param}.format")

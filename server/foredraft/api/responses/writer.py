@@ -1,20 +1,30 @@
 """A reply as the Responses dialect's events, and as the response that they add up to."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate, count
+from itertools import count
 from typing import Any
 
 from foredraft.api.faults import Fault
 from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.responses.items import SUMMARY_PREFIX
 from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.tools import OfferedTool
 from foredraft.api.sse import event
 from foredraft.api.text_tools import arguments_as_text
 from foredraft.chat.blocks import Block, BlockWriter, JsonEvent
-from foredraft.chat.reply import CallStart, ReasoningText
+from foredraft.chat.reply import CallStart, ContentText, ReasoningText, ReplyPart
+from foredraft.chat.schema import load_arguments
+from foredraft.contracts.errors import ModelFailedError
+
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 
 
 class ResponseWriter(BlockWriter):
@@ -27,7 +37,6 @@ class ResponseWriter(BlockWriter):
         self._id = call_id
         self._tools = tools
         self._sequence = count()
-        self._pieces: list[bytes] = []
         self._status = "completed"
         self._items: list[dict[str, Any]] = []
         given = body.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
@@ -68,7 +77,6 @@ class ResponseWriter(BlockWriter):
         return self.state("failed")
 
     def step(self, step: ReplyStep, reply: Reply) -> Iterator[JsonEvent]:
-        self._pieces += (reply.pieces[token.id] for token in step.tokens)
         if step.progress:
             yield self.state("in_progress") | {"prompt_progress": prompt_progress(step.progress)}
         yield from self.write(step.parts)
@@ -84,7 +92,7 @@ class ResponseWriter(BlockWriter):
             "input_tokens": summary.prompt_tokens,
             "input_tokens_details": cache,
             "output_tokens": summary.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": summary.prompt_tokens + summary.completion_tokens,
         }
         self.response.update(figures(summary), status=self._status, output=self._items, usage=usage)
@@ -101,7 +109,7 @@ class ResponseWriter(BlockWriter):
             yield self._event(block, "reasoning_text.delta", delta=text)
         elif not isinstance(block.first, CallStart):
             yield self._event(block, "output_text.delta", delta=text, logprobs=[])
-        elif not self._tools[block.first.name].takes_text:
+        elif self._type(block) == "function_call":
             yield self._event(block, "function_call_arguments.delta", delta=text)
 
     def closed(self, block: Block) -> Iterator[JsonEvent]:
@@ -115,7 +123,7 @@ class ResponseWriter(BlockWriter):
             case "function_call":
                 done = {"name": item["name"], "arguments": block.text}
                 yield self._event(block, "function_call_arguments.done", **done)
-            case _:
+            case "custom_tool_call":
                 yield self._event(block, "custom_tool_call_input.delta", delta=item["input"])
                 yield self._event(block, "custom_tool_call_input.done", input=item["input"])
         if "content" in item:
@@ -128,34 +136,56 @@ class ResponseWriter(BlockWriter):
         where = {"item_id": self._item_id(block), "output_index": block.index}
         return {"type": f"response.{kind}", **where, **fields}
 
+    def _type(self, block: Block) -> str:
+        """A tool that was not offered is a function, which the client then refuses."""
+        if not isinstance(block.first, CallStart):
+            return "reasoning" if isinstance(block.first, ReasoningText) else "message"
+        tool = self._tools.get(block.first.name)
+        return tool.call_type if tool else "function_call"
+
     def _item_id(self, block: Block) -> str:
-        prefix = "rs" if isinstance(block.first, ReasoningText) else "msg"
-        if isinstance(block.first, CallStart):
-            prefix = "ctc" if self._tools[block.first.name].takes_text else "fc"
-        return f"{prefix}_{self._id}_{block.index}"
+        return f"{_ID_PREFIXES[self._type(block)]}_{self._id}_{block.index}"
 
     def _item(self, block: Block, status: str) -> dict[str, Any]:
-        item, text = {"id": self._item_id(block), "status": status}, block.text
-        if isinstance(block.first, CallStart):
-            tool = self._tools[block.first.name]
-            item |= {"call_id": block.first.id, "name": tool.name}
-            item |= {"namespace": tool.namespace} if tool.namespace else {}
-            if tool.takes_text:
-                return {"type": "custom_tool_call", **item, "input": arguments_as_text(text)}
-            return {"type": "function_call", **item, "arguments": text}
-        content = [_part(block, text)] if text else []
-        if isinstance(block.first, ReasoningText):
-            return {"type": "reasoning", **item, "summary": [], "content": content}
-        return {"type": "message", **item, "role": "assistant", "content": content}
+        kind, text = self._type(block), block.text
+        item: dict[str, Any] = {"type": kind, "id": self._item_id(block), "status": status}
+        if not isinstance(block.first, CallStart):
+            item |= {"summary": []} if kind == "reasoning" else {"role": "assistant"}
+            return item | {"content": [_part(block, text)] if text else []}
+        item["call_id"] = block.first.id
+        if kind == "tool_search_call":
+            return item | {"execution": "client", "arguments": load_arguments(text)}
+        tool = self._tools.get(block.first.name)
+        item["name"] = tool.name if tool else block.first.name
+        item |= {"namespace": tool.namespace} if tool and tool.namespace else {}
+        if kind == "custom_tool_call":
+            return item | {"input": arguments_as_text(text)}
+        return item | {"arguments": text}
 
-    def _reasoning_tokens(self) -> int:
-        """The tokens up to the end of the reasoning that opens the reply."""
-        if not self.blocks or not isinstance(self.blocks[0].first, ReasoningText):
-            return 0
-        reasoning = self.blocks[0].text.encode()
-        end = max(b"".join(self._pieces).find(reasoning), 0) + len(reasoning)
-        ends = list(accumulate(map(len, self._pieces)))
-        return min(bisect_left(ends, end) + 1, len(ends))
+
+class CompactionWriter(ResponseWriter):
+    """The reply's text is the response's only item, which the client sends for its history."""
+
+    def __init__(
+        self, call_id: str, body: ResponsesRequest, tools: Mapping[str, OfferedTool]
+    ) -> None:
+        super().__init__(call_id, body, tools)
+        self._summary: list[str] = []
+
+    def write(self, parts: Iterable[ReplyPart]) -> Iterator[JsonEvent]:
+        self._summary += (part.text for part in parts if isinstance(part, ContentText))
+        yield from ()
+
+    def close_last(self) -> Iterator[JsonEvent]:
+        summary = "".join(self._summary).strip()
+        if not summary:
+            # The client would drop its history for an empty one.
+            raise ModelFailedError("The model wrote no summary of the conversation. Try again.")
+        content = SUMMARY_PREFIX + summary
+        item = {"type": "compaction", "id": f"cmp_{self._id}_0", "encrypted_content": content}
+        self._items.append(item)
+        for name in ("added", "done"):
+            yield {"type": f"response.output_item.{name}", "output_index": 0, "item": item}
 
 
 def _part(block: Block, text: str) -> dict[str, Any]:
