@@ -150,8 +150,8 @@ class ResponseWriter(BlockWriter):
         kind, text = self._type(block), block.text
         item: dict[str, Any] = {"type": kind, "id": self._item_id(block), "status": status}
         if not isinstance(block.first, CallStart):
-            item |= {"summary": []} if kind == "reasoning" else {"role": "assistant"}
-            return item | {"content": [_part(block, text)] if text else []}
+            item["content"] = [_part(block, text)] if text else []
+            return {**item, "summary": []} if kind == "reasoning" else {**item, "role": "assistant"}
         item["call_id"] = block.first.id
         if kind == "tool_search_call":
             return item | {"execution": "client", "arguments": load_arguments(text)}
