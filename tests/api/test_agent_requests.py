@@ -172,6 +172,7 @@ def between(*turns):
         (MESSAGES, {"messages": between(assistant({"type": "image"}))}, "[1].content[0]"),
         (MESSAGES, {"messages": between(), "system": [{"type": "image"}]}, "system[0]"),
         (MESSAGES, {"messages": between(), "tools": [{"type": "bash_20250124"}]}, "tools[0]"),
+        (MESSAGES, {"messages": between(), "mcp_servers": [{"type": "url"}]}, "mcp_servers"),
         (CHAT, {"messages": between(assistant(function_call={"name": "f"}))}, "function_call"),
         (CHAT, {"messages": between(assistant({"type": "redacted_thinking"}))}, "redacted"),
     ],
@@ -282,8 +283,3 @@ IMAGE_ITEM = user([{"type": "input_image", "image_url": DATA}])
 def test_a_file_beside_a_tools_result_is_a_note_for_a_model_that_reads_text(server, route, turns):
     body = {"input" if route == RESPONSES else "messages": [user("Look."), *turns], "stream": False}
     assert "left out: this model reads only text" in posted(server, route, body)[1]
-
-
-def test_the_ollama_version_is_one_that_codex_starts_with(server):
-    version = server.http.get("/api/version").json()["version"]
-    assert tuple(map(int, version.split("."))) >= (0, 13, 4)

@@ -2,8 +2,7 @@
 
 import dataclasses
 import json
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -15,7 +14,7 @@ from foredraft.api.generating import ReplyOptions
 from foredraft.api.prompts import Prompts
 from foredraft.api.reply import Reply
 from foredraft.api.services import Services
-from foredraft.chat.conversation import Conversation, Message, Omitted
+from foredraft.chat.conversation import Conversation, Message
 from foredraft.chat.process import PromptProcess
 from foredraft.workers.opening import OpenModel
 
@@ -29,13 +28,13 @@ async def start_reply(
     tokenizing = Services.of(request).tokenizing
 
     def tokenize(model: OpenModel) -> Prompts:
-        prepared = _prepared(request, model, conversation)
+        _check_limits(conversation)
         process, size = tokenizing.process(model), generating.context_size(request, model)
-        prompt = process.prompt(prepared, size)
+        prompt = process.prompt(conversation, size)
         Call.of(request.scope).notes += prompt.notes
         if not generating.wants_guidance(fields):
             return Prompts([prompt])
-        negative = _negative_conversation(prepared, fields.negative_prompt or "")
+        negative = _negative_conversation(conversation, fields.negative_prompt or "")
         return Prompts([prompt], [process.prompt(negative, size).tokens])
 
     return await generating.start(request, fields, options, tokenize)
@@ -63,35 +62,10 @@ async def _ask(
     model = await generating.open_model(request, model_name)
 
     def work() -> T:
-        prepared = _prepared(request, model, conversation)
-        return method(Services.of(request).tokenizing.process(model), prepared)
+        _check_limits(conversation)
+        return method(Services.of(request).tokenizing.process(model), conversation)
 
     return await generating.in_thread(request, work)
-
-
-def _prepared(request: Request, model: OpenModel, conversation: Conversation) -> Conversation:
-    _check_limits(conversation)
-    Call.of(request.scope).notes += _omission_notes(conversation.omitted)
-    if not conversation.reasoning_is_opt_in:
-        return conversation
-    switch = Services.of(request).tokenizing.process(model).traits.switch
-    given = {**model.recipe.recipe_options.chat_template_kwargs, **conversation.template_kwargs}
-    if given.keys() & {"enable_thinking", "reasoning_effort", *(switch.on if switch else ())}:
-        return conversation
-    off = {**conversation.template_kwargs, "enable_thinking": False}
-    return dataclasses.replace(conversation, template_kwargs=off)
-
-
-def _omission_notes(omitted: Sequence[Omitted]) -> list[str]:
-    """One for each kind, since a long history repeats them. Only a plain name is logged."""
-    by_kind: dict[str, list[str]] = {}
-    for each in omitted:
-        kind = each.kind if re.fullmatch("[a-z0-9_]{1,64}", each.kind) else "unknown"
-        by_kind.setdefault(kind, []).append(each.param)
-    return [
-        f"{first}{f' and {len(more)} more' if more else ''}: left out: its type is {kind}"
-        for kind, (first, *more) in by_kind.items()
-    ]
 
 
 def _negative_conversation(conversation: Conversation, text: str) -> Conversation:

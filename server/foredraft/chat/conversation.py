@@ -1,5 +1,6 @@
 """A conversation, whichever dialect it came in."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -94,6 +95,18 @@ class Conversation:
     reasoning_is_opt_in: bool = False
     # What the request holds that the model is not shown, for the log.
     omitted: tuple[Omitted, ...] = ()
+
+
+def omission_notes(omitted: Iterable[Omitted]) -> list[str]:
+    """One for each kind, since a long history repeats them. Only a plain name is logged."""
+    by_kind: dict[str, list[str]] = {}
+    for each in omitted:
+        kind = each.kind if re.fullmatch("[a-z0-9_]{1,64}", each.kind) else "unknown"
+        by_kind.setdefault(kind, []).append(each.param)
+    return [
+        f"{first}{f' and {len(more)} more' if more else ''}: left out: its type is {kind}"
+        for kind, (first, *more) in by_kind.items()
+    ]
 
 
 def placeholder(kind: str, reason: str) -> str:

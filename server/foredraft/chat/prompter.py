@@ -7,7 +7,7 @@ from typing import Any
 
 from foredraft.chat import thinking
 from foredraft.chat.control_tokens import ControlTokens, split_at_images, unguard
-from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool
+from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool, omission_notes
 from foredraft.chat.fallback import template_source
 from foredraft.chat.fitting import check_length
 from foredraft.chat.grammars.reply import constrains_calls, reply_grammar
@@ -138,6 +138,7 @@ class Prompter:
         if not conversation.messages:
             raise InvalidRequestError("There must be at least one message.", "messages")
         guard, traits = self._control.guard, self.traits
+        notes += omission_notes(conversation.omitted)
         readable, files = readable_images(conversation.messages, notes, sees=self._sees_images)
         images = [(files[each.source], each.param) for m in readable for each in m.images]
         messages = guarded(readable, guard)
@@ -152,7 +153,9 @@ class Prompter:
             f"{tool.param}: not enforced: {tool.unenforced}" for tool in shown if tool.unenforced
         ]
         requested = guard(conversation.template_kwargs)
-        variables = thinking.template_variables(self._renderer.defaults, requested, traits)
+        variables = thinking.template_variables(
+            self._renderer.defaults, requested, traits, opt_in=conversation.reasoning_is_opt_in
+        )
         text = Rendering(self._renderer, traits, guard, notes).text(
             messages[:-1] if continues else messages,
             [(tool, schemas[tool.name]) for tool in shown],

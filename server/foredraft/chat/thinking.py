@@ -15,10 +15,13 @@ from foredraft.contracts import requests
 
 
 def template_variables(
-    defaults: Mapping[str, Any], requested: Mapping[str, Any], traits: Traits
+    defaults: Mapping[str, Any], requested: Mapping[str, Any], traits: Traits, *, opt_in: bool
 ) -> dict[str, Any]:
     """`enable_thinking` also sets the switch that this template has in its place."""
     variables = {**defaults, **requested}
+    switches = {"enable_thinking", "reasoning_effort", *(traits.switch.on if traits.switch else ())}
+    if opt_in and switches.isdisjoint(variables):
+        variables["enable_thinking"] = False
     effort = variables.get("reasoning_effort")
     if effort == "none":
         variables["reasoning_effort"] = "low"

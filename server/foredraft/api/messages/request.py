@@ -115,6 +115,7 @@ class MessagesRequest(GenerationFields, ReasoningFields):
     tools: Items[MessagesTool] | None = None
     tool_choice: MessagesToolChoice | None = None
     output_config: OutputConfig | None = None
+    mcp_servers: Any = Field(None, description="Left out: the server connects to nothing.")
 
     def conversation(self) -> chat.Conversation:
         messages = list(_system(_blocks(self.system or [])))
@@ -145,6 +146,8 @@ class MessagesRequest(GenerationFields, ReasoningFields):
         return (thinks and self.output_config and self.output_config.effort) or super().effort()
 
     def _omitted(self) -> Iterator[chat.Omitted]:
+        if self.mcp_servers:
+            yield chat.Omitted("mcp_servers", "url")
         for index, tool in enumerate(self.tools or ()):
             if not tool.is_clients:
                 yield chat.Omitted(f"tools[{index}]", tool.type or "")

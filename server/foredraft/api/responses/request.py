@@ -14,6 +14,12 @@ from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 
+# Each with the field to use in its place.
+_REFUSED = {
+    "conversation": "previous_response_id",
+    "prompt": "instructions",
+    "background": "stream",
+}
 # The tools stay in the prompt, so that the cache covers the whole history. The reply is begun for
 # the model, so that it neither reasons in what little room is left nor goes on with the task.
 _SUMMARY_TURNS = (
@@ -57,6 +63,7 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
     store: bool | None = None
     previous_response_id: str | None = None
     conversation: Any = Field(None, description="Refused: use `previous_response_id`.")
+    prompt: Any = Field(None, description="Refused: use `instructions`.")
     background: bool | None = Field(None, description="Refused: use `stream`.")
 
     @property
@@ -65,7 +72,7 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
 
     def read(self, items: Located) -> tuple[chat.Conversation, dict[str, OfferedTool]]:
         """The conversation, and its tools by the names that the model sees."""
-        for param, other in (("conversation", "previous_response_id"), ("background", "stream")):
+        for param, other in _REFUSED.items():
             if getattr(self, param):
                 raise InvalidRequestError(f"'{param}' is not supported. Use '{other}'.", param)
         omitted: list[chat.Omitted] = []
