@@ -85,8 +85,6 @@ def test_vllms_other_constraints_bind_chat_and_completions(server, kind, value, 
         ({"guided_regex": "a", "json_schema": PORT}, "guided_regex"),
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_regex": "("}, "guided_regex"),
-        ({"bad_words": ["a"]}, "bad_words"),
-        ({"min_tokens": 5}, "min_tokens"),
         ({"logit_bias": [[10**6, 1]]}, "logit_bias"),
     ],
 )

@@ -58,12 +58,12 @@ def test_offline_keeps_serve_from_downloading(run, monkeypatch):
 
 
 def test_llama_servers_command_line_serves_a_real_model(tmp_path, small_model):
-    line = "-c 512 -t 1 -np 1 --temp 0 -n 3 --alias gpt-4o --jinja --xtc-probability 0.5"
+    line = "-c 512 -t 1 -np 1 --temp 0 -n 3 --alias gpt-4o --jinja --override-kv a=int:1"
     with Server(tmp_path, "-m", small_model, *line.split()) as server:
         reply = server.openai().chat.completions.create(
             model="gpt-4o", messages=[{"role": "user", "content": "Count from one to twenty."}]
         )
         (model,) = server.http.get("/v1/stats").json()["models"]
     assert (reply.usage.completion_tokens, model["info"]["context_size"]) == (3, 512)
-    assert any("--xtc-probability" in note for note in model["info"]["degraded"])
-    assert "--xtc-probability" in server.log
+    assert any("--override-kv" in note for note in model["info"]["degraded"])
+    assert "--override-kv" in server.log

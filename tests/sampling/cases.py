@@ -25,14 +25,19 @@ _SAMPLING = {
     "mirostat-1": {"mirostat": 1, "mirostat_tau": 0.5},
     "mirostat-2": {"mirostat": 2, "mirostat_tau": 0.5},
     "penalties": {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repeat_penalty": 1.3},
+    "typical": {"typical_p": 0.3, "top_k": 3},
+    "xtc": {"xtc_probability": 0.3},
+    "top-n-sigma": {"top_n_sigma": 0.1},
+    "dynatemp": {"dynatemp_range": 2},
+    "ordered": {"samplers": "kdeta", "top_k": 3, "dry_multiplier": 1.5, "adaptive_target": 0.6},
     "plug-in": {"processors": [{"name": "rotating-ban", "options": {"period": 3}}]},
 }
-# Mirostat only truncates, so it cannot change a greedy token and is not run for one.
+# Mirostat and top-n-sigma always keep the likeliest token, so they cannot change a greedy one.
 CASES = [
     (processor, temperature)
     for processor in (*_SAMPLING, "guidance", "grammar", "logit-bias")
     for temperature in (0, 1)
-    if temperature or not processor.startswith("mirostat")
+    if temperature or not processor.startswith(("mirostat", "top-n-sigma"))
 ]
 
 

@@ -29,6 +29,18 @@ class GenerationFields(Body):
     top_p: float | None = None
     top_k: Count | None = None
     min_p: float | None = None
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    adaptive_target: float | None = None
+    adaptive_decay: float | None = None
+    min_keep: Count | None = None
+    samplers: Items[str] | str | None = Field(
+        None, max_length=512, description="llama.cpp's samplers in order, by name or by letter."
+    )
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
@@ -61,6 +73,9 @@ class GenerationFields(Body):
         None, description='Laid over the recipe\'s. `{"spec_type": "none"}` turns speculation off.'
     )
     cache_prompt: bool | None = None
+    cache_salt: str | None = Field(
+        None, max_length=1024, description="Cached prefixes are shared only where this is the same."
+    )
     use_history: bool | None = Field(
         None,
         description="False keeps earlier outputs out of the drafts, and this one out of later.",

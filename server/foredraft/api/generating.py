@@ -40,6 +40,13 @@ class ReplyOptions:
     choices: int = 1
     stop: tuple[str, ...] = ()
     stop_tokens: tuple[int, ...] = ()
+    include_stop: bool = False
+    min_tokens: int = 0
+    allowed_tokens: tuple[int, ...] = ()
+    bad_words: tuple[str, ...] = ()
+    spells_control_tokens: bool = False
+    # How many of a prompt's last tokens to keep. -1: as many as fit.
+    truncate_prompt: int | None = None
     # By token, or by a text, each of whose tokens gets the bias.
     logit_bias: Mapping[int | str, float] = field(default_factory=dict)
     top_logprobs: int | None = None
@@ -88,6 +95,8 @@ async def start(
         tokenized = tokenize(model)
         prepared = []
         for index, prompt in enumerate(_with_usable_grammars(tokenized.prompts, process, call)):
+            if options.truncate_prompt:
+                prompt = _truncated(prompt, options.truncate_prompt, shared.max_tokens, size)
             each = _request_for(prompt, index, shared, size)
             if tokenized.negatives and fields.guidance_scale is not None:
                 _check_fit(tokenized.negatives[index], size, "negative_prompt")
@@ -123,10 +132,12 @@ def _shared_request(
 ) -> GenerationRequest:
     recipe = model.recipe
     check_tokens(options.stop_tokens, model, "stop_token_ids")
-    vocabulary = model.vocabulary
-    stop_tokens = frozenset(options.stop_tokens) - vocabulary.end_tokens
-    stop = (*options.stop, *(vocabulary.pieces[t].decode(errors="replace") for t in stop_tokens))
+    check_tokens(options.allowed_tokens, model, "allowed_token_ids")
+    spelled = model.vocabulary.control_tokens.values() if options.spells_control_tokens else ()
     max_tokens = recipe.sampling.max_tokens if options.max_tokens is None else options.max_tokens
+    if max_tokens is not None and 0 <= max_tokens < options.min_tokens and not fields.ignore_eos:
+        message = f"'min_tokens' is {options.min_tokens}, but 'max_tokens' is {max_tokens}."
+        raise InvalidRequestError(message, "min_tokens")
     speculation = None
     if fields.speculative_config:
         speculation = override_speculation(recipe.speculative_config, fields.speculative_config)
@@ -137,16 +148,21 @@ def _shared_request(
         speculation=speculation,
         max_tokens=None if max_tokens == -1 else max_tokens,
         choices=options.choices,
-        stop=tuple(filter(None, stop)),
-        spelled_tokens=stop_tokens,
+        stop=tuple(filter(None, options.stop)),
+        stop_tokens=frozenset(options.stop_tokens),
+        include_stop=options.include_stop,
+        min_tokens=options.min_tokens,
+        allowed_tokens=frozenset(options.allowed_tokens),
+        spelled_tokens=frozenset(spelled),
         ignore_eos=bool(fields.ignore_eos),
         top_logprobs=options.top_logprobs,
         processed_logprobs=options.processed_logprobs,
         cache_prompt=fields.cache_prompt is not False,
         prompt_logprobs=options.prompt_logprobs,
         return_progress=bool(fields.return_progress and fields.stream),
-        scope=call.cache_scope,
-        use_history=fields.use_history is not False,
+        scope=f"{call.cache_scope}/{fields.cache_salt}" if fields.cache_salt else call.cache_scope,
+        # A salt may be new in each request, and what is learned under each is kept.
+        use_history=fields.use_history is not False and not fields.cache_salt,
     )
 
 
@@ -167,7 +183,24 @@ def _with_texts(
         bias = dict.fromkeys(tokens, options.logit_bias[text]) | bias
     predicted = options.prediction[: size and size * _PREDICTED_CHARACTERS_A_TOKEN]
     prediction = process.encode([predicted])[0][:size] if predicted else ()
-    return dataclasses.replace(shared, logit_bias=bias, prediction=tuple(prediction))
+    # A word has other tokens after a space than at the start of a line.
+    words = [space + word.lstrip() for word in options.bad_words for space in ("", " ")]
+    bad_words = tuple(tuple(each) for each in process.encode(words, special=True) if each)
+    return dataclasses.replace(
+        shared, logit_bias=bias, bad_words=bad_words, prediction=tuple(prediction)
+    )
+
+
+def _truncated(prompt: Prompt, count: int, max_tokens: int | None, size: int | None) -> Prompt:
+    if count == -1:
+        count = max(1, size - (max_tokens or 1)) if size else len(prompt.tokens)
+    if len(prompt.tokens) <= count:
+        return prompt
+    if prompt.images:
+        raise InvalidRequestError("A prompt with images cannot be cut.", "truncate_prompt_tokens")
+    return dataclasses.replace(
+        prompt, tokens=prompt.tokens[-count:], boundaries=(), last_user_end=None
+    )
 
 
 def _with_usable_grammars(

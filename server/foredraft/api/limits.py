@@ -15,6 +15,7 @@ CHOICES = 64
 PROMPTS = 64
 TOP_LOGPROBS = 20
 LOGIT_BIASES = 4096
+BAD_WORDS = 1024
 # One grammar or JSON Schema, and all of a request's tools together.
 SCHEMA_BYTES = 1 << 20
 TOOLS_BYTES = 4 << 20

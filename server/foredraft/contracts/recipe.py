@@ -1,5 +1,6 @@
 """The resolved recipe: what is left once every accepted spelling has been read."""
 
+import re
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -27,6 +28,29 @@ SplitMode = Literal["none", "layer", "row", "tensor"]
 RopeScaling = Literal["none", "linear", "yarn"]
 Task = Literal["generate", "embed", "rerank"]
 Pooling = Literal["none", "mean", "cls", "last", "rank"]
+# llama.cpp's samplers, by the letters of its --sampler-seq.
+SAMPLER_LETTERS = {
+    "e": "penalties",
+    "d": "dry",
+    "s": "top_n_sigma",
+    "k": "top_k",
+    "y": "typ_p",
+    "p": "top_p",
+    "m": "min_p",
+    "x": "xtc",
+    "t": "temperature",
+    "i": "infill",
+    "a": "adaptive_p",
+}
+DEFAULT_SAMPLERS = tuple(SAMPLER_LETTERS[letter] for letter in "edskypmxt")
+# By their spelling without case or dashes. Clients still list tfs_z, which llama.cpp has removed.
+_SAMPLER_NAMES = {name.replace("_", ""): name for name in SAMPLER_LETTERS.values()} | {
+    "temp": "temperature",
+    "nucleus": "top_p",
+    "typ": "typ_p",
+    "typicalp": "typ_p",
+    "tfsz": "",
+}
 
 # The alias that answers to every unknown id.
 ANY_MODEL = "*"
@@ -266,6 +290,26 @@ class SamplingConfig(Section):
     """Keeps this many tokens. 0 or -1: all."""
     min_p: float = Field(0.0, ge=0, le=1)
     """Drops tokens below this share of the likeliest one's probability."""
+    typical_p: float = Field(1.0, ge=0)
+    """Keeps the tokens whose surprise is nearest the mean, up to this total probability. 1: off."""
+    top_n_sigma: float = -1.0
+    """Keeps logits within this many standard deviations of the highest. 0 or less: off."""
+    xtc_probability: float = Field(0.0, ge=0, le=1)
+    """How often XTC drops all but the least likely of the tokens above its threshold."""
+    xtc_threshold: float = Field(0.1, ge=0, le=1)
+    """The probability from which XTC drops tokens. Above 0.5: off."""
+    dynatemp_range: float = 0.0
+    """The temperature moves this far either way, rising with the entropy. 0 or less: off."""
+    dynatemp_exponent: float = Field(1.0, ge=0)
+    """The power of the entropy that dynamic temperature follows."""
+    adaptive_target: float = Field(-1.0, le=1)
+    """The probability that adaptive_p aims for, where samplers lists it. Negative: off."""
+    adaptive_decay: float = Field(0.9, ge=0, le=0.99)
+    """How slowly adaptive_p forgets earlier tokens."""
+    min_keep: int = Field(0, ge=0, le=_INT32)
+    """typical_p, top_p, min_p and XTC leave at least this many tokens."""
+    samplers: tuple[str, ...] | None = Field(None, max_length=32)
+    """llama.cpp's samplers in the order that they apply. Those left out are off."""
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     """Lowers tokens that have appeared."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -307,6 +351,20 @@ class SamplingConfig(Section):
     @classmethod
     def _unlimited(cls, value: object) -> object:
         return None if value == -1 else value
+
+    @field_validator("samplers", mode="before", json_schema_input_type=list[str] | str | None)
+    @classmethod
+    def _read_samplers(cls, value: object) -> object:
+        """A text is names with semicolons between them, or a letter for each."""
+        if isinstance(value, str):
+            spelled = value not in _SAMPLER_NAMES and set(value) <= SAMPLER_LETTERS.keys()
+            value = [SAMPLER_LETTERS[each] for each in value] if spelled else value.split(";")
+        if not isinstance(value, list | tuple):
+            return value
+        keys = [re.sub(r"[-_ ]", "", str(name).lower()) for name in value if name != ""]
+        if not _SAMPLER_NAMES.keys() >= set(keys):
+            raise ValueError(f"should name only {', '.join(SAMPLER_LETTERS.values())}")
+        return [_SAMPLER_NAMES[key] for key in keys if _SAMPLER_NAMES[key]]
 
 
 class Checkpoints(Section):

@@ -66,7 +66,17 @@ class GenerationRequest:
     max_tokens: int | None = None
     choices: int = 1
     stop: tuple[str, ...] = ()
+    # Each ends the reply, also inside its reasoning.
+    stop_tokens: frozenset[int] = frozenset()
+    # Whether the text includes the stop string or stop token that ended it.
+    include_stop: bool = False
+    # Until it has this many tokens, only `max_tokens` or a grammar ends the reply.
+    min_tokens: int = 0
     ignore_eos: bool = False
+    # Empty: all.
+    allowed_tokens: frozenset[int] = frozenset()
+    # Runs of tokens that the output never holds.
+    bad_words: tuple[tuple[int, ...], ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     # None: no logprobs. 0: the sampled token's alone.
     top_logprobs: int | None = None

@@ -12,9 +12,16 @@ class Detokenizer:
         self, request: GenerationRequest, vocabulary: Vocabulary, control_tokens: frozenset[int]
     ) -> None:
         self._pieces = vocabulary.pieces
-        self._end_tokens = frozenset() if request.ignore_eos else vocabulary.end_tokens
+        ends = vocabulary.end_tokens
+        self._end_tokens = ends & request.stop_tokens if request.ignore_eos else ends
+        self._stop_tokens = request.stop_tokens - ends
+        self._stop_token: int | None = None
         self._hidden_tokens = control_tokens - request.spelled_tokens
-        self._stream = TextStream(request.stop)
+        if not request.include_stop:
+            self._hidden_tokens |= self._stop_tokens
+        self._stream = TextStream(request.stop, include_stop=request.include_stop)
+        # The tokens that are yet to be read before a stop string counts.
+        self._unstoppable = request.min_tokens
         self._has_stops = any(request.stop)
         # None once the answer has begun, to which alone stop strings apply.
         self._reasoning = ReasoningWatch(request.reasoning) if request.reasoning else None
@@ -26,7 +33,9 @@ class Detokenizer:
 
     @property
     def stop(self) -> str | None:
-        """The stop string that ended the text, if one did."""
+        """The stop string that ended the text, or the stop token's text."""
+        if self._stream.stop is None and self._stop_token is not None:
+            return self._pieces[self._stop_token].decode(errors="replace")
         return self._stream.stop
 
     def add(self, token: Token) -> bool:
@@ -39,7 +48,9 @@ class Detokenizer:
         self._tokens.append(token)
         if self._has_stops:
             self._catch_up()
-        return self._stream.stop is not None
+        if token.id in self._stop_tokens:
+            self._stop_token = token.id
+        return self._stop_token is not None or self._stream.stop is not None
 
     def take(self, *, last: bool) -> tuple[str, tuple[Token, ...]]:
         """The text and the tokens since the last call."""
@@ -58,7 +69,8 @@ class Detokenizer:
                 reasoned, shown = self._split(self._reasoning, piece, shown)
                 self._text.append(self._stream.add_unchecked(reasoned))
             if shown:
-                self._text.append(self._stream.add(shown))
+                self._text.append(self._stream.add(shown, may_stop=self._unstoppable <= 0))
+            self._unstoppable -= 1
         self._read = len(self._tokens)
 
     def _split(self, watch: ReasoningWatch, piece: bytes, shown: bytes) -> tuple[bytes, bytes]:

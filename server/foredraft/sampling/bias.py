@@ -1,7 +1,7 @@
-"""`logit_bias`."""
+"""`logit_bias`, and vLLM's `allowed_token_ids` and `bad_words`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -36,3 +36,42 @@ class LogitBias:
 
     def commit(self, token: int) -> None:
         pass
+
+
+class AllowedTokens:
+    def __init__(self, tokens: Collection[int], vocabulary_size: int) -> None:
+        self._ceilings = np.full(vocabulary_size, -np.inf, dtype=np.float32)
+        self._ceilings[list(tokens)] = np.inf
+
+    def process(self, logits: Row) -> None:
+        self.preview(logits, ())
+
+    def preview(self, logits: Row, ahead: Sequence[int]) -> None:
+        np.minimum(logits, self._ceilings, out=logits)
+
+    def commit(self, token: int) -> None:
+        pass
+
+
+class BadWords:
+    """Bans a word's last token where the output ends with its others. The prompt does not count."""
+
+    def __init__(self, words: Collection[tuple[int, ...]]) -> None:
+        self._endings: dict[tuple[int, ...], list[int]] = {}
+        for word in words:
+            self._endings.setdefault(word[:-1], []).append(word[-1])
+        self._lengths = {len(beginning) for beginning in self._endings}
+        self._longest = max(self._lengths)
+        self._recent: tuple[int, ...] = ()
+
+    def process(self, logits: Row) -> None:
+        self.preview(logits, ())
+
+    def preview(self, logits: Row, ahead: Sequence[int]) -> None:
+        recent = (*self._recent, *ahead)
+        for length in self._lengths:
+            if endings := self._endings.get(recent[max(0, len(recent) - length) :]):
+                logits[endings] = -np.inf
+
+    def commit(self, token: int) -> None:
+        self._recent = (*self._recent, token)[-self._longest - 1 :]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.events import Logprobs
 
 Row = NDArray[np.float32]
@@ -13,6 +14,8 @@ Tokens = NDArray[np.intp]
 LARGEST = float(np.finfo(np.float32).max)
 # As a floor, it admits every token that is not banned.
 LOWEST = -LARGEST
+# A colder sample is greedy, and a hotter one is no more even.
+COLDEST, HOTTEST = 1e-6, 1e9
 _COLUMNS = 2048
 
 
@@ -61,6 +64,8 @@ def likeliest(row: Row, count: int) -> Tokens:
 def logprobs_of(row: Row, token: int, alternatives: int) -> Logprobs:
     peak = float(row.max())
     normaliser = peak + math.log(total_of(weights_of(row, peak)))
+    if math.isnan(normaliser):
+        raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
     top = likeliest(row, alternatives).tolist() if alternatives else []
     return Logprobs(
         # JSON has no -inf, and a plug-in can force a token that the model ruled out.

@@ -13,7 +13,8 @@ from foredraft.contracts.events import Logprobs
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import spread
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.sampling.bias import LogitBias
+from foredraft.sampling.bias import AllowedTokens, BadWords, LogitBias
+from foredraft.sampling.chain import SamplerChain, uses_chain
 from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.dry import Dry
 from foredraft.sampling.guidance import guide
@@ -23,12 +24,10 @@ from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
 from foredraft.sampling.processor import LogitsProcessor, Previewing
 from foredraft.sampling.reasoning import ReasoningBudget
-from foredraft.sampling.rows import LOWEST, Row, logprobs_of, weights_of
+from foredraft.sampling.rows import COLDEST, HOTTEST, LOWEST, Row, logprobs_of, weights_of
 from foredraft.sampling.truncation import Candidates
 from foredraft.sampling.watermark import CONTESTANTS, Watermark
 
-# A colder sample is greedy, and a hotter one is no more even.
-_COLDEST, _HOTTEST = 1e-6, 1e9
 # Tokens that tie with the last of top_k stay too, so there must be candidates to spare.
 _TIES = 16
 # Tokens this far below the peak, in units of the temperature, add nothing to a draft's confidence.
@@ -60,18 +59,30 @@ class Sampler:
         self._size = len(vocabulary.pieces)
         self._seed = secrets.randbits(64) if config.seed is None else config.seed
         self._noise = NoiseSource(self._seed, choice, self._size)
+        self._choice = choice
         self._position = 0
-        self._greedy = config.temperature < _COLDEST
-        self._temperature = 1.0 if self._greedy else min(config.temperature, _HOTTEST)
-        self._banned = sorted(vocabulary.end_tokens) if request.ignore_eos else []
+        ignored = vocabulary.end_tokens - request.stop_tokens if request.ignore_eos else ()
+        self._ignored_ends = sorted(ignored)
+        self._early_ends = sorted(vocabulary.end_tokens | request.stop_tokens)
         self._scratch = np.empty(self._size, dtype=np.float32)
 
-        self._previewing = _previewing_processors(request, self._size)
-        if suppressed:
-            self._previewing.insert(0, LogitBias(dict.fromkeys(suppressed, -np.inf), self._size))
-        self._processors: list[LogitsProcessor] = [*self._previewing]
+        self._previewing = _biases(request, suppressed, self._size)
+        penalties = _penalties(request, self._size)
+        dry: list[LogitsProcessor] = []
         if config.dry_multiplier and config.dry_penalty_last_n:
-            self._processors.append(Dry(config, request.prompt, vocabulary.pieces))
+            dry.append(Dry(config, request.prompt, vocabulary.pieces))
+        self._chain: SamplerChain | None = None
+        if uses_chain(config) and config.samplers is not None:
+            self._chain = SamplerChain(config, vocabulary, {"penalties": penalties, "dry": dry})
+            penalties, dry = [], []
+        elif uses_chain(config):
+            self._chain = SamplerChain(config, vocabulary, {})
+        self._greedy = self._chain.greedy if self._chain else config.temperature < COLDEST
+        self._temperature = min(config.temperature, HOTTEST)
+        if self._temperature < COLDEST:
+            self._temperature = 1.0
+        self._previewing += penalties
+        self._processors: list[LogitsProcessor] = [*self._previewing, *dry]
         for plugin in config.processors:
             seed = int(key_of(self._seed, choice))
             context = ProcessorContext(request.prompt, vocabulary, plugin.options, seed)
@@ -101,9 +112,9 @@ class Sampler:
     def sample(self, logits: Row, negative_logits: Row | None = None) -> Sample:
         """Samples the next token and commits it. The rows are left as they are."""
         logits = logits[: self._size]
-        if self._greedy and self._plain:
+        if self._greedy and self._plain and not self._chain:
             top = int(logits.argmax())
-            if top not in self._banned and logits[top] > -np.inf:
+            if top not in self._banned() and logits[top] > -np.inf:
                 self._position += 1
                 return Sample(top)
         return self._sample(logits, negative_logits)
@@ -117,9 +128,12 @@ class Sampler:
         floor = LOWEST
         if self._mirostat and row[top] < np.inf:
             floor = self._mirostat.floor(row, float(row[top]))
+        elif self._chain and row[top] < np.inf:
+            row = self._chain.apply(row, self._coin(0))
+            top = int(row.argmax())
         token = self._pick(row, top, (), floor)
 
-        for listener in (*self._processors, self._mirostat, self._watermark):
+        for listener in (*self._processors, self._chain, self._mirostat, self._watermark):
             if listener:
                 listener.commit(token)
         self._position += 1
@@ -132,23 +146,24 @@ class Sampler:
                 return Sample(token, Logprobs(0.0, ((token, 0.0),)[:alternatives]))
             # The watermark's tournament is left out, since its chances would give its keys away.
             return Sample(token, self._candidates(row, top, floor).logprobs(token, alternatives))
-        logprobs = logprobs_of(logits, token, alternatives)
-        if math.isnan(logprobs.chosen):
-            raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
-        return Sample(token, logprobs)
+        return Sample(token, logprobs_of(logits, token, alternatives))
 
     def needs_only(self, candidates: int) -> bool:
         """Whether a row's highest logits, this many, lead to the same token as the whole row."""
         kept = 1 if self._greedy else self._request.sampling.top_k
-        return self._plain and 0 < kept <= candidates - len(self._banned) - _TIES
+        if self._chain:
+            kept = self._chain.reads
+        banned = self._early_ends if self._request.min_tokens else self._ignored_ends
+        return self._plain and 0 < kept <= candidates - len(banned) - _TIES
 
     def sample_candidates(self, logits: Row, tokens: NDArray[np.int32]) -> Sample:
         """`sample`, from the logits of these tokens alone."""
-        if self._greedy:
+        if self._greedy and not self._chain:
             values = logits.tolist()
             peak = max(values)
             token = int(tokens[values.index(peak)])
-            if values.count(peak) == 1 and math.isfinite(sum(values)) and token not in self._banned:
+            is_clear = values.count(peak) == 1 and math.isfinite(sum(values))
+            if is_clear and token not in self._banned():
                 self._position += 1
                 return Sample(token)
         return self.sample(spread(logits, tokens, self._size))
@@ -158,16 +173,20 @@ class Sampler:
         """The likely sample after the uncommitted tokens `ahead`, judged from a draft model's row,
         and the draft's probability of it."""
         row = logits[: self._size]
-        if self._previewing or self._banned or len(row) < self._size:
+        if self._previewing or self._banned(len(ahead)) or len(row) < self._size:
             row = self._copied(row)
             for processor in self._previewing:
                 processor.preview(row, ahead)
-            self._ban_end_tokens(row)
+            self._ban_end_tokens(row, len(ahead))
         top = int(row.argmax())
         peak = float(row[top])
         if not math.isfinite(peak):
             return top, 0.0
-        token = self._pick(row, top, ahead)
+        if self._chain:
+            shaped = self._chain.apply(row, self._coin(len(ahead)), drafting=True)
+            token = self._pick(shaped, int(shaped.argmax()), ahead)
+        else:
+            token = self._pick(row, top, ahead)
         likely = row[row >= min(peak - _NEGLIGIBLE * self._temperature, row[token])]
         total = float(weights_of(likely, peak, self._temperature).sum())
         return token, min(1.0, math.exp((row[token] - peak) / self._temperature) / total)
@@ -192,7 +211,7 @@ class Sampler:
         return self._constraint.permitted(draft) if self._constraint else len(draft)
 
     def _processed(self, logits: Row, negative_logits: Row | None) -> Row:
-        if not (self._processors or self._banned) and negative_logits is None:
+        if not (self._processors or self._banned()) and negative_logits is None:
             return logits
         row = self._copied(logits)
         if negative_logits is not None and self._request.guidance:
@@ -223,6 +242,8 @@ class Sampler:
         return noise.second_winner(contestants, marked)
 
     def _candidates(self, row: Row, top: int, floor: float) -> Candidates:
+        if self._chain:
+            return Candidates(row, top, 1.0)
         if self._mirostat:
             return Candidates(row, top, self._temperature, floor=floor)
         config = self._request.sampling
@@ -235,13 +256,22 @@ class Sampler:
         self._scratch[len(logits) :] = -np.inf
         return self._scratch
 
-    def _ban_end_tokens(self, row: Row) -> None:
-        if not self._banned:
+    def _coin(self, ahead: int) -> float:
+        return int(key_of(self._seed, self._choice, self._position + ahead, 3)) / 2**64
+
+    def _banned(self, ahead: int = 0) -> list[int]:
+        """The end and stop tokens that may not follow `ahead` uncommitted tokens."""
+        early = self._position + ahead < self._request.min_tokens
+        return self._early_ends if early else self._ignored_ends
+
+    def _ban_end_tokens(self, row: Row, ahead: int = 0) -> None:
+        if not (banned := self._banned(ahead)):
             return
-        end_logits = row[self._banned]
-        row[self._banned] = -np.inf
-        if self._constraint and row.max() == -np.inf:
-            row[self._banned] = end_logits
+        end_logits = row[banned]
+        row[banned] = -np.inf
+        # A grammar or a spent reasoning budget may force one of them.
+        if (self._constraint or self._request.reasoning) and row.max() == -np.inf:
+            row[banned] = end_logits
 
     def _no_token(self, logits: Row, row: Row) -> Exception:
         if np.isnan(row).any() or not logits.max() > -np.inf:
@@ -250,17 +280,28 @@ class Sampler:
                 "its arithmetic may have overflowed."
             )
         return InvalidRequestError(
-            "No token is left to sample: logit_bias, ignore_eos, the processors and the grammar "
-            "together ban them all.",
+            "No token is left to sample: logit_bias, allowed_token_ids, bad_words, min_tokens, "
+            "ignore_eos, the processors and the grammar together ban them all.",
             "logit_bias" if self._request.logit_bias else None,
         )
 
 
-def _previewing_processors(request: GenerationRequest, vocabulary_size: int) -> list[Previewing]:
+def _biases(request: GenerationRequest, suppressed: Sequence[int], size: int) -> list[Previewing]:
+    processors: list[Previewing] = []
+    if suppressed:
+        processors.append(LogitBias(dict.fromkeys(suppressed, -np.inf), size))
+    if request.allowed_tokens:
+        processors.append(AllowedTokens(request.allowed_tokens, size))
+    if request.bad_words:
+        processors.append(BadWords(request.bad_words))
+    if request.logit_bias:
+        processors.append(LogitBias(request.logit_bias, size))
+    return processors
+
+
+def _penalties(request: GenerationRequest, vocabulary_size: int) -> list[Previewing]:
     config = request.sampling
     processors: list[Previewing] = []
-    if request.logit_bias:
-        processors.append(LogitBias(request.logit_bias, vocabulary_size))
     if config.repeat_penalty != 1 and config.repeat_last_n:
         processors.append(RepeatPenalty(config, request.prompt))
     if config.presence_penalty or config.frequency_penalty:

@@ -62,8 +62,8 @@ def test_response_fields_picks_nested_ones_and_the_watermark_stays_secret(retrie
 
 
 def test_a_sampler_that_is_not_applied_is_named(retrieval):
-    assert "ignored" not in complete(retrieval, prompt="a", typical_p=1.0, id_slot=0)
-    assert complete(retrieval, prompt="a", xtc_probability=0.5)["ignored"] == ["xtc_probability"]
+    assert "ignored" not in complete(retrieval, prompt="a", typical_p=0.5, id_slot=0)
+    assert complete(retrieval, prompt="a", tfs_z=0.5)["ignored"] == ["tfs_z"]
 
 
 def test_completions_without_v1_answers_each_client_in_its_own_shape(retrieval):

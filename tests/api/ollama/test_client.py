@@ -83,7 +83,7 @@ def test_a_reply_names_the_options_that_had_no_effect(retrieval):
     options = {"num_predict": 2, "num_ctx": 99, "typical_p": 0.5, "tfs_z": 1}
     asked = {"model": "small", "prompt": "[endless]", "stream": False, "options": options}
     reply = retrieval.http.post("/api/generate", json=asked).json()
-    assert (reply["done_reason"], reply["ignored"]) == ("length", ["num_ctx", "typical_p"])
+    assert (reply["done_reason"], reply["ignored"]) == ("length", ["num_ctx"])
 
 
 def test_an_empty_request_loads_or_unloads(client):

@@ -17,8 +17,21 @@ def test_a_ggufs_sampling_lies_under_the_recipes_and_the_requests(catalog, write
     assert flagged.recipe.sampling == SamplingConfig(temperature=1, top_k=20)
 
 
+def test_a_gguf_and_flags_set_llama_cpps_samplers(catalog, write_gguf):
+    keys = {"general.sampling.sequence": "xtc;temp", "general.sampling.xtc_probability": 0.5}
+    path = str(write_gguf("m.gguf", keys=keys))
+    flags = [("--typical", ["0.9"]), ("--top-nsigma", ["2"]), ("--dynatemp-range", ["0.3"])]
+    spec = catalog.locate(catalog.resolve(path, flags).recipe)
+    assert spec.recipe.sampling == SamplingConfig(
+        samplers="xt", xtc_probability=0.5, typical_p=0.9, top_n_sigma=2, dynatemp_range=0.3
+    )
+    assert not spec.notes
+    ordered = catalog.resolve(path, [("--samplers", ["top_k;temperature"])]).recipe
+    assert catalog.locate(ordered).recipe.sampling.samplers == ("top_k", "temperature")
+
+
 def test_a_ggufs_sampling_that_cannot_be_used_is_a_note(catalog, write_gguf):
-    keys = {"general.sampling.top_p": 7.0, "general.sampling.xtc_probability": 0.5}
+    keys = {"general.sampling.top_p": 7.0, "general.sampling.top_a": 0.5}
     spec = catalog.locate(catalog.resolve(str(write_gguf("m.gguf", keys=keys))).recipe)
     assert spec.recipe.sampling == SamplingConfig()
     assert [note.split()[2] for note in spec.notes] == list(keys)

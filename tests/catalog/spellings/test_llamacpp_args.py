@@ -98,7 +98,7 @@ def test_under_auto_a_draft_models_bound_leaves_retrieval_alone(flags):
 
 
 def test_only_a_flag_that_would_matter_is_carried_to_the_load(flags):
-    entry = flags("--jinja --no-webui --xtc-probability 0.5 --brand-new 1")
+    entry = flags("--jinja --no-webui --override-kv a=int:1 --brand-new 1")
     assert len(entry.warnings) == 3
     assert entry.recipe.dropped == entry.warnings[1:]
 

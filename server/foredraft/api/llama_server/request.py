@@ -10,16 +10,10 @@ from foredraft.api.fields import Items
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.raw_prompts import AnyPrompts, PromptObject, RawPrompt, Snippet, split_prompts
-from foredraft.contracts.errors import InvalidRequestError
 
 Json = dict[str, Any]
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
-# Going on without one of these would give an answer that the caller did not ask for.
-_REFUSED = {
-    "lora": "Adapters are chosen by the recipe: give each mix a recipe of its own.",
-    "grammar_lazy": "Use 'tools' on /v1/chat/completions.",
-}
 
 
 class NativeFields(OpenAIFields):
@@ -28,8 +22,15 @@ class NativeFields(OpenAIFields):
     n: int | None = Field(
         None, ge=1, le=limits.CHOICES, validation_alias=AliasChoices("n", "n_cmpl")
     )
-    max_tokens: int | None = Field(None, ge=-1, description="Another name for `n_predict`.")
-    n_probs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
+    max_tokens: int | None = Field(
+        None,
+        ge=-1,
+        validation_alias=AliasChoices("max_tokens", "max_completion_tokens"),
+        description="Another name for `n_predict`.",
+    )
+    n_probs: int | None = Field(
+        None, ge=0, le=limits.TOP_LOGPROBS, validation_alias=AliasChoices("n_probs", "logprobs")
+    )
     post_sampling_probs: bool | None = Field(
         None, description="`n_probs` gives the probabilities that were sampled from."
     )
@@ -48,9 +49,6 @@ class NativeFields(OpenAIFields):
         return None if seed in _RANDOM_SEEDS else seed
 
     def reply_options(self) -> ReplyOptions:
-        for name, advice in _REFUSED.items():
-            if (self.model_extra or {}).get(name):
-                raise InvalidRequestError(f"'{name}' is not supported. {advice}", name)
         options = self.options(self.max_tokens, self.n_probs or None)
         return dataclasses.replace(options, processed_logprobs=bool(self.post_sampling_probs))
 

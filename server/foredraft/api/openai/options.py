@@ -14,6 +14,15 @@ from foredraft.contracts.errors import InvalidRequestError
 # llama-server's `false` forbids a token.
 Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
 _Pairs = Items[tuple[StrictInt | str, Bias]]
+_Word = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
+# Going on without one of these would give an answer that the caller did not ask for.
+_REFUSED = {
+    "use_beam_search": "Use 'n'.",
+    "prompt_logprobs": "Use 'echo' and 'logprobs' on /v1/completions.",
+    "logits_processors": "Name them in the recipe's sampling.processors.",
+    "lora": "Adapters are chosen by the recipe: give each mix a recipe of its own.",
+    "grammar_lazy": "Use 'tools' on /v1/chat/completions.",
+}
 
 
 class TextPart(Body):
@@ -51,9 +60,23 @@ class OpenAIFields(GenerationFields, ConstraintFields):
     return_token_ids: bool | None = Field(
         None, description="Adds `token_ids` and `prompt_token_ids`, as in vLLM."
     )
-    min_tokens: int | None = Field(None, description="Refused, unless `ignore_eos` is set.")
-    bad_words: Any = Field(None, description="Refused: use `logit_bias`.")
-    allowed_token_ids: Any = Field(None, description="Refused: use a grammar.")
+    min_tokens: int | None = Field(
+        None, ge=0, lt=2**63, description="No end token or stop ends the reply before this many."
+    )
+    bad_words: Items[_Word] | None = Field(
+        None, max_length=limits.BAD_WORDS, description="Their tokens are never written in a row."
+    )
+    allowed_token_ids: Items[int] | None = Field(None, min_length=1)
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = Field(None, description="False spells out control tokens.")
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Keeps this many of the prompt's last tokens. -1: as many as fit."
+    )
+    use_beam_search: Any = Field(None, description="Refused.")
+    prompt_logprobs: Any = Field(None, description="Refused.")
+    logits_processors: Any = Field(None, description="Refused.")
+    lora: Any = Field(None, description="Refused.")
+    grammar_lazy: Any = Field(None, description="Refused.")
 
     @property
     def includes_usage(self) -> bool:
@@ -61,26 +84,24 @@ class OpenAIFields(GenerationFields, ConstraintFields):
 
     def options(self, max_tokens: int | None, top_logprobs: int | None) -> ReplyOptions:
         """`n_predict` takes the place of `max_tokens`, as in llama-server."""
-        self._refuse_unenforced()
+        for name, advice in _REFUSED.items():
+            if getattr(self, name):
+                raise InvalidRequestError(f"'{name}' is not supported. {advice}", name)
         return ReplyOptions(
             max_tokens=max_tokens if self.n_predict is None else self.n_predict,
             choices=self.n or 1,
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
             stop_tokens=tuple(self.stop_token_ids or ()),
+            include_stop=bool(self.include_stop_str_in_output),
+            min_tokens=self.min_tokens or 0,
+            allowed_tokens=tuple(self.allowed_token_ids or ()),
+            bad_words=tuple(self.bad_words or ()),
+            spells_control_tokens=self.skip_special_tokens is False,
+            truncate_prompt=self.truncate_prompt_tokens or None,
             logit_bias=self._biases(),
             top_logprobs=top_logprobs,
             prediction=self.prediction.text() if self.prediction else "",
         )
-
-    def _refuse_unenforced(self) -> None:
-        others = {
-            "min_tokens": not self.ignore_eos and self.min_tokens and "ignore_eos",
-            "bad_words": self.bad_words and "logit_bias",
-            "allowed_token_ids": self.allowed_token_ids and "grammar",
-        }
-        for param, other in others.items():
-            if other:
-                raise InvalidRequestError(f"'{param}' is not supported. Use '{other}'.", param)
 
     def _biases(self) -> dict[int | str, float]:
         given = self.logit_bias or []

@@ -15,10 +15,10 @@ _SAMPLING = {
     "temp": "temperature",
     "penalty_last_n": "repeat_last_n",
     "penalty_repeat": "repeat_penalty",
-    **{key: key for key in ("top_k", "top_p", "min_p", "mirostat", "mirostat_tau", "mirostat_eta")},
+    "sequence": "samplers",
+    **{key: key for key in ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{key: key for key in ("mirostat", "mirostat_tau", "mirostat_eta")},
 }
-# It does nothing without xtc_probability.
-_INERT = ("xtc_threshold",)
 # Values of llama.cpp's llama_pooling_type.
 _POOLED, _RANKED = (1, 2, 3), 4
 
@@ -55,14 +55,14 @@ def _read(path: Path, _identity: tuple[int, ...]) -> GgufDefaults:
     dropped = []
     for key, value in header.metadata.items():
         name = key.removeprefix(_PREFIX)
-        if name in _SAMPLING and name != key:
+        if name in _SAMPLING and name != key and value != "":
             # The file's 32-bit 0.6 would otherwise show as 0.6000000238418579.
             given = {_SAMPLING[name]: float(f"{value:.7g}") if isinstance(value, float) else value}
             try:
                 sampling |= validated(SamplingConfig, given, "").model_dump(include=set(given))
             except KeyFault as fault:
                 dropped.append(f"The GGUF's {key} {fault.problem} It is ignored.")
-        elif name != key and value and name not in _INERT:
+        elif name != key and value:
             dropped.append(f"The GGUF's {key} is not supported, and the model runs without it.")
     has_mtp_layers = any(".nextn." in name for name in header.tensors)
     return GgufDefaults(sampling, _task(header), has_mtp_layers, tuple(dropped))

@@ -22,6 +22,15 @@ _ONE_VALUE: dict[Key, dict[str, str]] = {
         "top_p": "--top-p",
         "top_k": "--top-k",
         "min_p": "--min-p",
+        "typical_p": "--typical --typical-p",
+        "top_n_sigma": "--top-nsigma --top-n-sigma",
+        "xtc_probability": "--xtc-probability",
+        "xtc_threshold": "--xtc-threshold",
+        "dynatemp_range": "--dynatemp-range",
+        "dynatemp_exponent": "--dynatemp-exp",
+        "adaptive_target": "--adaptive-target",
+        "adaptive_decay": "--adaptive-decay",
+        "samplers": "--samplers --sampler-seq --sampling-seq",
         "presence_penalty": "--presence-penalty",
         "frequency_penalty": "--frequency-penalty",
         "repeat_penalty": "--repeat-penalty",
@@ -165,9 +174,7 @@ UNSUPPORTED = _counted(
     "--context-shift --no-jinja --ignore-eos -nkvo --no-kv-offload --no-op-offload --no-host "
     "--no-mmproj-offload --spm-infill -sp --special --prefill-assistant --skip-chat-parsing "
     "--lora-init-without-apply -cmoed --cpu-moe-draft --spec-draft-cpu-moe",
-    "--samplers --sampler-seq --sampling-seq --typical --typical-p --top-nsigma --top-n-sigma "
-    "--xtc-probability --xtc-threshold --dynatemp-range --dynatemp-exp --adaptive-target "
-    "--adaptive-decay -l --logit-bias --grammar --grammar-file -j --json-schema -jf "
+    "-l --logit-bias --grammar --grammar-file -j --json-schema -jf "
     "--json-schema-file -r --reverse-prompt --override-kv --control-vector "
     "--control-vector-scaled --reasoning-format --reasoning-budget-message --attention "
     "--image-min-tokens --image-max-tokens -mmdev --mmproj-device -ncffn --n-cpu-ffn "
