@@ -74,7 +74,7 @@ def test_the_logits_are_those_of_mtmds_own_helper(load):
     engine, request = load(), asking(1, max_tokens=1)
     (token,) = generate(engine, request).tokens
     assert engine.prefix_cache.make_room(768)
-    context, projector = engine.kv_cache.runner.native, engine._intake._equipment.image_encoder
+    context, projector = engine.kv_cache.runner.native, engine._input._equipment.image_encoder
     pixels, position = _Pixels(projector._context, request.images[0]), llama_cpp.llama_pos()
     runner = engine.kv_cache.runner
     runner.decode([BatchEntry(0, 0, request.prompt[:20])])
@@ -139,3 +139,24 @@ def test_bad_images_are_refused_by_name(engine):
 def test_a_model_without_a_projector_says_so(tmp_path):
     with pytest.raises(InvalidRequestError, match=r"names no checkpoints\.mmproj"):
         load_tiny(write_tiny_model(tmp_path, "llama")).submit(asking(1))
+
+
+@pytest.mark.parametrize("fault", ["an error", "NaN"])
+def test_an_image_that_cannot_be_encoded_fails_its_own_request_alone(engine, monkeypatch, fault):
+    other = tiny_request(tiny_prompt(30), max_tokens=40)
+    alone, outcomes, real = generate(engine, other), {}, Projector.encode
+
+    def not_finite(*arguments):
+        embeddings = real(*arguments)
+        return replace(embeddings, rows=embeddings.rows * np.nan)
+
+    if fault == "NaN":
+        monkeypatch.setattr(Projector, "encode", not_finite)
+    else:
+        monkeypatch.setattr(mtmd, "mtmd_encode_chunk", lambda *_: 1)
+    engine.submit(other)
+    collect(engine.step(), outcomes)
+    engine.submit(bad := asking(90 + len(fault)))
+    drain(engine, outcomes)
+    assert "projector" in str(outcomes[bad.id, 0].error)
+    assert outcomes[other.id, 0].finished and outcomes[other.id, 0].ids == alone.ids

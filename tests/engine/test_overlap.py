@@ -6,7 +6,7 @@ from foredraft.contracts.events import Delta, Finished
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.contracts.requests import GenerationRequest, Grammar
 from foredraft.contracts.runner import DeferredPass
-from foredraft.engine import outbox
+from foredraft.engine import output_processor
 from foredraft.sampling import constraint
 from tests.support.scripted_model import ScriptedRunner, babbler, collect, drain, scripted_engine
 
@@ -35,7 +35,7 @@ def test_a_steps_events_leave_between_the_next_submit_and_its_wait():
 
 def test_other_requests_go_on_while_a_prediction_is_compared(monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(outbox, "predicted_tokens", lambda *_: release.wait(60) and 2)
+    monkeypatch.setattr(output_processor, "predicted_tokens", lambda *_: release.wait(60) and 2)
     engine, outcomes = scripted_engine(ScriptedRunner(babbler())), {}
     engine.submit(request("predicted", 3, prediction=tuple(b"abcde")))
     engine.submit(request("other", 40))

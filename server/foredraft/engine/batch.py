@@ -78,13 +78,16 @@ class Verified:
     # The draft's nodes that held, and all the tokens that were sampled.
     accepted: list[int]
     committed: list[int]
-    error: ForedraftError | None = None
     # Where its rows start in the pass's output.
     first_row: int = 0
 
     @property
     def sequence(self) -> Sequence:
         return self.scheduled.sequence
+
+    @property
+    def error(self) -> ForedraftError | None:
+        return self.sequence.error
 
     def rows_in(self, output: PassOutput) -> VerifiedRows:
         draft = self.scheduled.proposal.draft

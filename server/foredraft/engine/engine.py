@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError
-from foredraft.contracts.events import Event
+from foredraft.contracts.events import Event, FinishReason
 from foredraft.contracts.model import ChoiceProgress, EngineInfo, EngineLoad
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import PassOutput
@@ -12,10 +12,10 @@ from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.accounting import Accountant, StepRecord
 from foredraft.engine.batch import SchedulerOutput, Verified, accepted_by_slot
 from foredraft.engine.equipment import Equipment
-from foredraft.engine.intake import Intake
-from foredraft.engine.outbox import Outbox
+from foredraft.engine.input_processor import InputProcessor
+from foredraft.engine.output_processor import OutputProcessor
 from foredraft.engine.scheduler import Scheduler
-from foredraft.engine.sequence import Sequence
+from foredraft.engine.sequence import RequestFailedError, Sequence
 from foredraft.engine.timing import StepTimer
 from foredraft.engine.verification import verify
 from foredraft.kv_cache.cache import KvCache
@@ -46,7 +46,9 @@ class Engine:
             equipment.disk,
         )
         self._troubles: list[str] = []
-        self._intake = Intake(info.context_size, kv_cache.limits, vocabulary, speculator, equipment)
+        self._input = InputProcessor(
+            info.context_size, kv_cache.limits, vocabulary, speculator, equipment
+        )
         self._scheduler = Scheduler(
             kv_cache, self.prefix_cache, info.parallel, self._curve, equipment.image_encoder
         )
@@ -54,7 +56,7 @@ class Engine:
         self._prepared: dict[str, list[Sequence]] = {}
         # What the last step left for this one to finish, and where its events then go.
         self._previous: StepRecord | None = None
-        self._outbox = Outbox()
+        self._output = OutputProcessor()
         self._events: list[Event] = []
         self._sink: Callable[[list[Event]], None] = self._events.extend
 
@@ -74,9 +76,13 @@ class Engine:
                 self._run(batch)
             else:
                 self._finish_previous_step(idle=True)
+        except RequestFailedError as failure:
+            self._fail(failure.request_id, failure.error)
         except ModelFailedError as error:
             for sequence in list(self._scheduler.running):
                 self._fail(sequence.request.id, error, keep=False)
+        while self._output.broken:
+            self._fail_for(self._output.broken.pop())
         events = self._events.copy()
         self._events.clear()
         return events
@@ -116,27 +122,25 @@ class Engine:
         self._accountant.note_pass(record)
         if batch.chunks:
             self._scheduler.note_prefill(sum(e.rows for e in record.entries), record.times.decode)
-        for sequence in {chunk.sequence: None for chunk in batch.chunks}:
-            self._outbox.add(sequence)
-            if not sequence.remaining and not sequence.scoring_prompt:
-                sequence.finish("length")
+        sequences = dict.fromkeys(each.sequence for each in (*batch.chunks, *batch.sampling))
+        for sequence in sequences:
+            if sequence.error:
+                continue
+            self._output.add(sequence)
+            if sequence.finish_reason:
                 self._scheduler.retire(sequence)
-        for result in record.results:
-            if not result.error:
-                self._outbox.add(result.sequence)
-                if result.sequence.finish_reason:
-                    self._scheduler.retire(result.sequence)
-        for result in record.results:
-            if result.error:
-                self._fail(result.sequence.request.id, result.error)
+            elif not sequence.remaining and not sequence.scoring_prompt:
+                self._finish(sequence.request.id, "length")
+        for sequence in sequences:
+            self._fail_for(sequence)
 
     def _finish_previous_step(self, *, idle: bool = False) -> None:
         """Text, events and statistics. The device is at work meanwhile."""
         if self._previous:
             self._accountant.settle(self._previous)
             self._previous = None
-        self._outbox.announce(self._scheduler.running)
-        if events := self._outbox.take(idle=idle):
+        self._output.announce(self._scheduler.running)
+        if events := self._output.take(idle=idle):
             self._sink(events)
         for sequence in self._scheduler.running:
             sequence.sampler.prepare()
@@ -146,34 +150,40 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting or self._outbox)
+        return bool(self._scheduler.running or self._scheduler.waiting or self._output)
 
     def needs_preparing(self, request: GenerationRequest) -> bool:
-        return self._intake.is_slow(request)
+        return self._input.is_slow(request)
 
     def prepare(self, request: GenerationRequest) -> None:
-        self._prepared[request.id] = self._intake.sequences(request)
+        self._prepared[request.id] = self._input.sequences(request)
 
     def submit(self, request: GenerationRequest, *row_readers: RowReader) -> None:
-        for sequence in self._prepared.pop(request.id, None) or self._intake.sequences(request):
+        sequences = self._prepared.pop(request.id, None) or self._input.sequences(request)
+        for sequence in sequences:
             sequence.draft_state.row_readers += row_readers
-            if sequence.remaining > 0 or sequence.scoring_prompt:
-                self._scheduler.waiting.append(sequence)
-            else:
-                sequence.finish("length")
-                self._outbox.add(sequence)
+        self._scheduler.waiting += sequences
+        # Choices that want no tokens still wait for the prompt's logprobs, which the first gets.
+        if not sequences[0].remaining and not sequences[0].scoring_prompt:
+            self._finish(request.id, "length")
 
     def cancel(self, request_id: str) -> None:
+        self._finish(request_id, "cancelled")
+
+    def _finish(self, request_id: str, reason: FinishReason) -> None:
         for sequence in self._scheduler.sequences_of(request_id):
-            sequence.finish("cancelled")
-            self._outbox.add(sequence)
+            sequence.finish(reason)
+            self._output.add(sequence)
             self._scheduler.retire(sequence)
 
     def _fail(self, request_id: str, error: ForedraftError, *, keep: bool = True) -> None:
-        if sequences := self._scheduler.sequences_of(request_id):
-            self._outbox.fail(request_id, error)
-        for sequence in sequences:
+        self._output.fail(request_id, error)
+        for sequence in self._scheduler.sequences_of(request_id):
             self._scheduler.retire(sequence, keep=keep)
+
+    def _fail_for(self, sequence: Sequence) -> None:
+        if sequence.error:
+            self._fail(sequence.request.id, sequence.error)
 
     def limit_step_seconds(self, seconds: float) -> None:
         self._scheduler.step_seconds = min(seconds, self._scheduler.step_seconds)

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.images import ImageChunk, ImageEncoder
 from foredraft.contracts.runner import BatchEntry
-from foredraft.engine.sequence import Branch, Sequence
+from foredraft.engine.sequence import Branch, RequestFailedError, Sequence
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.image_cells import image_cells
 
@@ -36,9 +39,11 @@ class EntryBuilder:
             end = min(_next_stop(branch), len(branch.tokens) - 1, start + rows)
             if end > start:
                 image = _image_at(branch)
-                entries.append(
-                    self._image(branch, end, *image) if image else self._text(branch, end)
-                )
+                try:
+                    entry = self._image(branch, end, *image) if image else self._text(branch, end)
+                except Exception as error:
+                    raise RequestFailedError(sequence.request.id, error) from error
+                entries.append(entry)
                 rows -= end - start
         return tuple(entries)
 
@@ -68,6 +73,9 @@ class EntryBuilder:
         assert self._image_encoder is not None
         part = slice(branch.num_computed_tokens - first, end - first)
         whole = self._image_encoder.encode(chunk, self._kv_cache.position(branch.slot, first))
+        if not np.isfinite(whole.rows[part]).all():
+            # Attention reads masked cells too, so a NaN in the KV pool would reach every request.
+            raise ModelFailedError(f"The projector's output for {chunk.image.param} is not finite.")
         positions = None if whole.positions is None else whole.positions[:, part]
         return replace(
             self._text(branch, end),

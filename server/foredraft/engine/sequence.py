@@ -1,8 +1,10 @@
 """One choice of one request, from the queue to its last token."""
 
+import logging
 import time
 from enum import Enum, auto
 
+from foredraft.contracts.errors import ForedraftError, ModelFailedError
 from foredraft.contracts.events import CacheTier, FinishReason, Logprobs, Token
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.detokenizer import Detokenizer
@@ -10,6 +12,24 @@ from foredraft.engine.prompt import Prompt
 from foredraft.kv_cache.slot_pool import Owner
 from foredraft.sampling.sampler import Sampler
 from foredraft.speculation.drafter import DraftState
+
+_log = logging.getLogger("foredraft.model")
+
+
+def request_error(error: Exception) -> ForedraftError:
+    """What to tell the one request whose own work raised this. The others go on."""
+    if isinstance(error, ForedraftError):
+        return error
+    _log.error("A request failed", exc_info=error)
+    return ModelFailedError(f"The request failed with {type(error).__name__}: {error}")
+
+
+class RequestFailedError(Exception):
+    """Ends one request from inside the schedule, which the next step then makes without it."""
+
+    def __init__(self, request_id: str, cause: Exception) -> None:
+        self.request_id = request_id
+        self.error = request_error(cause)
 
 
 class Status(Enum):
@@ -63,6 +83,8 @@ class Sequence(Branch):
         self.rows_per_token = 2 if request.guidance else 1
         self.status = Status.WAITING
         self.finish_reason: FinishReason | None = None
+        # Once set, the whole request fails at the end of the step.
+        self.error: ForedraftError | None = None
         self.generated = 0
         self.cached_tokens = 0
         self.cache_tier: CacheTier = "device"

@@ -1,9 +1,9 @@
 """Samples from the target's rows. A draft only chooses which row is read next."""
 
-from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import FROM_MODEL, Token
 from foredraft.contracts.runner import ROOT, Logits, PassOutput
 from foredraft.engine.batch import PrefillChunk, ScheduledSequence, SchedulerOutput, Verified
+from foredraft.engine.sequence import request_error
 from foredraft.sampling.rows import logprobs_of
 
 
@@ -12,12 +12,16 @@ def verify(batch: SchedulerOutput, output: PassOutput) -> list[Verified]:
     for scheduled in batch.sampling:
         try:
             results.append(_verify_one(scheduled, output, first))
-        except ForedraftError as error:
-            results.append(Verified(scheduled, [], [], error))
+        except Exception as error:
+            scheduled.sequence.error = request_error(error)
+            results.append(Verified(scheduled, [], []))
         first += sum(entry.output_rows for entry in scheduled.entries)
     for chunk in batch.chunks:
         if chunk.entry.all_outputs:
-            _score_prompt(chunk, output.values[first : first + chunk.entry.rows])
+            try:
+                _score_prompt(chunk, output.values[first : first + chunk.entry.rows])
+            except Exception as error:
+                chunk.sequence.error = request_error(error)
             first += chunk.entry.rows
     return results
 

@@ -7,13 +7,13 @@ from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.detokenizer import Detokenizer
 from foredraft.engine.equipment import Equipment
 from foredraft.engine.prompt import Prompt, expand
-from foredraft.engine.sequence import Sequence
+from foredraft.engine.sequence import Sequence, request_error
 from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.sampler import Sampler
 from foredraft.speculation.speculator import Speculator
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         context_size: int,
@@ -31,10 +31,16 @@ class Intake:
 
     @staticmethod
     def is_slow(request: GenerationRequest) -> bool:
-        return request.grammar is not None or bool(request.images)
+        return bool(request.grammar or request.images or request.sampling.dry_multiplier)
 
     def sequences(self, request: GenerationRequest) -> list[Sequence]:
         """One for each choice. Raises a `ForedraftError` if the request can never run."""
+        try:
+            return self._sequences(request)
+        except Exception as error:
+            raise request_error(error) from None
+
+    def _sequences(self, request: GenerationRequest) -> list[Sequence]:
         self._check(request)
         prompt = expand(request, self._equipment.image_encoder, self._context_size)
         self._check_images(prompt)

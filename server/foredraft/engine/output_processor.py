@@ -4,21 +4,25 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from difflib import SequenceMatcher
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import Delta, Event, Failed, Finished, FinishReason, PrefillProgress
-from foredraft.engine.prediction import predicted_tokens
-from foredraft.engine.sequence import Sequence
+from foredraft.engine.sequence import Sequence, request_error
 
 # How long an engine with nothing else to do waits for a diff, before it looks for new commands.
 _IDLE_WAIT_SECONDS = 0.01
+# A run of common tokens shorter than this is a coincidence, unless it is the whole prediction.
+_SHORTEST_RUN = 3
 
 
-class Outbox:
+class OutputProcessor:
     def __init__(self) -> None:
         # Those with news, in order.
         self._sequences: dict[Sequence, None] = {}
-        self._failures: list[Event] = []
+        self._failures: dict[str, Event] = {}
+        # Those whose news could not be made. The engine ends them once no pass is under way.
+        self.broken: list[Sequence] = []
         # Comparing a long output with its prediction takes seconds.
         self._differ = ThreadPoolExecutor(1, "prediction")
         self._diffs: list[Future[Finished]] = []
@@ -36,29 +40,37 @@ class Outbox:
                 self.add(sequence)
 
     def fail(self, request_id: str, error: ForedraftError) -> None:
-        self._failures.append(Failed(request_id, error))
+        self._failures.setdefault(request_id, Failed(request_id, error))
 
     def take(self, *, idle: bool) -> list[Event]:
         events: list[Event] = []
         for sequence in self._sequences:
-            request, reason = sequence.request, sequence.finish_reason
-            events += _prompt_news(sequence)
-            text, tokens = sequence.detokenizer.take(last=reason is not None)
-            if text or tokens:
-                events.append(Delta(request.id, sequence.choice, text, tokens))
-            if reason and request.prediction:
-                finished = _finished(sequence, reason)
-                self._diffs.append(self._differ.submit(_with_prediction, finished, sequence))
-            elif reason:
-                events.append(_finished(sequence, reason))
-        events += self._failures
-        self._sequences, self._failures = {}, []
+            try:
+                events += self._news(sequence)
+            except Exception as error:
+                if sequence.request.id not in self._failures:
+                    sequence.error = request_error(error)
+                    self.broken.append(sequence)
+        events += self._failures.values()
+        self._sequences, self._failures = {}, {}
         if self._diffs:
-            patience = _IDLE_WAIT_SECONDS if idle and not events else 0
-            done, _ = wait(self._diffs, patience, FIRST_COMPLETED)
+            timeout = _IDLE_WAIT_SECONDS if idle and not events else 0
+            done, _ = wait(self._diffs, timeout, FIRST_COMPLETED)
             events += [diff.result() for diff in self._diffs if diff in done]
             self._diffs = [diff for diff in self._diffs if diff not in done]
         return events
+
+    def _news(self, sequence: Sequence) -> Iterator[Event]:
+        request, reason = sequence.request, sequence.finish_reason
+        yield from _prompt_news(sequence)
+        text, tokens = sequence.detokenizer.take(last=reason is not None)
+        if text or tokens:
+            yield Delta(request.id, sequence.choice, text, tokens)
+        if reason and request.prediction:
+            finished = _finished(sequence, reason)
+            self._diffs.append(self._differ.submit(_with_prediction, finished, sequence))
+        elif reason:
+            yield _finished(sequence, reason)
 
 
 def _prompt_news(sequence: Sequence) -> Iterator[Delta]:
@@ -98,6 +110,13 @@ def _finished(sequence: Sequence, reason: FinishReason) -> Finished:
         speculation=sequence.draft_state.tally.stats(),
         cache_tier=sequence.cache_tier,
     )
+
+
+def predicted_tokens(prediction: tuple[int, ...], output: list[int]) -> int:
+    """How many of the prediction's tokens appear in the output, in order."""
+    shortest = min(_SHORTEST_RUN, len(prediction))
+    blocks = SequenceMatcher(None, prediction, output).get_matching_blocks()
+    return sum(block.size for block in blocks if block.size >= shortest)
 
 
 def _with_prediction(finished: Finished, sequence: Sequence) -> Finished:
