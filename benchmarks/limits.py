@@ -138,6 +138,22 @@ def stated_limits() -> Iterator[Limit]:
     yield Limit(
         "top_logprobs", CHAT, limits.TOP_LOGPROBS, lambda n: chat(logprobs=True, top_logprobs=n)
     )
+    # Replies of 100 MB and more.
+    scored = {"prompt": " ba" * 4000, "echo": True, "logprobs": limits.TOP_LOGPROBS}
+    yield Limit("reply: echo", RAW, limits.CHOICES, lambda n: raw(n=n, **scored))
+    yield Limit(
+        "reply: echo stream", RAW, limits.CHOICES, lambda n: raw(n=n, stream=True, **scored)
+    )
+    long = {"max_tokens": 1000, "ignore_eos": True}
+    yield Limit(
+        "reply: chat",
+        CHAT,
+        limits.CHOICES,
+        lambda n: chat(n=n, logprobs=True, top_logprobs=limits.TOP_LOGPROBS, **long),
+    )
+    yield Limit(
+        "bad words", RAW, limits.BAD_WORDS, lambda n: raw(bad_words=list(map(str, range(n))))
+    )
     # Leading zeros give a small vocabulary enough distinct keys.
     yield Limit(
         "logit_bias",

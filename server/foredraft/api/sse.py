@@ -1,9 +1,10 @@
-"""Server-sent events, with heartbeats while there is nothing to say."""
+"""Server-sent events with heartbeats, and JSON of any size, written a piece at a time."""
 
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from starlette.responses import Response
@@ -15,6 +16,8 @@ from foredraft.api.faults import Fault, openai_error
 # Escaping all but ASCII keeps U+2028 and its kin from splitting a line in any client.
 compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
+# After this much of one response, the event loop serves the others.
+_PIECE_BYTES = 1 << 16
 _HEADERS = [
     (b"cache-control", b"no-cache"),
     # Tells nginx not to buffer the stream.
@@ -27,8 +30,56 @@ def event(data: Any, name: str | None = None) -> bytes:
     return f"{head}data: {compact_json(data)}\n\n".encode()
 
 
+def json_pieces(value: Any, before: str = "", after: str = "") -> Iterator[bytes]:
+    """An iterator inside `value` is an array whose items are made only as they are written.
+
+    Bytes are JSON already.
+    """
+    texts, size = [before], 0
+    for text in _json_texts(value):
+        if size >= _PIECE_BYTES:
+            yield "".join(texts).encode()
+            texts, size = [], 0
+        texts.append(text)
+        size += len(text)
+    yield ("".join(texts) + after).encode()
+
+
+def _json_texts(value: Any) -> Iterator[str]:
+    if isinstance(value, bytes):
+        yield value.decode()
+        return
+    try:
+        yield compact_json(value)
+        return
+    except TypeError:
+        if not isinstance(value, dict | list | Iterator):
+            raise
+    is_object = isinstance(value, dict)
+    yield "{" if is_object else "["
+    for index, item in enumerate(value):
+        yield "," * bool(index) + (f"{compact_json(item)}:" if is_object else "")
+        yield from _json_texts(value[item] if isinstance(value, dict) else item)
+    yield "}" if is_object else "]"
+
+
+def json_response(value: Any) -> Response:
+    """For `json_pieces`. A large body is never whole in memory, and holds up no other response."""
+    pieces = json_pieces(value)
+    first = next(pieces)
+    if (second := next(pieces, None)) is None:
+        return Response(first, media_type="application/json")
+
+    async def body() -> AsyncGenerator[bytes, None]:
+        for piece in chain((first, second), pieces):
+            yield piece
+
+    return EventStream(body(), heartbeat=bytes, media_type="application/json")
+
+
 class EventStream(Response):
-    """Sends headers at once, and each of `events` as one write.
+    """Sends headers at once, and each of `events` as one write. An event ends with a line break,
+    and a large one may come in several pieces.
 
     An exception from `events` ends the stream with `on_error`'s event. When the client leaves, its
     generations are cancelled and `events` is closed.
@@ -49,6 +100,7 @@ class EventStream(Response):
         self._heartbeat = heartbeat
         self._on_error = on_error
         self._quiet = False
+        self._in_event = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = Call.of(scope)
@@ -56,14 +108,18 @@ class EventStream(Response):
         send = call.send_body
         interval = scope["app"].state.services.settings.heartbeat_interval
         beating = asyncio.create_task(self._beat(send, interval))
-        last = b""
+        last, unshared = b"", 0
         try:
             async with contextlib.aclosing(self._events) as events:
                 async for body in events:
                     if call.client_left:
                         break
-                    self._quiet = False
+                    self._quiet, self._in_event = False, not body.endswith(b"\n")
                     await send({"type": "http.response.body", "body": body, "more_body": True})
+                    # `send` waits only for a slow client, and `events` only when it has nothing.
+                    if (unshared := unshared + len(body)) >= _PIECE_BYTES:
+                        unshared = 0
+                        await asyncio.sleep(0)
         except Exception as error:
             last = self._on_error(call.failed(error))
         finally:
@@ -74,7 +130,7 @@ class EventStream(Response):
         # Looking twice an interval costs a token nothing, where a timeout on each wait would.
         while True:
             await asyncio.sleep(interval / 2)
-            if self._quiet:
+            if self._quiet and not self._in_event:
                 body = self._heartbeat()
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             self._quiet = True

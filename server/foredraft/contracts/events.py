@@ -4,7 +4,10 @@ Each choice yields any number of `Delta`s and then one `Finished`, also when it 
 A `Failed` ends the whole request in their place.
 """
 
+import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Literal
 
 from foredraft.contracts.errors import ForedraftError
@@ -17,14 +20,26 @@ CacheTier = Literal["device", "host", "disk"]
 # The `source` of a token that no drafter had proposed.
 FROM_MODEL = "model"
 
+_RIVAL = struct.Struct("<id")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, init=False)
 class Logprobs:
     """The model's own values, unless the request asks for `processed_logprobs`."""
 
     chosen: float
-    # (token, logprob), likeliest first.
-    top: tuple[tuple[int, float], ...]
+    # A reply may hold millions of rivals. As objects they would take ten times the memory, and
+    # unpickling and collecting them would stall the server.
+    _top: bytes
+
+    def __init__(self, chosen: float, top: Iterable[tuple[int, float]]) -> None:
+        object.__setattr__(self, "chosen", chosen)
+        object.__setattr__(self, "_top", b"".join(starmap(_RIVAL.pack, top)))
+
+    @property
+    def top(self) -> tuple[tuple[int, float], ...]:
+        """(token, logprob), likeliest first."""
+        return tuple(_RIVAL.iter_unpack(self._top))
 
 
 @dataclass(frozen=True)

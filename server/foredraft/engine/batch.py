@@ -54,6 +54,11 @@ class SchedulerOutput:
         return [scheduled.sequence for scheduled in self.sampling if scheduled.decoding]
 
     @property
+    def sequences(self) -> list[Sequence]:
+        prefilling = dict.fromkeys(chunk.sequence for chunk in self.chunks)
+        return [*prefilling, *(scheduled.sequence for scheduled in self.sampling)]
+
+    @property
     def prefilling(self) -> bool:
         return bool(self.chunks) or not all(scheduled.decoding for scheduled in self.sampling)
 

@@ -122,7 +122,7 @@ class Engine:
         self._accountant.note_pass(record)
         if batch.chunks:
             self._scheduler.note_prefill(sum(e.rows for e in record.entries), record.times.decode)
-        sequences = dict.fromkeys(each.sequence for each in (*batch.chunks, *batch.sampling))
+        sequences = batch.sequences
         for sequence in sequences:
             if sequence.error:
                 continue

@@ -20,7 +20,7 @@ from foredraft.api.llama_server.results import Results
 from foredraft.api.openai.completions import CompletionRequest, create_completion
 from foredraft.api.prompts import PlainPrompt, Prompts
 from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
-from foredraft.api.sse import EventStream, compact_json, event
+from foredraft.api.sse import EventStream, json_pieces, json_response
 from foredraft.workers.opening import OpenModel
 
 router = APIRouter(tags=["llama-server"])
@@ -91,13 +91,14 @@ async def _answer(request: Request, body: NativeFields, tokenize: _Tokenize) -> 
     results = Results(reply, body, Call.of(request.scope).generations, truncated)
     if body.stream:
         return EventStream(_events(results))
-    return Response(compact_json(await results.whole()), media_type="application/json")
+    return json_response(await results.whole())
 
 
 async def _events(results: Results) -> AsyncGenerator[bytes, None]:
     async with contextlib.aclosing(results.stream()) as stream:
         async for result in stream:
-            yield event(result)
+            for piece in json_pieces(result, "data: ", "\n\n"):
+                yield piece
 
 
 def _validated(kind: type[Model], body: Json) -> Model:

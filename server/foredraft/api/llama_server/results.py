@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from foredraft.api.figures import figures, prompt_progress
@@ -14,7 +14,7 @@ from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.reply import Reply, ReplyStep
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.events import Token
-from foredraft.contracts.recipe import SamplingConfig
+from foredraft.contracts.recipe import DEFAULT_SAMPLERS, SamplingConfig
 from foredraft.workers.generation import Generation
 
 
@@ -33,7 +33,8 @@ def sampling_params(sampling: SamplingConfig, max_tokens: int | None) -> Json:
     values = sampling.model_dump(exclude={"watermark", "processors", "max_tokens"})
     limit = -1 if max_tokens is None else max_tokens
     seed = -1 if sampling.seed is None else sampling.seed
-    return values | {"n_predict": limit, "max_tokens": limit, "seed": seed}
+    samplers = DEFAULT_SAMPLERS if sampling.samplers is None else sampling.samplers
+    return values | {"n_predict": limit, "max_tokens": limit, "seed": seed, "samplers": samplers}
 
 
 class Results:
@@ -52,12 +53,12 @@ class Results:
             _Choice(LineLimits(body.n_indent or 0, seconds)) for _ in range(reply.choices)
         ]
 
-    async def whole(self) -> Json | list[Json]:
+    async def whole(self) -> Json | Iterator[Json]:
         async with contextlib.aclosing(self._partial_results()) as results:
             async for _ in results:
                 pass
-        lasts = [self._last(index) for index in range(len(self._choices))]
-        return lasts[0] if len(lasts) == 1 else lasts
+        lasts = map(self._last, range(len(self._choices)))
+        return next(lasts) if len(self._choices) == 1 else lasts
 
     async def stream(self) -> AsyncGenerator[Json, None]:
         async with contextlib.aclosing(self._partial_results()) as results:
@@ -162,23 +163,19 @@ class Results:
     def _probabilities(self, tokens: Sequence[Token]) -> Json:
         if not (self._body.n_probs and tokens):
             return {}
-        entries = self._details.chat_logprobs(tokens)["content"]
-        for entry, token in zip(entries, tokens, strict=True):
-            assert token.logprobs is not None
-            entry["id"] = token.id
-            for rival, (rival_id, _) in zip(entry["top_logprobs"], token.logprobs.top, strict=True):
-                rival["id"] = rival_id
+        return {"completion_probabilities": map(self._token_probabilities, tokens)}
+
+    def _token_probabilities(self, token: Token) -> Json:
+        assert token.logprobs is not None
+        rivals = [self._probability(*rival) for rival in token.logprobs.top]
+        name = "top_probs" if self._body.post_sampling_probs else "top_logprobs"
+        return self._probability(token.id, token.logprobs.chosen) | {name: rivals}
+
+    def _probability(self, token: int, logprob: float) -> Json:
+        entry = {"id": token, **self._details.entry(token, logprob)}
         if self._body.post_sampling_probs:
-            entries = [_as_probability(entry) for entry in entries]
-        return {"completion_probabilities": entries}
-
-
-def _as_probability(entry: Json) -> Json:
-    changed = {name: entry[name] for name in ("id", "token", "bytes")}
-    changed["prob"] = math.exp(entry["logprob"])
-    if "top_logprobs" in entry:
-        changed["top_probs"] = [_as_probability(rival) for rival in entry["top_logprobs"]]
-    return changed
+            entry["prob"] = math.exp(entry.pop("logprob"))
+        return entry
 
 
 def _selected(result: Json, paths: Sequence[str]) -> Json:

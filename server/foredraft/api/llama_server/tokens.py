@@ -8,7 +8,7 @@ from foredraft.api.fields import Body, Items
 from foredraft.api.llama_server.request import Json
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.raw_prompts import RawTokenizer, starts_with_text
-from foredraft.api.sse import compact_json
+from foredraft.api.sse import json_response
 
 router = APIRouter(tags=["llama-server"])
 
@@ -37,21 +37,21 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
     model = await generating.open_model(request, body.model)
     vocabulary = model.vocabulary
 
-    def work() -> str:
+    def work() -> Response:
         (tokens,) = RawTokenizer(request, model).encode(
             [body.content], "content", special=body.parse_special, fit=False
         )
         if body.add_special and starts_with_text(body.content):
             tokens = [*vocabulary.opening, *tokens, *vocabulary.closing]
         if not body.with_pieces:
-            return compact_json({"tokens": tokens})
+            return json_response({"tokens": tokens})
         # One object for each token of the vocabulary, however long the text.
         pieces = {
             each: {"id": each, "piece": _piece(vocabulary.pieces[each])} for each in {*tokens}
         }
-        return compact_json({"tokens": [pieces[token] for token in tokens]})
+        return json_response({"tokens": map(pieces.get, tokens)})
 
-    return Response(await generating.in_thread(request, work), media_type="application/json")
+    return await generating.in_thread(request, work)
 
 
 @router.post("/detokenize")

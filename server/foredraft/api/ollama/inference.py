@@ -21,6 +21,7 @@ from foredraft.api.pooling.embeddings import EmbeddingRequest, embed, numbers
 from foredraft.api.prompts import Prompts
 from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
 from foredraft.api.services import Services
+from foredraft.api.sse import json_response
 from foredraft.workers.opening import OpenModel
 
 router = APIRouter(tags=["Ollama"])
@@ -76,7 +77,7 @@ async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
     if not body.input:
         model = await running.open_pooling_model(request, name, "embed")
         await Services.of(request).pool.load(model.name, Call.of(request.scope).caller)
-        return await running.json_response(lambda: {"model": body.model, "embeddings": []}, 0)
+        return json_response({"model": body.model, "embeddings": []})
     asked = EmbeddingRequest(
         model=name,
         input=[body.input] if isinstance(body.input, str) else [*body.input],
@@ -89,19 +90,18 @@ async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
         "load_duration": nanoseconds(result.summary.queue_seconds),
         "prompt_eval_count": sum(result.input_lengths),
     }
-    return await running.json_response(
-        lambda: {"model": body.model, "embeddings": numbers(result.vectors), **counts},
-        result.vectors.size,
+    return json_response(
+        {"model": body.model, "embeddings": map(numbers, result.vectors), **counts}
     )
 
 
 @router.post("/api/embeddings")
-async def embed_prompt(request: Request, body: OllamaEmbeddingsRequest) -> dict[str, list[float]]:
+async def embed_prompt(request: Request, body: OllamaEmbeddingsRequest) -> Response:
     """The older route, for one text. Its vector is not normalized."""
     name = await model_id(request, body.model)
     asked = EmbeddingRequest(model=name, input=body.prompt, truncate=True, embd_normalize=-1)
     _, result = await embed(request, asked)
-    return {"embedding": numbers(result.vectors[0])}
+    return json_response({"embedding": numbers(result.vectors[0])})
 
 
 async def _load_or_unload(request: Request, name: str, body: OllamaFields) -> str:

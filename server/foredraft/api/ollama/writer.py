@@ -12,7 +12,7 @@ from foredraft.api.ignored import ignored_settings
 from foredraft.api.ollama.request import Json, OllamaChatRequest, OllamaFields
 from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.reply import Reply
-from foredraft.api.sse import EventStream, compact_json
+from foredraft.api.sse import EventStream, json_pieces, json_response
 from foredraft.chat.conversation import ToolCall
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, assemble
 from foredraft.chat.schema import load_arguments
@@ -34,7 +34,7 @@ class Writer:
 
     def without_reply(self, reason: str) -> Response:
         """The answer to a request that only loads or unloads."""
-        return _json(self._object() | {"done": True, "done_reason": reason})
+        return json_response(self._object() | {"done": True, "done_reason": reason})
 
     async def respond(self, reply: Reply) -> Response:
         if self._body.streams:
@@ -47,7 +47,8 @@ class Writer:
         (choice,) = await reply.collect()
         said = choice.message
         whole = self._object(said.content, said.reasoning, said.tool_calls)
-        return _json(whole | self._logprobs(reply, choice.tokens) | self._end(reply, choice.finish))
+        whole |= self._logprobs(reply, choice.tokens)
+        return json_response(whole | self._end(reply, choice.finish))
 
     async def _lines(self, reply: Reply) -> AsyncGenerator[bytes, None]:
         """A call's arguments are an object, so calls are sent whole, before the last line."""
@@ -102,8 +103,4 @@ class Writer:
 
 
 def _line(value: Json) -> bytes:
-    return f"{compact_json(value)}\n".encode()
-
-
-def _json(value: Json) -> Response:
-    return Response(compact_json(value), media_type="application/json")
+    return b"".join(json_pieces(value, after="\n"))

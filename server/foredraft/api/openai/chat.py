@@ -1,6 +1,7 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
 from fastapi import APIRouter, Request, Response
 
@@ -27,7 +28,7 @@ async def create_chat_completion(request: Request, body: ChatCompletionRequest) 
     once = {"prompt_token_ids": reply.prompts[0].tokens} if body.return_token_ids else {}
     if not body.stream:
         head = envelope.header(reply, "chatcmpl", "chat.completion")
-        wholes = [choices.whole(index, each) for index, each in enumerate(await reply.collect())]
+        wholes = starmap(choices.whole, enumerate(await reply.collect()))
         return envelope.whole(reply, head | once, wholes)
     head = envelope.header(reply, "chatcmpl", "chat.completion.chunk")
     opening: list[Json] = [{"choices": [choices.opening(i)]} for i in range(reply.choices)]
@@ -50,7 +51,7 @@ class _Choices:
     def opening(self, index: int) -> Json:
         return self._choice(index, "delta", {"role": "assistant", "content": ""}, (), None)
 
-    def step(self, step: ReplyStep) -> str | None:
+    def step(self, step: ReplyStep) -> Json | bytes | None:
         index, parts, tokens, finish = step.choice, step.parts, step.tokens, step.finish
         if self._text_tools:
             parts = self._whole_text_calls(step)
@@ -59,8 +60,8 @@ class _Choices:
                 return None
             if len(parts) == 1 and isinstance(parts[0], ContentText):
                 # Nearly every step ends here, on caches that the model's pass has just emptied.
-                return _CONTENT_CHOICE % (index, compact_json(parts[0].text))
-        return compact_json(self._choice(index, "delta", self._delta(parts), tokens, finish))
+                return (_CONTENT_CHOICE % (index, compact_json(parts[0].text))).encode()
+        return self._choice(index, "delta", self._delta(parts), tokens, finish)
 
     def whole(self, index: int, choice: WholeChoice) -> Json:
         said = choice.message

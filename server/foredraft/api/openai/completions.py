@@ -1,7 +1,7 @@
 """POST /v1/completions."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import cast
 
@@ -18,7 +18,7 @@ from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.prompts import Prompts
 from foredraft.api.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
 from foredraft.api.reply import Reply, ReplyStep
-from foredraft.api.sse import EventStream, compact_json
+from foredraft.api.sse import EventStream
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Logprobs, Token
@@ -37,6 +37,7 @@ class CompletionRequest(OpenAIFields):
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool | None = Field(None, description="With `logprobs`, the prompt is scored too.")
     suffix: str | None = Field(None, description="The reply fills in between `prompt` and this.")
+    add_special_tokens: bool | None = Field(None, description="False adds no start token.")
     best_of: int | None = Field(None, description="Refused unless it equals `n`.")
 
     def prompts(self) -> Sequence[RawPrompt]:
@@ -69,6 +70,8 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
         return plain_prompts(RawTokenizer(request, model), body, tokenized, grammar)
 
     reply = await generating.start(request, body, options, tokenize)
+    if body.truncate_prompt_tokens:
+        raw = [prompt.tokens for prompt in reply.prompts[:: body.n or 1]]
     choices = _Choices(reply, body, raw)
     head = envelope.header(reply, "cmpl", "text_completion")
     if not body.stream:
@@ -84,7 +87,11 @@ def tokenize_prompts(
     """Blocks."""
     tokenizer = RawTokenizer(request, model)
     raw = body.prompts()
-    return tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
+    if body.suffix:
+        return tokenizer.between(raw, body.suffix)
+    if body.add_special_tokens is False:
+        return list(map(tuple, tokenizer.encode(raw, "prompt", special=True)))
+    return tokenizer.prompts(raw)
 
 
 class _Choices:
@@ -100,12 +107,12 @@ class _Choices:
         # By prompt, for each of its tokens but the first.
         self._prompt_logprobs: list[list[Logprobs]] = [[] for _ in raw]
 
-    async def collect(self) -> list[Json]:
+    async def collect(self) -> Iterator[Json]:
         steps: list[list[ReplyStep]] = [[] for _ in range(self._reply.choices)]
         async for step in self._reply:
             if not self._is_of_the_prefill(step):
                 steps[step.choice].append(step)
-        return [
+        return (
             self._choice(
                 index,
                 "".join(map(_text, each)),
@@ -113,16 +120,16 @@ class _Choices:
                 each[-1].finish,
             )
             for index, each in enumerate(steps)
-        ]
+        )
 
-    def step(self, step: ReplyStep) -> str | None:
+    def step(self, step: ReplyStep) -> Json | None:
         if self._is_of_the_prefill(step):
             empty = {"index": step.choice, "text": "", "logprobs": None, "finish_reason": None}
-            return None if step.progress is None else compact_json(empty)
+            return None if step.progress is None else empty
         text = _text(step)
         if not (text or step.finish or self._logprobs or self._sources or self._ids):
             return None
-        return compact_json(self._choice(step.choice, text, step.tokens, step.finish))
+        return self._choice(step.choice, text, step.tokens, step.finish)
 
     def _is_of_the_prefill(self, step: ReplyStep) -> bool:
         """Keeps the prompt's logprobs for the echo."""

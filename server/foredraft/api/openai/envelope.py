@@ -1,6 +1,6 @@
 """What surrounds the choices of a chat completion or a completion, whole or streamed."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
-from foredraft.api.sse import compact_json, event
+from foredraft.api.sse import compact_json, json_pieces, json_response
 
 Json = dict[str, Any]
 
@@ -40,40 +40,42 @@ def usage(reply: Reply) -> Json:
     }
 
 
-def whole(reply: Reply, head: Json, choices: list[Json]) -> Response:
+def whole(reply: Reply, head: Json, choices: Iterator[Json]) -> Response:
     body = {**head, "choices": choices, "usage": usage(reply), **figures(reply.summary)}
-    return Response(compact_json(body), media_type="application/json")
+    return json_response(body)
 
 
 async def chunks(
     reply: Reply,
     head: Json,
     opening: Sequence[Json],
-    choice_of: Callable[[ReplyStep], str | None],
+    choice_of: Callable[[ReplyStep], Json | bytes | None],
     *,
     include_usage: bool,
 ) -> AsyncGenerator[bytes, None]:
-    """`choice_of` gives a step's choice as JSON, or None if there is nothing to tell.
+    """`choice_of` gives a step's choice, as an object or as JSON. None: nothing to tell.
 
     The figures ride on the last chunk: the usage chunk if there is one, else the last finish.
     """
     start = f'data: {compact_json(head)[:-1]},"choices":['
-    end = '],"usage":null}\n\n' if include_usage else "]}\n\n"
-
-    def chunk_with(choice: str | None, extra: Json) -> bytes:
-        return f"{start}{choice or ''}],{compact_json(extra)[1:]}\n\n".encode()
-
     no_usage: Json = {"usage": None} if include_usage else {}
+
+    def end_with(extra: Json) -> str:
+        return f"],{compact_json(extra)[1:]}\n\n" if extra else "]}\n\n"
+
+    usual_end = end_with(no_usage)
     for first in opening:
-        yield event(head | first | no_usage)
+        yield b"".join(json_pieces(head | first | no_usage, "data: ", "\n\n"))
     async for step in reply:
-        choice = choice_of(step)
+        choice, end = choice_of(step), usual_end
         if step.progress:
-            yield chunk_with(choice, no_usage | {"prompt_progress": prompt_progress(step.progress)})
+            end = end_with(no_usage | {"prompt_progress": prompt_progress(step.progress)})
         elif not reply.unfinished and not include_usage:
-            yield chunk_with(choice, figures(reply.summary))
-        elif choice is not None:
-            yield f"{start}{choice}{end}".encode()
+            end = end_with(figures(reply.summary))
+        elif choice is None:
+            continue
+        for piece in json_pieces(choice or b"", start, end):
+            yield piece
     if include_usage:
-        yield chunk_with(None, {"usage": usage(reply), **figures(reply.summary)})
+        yield (start + end_with({"usage": usage(reply), **figures(reply.summary)})).encode()
     yield b"data: [DONE]\n\n"

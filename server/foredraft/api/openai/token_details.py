@@ -1,7 +1,7 @@
 """What a choice can say about each of its tokens: logprobs in two shapes, and its source."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from foredraft.contracts.events import Token
@@ -13,7 +13,10 @@ _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TokenDetails:
-    """Follows one choice. A character whose bytes span tokens counts as the last one's text."""
+    """Follows one choice. A character whose bytes span tokens counts as the last one's text.
+
+    Its arrays are iterators, for `json_pieces`. Write each before asking for the next.
+    """
 
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self._pieces = pieces
@@ -21,44 +24,44 @@ class TokenDetails:
         self._offset_text = _Decoder("replace")
         self._offset = 0
 
-    def sources(self, tokens: Sequence[Token]) -> list[dict[str, Any]]:
+    def sources(self, tokens: Sequence[Token]) -> Iterator[dict[str, Any]]:
         decode = self._source_text.decode
-        return [
+        return (
             {"id": token.id, "text": decode(self._pieces[token.id]), "source": token.source}
             for token in tokens
-        ]
+        )
 
     def chat_logprobs(self, tokens: Sequence[Token]) -> dict[str, Any]:
-        content = [
+        content = (
             {
-                **self._chat_entry(token.id, token.logprobs.chosen),
-                "top_logprobs": [self._chat_entry(*rival) for rival in token.logprobs.top],
+                **self.entry(token.id, token.logprobs.chosen),
+                "top_logprobs": [self.entry(*rival) for rival in token.logprobs.top],
             }
             for token in tokens
             if token.logprobs is not None
-        ]
+        )
         return {"content": content, "refusal": None}
 
-    def legacy_logprobs(self, tokens: Sequence[Token]) -> dict[str, list[Any]]:
-        """An echoed prompt's tokens have nulls, since the engine scores only what it writes."""
-        names, chosen, tops, offsets = [], [], [], []
-        for token in tokens:
-            names.append(self._name(token.id))
-            offsets.append(self._offset)
-            self._offset += len(self._offset_text.decode(self._pieces[token.id]))
-            scores = token.logprobs
-            chosen.append(scores and _finite(scores.chosen))
-            tops.append(scores and self._legacy_top([*scores.top, (token.id, scores.chosen)]))
+    def legacy_logprobs(self, tokens: Sequence[Token]) -> dict[str, Iterator[Any]]:
+        """An echoed prompt's first token has nulls, since nothing predicted it."""
         return {
-            "tokens": names,
-            "token_logprobs": chosen,
-            "top_logprobs": tops,
-            "text_offset": offsets,
+            "tokens": (self._name(token.id) for token in tokens),
+            "token_logprobs": (t.logprobs and _finite(t.logprobs.chosen) for t in tokens),
+            "top_logprobs": (
+                t.logprobs and self._legacy_top([*t.logprobs.top, (t.id, t.logprobs.chosen)])
+                for t in tokens
+            ),
+            "text_offset": map(self._text_offset, tokens),
         }
 
-    def _chat_entry(self, token: int, logprob: float) -> dict[str, Any]:
+    def entry(self, token: int, logprob: float) -> dict[str, Any]:
         piece = self._pieces[token]
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(piece)}
+
+    def _text_offset(self, token: Token) -> int:
+        offset = self._offset
+        self._offset += len(self._offset_text.decode(self._pieces[token.id]))
+        return offset
 
     def _legacy_top(self, scored: Sequence[tuple[int, float]]) -> dict[str, float]:
         return {self._name(token): _finite(logprob) for token, logprob in scored}

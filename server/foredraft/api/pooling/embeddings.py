@@ -4,11 +4,12 @@ import base64
 import dataclasses
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from pydantic_core import to_json
 
 from foredraft.api import limits
 from foredraft.api.fields import Body
@@ -21,6 +22,7 @@ from foredraft.api.raw_prompts import (
     split_prompts,
     starts_with_text,
 )
+from foredraft.api.sse import json_response
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.pooling import Vectors
 from foredraft.workers.opening import OpenModel
@@ -52,15 +54,13 @@ class EmbeddingRequest(Body):
 @router.post("/v1/embeddings")
 async def create_embeddings(request: Request, body: EmbeddingRequest) -> Response:
     model, result = await embed(request, body)
-
-    def whole() -> dict[str, Any]:
-        data = [
-            {"object": "embedding", "index": index, "embedding": _encoded(row, body)}
-            for index, row in enumerate(result.vectors)
-        ]
-        return {"object": "list", "data": data, "model": model.name, "usage": result.usage}
-
-    return await running.json_response(whole, result.vectors.size)
+    data = (
+        {"object": "embedding", "index": index, "embedding": _encoded(row, body)}
+        for index, row in enumerate(result.vectors)
+    )
+    return json_response(
+        {"object": "list", "data": data, "model": model.name, "usage": result.usage}
+    )
 
 
 @router.post("/embedding", include_in_schema=False)
@@ -71,12 +71,10 @@ async def create_native_embeddings(request: Request, body: EmbeddingRequest) -> 
         return await create_embeddings(request, body)
     model, result = await embed(request, body, by_token=True)
     rows = result.input_lengths if _is_unpooled(model) else [1] * len(result.input_lengths)
-
-    def whole() -> list[dict[str, Any]]:
-        matrices = np.split(result.vectors, list(accumulate(rows))[:-1])
-        return [{"index": i, "embedding": numbers(each)} for i, each in enumerate(matrices)]
-
-    return await running.json_response(whole, result.vectors.size)
+    matrices = np.split(result.vectors, list(accumulate(rows))[:-1])
+    return json_response(
+        {"index": index, "embedding": map(numbers, each)} for index, each in enumerate(matrices)
+    )
 
 
 async def embed(
@@ -105,9 +103,9 @@ async def embed(
     return model, dataclasses.replace(result, vectors=vectors)
 
 
-def numbers(vectors: Vectors) -> Any:
-    """As nested lists, without the digits that 32 bits never held."""
-    return vectors.astype(np.float64).round(9).tolist()
+def numbers(vector: Vectors) -> bytes:
+    """As JSON, without the digits that 32 bits never held."""
+    return to_json(vector.astype(np.float64).round(9).tolist())
 
 
 def _tokenize(
@@ -161,7 +159,7 @@ def _normalized(vectors: Vectors, order: int) -> Vectors:
     return np.asarray(vectors * scale, np.float32)
 
 
-def _encoded(vector: Vectors, body: EmbeddingRequest) -> Any:
+def _encoded(vector: Vectors, body: EmbeddingRequest) -> str | bytes:
     if body.encoding_format == "base64":
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
     return numbers(vector)

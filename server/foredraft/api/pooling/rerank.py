@@ -11,6 +11,7 @@ from foredraft.api import limits
 from foredraft.api.fields import Body, Items
 from foredraft.api.pooling import running
 from foredraft.api.raw_prompts import RawTokenizer, TextPart
+from foredraft.api.sse import json_response
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.workers.opening import OpenModel
 
@@ -63,7 +64,7 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
         ]
         return {"model": model.name, "object": "list", "usage": result.usage, "results": results}
 
-    return await running.json_response(jina if body.texts is None else tei, len(order))
+    return json_response(jina() if body.texts is None else tei())
 
 
 def _pairs(

@@ -7,9 +7,7 @@ from itertools import chain
 from typing import Literal
 
 import numpy as np
-from pydantic_core import to_json
 from starlette.requests import Request
-from starlette.responses import Response
 
 from foredraft.api import generating
 from foredraft.api.call import Call
@@ -150,13 +148,3 @@ async def run_inputs(
         raise ModelFailedError(f"Model '{model.name}' computed a value that is not a number.")
     assert generation.summary is not None
     return PooledInputs(event.vectors, prepared.input_lengths, generation.summary)
-
-
-async def json_response(make_body: Callable[[], object], numbers: int) -> Response:
-    """A large body is built on a thread, where it holds up no stream."""
-
-    def encode() -> bytes:
-        return to_json(make_body())
-
-    content = await asyncio.to_thread(encode) if numbers > 20_000 else encode()
-    return Response(content, media_type="application/json")
