@@ -46,6 +46,10 @@ class Handler(BaseHTTPRequestHandler):
         data = files[name]
         headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
         if self.command == "HEAD":
+            if name in hub.claimed_sizes:
+                token = f'<{hub.url}/token>; rel="xet-auth"'
+                size = str(hub.claimed_sizes[name])
+                headers |= {"X-Linked-Size": size, "X-Xet-Hash": "b" * 64, "Link": token}
             return self.answer(200, data, headers)
         hub.downloads.append(name)
         start, size = int(self.headers.get("Range", "0").strip("bytes=-")), len(data)

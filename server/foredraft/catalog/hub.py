@@ -1,40 +1,34 @@
-"""A repository on the Hugging Face Hub."""
+"""A repository on the Hugging Face Hub, and downloads into the Hub's cache.
+
+`hf_hub_download` cannot resume, and gives a file its name before a receipt could record it. So the
+files are laid out here as it would lay them out: a blob, and a link to it in the commit's snapshot.
+"""
 
 import errno
 import hashlib
 import logging
+import os
 import re
 import shutil
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-)
-from huggingface_hub.file_download import http_get
+from huggingface_hub import HfApi, HfFileMetadata, constants, errors, file_download
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
-from foredraft.catalog.atomic import publish
 from foredraft.catalog.checkpoint import is_gguf
-from foredraft.catalog.files.receipts import changing_receipt
 from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import DownloadError, ModelLoadError
 from foredraft.contracts.gguf_header import read_header
+from foredraft.platform.atomic import atomic_write, publish
 
 _LISTING_SECONDS = 30
-_ABANDONED_SECONDS = 600
-_WEIGHTS = (".gguf", ".safetensors")
+_SHA256_DIGITS = 64
 
 
 class UnavailableError(DownloadError):
@@ -75,20 +69,17 @@ class Repository:
         return self.store.repo_folder(self.name) / "snapshots" / self.revision
 
     def download(self, names: list[str]) -> list[Path]:
-        folder = self.store.repo_folder(self.name)
-        _remove_abandoned(folder / "blobs")
         snapshot = self._snapshot
         missing = [name for name in names if not (snapshot / name).is_file()]
-        begun = sum(path.stat().st_size for path in self.store.cut_downloads(self.name))
+        begun = sum(path.stat().st_size for path in self.store.partial_downloads(self.name))
         require_space(
             self.store.hub_cache, sum(map(self.files.__getitem__, missing)) - begun, self.name
         )
-        with changing_receipt(self.store.receipt_path(snapshot)) as receipt:
+        with self.store.changing_receipt(snapshot) as receipt:
             receipt.published = {name: size for name, size in self.files.items() if is_gguf(name)}
         for name in missing:
-            path = self._download(name)
-            with changing_receipt(self.store.receipt_path(snapshot)) as receipt:
-                receipt.downloaded[name] = path.stat().st_mtime_ns
+            with _explained(f"{self.name}:{name}"):
+                self._download(name)
         return [snapshot / name for name in names]
 
     def download_gguf(self, names: list[str]) -> Path:
@@ -97,62 +88,71 @@ class Repository:
             try:
                 read_header(path)
             except ModelLoadError as error:
-                path.resolve().unlink()
-                path.unlink(missing_ok=True)
+                if isinstance(error.__cause__, OSError):
+                    raise
+                if not self.store.is_ours(path):
+                    raise DownloadError(f"{error} Another program put that file there.") from error
+                for file in self.store.with_blobs([path]):
+                    file.unlink(missing_ok=True)
                 raise DownloadError(f"{self.name}:{name} was discarded. {error}") from error
         return paths[0]
 
-    def _download(self, name: str) -> Path:
-        bar = _bar_class(name, self.files[name], self.on_progress)
-        with _explained(f"{self.name}:{name}"):
-            # Larger files are served only through Xet.
-            if (
-                name.lower().endswith(_WEIGHTS)
-                and self.files[name] <= constants.MAX_HTTP_DOWNLOAD_SIZE
-            ):
-                self._download_blob(name, bar)
-            path = hf_hub_download(
-                self.name,
-                name,
-                revision=self.revision,
-                cache_dir=self.store.hub_cache,
-                tqdm_class=bar,
-            )
-        return Path(path)
-
-    def _download_blob(self, name: str, bar: Any) -> None:
-        """Goes on from where a cut download stopped, which `hf_hub_download` does not.
-
-        That then finds the blob in the cache, and only links to it.
-        """
-        url = hf_hub_url(self.name, name, revision=self.revision)
-        about = get_hf_file_metadata(url)
-        if not re.fullmatch(r"\w+", etag := about.etag or ""):
-            return
-        blob = self.store.repo_folder(self.name) / "blobs" / etag
-        blob.parent.mkdir(parents=True, exist_ok=True)
+    def _download(self, name: str) -> None:
+        """The receipt, then the link, then the blob: after a kill, `rm` finds whatever is there."""
+        url = file_download.hf_hub_url(self.name, name, revision=self.revision)
+        about = file_download.get_hf_file_metadata(url)
+        folder, link = self.store.repo_folder(self.name), self._snapshot / name
+        is_inside = link.is_relative_to(folder / "snapshots") and ".." not in link.parts
+        if not (is_inside and re.fullmatch(r"[\w-]+", about.etag or "")):
+            raise ValueError("the Hub gives it no name or ETag that a file can have.")
+        blob = folder / "blobs" / str(about.etag)
         partial = blob.with_suffix(".partial")
-        with FileLock(self.store.receipt_path(self._snapshot).with_name(f"{etag}.lock")):
-            if blob.exists():
+        # The library's own lock, so other programs wait for this download too.
+        lock = self.store.hub_cache / ".locks" / folder.name / f"{blob.name}.lock"
+        for path in (blob, link, lock):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock):
+            if link.is_file():
                 return
-            with partial.open("ab") as file:
-                if about.size is not None and file.tell() > about.size:
-                    file.seek(file.truncate(0))
-                begun = file.tell()
-                http_get(
-                    url,
-                    file,
-                    resume_size=begun,
-                    headers=build_hf_headers(),
-                    expected_size=about.size,
-                    displayed_filename=name,
-                    tqdm_class=bar,
-                )
-            # A power cut can leave a file longer than what was written to it.
-            if begun and len(etag) == 64 and _sha256(partial) != etag:
-                partial.unlink()
-                raise ValueError("its first part was damaged, and is discarded. Pull it again.")
-            publish(partial, blob)
+            is_new = not blob.exists()
+            if is_new:
+                self._transfer(name, url, about, partial)
+            source = partial if is_new else blob
+            with self.store.changing_receipt(self._snapshot) as receipt:
+                receipt.downloaded[name] = source.stat().st_mtime_ns
+            link.unlink(missing_ok=True)
+            if file_download.are_symlinks_supported(folder):
+                link.symlink_to(os.path.relpath(blob, link.parent))
+                if is_new:
+                    publish(partial, blob)
+            elif is_new:
+                publish(partial, link)
+            else:
+                with atomic_write(link) as copy:
+                    shutil.copy2(blob, copy)
+
+    def _transfer(self, name: str, url: str, about: HfFileMetadata, partial: Path) -> None:
+        options: dict[str, Any] = {
+            "headers": build_hf_headers(),
+            "expected_size": about.size,
+            "displayed_filename": name,
+            "tqdm_class": _bar_class(name, self.files[name], self.on_progress),
+        }
+        size, xet = about.size or 0, about.xet_file_data
+        if xet and size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+            # Only Xet serves a file this large, and it cannot resume.
+            partial.unlink(missing_ok=True)
+            file_download.xet_get(incomplete_path=partial, xet_file_data=xet, **options)
+            return
+        with partial.open("ab") as file:
+            if file.tell() > size or len(partial.stem) != _SHA256_DIGITS:
+                file.seek(file.truncate(0))
+            begun = file.tell()
+            file_download.http_get(url, file, resume_size=begun, **options)
+        # A power cut can leave a file longer than what was written to it.
+        if begun and _sha256(partial) != about.etag:
+            partial.unlink()
+            raise ValueError("its first part was damaged, and is discarded. Pull it again.")
 
 
 def _sha256(path: Path) -> str:
@@ -179,14 +179,6 @@ def _bar_class(name: str, size: int, on_progress: OnProgress) -> Any:
     return Bar
 
 
-def _remove_abandoned(blobs: Path) -> None:
-    """A killed download leaves a file that the library neither resumes nor removes."""
-    for path in blobs.glob("*.incomplete"):
-        with suppress(OSError):
-            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
-
-
 @contextmanager
 def _explained(what: str) -> Iterator[None]:
     try:
@@ -209,6 +201,5 @@ def _explained(what: str) -> Iterator[None]:
         # The HTTP client and Xet each raise types of their own, which change between releases.
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        reason = str(cause or error).partition("\n")[0] or type(error).__name__
+        reason = str(error).partition("\n")[0] or type(error).__name__
         raise DownloadError(f"Cannot download {what}: {reason}") from error

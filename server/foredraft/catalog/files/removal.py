@@ -11,7 +11,12 @@ from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.recipe_folders import BrokenRecipe
 from foredraft.catalog.recipe_reader import Entry
-from foredraft.contracts.cache_folder import conversations_folder, head_start_file
+from foredraft.contracts.cache_folder import (
+    cache_files,
+    clear_folder,
+    conversations_folder,
+    head_start_file,
+)
 from foredraft.contracts.errors import InvalidRequestError, RecipeError
 from foredraft.contracts.gguf_header import parts
 from foredraft.contracts.recipe import Recipe
@@ -20,12 +25,14 @@ from foredraft.contracts.recipe import Recipe
 @dataclass(frozen=True)
 class Removal:
     id: str
-    # The recipe's file comes last, so that a removal which stops halfway can be run again.
+    # A file comes after all that is found through it, so a removal that stops can be run again.
     deleted: tuple[Path, ...]
     # In bytes.
     size: int
     # A sentence for each file that stays.
     kept: tuple[str, ...]
+    # Among `deleted`. It may hold other programs' files, which stay.
+    cache_folder: Path | None = None
 
 
 def plan_removal(
@@ -37,40 +44,71 @@ def plan_removal(
             f"Delete {entry.path} yourself.",
             "model_name",
         )
-    users = {path.resolve(): other.id for other in others for path in _in_use(other.recipe, files)}
-    deleted, kept = [], []
-    for path, source in _in_use(entry.recipe, files).items():
-        if isinstance(source, Path) or not files.store.is_ours(path):
+    others = [other for other in others if _holds_files(other, entry, files)]
+    users = {path.resolve(): other.id for other in others for path in _files(other.recipe, files)}
+    models, kept = list[Path](), []
+    for path, source in _files(entry.recipe, files).items():
+        present = [Path(part) for part in parts(str(path)) if os.path.lexists(part)]
+        if not present:
+            continue
+        if isinstance(source, Path) or not all(map(files.store.is_ours, present)):
             kept.append(f"{path} stays, since Foredraft has no record of fetching it.")
         elif user := users.get(path.resolve()) or _mentioning(source, path, broken):
             kept.append(f"{path} stays, since {user} uses it too.")
         else:
-            deleted += [Path(part) for part in parts(str(path))]
-    deleted += [start for path in deleted if (start := head_start_file(files.home, path)).exists()]
-    awaited = {repo for other in others for repo in _awaited(other.recipe, files)}
-    for repo in sorted(_awaited(entry.recipe, files) - awaited):
-        deleted += files.store.cut_downloads(repo)
-    deleted += files.store.spent_sources(deleted)
-    deleted += files.store.blobs_only_of(deleted)
-    saved = _conversations(entry.recipe, files)
-    if saved and saved.is_dir() and all(_conversations(o.recipe, files) != saved for o in others):
-        deleted.insert(0, saved)
+            models += present
+    deleted = [start for path in models if (start := head_start_file(files.home, path)).exists()]
+    deleted += files.store.with_blobs(_leftovers(entry, others, models, files) + models)
     if entry.path is not None and entry.origin == "user":
         deleted.append(entry.path)
     elif entry.path is not None and entry.origin == "argument":
         kept.append(f"{entry.path} stays, since it is your own file.")
-    return Removal(entry.id, tuple(deleted), sum(map(_size, deleted)), tuple(kept))
+    size, cache = sum(map(_size, deleted)), _cache_folder(entry.recipe, files)
+    if not (cache and cache.is_dir()) or any(
+        _cache_folder(other.recipe, files) == cache for other in others
+    ):
+        return Removal(entry.id, tuple(deleted), size, tuple(kept))
+    size += sum(file.size for file in cache_files(cache))
+    return Removal(entry.id, (cache, *deleted), size, tuple(kept), cache)
 
 
 def carry_out(removal: Removal) -> None:
     for path in removal.deleted:
         try:
-            if path.is_dir() and not path.is_symlink():
+            if path == removal.cache_folder:
+                clear_folder(path)
+            elif path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise RecipeError(f"{path} cannot be deleted: {error.strerror}.") from error
+
+
+def _holds_files(other: Entry, removed: Entry, files: ModelFiles) -> bool:
+    """Bundled recipes cannot be deleted, so two of them would hold each other's files for good."""
+    if other.origin != "bundled":
+        return True
+    main = other.recipe.checkpoints.main
+    is_variant = removed.origin == "bundled" and main == removed.recipe.checkpoints.main
+    return not is_variant and files.locate_checkpoint(main) is not None
+
+
+def _leftovers(
+    entry: Entry, others: Sequence[Entry], models: Sequence[Path], files: ModelFiles
+) -> list[Path]:
+    """Unfinished downloads, and the safetensors of a repository that keeps no conversion."""
+    store, found = files.store, []
+    unwanted = _awaited(entry.recipe, files).difference(
+        *(_awaited(other.recipe, files) for other in others)
+    )
+    for repo in sorted(_repos(_checkpoints(entry.recipe, files))):
+        if repo in unwanted:
+            found += store.partial_downloads(repo)
+        conversions = set(store.conversions(repo))
+        if conversions <= set(models) and (conversions or repo in unwanted):
+            found += store.conversion_inputs(repo)
+    return found
 
 
 def _size(path: Path) -> int:
@@ -80,26 +118,34 @@ def _size(path: Path) -> int:
     return 0
 
 
-def _conversations(recipe: Recipe, files: ModelFiles) -> Path | None:
-    """They hold prompts, so they go also where the model's file stays, or is already gone."""
+def _cache_folder(recipe: Recipe, files: ModelFiles) -> Path | None:
+    """It holds prompts, so it goes also where the model's file stays, or is already gone."""
     source = parsed(recipe.checkpoints.main)
     main = source if isinstance(source, Path) else files.store.locate(source)
     return conversations_folder(files.cache_folder, main) if main else None
 
 
-def _in_use(recipe: Recipe, files: ModelFiles) -> dict[Path, HubCheckpoint | Path]:
+def _checkpoints(recipe: Recipe, files: ModelFiles) -> list[str]:
+    """Those that it names, and the heads and projectors that came with its model."""
     names = named_checkpoints(recipe)
-    if main := files.locate_checkpoint(recipe.checkpoints.main):
+    for main in files.store.candidates(parsed(recipe.checkpoints.main)):
         names += files.optional(recipe, main).values()
-    return {path: parsed(name) for name in names if (path := files.locate_checkpoint(name))}
+    return names
+
+
+def _files(recipe: Recipe, files: ModelFiles) -> dict[Path, HubCheckpoint | Path]:
+    sources = map(parsed, _checkpoints(recipe, files))
+    return {path: source for source in sources for path in files.store.candidates(source)}
 
 
 def _awaited(recipe: Recipe, files: ModelFiles) -> set[str]:
     """The repositories from which it still lacks a file."""
-    missing = [
-        parsed(name) for name in named_checkpoints(recipe) if not files.locate_checkpoint(name)
-    ]
-    return {repo for each in missing if isinstance(each, HubCheckpoint) for repo in each.repos}
+    return _repos(name for name in _checkpoints(recipe, files) if not files.locate_checkpoint(name))
+
+
+def _repos(checkpoints: Iterable[str]) -> set[str]:
+    sources = map(parsed, checkpoints)
+    return {repo for each in sources if isinstance(each, HubCheckpoint) for repo in each.repos}
 
 
 def _mentioning(source: HubCheckpoint, path: Path, broken: Iterable[BrokenRecipe]) -> str | None:

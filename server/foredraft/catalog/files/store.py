@@ -1,15 +1,31 @@
-"""The model files on this machine. Nothing here touches the network."""
+"""The model files on this machine, and which of them Foredraft fetched. It uses no network."""
 
+import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf
+from filelock import FileLock
+
+from foredraft.catalog.checkpoint import HubCheckpoint, absolute_path, is_gguf
 from foredraft.catalog.files.companions import companion_of
-from foredraft.catalog.files.receipts import Receipt, read_receipt
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
+from foredraft.platform.atomic import write_atomically
+
+_RECEIPT_VERSION = 1
+
+
+@dataclass
+class Receipt:
+    """For one commit of a repository. The Hub's cache does not say which program fetched a file."""
+
+    # The size of each GGUF.
+    published: dict[str, int] = field(default_factory=dict)
+    # Each file's modification time, which tells it from a later download by another program.
+    downloaded: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,7 +42,7 @@ def hub_cache_folder() -> Path:
     env = os.environ
     home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(cache)).expanduser().absolute()
+    return absolute_path(os.path.expandvars(cache), Path())
 
 
 @dataclass(frozen=True)
@@ -37,22 +53,22 @@ class Store:
     hub_cache: Path
 
     def locate(self, checkpoint: HubCheckpoint | Path) -> Path | None:
+        return next(filter(_is_whole, self.candidates(checkpoint)), None)
+
+    def candidates(self, checkpoint: HubCheckpoint | Path) -> Iterator[Path]:
+        """Where it may lie, best first, whether or not the file is there and whole."""
         if isinstance(checkpoint, Path):
-            return checkpoint if _is_whole(checkpoint) else None
-        if checkpoint.file is None and self.converted_path(checkpoint).is_file():
-            return self.converted_path(checkpoint)
-        for repo in checkpoint.repos:
-            for snapshot in self._snapshots(repo):
+            yield checkpoint
+            return
+        if checkpoint.file is None:
+            yield self.converted_path(checkpoint)
+        # An ambiguous name is reported by the fetch, which sees the whole repository.
+        with suppress(DownloadError):
+            for snapshot in (each for repo in checkpoint.repos for each in self._snapshots(repo)):
                 published = self._receipt(snapshot).published
-                try:
-                    names = published or _sizes(snapshot)
-                    selected = checkpoint.select(names, is_complete=bool(published))
-                    if selected and _is_whole(snapshot / selected[0]):
-                        return snapshot / selected[0]
-                except DownloadError:
-                    # An ambiguous name is reported by the fetch, which sees the whole repository.
-                    return None
-        return None
+                names = published or _sizes(snapshot)
+                if selected := checkpoint.select(names, is_complete=bool(published)):
+                    yield snapshot / selected[0]
 
     def converted_path(self, checkpoint: HubCheckpoint) -> Path:
         name = checkpoint.repo.split("/")[1]
@@ -62,8 +78,15 @@ class Store:
     def repo_folder(self, repo: str) -> Path:
         return self.hub_cache / f"models--{repo.replace('/', '--')}"
 
-    def receipt_path(self, snapshot: Path) -> Path:
-        return self.models / ".receipts" / snapshot.parent.parent.name / f"{snapshot.name}.json"
+    @contextmanager
+    def changing_receipt(self, snapshot: Path) -> Iterator[Receipt]:
+        path = self._receipt_path(snapshot)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            receipt = self._receipt(snapshot)
+            yield receipt
+            document = {"version": _RECEIPT_VERSION, **asdict(receipt)}
+            write_atomically(path, json.dumps(document).encode())
 
     def companion(self, model: Path, kinds: Sequence[str]) -> HubCheckpoint | None:
         """What was published beside a downloaded model, whether or not it is on disk."""
@@ -74,38 +97,46 @@ class Store:
         return HubCheckpoint(_repo_of(snapshot.parent.parent), file=name) if name else None
 
     def is_ours(self, path: Path) -> bool:
-        """Whether Foredraft converted or downloaded every part of it."""
+        """Whether Foredraft converted or downloaded it."""
         if (snapshot := self._snapshot_of(path)) is None:
             return path.is_relative_to(self.models / "converted") and not path.is_symlink()
-        return set(map(Path, parts(str(path)))) <= set(self._downloaded(snapshot))
+        return path in self.downloaded(snapshot)
 
-    def spent_sources(self, deleted: Sequence[Path]) -> list[Path]:
-        """What was downloaded to make conversions, for each repository whose last one goes."""
-        converted = self.models / "converted"
-        folders = {path.parent for path in deleted if path.is_relative_to(converted)}
+    def downloaded(self, snapshot: Path) -> list[Path]:
+        """A link without its blob counts: a pull or a removal was killed between the two."""
+        times = {snapshot / name: at for name, at in self._receipt(snapshot).downloaded.items()}
         return [
-            source
-            for folder in sorted(folders)
-            if set(_ggufs(folder)) <= set(deleted)
-            for snapshot in self._snapshots(folder.relative_to(converted).as_posix())
-            for source in self._downloaded(snapshot)
-            if not is_gguf(source.name)
+            path
+            for path, at in times.items()
+            if (path.stat().st_mtime_ns == at if path.exists() else path.is_symlink())
         ]
 
-    def cut_downloads(self, repo: str) -> list[Path]:
+    def conversions(self, repo: str) -> list[Path]:
+        return _ggufs(self.models / "converted" / repo)
+
+    def conversion_inputs(self, repo: str) -> list[Path]:
+        """What was downloaded to convert it, and what killed conversions left."""
+        files = [path for each in self._snapshots(repo) for path in self.downloaded(each)]
+        scratch = (self.models / "converted" / repo).glob(".*.partial")
+        return [*scratch, *(path for path in files if not is_gguf(path.name))]
+
+    def partial_downloads(self, repo: str) -> list[Path]:
         return sorted((self.repo_folder(repo) / "blobs").glob("*.partial"))
 
-    def blobs_only_of(self, links: Sequence[Path]) -> list[Path]:
-        """The cache keeps a file's bytes in a blob, which several commits may link to."""
-        blobs = []
-        for link in links:
-            if (snapshot := self._snapshot_of(link)) is None or not link.is_symlink():
-                continue
-            blob, others = link.resolve(), set(snapshot.parent.rglob("*")) - set(links)
-            is_blob = blob.parent == (snapshot.parent.parent / "blobs").resolve()
-            if is_blob and all(other.resolve() != blob for other in others):
-                blobs.append(blob)
-        return list(dict.fromkeys(blobs))
+    def with_blobs(self, files: Sequence[Path]) -> list[Path]:
+        """The files, each after the blobs that nothing else links to, so a kill orphans none.
+
+        A snapshot links to its repository's blob, which may link to the cache's shared store.
+        """
+        going: dict[Path, None] = {}
+        for file in files:
+            if snapshot := self._snapshot_of(file):
+                links = set(snapshot.parent.rglob("*")) - set(files)
+                for blob in _blobs_of(file, snapshot.parent.parent / "blobs"):
+                    if all(link.resolve() != blob.resolve() for link in links):
+                        going |= dict.fromkeys([*self._shared_blob(blob), blob])
+            going[file] = None
+        return [path for path in going if os.path.lexists(path)]
 
     def ggufs(self, folders: tuple[Path, ...] = ()) -> list[LocalGguf]:
         names = {path: str(path) for folder in (self.models, *folders) for path in _ggufs(folder)}
@@ -125,12 +156,25 @@ class Store:
         }
         return [found[name] for name in sorted(found)]
 
-    def _receipt(self, snapshot: Path) -> Receipt:
-        return read_receipt(self.receipt_path(snapshot))
+    def _shared_blob(self, blob: Path) -> list[Path]:
+        """With its list of references. Empty while another repository links to it."""
+        if not blob.is_symlink() or (shared := _target(blob)).parent.parent != self.hub_cache / "blobs":
+            return []
+        others = set(self.hub_cache.glob("*--*/blobs/*")) - {blob}
+        if any(other.is_symlink() and other.resolve() == blob.resolve() for other in others):
+            return []
+        return [shared, shared.with_suffix(".refs")]
 
-    def _downloaded(self, snapshot: Path) -> list[Path]:
-        stamps = {snapshot / name: at for name, at in self._receipt(snapshot).downloaded.items()}
-        return [p for p, at in stamps.items() if p.is_file() and p.stat().st_mtime_ns == at]
+    def _receipt_path(self, snapshot: Path) -> Path:
+        return self.models / ".receipts" / snapshot.parent.parent.name / f"{snapshot.name}.json"
+
+    def _receipt(self, snapshot: Path) -> Receipt:
+        """An unreadable one is empty: names are then matched exactly, and no file is deleted."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            document = json.loads(self._receipt_path(snapshot).read_bytes())
+            if document["version"] == _RECEIPT_VERSION:
+                return Receipt(dict(document["published"]), dict(document["downloaded"]))
+        return Receipt()
 
     def _snapshot_of(self, path: Path) -> Path | None:
         steps = (
@@ -143,6 +187,19 @@ class Store:
         """Newest first. A repository's later commits do not undo an earlier download."""
         snapshots = (self.repo_folder(repo) / "snapshots").glob("*/")
         return sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)
+
+
+def _blobs_of(file: Path, folder: Path) -> list[Path]:
+    if file.is_symlink():
+        return [_target(file)] if _target(file).parent == folder else []
+    # Where links cannot be made, as on Windows, version 0.1 kept a blob beside each file's copy.
+    blobs = (blob for blob in folder.glob("*") if blob.is_file() and not blob.suffix)
+    return [blob for blob in blobs if file.is_file() and blob.stat().st_size == file.stat().st_size]
+
+
+def _target(link: Path) -> Path:
+    """One step, where `resolve` would follow every link."""
+    return Path(os.path.normpath(link.parent / link.readlink()))
 
 
 def _repo_of(folder: Path) -> str:
