@@ -1,11 +1,16 @@
 """Starts vllm-router before Foredraft replicas. It takes vllm-router's own arguments.
 
-The router drops a caller's key on /v1/responses and /v1/messages, so it needs the replicas' key
-itself. It must then check its callers, and its command line has no flag for that.
+On /v1/responses, /v1/messages and every route that it does not know, the router replaces the
+caller's key with its own. Any other key would so gain that key's rights and conversations, so the
+router admits its own key alone. It can check a key only by asking a URL, which is served here.
 """
 
+import hmac
 import os
+import signal
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from vllm_router.launch_router import launch_router, parse_router_args
 
@@ -29,13 +34,36 @@ DEFAULTS = [
 ]
 
 
+def serve_key_check(key: str) -> str:
+    """Returns a loopback URL that answers 200 to this key, and 401 to any other."""
+
+    class KeyCheck(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            given = self.headers.get("Authorization", "").encode("latin-1")
+            self.send_response(200 if hmac.compare_digest(given, f"Bearer {key}".encode()) else 401)
+            self.end_headers()
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), KeyCheck) as server:
+        # The router never releases Python's lock, so this takes a process, which ends with it.
+        router_ended, router_runs = os.pipe()
+        if os.fork() == 0:
+            os.close(router_runs)
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            os.read(router_ended, 1)
+            os._exit(0)
+        return f"http://127.0.0.1:{server.server_port}/"
+
+
 def main() -> None:
     arguments = parse_router_args([*DEFAULTS, *sys.argv[1:]])
     arguments.api_key = os.environ.get("FOREDRAFT_API_KEY", "").split(",")[0].strip()
     if not arguments.api_key or not arguments.worker_urls:
-        sys.exit("Set FOREDRAFT_API_KEY to the replicas' key, and list them in --worker-urls.")
-    # A caller's key is good if a replica accepts it.
-    arguments.api_key_validation_urls = [f"{url}/v1/models" for url in arguments.worker_urls]
+        sys.exit("Set FOREDRAFT_API_KEY to a key of the replicas, and list them in --worker-urls.")
+    arguments.api_key_validation_urls = [serve_key_check(arguments.api_key)]
     launch_router(arguments)
 
 

@@ -18,7 +18,7 @@ from tests.support.server import PATIENCE, serve_model, stream_events, wait_unti
 pytestmark = pytest.mark.skipif(not find_spec("vllm_router"), reason="vllm-router is missing")
 
 ROUTER = Path(__file__).resolve().parents[2] / "deploy" / "router"
-KEY = "the-key"
+KEY, OTHER_KEY = "the-key", "another-key"
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
 
@@ -31,10 +31,11 @@ def free_ports(count):
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory, small_model):
     homes = [tmp_path_factory.mktemp("replica") for _ in range(2)]
+    flags, options = ("--api-key", OTHER_KEY, "--admin-key", KEY), {"ctx_size": 4096}
     with ExitStack() as stack:
         yield [
             stack.enter_context(
-                serve_model(home, small_model, api_key=KEY, options={"ctx_size": 4096})
+                serve_model(home, small_model, *flags, api_key=KEY, options=options)
             )
             for home in homes
         ]
@@ -137,8 +138,9 @@ def test_each_dialect_streams_through_the_router(router, path):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES, "/v1/unload"])
-@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}])
-def test_the_router_lends_its_key_to_no_stranger(router, path, headers):
+@pytest.mark.parametrize("key", [None, "wrong", OTHER_KEY])
+def test_the_router_lends_its_key_to_no_other_caller(router, path, key):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     body = request_body(path, [{"role": "user", "content": "Hello"}])
     reply = httpx.post(router.base_url.join(path), json=body, headers=headers, trust_env=False)
     assert reply.status_code == 401
