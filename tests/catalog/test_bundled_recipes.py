@@ -3,9 +3,9 @@ import json
 import jsonschema
 import pytest
 
+from foredraft.catalog.formats.speculation import KEYS
 from foredraft.catalog.recipe_reader import CHECKPOINT_KEYS, OPTION_KEYS, TOP_KEYS
 from foredraft.catalog.schema import recipe_schema
-from foredraft.catalog.spellings.speculation import KEYS
 from foredraft.contracts.bundled import bundled_folder
 
 SCHEMA = bundled_folder("recipes") / "recipe.schema.json"

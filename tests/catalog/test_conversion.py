@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from llama_cpp import Llama
 
-from foredraft.catalog.conversion.architectures import shape_of
+from foredraft.catalog.conversion.pipeline import shape_of
 from foredraft.catalog.conversion.tokenizer import tokenizer_of
 from foredraft.catalog.conversion.weights import read_tensors
 from foredraft.contracts.errors import DownloadError

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from llama_cpp import Llama
 
-from foredraft.catalog.conversion.architectures import shape_of
+from foredraft.catalog.conversion.pipeline import shape_of
 from foredraft.contracts.gguf_header import read_header
 
 BERT = {

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft.catalog.faults import KeyFault
+from foredraft.catalog.formats.speculation import KEYS
 from foredraft.catalog.recipe_folders import load_recipe
 from foredraft.catalog.recipe_reader import OPTION_KEYS, TOP_KEYS, read_recipe
-from foredraft.catalog.spellings.speculation import KEYS
+from foredraft.catalog.validation import FieldError
 from foredraft.contracts.errors import RecipeError
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 
@@ -199,7 +199,7 @@ def test_any_value_anywhere_is_a_fault_or_resolves_to_a_recipe_that_loads_again(
     for key in reversed(place):
         value = {key: value}
     recipe = None
-    with suppress(KeyFault):
+    with suppress(FieldError):
         recipe = read_recipe({"checkpoint": "org/repo"} | value, Path("/"), "mine").recipe
     if recipe is not None:
         resolved = recipe.model_dump(mode="json")

@@ -11,12 +11,12 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["foredraft"]):
-    from foredraft.catalog.faults import KeyFault
+    from foredraft.catalog.formats.llamacpp_flags import FLAGS, SWITCHES
+    from foredraft.catalog.formats.speculation import KEYS, VLLM_METHODS
+    from foredraft.catalog.recipe_edit import moved, patched
     from foredraft.catalog.recipe_file import parse_document
-    from foredraft.catalog.recipe_patch import moved, patched
     from foredraft.catalog.recipe_reader import CHECKPOINT_KEYS, OPTION_KEYS, TOP_KEYS, read_recipe
-    from foredraft.catalog.spellings.llamacpp_flags import FLAGS, SWITCHES
-    from foredraft.catalog.spellings.speculation import KEYS, VLLM_METHODS
+    from foredraft.catalog.validation import FieldError
     from foredraft.contracts.recipe import SamplingConfig
 
 SECTIONS = {
@@ -81,7 +81,7 @@ def load_and_change(data):
         changes = parse_document(json.dumps(document_from(source)).encode())
         changed = read_recipe(patched(moved(document, entry), changes), Path("/home"), "fuzzed")
         changed.recipe.model_dump_json()
-    except KeyFault as fault:
+    except FieldError as fault:
         str(fault).encode()
 
 

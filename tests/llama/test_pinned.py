@@ -9,7 +9,7 @@ from pathlib import Path
 import llama_cpp
 import pytest
 
-from foredraft.catalog.spellings import llamacpp_flags as flags
+from foredraft.catalog.formats import llamacpp_flags as flags
 from foredraft.llama import library
 from foredraft.llama.kernels import build, graph
 from foredraft.llama.model import LlamaModel

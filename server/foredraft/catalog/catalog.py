@@ -2,14 +2,13 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from foredraft.catalog.atomic import write_atomically
 from foredraft.catalog.checkpoint import (
     FORMS,
     HubCheckpoint,
@@ -17,29 +16,29 @@ from foredraft.catalog.checkpoint import (
     is_model_file,
     model_id_of,
 )
-from foredraft.catalog.editing import Edit, edited, turn_to_edit
-from foredraft.catalog.faults import KeyFault, shown
 from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
 from foredraft.catalog.files.removal import Removal, carry_out, plan_removal
 from foredraft.catalog.files.store import LocalGguf, Store, hub_cache_folder
-from foredraft.catalog.naming import by_alias, by_id, unknown
+from foredraft.catalog.formats.layers import Layer
+from foredraft.catalog.formats.llamacpp_args import Flag, map_command_line
 from foredraft.catalog.progress import OnProgress
+from foredraft.catalog.recipe_edit import Edit, edit_lock, edited
 from foredraft.catalog.recipe_file import check_values
 from foredraft.catalog.recipe_folders import (
     BrokenRecipe,
-    faults_of,
+    as_recipe_error,
     load_recipe,
     scan,
     unused_path,
     with_flags,
 )
 from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe
-from foredraft.catalog.spellings.layers import Layer
-from foredraft.catalog.spellings.llamacpp_args import Flag, map_command_line
+from foredraft.catalog.validation import FieldError, nearest, shown
 from foredraft.contracts.bundled import bundled_folder
 from foredraft.contracts.errors import InvalidRequestError, RecipeError, UnknownModelError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import ANY_MODEL, Recipe
+from foredraft.platform.atomic import write_atomically
 
 __all__ = ["STARTER", "BrokenRecipe", "Catalog", "Entry", "LocalGguf", "Removal", "default_home"]
 
@@ -78,18 +77,18 @@ class Catalog:
         known = self._known()
         if entry := self._named(known, model_id):
             return entry
-        raise unknown(known, model_id)
+        raise _unknown(known, model_id)
 
     def answering(self, model_id: str) -> Entry:
         """The model for a request: as `find`, or else the one whose aliases hold "*"."""
         known = self._known()
-        entry = by_id(known, model_id)
+        entry = _by_id(known, model_id)
         # An alias may be the very name of a bundled recipe that the user never pulled.
         if entry is None or (entry.origin == "bundled" and not self.is_downloaded(entry.recipe)):
-            entry = by_alias(known, model_id, self._flags) or entry
-        if entry := entry or by_alias(known, ANY_MODEL, self._flags):
+            entry = _by_alias(known, model_id, self._flags) or entry
+        if entry := entry or _by_alias(known, ANY_MODEL, self._flags):
             return entry
-        raise unknown(known, model_id)
+        raise _unknown(known, model_id)
 
     def starter(self) -> Entry:
         return self.resolve(STARTER)
@@ -102,7 +101,7 @@ class Catalog:
         entry = self._resolve(model)
         try:
             layer = map_command_line(flags) if flags else self._flags.get(entry.id, Layer())
-        except KeyFault as fault:
+        except FieldError as fault:
             raise RecipeError(str(fault)) from None
         entry = with_flags(entry, layer)
         self._flags = self._flags | {entry.id: layer}
@@ -111,7 +110,7 @@ class Catalog:
     def _resolve(self, model: str) -> Entry:
         entries, broken = self._scan()
         entries |= self._arguments
-        entry = by_id(entries, model)
+        entry = _by_id(entries, model)
         for fault in broken:
             if fault.path.stem == model and (entry is None or entry.origin == "bundled"):
                 raise RecipeError(fault.message)
@@ -124,7 +123,7 @@ class Catalog:
         elif is_file:
             entry = self._for_checkpoint(str(path))
         else:
-            entry = by_alias(entries, model, self._flags) or self._for_checkpoint(model)
+            entry = _by_alias(entries, model, self._flags) or self._for_checkpoint(model)
         if entry.origin == "argument":
             earlier = self._arguments.setdefault(entry.id, entry)
             if earlier.recipe != entry.recipe:
@@ -194,7 +193,7 @@ class Catalog:
 
         Any other recipe is written to the user's folder.
         """
-        with turn_to_edit(self.home):
+        with edit_lock(self.home):
             edit = self._edited(model_id, changes)
             entry = edit.entry
             assert entry.path is not None
@@ -222,7 +221,7 @@ class Catalog:
 
     def remove(self, model_id: str) -> Removal:
         """Deletes a user's recipe, and the files that Foredraft fetched for a recipe alone."""
-        with turn_to_edit(self.home):
+        with edit_lock(self.home):
             removal = self.removal(model_id)
             carry_out(removal)
             self._arguments.pop(removal.id, None)
@@ -232,7 +231,7 @@ class Catalog:
     def _edited(self, model_id: str, changes: Mapping[str, Any]) -> Edit:
         current = self._named(self._known(), model_id)
         model_id = current.id if current else model_id
-        with faults_of(shown(model_id)):
+        with as_recipe_error(shown(model_id)):
             check_values({"model_name": model_id, "changes": dict(changes)})
             origin, path = self._destination(model_id, current)
             edit = edited(current, model_id, changes, path, self._flags.get(model_id, Layer()))
@@ -261,7 +260,7 @@ class Catalog:
         checkpoint = parsed(model)
         if isinstance(checkpoint, Path) and not os.path.exists(checkpoint):  # noqa: PTH110
             raise UnknownModelError(f"{checkpoint} does not exist.")
-        with faults_of(model):
+        with as_recipe_error(model):
             name = model_id_of(checkpoint) if isinstance(checkpoint, Path) else model
             entry = read_recipe(
                 {"model_name": name, "checkpoints": {"main": str(checkpoint)}}, Path(), name
@@ -272,7 +271,7 @@ class Catalog:
         return saved if saved and is_same else entry
 
     def _named(self, known: Mapping[str, Entry], name: str) -> Entry | None:
-        return by_id(known, name) or by_alias(known, name, self._flags)
+        return _by_id(known, name) or _by_alias(known, name, self._flags)
 
     def _known(self) -> dict[str, Entry]:
         return self._in_force()[0]
@@ -295,3 +294,26 @@ class Catalog:
         folders: list[tuple[Origin, Path]] = [("bundled", bundled_folder("recipes"))]
         folders += [("folder", folder) for folder in self._folders if folder != self._user_folder]
         return [*folders, ("user", self._user_folder)]
+
+
+def _by_id(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
+    """Letter case and Lemonade's `user.` prefix may differ."""
+    if model_id in entries:
+        return entries[model_id]
+    wanted = model_id.lower().removeprefix("user.")
+    alike = [
+        entry for name, entry in entries.items() if name.lower().removeprefix("user.") == wanted
+    ]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _by_alias(entries: Mapping[str, Entry], alias: str, preferred: Container[str]) -> Entry | None:
+    """Among several, one of the `preferred` ids wins, and then the latest folder's."""
+    claiming = [e for e in entries.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
+    return max(reversed(claiming), key=lambda entry: entry.id in preferred, default=None)
+
+
+def _unknown(entries: Mapping[str, Entry], model_id: str) -> UnknownModelError:
+    close = nearest(model_id, entries, 0.6)
+    hint = f"Did you mean {shown(close)}?" if close else "`foredraft list` shows the recipes."
+    return UnknownModelError(f"The model {shown(model_id)} does not exist. {hint}")

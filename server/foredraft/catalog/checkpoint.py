@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from foredraft.catalog.faults import KeyFault, text_of
-from foredraft.catalog.files.companions import companion_kind
+from foredraft.catalog.validation import FieldError, text_of
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts, unsplit
 
@@ -18,6 +17,15 @@ FORMS = "org/repo:QUANT, org/repo:file.gguf or the path of a .gguf file"
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB = re.compile(rf"({_NAME}/{_NAME})(?::(.+))?")
 _QUANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*|\*")
+
+# Publishers put projectors and draft heads beside a model, under the same tags.
+PROJECTOR = "mmproj"
+# Where several are published, the first is taken.
+HEADS = ("mtp", "dspark", "dflash", "eagle3")
+
+_ANYWHERE = re.compile(r"mmproj|imatrix")
+_HEAD = re.compile(rf"({'|'.join(HEADS)})(?:[-_.]|$)")
+_TYPES = {PROJECTOR: ("f16", "bf16", "q8_0"), **dict.fromkeys(HEADS, ("q8_0", "f16", "bf16"))}
 
 
 @dataclass(frozen=True)
@@ -125,13 +133,49 @@ def parse_checkpoint(text: str, folder: Path = Path()) -> HubCheckpoint | Path:
 
 
 def checkpoint_at(value: object, key: str, folder: Path) -> str:
-    """A recipe's value in its one spelling. Raises `KeyFault`."""
+    """A recipe's value in its one spelling. Raises `FieldError`."""
     try:
         return str(parse_checkpoint(text_of(value, key), folder))
     except ValueError as error:
-        raise KeyFault(key, str(error)) from None
+        raise FieldError(key, str(error)) from None
 
 
 def model_id_of(path: Path) -> str:
     """The file's stem, less the numbering of a split GGUF."""
     return Path(unsplit(path.name)).stem
+
+
+def companion_kind(name: str) -> str | None:
+    """By the file's name or one of its folders'. None for a model."""
+    for step in reversed(PurePosixPath(name.lower()).parts):
+        if found := _ANYWHERE.search(step):
+            return found[0]
+        if found := _HEAD.match(step):
+            return found[1]
+    return None
+
+
+def companion_of(model: str, kinds: Sequence[str], sizes: Mapping[str, int]) -> str | None:
+    """The file of one of these kinds whose name is most like the model's."""
+
+    def size(name: str) -> int:
+        return sum(sizes.get(part, 0) for part in parts(name))
+
+    def distance(name: str) -> tuple[int, int, str]:
+        words, types = _words(name), _TYPES[kind]
+        rank = next((rank for rank, tag in enumerate(types) if tag in words), len(types))
+        return -len(words & _words(model)), rank, name
+
+    if companion_kind(model):
+        return None
+    for kind in kinds:
+        found = [name for name in sizes if companion_kind(name) == kind and parts(name)[0] == name]
+        # A folder named MTP may as well hold whole models that have MTP layers.
+        found = [name for name in found if kind == PROJECTOR or 2 * size(name) < size(model)]
+        if found:
+            return min(found, key=distance)
+    return None
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[-./]", name.lower()))

@@ -15,9 +15,8 @@ from typing import Any
 from filelock import FileLock
 
 from foredraft import platform
-from foredraft.catalog.atomic import scratch_folder
 from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf, parse_checkpoint
-from foredraft.catalog.files.store import Store
+from foredraft.catalog.files.store import Store, scratch_folder
 from foredraft.catalog.hub import Repository, UnavailableError
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import DownloadError, ForedraftError

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from foredraft.catalog.faults import KeyFault, validated
-from foredraft.catalog.spellings.layers import Layer
-from foredraft.catalog.spellings.speculation import VLLM_IGNORED, VLLM_KEYS, read_speculation
+from foredraft.catalog.formats.layers import Layer
+from foredraft.catalog.formats.speculation import VLLM_IGNORED, VLLM_KEYS, read_speculation
+from foredraft.catalog.validation import FieldError, validated
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 
@@ -27,12 +27,12 @@ def override_speculation(
         for key, value in given.items():
             name = VLLM_KEYS.get(key, key)
             if value is not None and name in _FIXED_AT_LOAD and name in fields:
-                raise KeyFault(
+                raise FieldError(
                     f"{_SECTION}.{key}",
                     "a request cannot name a path or a device. Set it in the recipe.",
                 )
             if key in VLLM_IGNORED and value is not None:
-                raise KeyFault(f"{_SECTION}.{key}", "is vLLM's, and has no meaning here.")
+                raise FieldError(f"{_SECTION}.{key}", "is vLLM's, and has no meaning here.")
         fields["drafters"] = _drafters(base, fields)
         # A bound that the request moves takes the recipe's other bound along.
         least, most = fields.get("draft_min"), fields.get("draft_max")
@@ -69,5 +69,5 @@ def override_sampling(base: SamplingConfig, given: Mapping[str, Any]) -> Samplin
 def _as_request_error() -> Iterator[None]:
     try:
         yield
-    except KeyFault as fault:
+    except FieldError as fault:
         raise InvalidRequestError(str(fault), fault.key) from None

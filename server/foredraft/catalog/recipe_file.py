@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from foredraft.catalog.faults import KeyFault, shown
+from foredraft.catalog.validation import FieldError, shown
 from foredraft.contracts.text import undecodable
 
 LARGEST_FILE = 1 << 20
@@ -23,16 +23,16 @@ def read_bytes(path: Path) -> bytes:
     """A recipe's or a template's."""
     try:
         if path.exists() and not path.is_file():
-            raise KeyFault("", "is not a file.")
+            raise FieldError("", "is not a file.")
         with path.open("rb") as file:
             return within_limit(file.read(LARGEST_FILE + 1))
     except OSError as error:
-        raise KeyFault("", f"cannot be read: {error.strerror}.") from None
+        raise FieldError("", f"cannot be read: {error.strerror}.") from None
 
 
 def within_limit(data: bytes) -> bytes:
     if len(data) > LARGEST_FILE:
-        raise KeyFault("", "is over 1 MB, which is too large for a recipe or a template.")
+        raise FieldError("", "is over 1 MB, which is too large for a recipe or a template.")
     return data
 
 
@@ -40,16 +40,16 @@ def parse_document(data: bytes) -> dict[str, Any]:
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
-        raise KeyFault("", undecodable(error)) from None
+        raise FieldError("", undecodable(error)) from None
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             shortest = '{"checkpoint": "org/repo:Q4_0"}'
-            raise KeyFault("", f"is empty. The shortest recipe is {shortest}.") from None
-        raise KeyFault(f"line {error.lineno}, column {error.colno}", _explain(error)) from None
+            raise FieldError("", f"is empty. The shortest recipe is {shortest}.") from None
+        raise FieldError(f"line {error.lineno}, column {error.colno}", _explain(error)) from None
     except (RecursionError, ValueError):
-        raise KeyFault("", "is nested too deeply, or holds a huge number.") from None
+        raise FieldError("", "is nested too deeply, or holds a huge number.") from None
     if not isinstance(document, dict):
-        raise KeyFault("", f"holds {shown(document)}, but a recipe is one object: {{...}}.")
+        raise FieldError("", f"holds {shown(document)}, but a recipe is one object: {{...}}.")
     check_values(document)
     return document
 
@@ -57,7 +57,7 @@ def parse_document(data: bytes) -> dict[str, Any]:
 def check_values(value: object, key: str = "", depth: int = 0) -> None:
     """Refuses what Python's JSON reader lets through but could not be written out again."""
     if depth > _DEEPEST:
-        raise KeyFault(key[:100], f"is nested more than {_DEEPEST} levels deep.")
+        raise FieldError(key[:100], f"is nested more than {_DEEPEST} levels deep.")
     if isinstance(value, dict):
         for name, item in value.items():
             check_values(name, key)
@@ -66,16 +66,16 @@ def check_values(value: object, key: str = "", depth: int = 0) -> None:
         for item in value:
             check_values(item, key, depth + 1)
     elif isinstance(value, float) and not math.isfinite(value):
-        raise KeyFault(key, "should be a finite number.")
+        raise FieldError(key, "should be a finite number.")
     elif isinstance(value, str) and value.encode(errors="ignore").decode() != value:
-        raise KeyFault(key, "holds half of a surrogate pair. Write the character itself.")
+        raise FieldError(key, "holds half of a surrogate pair. Write the character itself.")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for key, value in pairs:
         if key in document and document[key] != value:
-            raise KeyFault(key, "appears twice, with different values. Keep one.")
+            raise FieldError(key, "appears twice, with different values. Keep one.")
         document[key] = value
     return document
 

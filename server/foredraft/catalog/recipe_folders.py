@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from foredraft.catalog.faults import KeyFault
+from foredraft.catalog.formats.layers import Layer
 from foredraft.catalog.recipe_file import parse_document, read_bytes
 from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe, with_template_text
-from foredraft.catalog.spellings.layers import Layer
+from foredraft.catalog.validation import FieldError
 from foredraft.contracts.errors import RecipeError
 
 
@@ -23,21 +23,21 @@ class BrokenRecipe:
 
 
 @contextmanager
-def faults_of(source: object) -> Iterator[None]:
+def as_recipe_error(source: object) -> Iterator[None]:
     try:
         yield
-    except KeyFault as fault:
+    except FieldError as fault:
         raise RecipeError(f"{source}: {fault}") from None
 
 
 def load_document(path: Path) -> dict[str, Any]:
-    with faults_of(path):
+    with as_recipe_error(path):
         return parse_document(read_bytes(path))
 
 
 def load_recipe(path: Path, origin: Origin = "argument") -> Entry:
     document = load_document(path)
-    with faults_of(path):
+    with as_recipe_error(path):
         entry = with_template_text(read_recipe(document, path.absolute().parent, path.stem))
     return replace(entry, origin=origin, path=path.absolute())
 
@@ -47,7 +47,7 @@ def with_flags(entry: Entry, flags: Layer) -> Entry:
     if flags == Layer():
         return entry
     folder = entry.path.parent if entry.path else Path()
-    with faults_of(entry.id):
+    with as_recipe_error(entry.id):
         flagged = with_template_text(read_recipe(entry.document, folder, entry.id, flags))
     return replace(flagged, origin=entry.origin, path=entry.path)
 

@@ -5,30 +5,30 @@ from pathlib import Path
 from typing import Any, Literal
 
 from foredraft.catalog.checkpoint import checkpoint_at
-from foredraft.catalog.faults import (
-    KeyFault,
-    UnknownKey,
+from foredraft.catalog.formats import lemonade
+from foredraft.catalog.formats.layers import Layer
+from foredraft.catalog.formats.llamacpp_args import map_llamacpp_args
+from foredraft.catalog.formats.options import (
+    is_template_file,
+    listed,
+    normalize_auto,
+    normalize_options,
+)
+from foredraft.catalog.formats.speculation import (
+    VLLM_IGNORED,
+    merge_agreeing,
+    place_flag_bounds,
+    read_speculation,
+)
+from foredraft.catalog.recipe_file import read_bytes
+from foredraft.catalog.validation import (
+    FieldError,
+    UnknownFieldError,
     choice_of,
     section_of,
     shown,
     text_of,
     validated,
-)
-from foredraft.catalog.recipe_file import read_bytes
-from foredraft.catalog.spellings import lemonade
-from foredraft.catalog.spellings.layers import Layer
-from foredraft.catalog.spellings.llamacpp_args import map_llamacpp_args
-from foredraft.catalog.spellings.options import (
-    is_template_file,
-    listed,
-    settle_automatic,
-    settle_options,
-)
-from foredraft.catalog.spellings.speculation import (
-    VLLM_IGNORED,
-    merge_agreeing,
-    place_flag_bounds,
-    read_speculation,
 )
 from foredraft.contracts.recipe import (
     ProcessorConfig,
@@ -75,16 +75,16 @@ class Entry:
 def read_recipe(
     document: dict[str, Any], folder: Path, default_name: str, flags: Layer | None = None
 ) -> Entry:
-    """Relative paths start at `folder`. A template file is named, not read. Raises `KeyFault`.
+    """Relative paths start at `folder`. A template file is named, not read. Raises `FieldError`.
 
     `flags` are the command line's, which win over the document.
     """
     try:
         return _read(document, folder, default_name, flags or Layer())
-    except UnknownKey as fault:
+    except UnknownFieldError as fault:
         for section, model in _SECTIONS.items():
             if fault.name in model.model_fields and fault.key.count(".") < 2:
-                raise KeyFault(fault.key, f'is out of place. Move it into "{section}".') from None
+                raise FieldError(fault.key, f'is out of place. Move it into "{section}".') from None
         raise
 
 
@@ -99,9 +99,9 @@ def with_template_text(entry: Entry) -> Entry:
         return entry
     try:
         text = decode_text(read_bytes(path))
-    except (KeyFault, ValueError) as fault:
+    except (FieldError, ValueError) as fault:
         problem = f"{path} {fault} Give a Jinja template, the path of one, or chatml."
-        raise KeyFault("recipe_options.chat_template", problem) from None
+        raise FieldError("recipe_options.chat_template", problem) from None
     options = entry.recipe.recipe_options.model_copy(update={"chat_template": text})
     return replace(entry, recipe=entry.recipe.model_copy(update={"recipe_options": options}))
 
@@ -128,15 +128,15 @@ def _read(document: dict[str, Any], folder: Path, default_name: str, flags: Laye
     fields = layer.document()
     name, labels = _name(top, default_name), _labels(top.get("labels"))
     try:
-        _settle_checkpoints(fields["checkpoints"], folder)
+        _normalize_checkpoints(fields["checkpoints"], folder)
         is_bare = name.lower() == fields["checkpoints"]["main"].lower()
-        settle_options(fields["recipe_options"], folder, labels, is_bare=is_bare)
-        warnings += _settle_speculation(fields["speculative_config"], labels, folder)
-        warnings += _settle_bounds(fields["speculative_config"], layer)
+        normalize_options(fields["recipe_options"], folder, labels, is_bare=is_bare)
+        warnings += _normalize_speculation(fields["speculative_config"], labels, folder)
+        warnings += _normalize_bounds(fields["speculative_config"], layer)
         fields |= {key: validated(model, fields[key], key) for key, model in _SECTIONS.items()}
         fields["aliases"] = _aliases(fields.get("aliases"))
-    except KeyFault as fault:
-        raise KeyFault(_source(fault.key, layer), fault.problem) from None
+    except FieldError as fault:
+        raise FieldError(_source(fault.key, layer), fault.problem) from None
     fields |= {"model_name": name, "labels": labels, "dropped": layer.dropped}
     return Entry(
         validated(Recipe, fields, ""),
@@ -194,7 +194,7 @@ def _source(dotted_key: str, layer: Layer) -> str:
     return dotted_key
 
 
-def _settle_checkpoints(checkpoints: dict[str, Any], folder: Path) -> None:
+def _normalize_checkpoints(checkpoints: dict[str, Any], folder: Path) -> None:
     checkpoints["main"] = _main(checkpoints["main"], folder)
     mmproj = checkpoints.get("mmproj")
     checkpoints["mmproj"] = checkpoint_at(mmproj, "checkpoints.mmproj", folder) if mmproj else None
@@ -203,11 +203,11 @@ def _settle_checkpoints(checkpoints: dict[str, Any], folder: Path) -> None:
 def _main(value: object, folder: Path) -> str:
     if value is None:
         advice = 'Add "checkpoints": {"main": "org/repo:Q4_0"}.'
-        raise KeyFault("checkpoints.main", f"is missing. {advice}")
+        raise FieldError("checkpoints.main", f"is missing. {advice}")
     return checkpoint_at(value, "checkpoints.main", folder)
 
 
-def _settle_bounds(fields: dict[str, Any], layer: Layer) -> list[str]:
+def _normalize_bounds(fields: dict[str, Any], layer: Layer) -> list[str]:
     flagged = [key for key in layer.sources if key[0] == "speculative_config"]
     warnings = place_flag_bounds(fields, [(key[2], key[3]) for key in flagged if len(key) == 4])
     # llama-server's n-gram drafters may draft more than our default, and its users rely on that.
@@ -222,8 +222,8 @@ def _settle_bounds(fields: dict[str, Any], layer: Layer) -> list[str]:
     return warnings
 
 
-def _settle_speculation(fields: dict[str, Any], labels: list[str], folder: Path) -> list[str]:
-    settle_automatic(fields)
+def _normalize_speculation(fields: dict[str, Any], labels: list[str], folder: Path) -> list[str]:
+    normalize_auto(fields)
     draft = fields.get("draft_model")
     if draft is not None:
         fields["draft_model"] = checkpoint_at(draft, "speculative_config.draft_model", folder)
@@ -231,7 +231,7 @@ def _settle_speculation(fields: dict[str, Any], labels: list[str], folder: Path)
         chosen = fields["spec_type"]
         for drafter in _NEED_A_FILE:
             if draft is None and drafter in ([chosen] if isinstance(chosen, str) else chosen):
-                raise KeyFault(
+                raise FieldError(
                     "speculative_config.spec_type",
                     f"{drafter} needs a draft GGUF. Name one in speculative_config.draft_model.",
                 )
@@ -261,15 +261,15 @@ def _name(top: dict[str, Any], default: str) -> str:
 def _aliases(value: object) -> list[str]:
     names = listed(value) if isinstance(value, str) else value or []
     if not isinstance(names, list):
-        raise KeyFault("aliases", f"is {shown(value)}, but should be a list of names.")
+        raise FieldError("aliases", f"is {shown(value)}, but should be a list of names.")
     return list(dict.fromkeys(_checked_id(text_of(name, "aliases"), "aliases") for name in names))
 
 
 def _checked_id(name: str, key: str) -> str:
     if not name or len(name) > 200 or not name.isprintable():
-        raise KeyFault(key, f"is {shown(name)}, but should be 1 to 200 printable characters.")
+        raise FieldError(key, f"is {shown(name)}, but should be 1 to 200 printable characters.")
     if name == "default":
-        raise KeyFault(key, '"default" stands for the first model served. Choose another name.')
+        raise FieldError(key, '"default" stands for the first model served. Choose another name.')
     return name
 
 
@@ -287,4 +287,4 @@ def _size(top: dict[str, Any]) -> float | None:
             return None if size is None else float(size)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise KeyFault("size", f"is {shown(size)}, but should be a number of gigabytes.")
+    raise FieldError("size", f"is {shown(size)}, but should be a number of gigabytes.")

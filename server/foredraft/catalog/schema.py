@@ -3,8 +3,8 @@
 import json
 from typing import Any, get_args
 
-from foredraft.catalog.spellings import lemonade
-from foredraft.catalog.spellings.speculation import VLLM_IGNORED, VLLM_KEYS, VLLM_METHODS
+from foredraft.catalog.formats import lemonade
+from foredraft.catalog.formats.speculation import VLLM_IGNORED, VLLM_KEYS, VLLM_METHODS
 from foredraft.contracts.recipe import Recipe, SpecType
 
 

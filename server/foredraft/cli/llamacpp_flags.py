@@ -49,7 +49,7 @@ def resolve(context: typer.Context, catalog: "Catalog", models: list[str]) -> li
 
 def split_flags(args: list[str], own: dict[str, bool]) -> tuple[list[str], Flags]:
     """`own` are the command's own options, and whether each takes a value."""
-    from foredraft.catalog.spellings import llamacpp_flags as known
+    from foredraft.catalog.formats import llamacpp_flags as known
 
     counts = known.HARMLESS | known.UNSUPPORTED | dict.fromkeys(known.SWITCHES, 0)
     counts |= dict.fromkeys((*known.FLAGS, *_MODEL, *_REPO, *_FILE), 1)

@@ -93,10 +93,10 @@ def _train(
 ) -> "Distilled":
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
-    from foredraft.catalog.atomic import publish
     from foredraft.llama.heads.medusa import write_heads
     from foredraft.llama.vocabulary import LlamaVocabulary
     from foredraft.loading.learning import learning_source
+    from foredraft.platform.atomic import publish
     from foredraft.speculation.learning.store import write_learned
     from foredraft.training.distillation import distil
     from foredraft.training.errors import TrainingError

@@ -3,7 +3,6 @@
 It imports little, since the helper processes that use it must start quickly.
 """
 
-from foredraft.platform.files import sync_folder
 from foredraft.platform.gpus import dedicated_gpu_memory, gpu_backend_hint
 from foredraft.platform.installing import compile_command
 from foredraft.platform.libraries import (
@@ -57,7 +56,6 @@ __all__ = [
     "shared_library_name",
     "socket_pair",
     "start_with_socket",
-    "sync_folder",
     "usable_cores",
     "wait_for_stdin_to_close",
 ]

@@ -133,7 +133,8 @@ def test_a_file_too_large_for_http_is_freed(hub, catalog, gguf_bytes, tmp_path):
     sparse_xet = (
         "import foredraft.catalog.hub as hub\n"
         "def xet_get(incomplete_path, expected_size, **_):\n"
-        "    incomplete_path.write_bytes(Path(os.environ['HF_HUB_CACHE'], '../head').read_bytes())\n"
+        "    head = Path(os.environ['HF_HUB_CACHE'], '../head')\n"
+        "    incomplete_path.write_bytes(head.read_bytes())\n"
         "    os.truncate(incomplete_path, expected_size)\n"
         "hub.file_download.xet_get, hub.require_space = xet_get, lambda *_: None"
     )

@@ -4,19 +4,30 @@ import errno
 import glob
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from foredraft.catalog.atomic import publish, scratch_folder
-from foredraft.catalog.conversion.architectures import shape_of
+from foredraft.catalog.conversion.bert import BertShape
+from foredraft.catalog.conversion.llama import LlamaShape
 from foredraft.catalog.conversion.tokenizer import tokenizer_of
-from foredraft.catalog.conversion.weights import read_tensors, write_gguf
+from foredraft.catalog.conversion.weights import ReadDocument, Shape, read_tensors, write_gguf
+from foredraft.catalog.files.store import scratch_folder
 from foredraft.catalog.hub import Repository, require_space
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import read_header
 from foredraft.llama.quantize import BITS_PER_WEIGHT, quantize
+from foredraft.platform.atomic import publish
 
+_SHAPES: dict[str, Callable[[dict[str, Any], ReadDocument], Shape]] = {
+    "LlamaForCausalLM": LlamaShape.from_config,
+    "MistralForCausalLM": LlamaShape.from_config,
+    "GraniteMoeForCausalLM": LlamaShape.granite_moe,
+    "SmolLM3ForCausalLM": LlamaShape.smollm3,
+    "BertModel": BertShape.from_config,
+    "BertForSequenceClassification": BertShape.from_config,
+}
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ("config.json", "tokenizer.json")
 _OPTIONAL = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json", _INDEX)
@@ -94,3 +105,14 @@ def _read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"its {path.name} is not JSON ({error})") from error
+
+
+def shape_of(config: dict[str, Any], read_document: ReadDocument) -> Shape:
+    """Raises ValueError for a model that llama.cpp would compute wrongly."""
+    name = (config.get("architectures") or ["unknown"])[0]
+    build = next((build for known, build in _SHAPES.items() if known.lower() == name.lower()), None)
+    if build is None:
+        raise ValueError(f"its architecture is {name}, and only {', '.join(_SHAPES)} convert")
+    if config.get("quantization_config"):
+        raise ValueError("its weights are already quantized")
+    return build(config, read_document)

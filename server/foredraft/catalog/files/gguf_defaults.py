@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from foredraft.catalog.faults import KeyFault, validated
+from foredraft.catalog.validation import FieldError, validated
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import GgufHeader, read_model_header
 from foredraft.contracts.recipe import Recipe, SamplingConfig, Task
@@ -60,7 +60,7 @@ def _read(path: Path, _identity: tuple[int, ...]) -> GgufDefaults:
             given = {_SAMPLING[name]: float(f"{value:.7g}") if isinstance(value, float) else value}
             try:
                 sampling |= validated(SamplingConfig, given, "").model_dump(include=set(given))
-            except KeyFault as fault:
+            except FieldError as fault:
                 dropped.append(f"The GGUF's {key} {fault.problem} It is ignored.")
         elif name != key and value:
             dropped.append(f"The GGUF's {key} is not supported, and the model runs without it.")

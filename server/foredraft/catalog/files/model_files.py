@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.catalog.checkpoint import HubCheckpoint, parse_checkpoint
+from foredraft.catalog.checkpoint import HEADS, PROJECTOR, HubCheckpoint, parse_checkpoint
 from foredraft.catalog.fetch import fetch_in_child
-from foredraft.catalog.files.companions import HEADS, PROJECTOR
 from foredraft.catalog.files.gguf_defaults import defaults_of
 from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from foredraft.catalog.checkpoint import HubCheckpoint, absolute_path, is_gguf
-from foredraft.catalog.files.companions import companion_of
+from foredraft.catalog.checkpoint import HubCheckpoint, absolute_path, companion_of, is_gguf
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
 from foredraft.platform.atomic import write_atomically
@@ -43,6 +42,11 @@ def hub_cache_folder() -> Path:
     home = env.get("HF_HOME") or f"{env.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
     cache = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
     return absolute_path(os.path.expandvars(cache), Path())
+
+
+def scratch_folder(destination: Path) -> Path:
+    """Where this process converts into `destination`. The dot hides it from the list of models."""
+    return destination.with_name(f".{destination.stem}.{os.getpid()}.partial")
 
 
 @dataclass(frozen=True)
@@ -158,7 +162,8 @@ class Store:
 
     def _shared_blob(self, blob: Path) -> list[Path]:
         """With its list of references. Empty while another repository links to it."""
-        if not blob.is_symlink() or (shared := _target(blob)).parent.parent != self.hub_cache / "blobs":
+        shared = _target(blob) if blob.is_symlink() else blob
+        if shared.parent.parent != self.hub_cache / "blobs":
             return []
         others = set(self.hub_cache.glob("*--*/blobs/*")) - {blob}
         if any(other.is_symlink() and other.resolve() == blob.resolve() for other in others):

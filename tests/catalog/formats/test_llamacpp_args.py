@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foredraft.catalog.faults import KeyFault
+from foredraft.catalog.formats.llamacpp_flags import FLAGS, HARMLESS, SWITCHES, UNSUPPORTED
 from foredraft.catalog.recipe_reader import read_recipe
-from foredraft.catalog.spellings.llamacpp_flags import FLAGS, HARMLESS, SWITCHES, UNSUPPORTED
+from foredraft.catalog.validation import FieldError
 from foredraft.contracts.errors import RecipeError
 
 
@@ -149,7 +149,7 @@ VALUES = [
 )
 def test_any_flags_give_a_fault_or_a_recipe_that_loads_again(pairs):
     options, recipe = {"llamacpp_args": " ".join(map(" ".join, pairs))}, None
-    with suppress(KeyFault):
+    with suppress(FieldError):
         recipe = read_recipe(
             {"checkpoint": "a/b", "recipe_options": options}, Path("/"), "m"
         ).recipe

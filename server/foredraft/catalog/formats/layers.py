@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from foredraft.catalog.spellings.llamacpp_flags import Key
+from foredraft.catalog.formats.llamacpp_flags import Key
 
 _DRAFTERS = ("speculative_config", "drafters")
 _SECTIONS = (("checkpoints",), ("recipe_options",), ("sampling",), ("speculative_config",))

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class KeyFault(Exception):
+class FieldError(Exception):
     """`key` is a dotted path. The caller adds the file, or makes it the request's `param`."""
 
     def __init__(self, key: str, problem: str) -> None:
@@ -43,14 +43,14 @@ def section_of(value: object, where: str, known: Collection[str]) -> dict[str, A
     if value is None:
         return {}
     if not isinstance(value, Mapping):
-        raise KeyFault(where, f"is {shown(value)}, but should be an object: {{...}}.")
+        raise FieldError(where, f"is {shown(value)}, but should be an object: {{...}}.")
     for key in value:
         if key not in known:
-            raise UnknownKey(where, str(key), known)
+            raise UnknownFieldError(where, str(key), known)
     return dict(value)
 
 
-class UnknownKey(KeyFault):
+class UnknownFieldError(FieldError):
     def __init__(self, section: str, name: str, known: Collection[str]) -> None:
         problem = f'unknown key. The nearest known one is "{nearest(name, known)}".'
         super().__init__(dotted(section, name[:100]), problem)
@@ -59,20 +59,20 @@ class UnknownKey(KeyFault):
 
 def text_of(value: object, where: str) -> str:
     if not isinstance(value, str):
-        raise KeyFault(where, f"is {shown(value)}, but should be text in double quotes.")
+        raise FieldError(where, f"is {shown(value)}, but should be text in double quotes.")
     return value.strip()
 
 
 def choice_of(value: object, where: str, choices: Collection[str]) -> str:
     """Forgives letter case, blanks, and a hyphen in place of an underscore or the reverse."""
     if not isinstance(value, str):
-        raise KeyFault(where, f"is {shown(value)}, but should be one of {', '.join(choices)}.")
+        raise FieldError(where, f"is {shown(value)}, but should be one of {', '.join(choices)}.")
     for choice in choices:
         if choice.replace("_", "-") == value.strip().lower().replace("_", "-"):
             return choice
     close = nearest(value, choices, 0.6)
     hint = f' Did you mean "{close}"?' if close else ""
-    raise KeyFault(where, f"{shown(value)} is not one of {', '.join(choices)}.{hint}")
+    raise FieldError(where, f"{shown(value)} is not one of {', '.join(choices)}.{hint}")
 
 
 def validated(model: type[Model], values: Mapping[str, Any], where: str) -> Model:
@@ -86,8 +86,8 @@ def validated(model: type[Model], values: Mapping[str, Any], where: str) -> Mode
             key = dotted(key, part)
         reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
         if not fault["loc"]:
-            raise KeyFault(key, f"{reason}.") from None
+            raise FieldError(key, f"{reason}.") from None
         if fault["type"] == "missing":
-            raise KeyFault(key, "is missing. Add it.") from None
+            raise FieldError(key, "is missing. Add it.") from None
         reason = reason.replace("a valid tuple", "a list").replace("Tuple", "it")
-        raise KeyFault(key, f"is {shown(fault['input'])}, but {reason}.") from None
+        raise FieldError(key, f"is {shown(fault['input'])}, but {reason}.") from None

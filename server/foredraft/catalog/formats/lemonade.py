@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.checkpoint import HubCheckpoint, checkpoint_at, parse_checkpoint
-from foredraft.catalog.faults import text_of
-from foredraft.catalog.spellings.layers import Layer
+from foredraft.catalog.formats.layers import Layer
+from foredraft.catalog.validation import text_of
 
 _HUB = "downloads come from Hugging Face"
 _COLLECTIONS = "it belongs to Lemonade's collections"

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
-from foredraft.catalog.faults import KeyFault, choice_of, dotted, section_of, shown
-from foredraft.catalog.spellings.llamacpp_flags import MODEL_DRAFTERS
+from foredraft.catalog.formats.llamacpp_flags import MODEL_DRAFTERS
+from foredraft.catalog.validation import FieldError, choice_of, dotted, section_of, shown
 from foredraft.contracts.recipe import DrafterConfig, Schedule, SpecType, SpeculativeConfig
 
 VLLM_KEYS = {
@@ -61,7 +61,7 @@ def merge_agreeing(fields: dict[str, Any], more: Mapping[str, Any], where: str) 
         if fields.get(name) is None:
             fields[name] = value
         elif value is not None and value != fields[name]:
-            raise KeyFault(
+            raise FieldError(
                 where,
                 f"sets {name} to {shown(value)}, but it is also set to {shown(fields[name])}. "
                 "Keep one of them.",
@@ -101,7 +101,7 @@ def _check_lookup_range(least: object, most: object, where: str) -> None:
     if most is None or not isinstance(least, int):
         return
     if not isinstance(most, int) or most < least:
-        raise KeyFault(
+        raise FieldError(
             dotted(where, "prompt_lookup_max"),
             f"is {shown(most)}, but should be a number of at least prompt_lookup_min ({least}).",
         )
@@ -124,7 +124,7 @@ def _value(name: str, value: Any, where: str) -> Any:
 def _own_settings(value: object, where: str) -> dict[str, dict[str, Any] | None]:
     """A null stays, since a patch removes a drafter's settings with it."""
     if not isinstance(value, Mapping):
-        raise KeyFault(where, f"is {shown(value)}, but should be an object: {{...}}.")
+        raise FieldError(where, f"is {shown(value)}, but should be an object: {{...}}.")
     return {
         _drafter(name, where): None
         if own is None

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.checkpoint import checkpoint_at
-from foredraft.catalog.faults import KeyFault, choice_of, nearest, shown
-from foredraft.catalog.recipe_file import check_values
-from foredraft.catalog.spellings.layers import Layer
-from foredraft.catalog.spellings.llamacpp_flags import (
+from foredraft.catalog.formats.layers import Layer
+from foredraft.catalog.formats.llamacpp_flags import (
     FLAGS,
     HARMLESS,
     SWITCH_WORDS,
@@ -19,8 +17,10 @@ from foredraft.catalog.spellings.llamacpp_flags import (
     UNSUPPORTED,
     Key,
 )
-from foredraft.catalog.spellings.options import listed, template_at
-from foredraft.catalog.spellings.speculation import drafters_named
+from foredraft.catalog.formats.options import listed, template_at
+from foredraft.catalog.formats.speculation import drafters_named
+from foredraft.catalog.recipe_file import check_values
+from foredraft.catalog.validation import FieldError, choice_of, nearest, shown
 
 WHERE = "recipe_options.llamacpp_args"
 
@@ -102,14 +102,14 @@ def _words(args: object) -> list[str]:
     if args is None:
         return []
     if not isinstance(args, str):
-        raise KeyFault(WHERE, f"is {shown(args)}, but should be one string of flags.")
+        raise FieldError(WHERE, f"is {shown(args)}, but should be one string of flags.")
     # Before a letter, a digit or a dot, a backslash belongs to a Windows path or a pattern.
     parts = re.split(r"""('[^']*'|"(?:\\.|[^"\\])*+")""", args)
     parts[::2] = [re.sub(r"\\(?=[\w.])", r"\\\\", part) for part in parts[::2]]
     try:
         return shlex.split("".join(parts))
     except ValueError as error:
-        raise KeyFault(WHERE, f"cannot be split ({error}). Balance its quotes.") from None
+        raise FieldError(WHERE, f"cannot be split ({error}). Balance its quotes.") from None
 
 
 def _grouped(words: list[str]) -> list[tuple[str, list[str]]]:
@@ -121,7 +121,7 @@ def _grouped(words: list[str]) -> list[tuple[str, list[str]]]:
         elif groups:
             groups[-1][1].append(word)
         else:
-            raise KeyFault(WHERE, f"starts with {shown(word)}, but should start with a flag.")
+            raise FieldError(WHERE, f"starts with {shown(word)}, but should start with a flag.")
     return groups
 
 
@@ -132,7 +132,7 @@ def _settings(flag: str, words: Sequence[str], where: str) -> dict[Key, Any]:
     if flag == "--lora-scaled" and len(words) == 2:
         words = [":".join(words)]
     if len(words) != 1:
-        raise KeyFault(where, f"takes one value, not {len(words)}. Quote one with blanks.")
+        raise FieldError(where, f"takes one value, not {len(words)}. Quote one with blanks.")
     word = words[0]
     match key[-1]:
         case "mmap":
@@ -176,7 +176,7 @@ def _items(flag: str, name: str, word: str, where: str) -> list[Any]:
     if flag == "--lora-scaled":
         pairs = [item.rpartition(":") for item in listed(word)]
         if not all(path for path, _, _ in pairs):
-            raise KeyFault(where, f"takes FILE:SCALE, not {shown(word)}.")
+            raise FieldError(where, f"takes FILE:SCALE, not {shown(word)}.")
         return [{"path": path, "scale": scale} for path, _, scale in pairs]
     return [{"path": item} for item in listed(word)] if name == "lora" else listed(word)
 
@@ -187,7 +187,7 @@ def _positive(word: str, where: str) -> float:
             return float(word)
     except ValueError:
         pass
-    raise KeyFault(where, f"is {shown(word)}, but should be a number above 0.")
+    raise FieldError(where, f"is {shown(word)}, but should be a number above 0.")
 
 
 def _variables(word: str, where: str) -> dict[str, Any]:
@@ -196,6 +196,6 @@ def _variables(word: str, where: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         variables = None
     if not isinstance(variables, dict):
-        raise KeyFault(where, f"takes a JSON object in single quotes, not {shown(word)}.")
+        raise FieldError(where, f"takes a JSON object in single quotes, not {shown(word)}.")
     check_values(variables, where)
     return variables

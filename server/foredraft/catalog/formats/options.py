@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from foredraft.catalog.checkpoint import absolute_path, checkpoint_at
-from foredraft.catalog.faults import KeyFault, choice_of, section_of, shown
+from foredraft.catalog.validation import FieldError, choice_of, section_of, shown
 from foredraft.contracts.recipe import CacheType, LoraConfig, Pooling, RopeScaling, SplitMode, Task
 
 _WHERE = "recipe_options"
@@ -41,15 +41,15 @@ _TASK_LABELS = {"reranking": "rerank", "embeddings": "embed"}
 _ALL_LAYERS = 999
 
 
-def settle_options(
+def normalize_options(
     options: dict[str, Any], folder: Path, labels: list[str], *, is_bare: bool
 ) -> None:
     """`is_bare` is for a checkpoint that was named without a recipe."""
-    settle_automatic(options)
+    normalize_auto(options)
     for key, choices in _CHOICES.items():
         if options.get(key) is not None:
             options[key] = choice_of(options[key], f"{_WHERE}.{key}", choices)
-    _settle_placement(options)
+    _normalize_placement(options)
     if isinstance(template := options.get("chat_template"), str):
         options["chat_template"] = template_at(template, folder)
     if options.get("lora") is not None:
@@ -63,7 +63,7 @@ def settle_options(
         options["task"] = next(labelled, "embed" if options.get("pooling") else None)
 
 
-def settle_automatic(fields: dict[str, Any]) -> None:
+def normalize_auto(fields: dict[str, Any]) -> None:
     for key in fields.keys() & _AUTOMATIC.keys():
         word = str(fields[key]).strip().lower()
         if word == "auto" or word in _AUTOMATIC[key]:
@@ -89,23 +89,23 @@ def template_at(template: str, folder: Path) -> str | None:
     if not is_template_file(template):
         return template
     if not template.isprintable():
-        raise KeyFault(f"{_WHERE}.chat_template", "is neither Jinja nor a path.")
+        raise FieldError(f"{_WHERE}.chat_template", "is neither Jinja nor a path.")
     return str(absolute_path(template, folder)) if template else None
 
 
-def _settle_placement(options: dict[str, Any]) -> None:
+def _normalize_placement(options: dict[str, Any]) -> None:
     if isinstance(split := options.get("tensor_split"), str):
         options["tensor_split"] = listed(split.replace("/", ","))
     layers = options.get("cpu_moe_layers")
     if layers not in (None, "all") and not re.fullmatch(r"[0-9]{1,9}(\.0)?", str(layers)):
         problem = f'is {shown(layers)}, but should be a number of layers, or "all".'
-        raise KeyFault(f"{_WHERE}.cpu_moe_layers", problem)
+        raise FieldError(f"{_WHERE}.cpu_moe_layers", problem)
     for key, (pattern, form) in _FORMS.items():
         if isinstance(options.get(key), str):
             options[key] = listed(options[key])
         for item in options[key] if isinstance(options.get(key), list) else ():
             if not re.fullmatch(pattern, str(item)):
-                raise KeyFault(f"{_WHERE}.{key}", f"holds {shown(item)}, but takes {form}.")
+                raise FieldError(f"{_WHERE}.{key}", f"holds {shown(item)}, but takes {form}.")
 
 
 def _adapters(value: object, folder: Path) -> list[dict[str, Any]]:
@@ -116,7 +116,7 @@ def _adapters(value: object, folder: Path) -> list[dict[str, Any]]:
         given = {"path": item} if isinstance(item, str) else item
         adapter = section_of(given, where, LoraConfig.model_fields)
         if adapter.get("path") is None:
-            raise KeyFault(f"{where}.path", "is missing. Add it.")
+            raise FieldError(f"{where}.path", "is missing. Add it.")
         adapter["path"] = checkpoint_at(adapter["path"], f"{where}.path", folder)
         adapters.append({key: v for key, v in adapter.items() if v is not None})
     return adapters
