@@ -2,6 +2,7 @@
 
 import errno
 import random
+import shutil
 import stat
 import threading
 
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 
 from foredraft.kv_cache import disk as disk_module
 from foredraft.kv_cache.disk import DiskStore
+from foredraft.kv_cache.disk_budget import DiskBudget
 from tests.support.reciter import Reciter
 from tests.support.scripted_model import collect, drain
 from tests.support.tiny_engines import OFF
 
+MODEL = "model-0123456789ab"
 ANSWER = list(range(600, 606))
 KINDS = {
     "attention": ({}, {}),
@@ -30,7 +33,7 @@ def text(seed, length=700):
 
 def started(folder, kind="recurrent", budget=1 << 30, identity=b"model", **options):
     limits, equipment = KINDS[kind]
-    disk = DiskStore(folder / "model", budget, identity, b"")
+    disk = DiskStore(DiskBudget(folder / MODEL, budget), identity, b"")
     return Reciter(
         limits, disk=disk, curve=((1, 0.02), (64, 0.1)), config=OFF, **equipment, **options
     )
@@ -41,7 +44,7 @@ def saved(folder, *prompts, **options):
     for prompt in prompts:
         server.answer(prompt, ANSWER)
     server.engine.close()
-    return sorted(folder.glob("model/*"))
+    return sorted(folder.glob("*/*.kv"))
 
 
 def cached(server, prompt):
@@ -117,12 +120,13 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path_factory, kind, h
 def test_another_models_files_are_never_read_and_make_way_first(tmp_path):
     budget = 20 * 4096
     old = saved(tmp_path, text(1), identity=b"old", budget=budget)
-    (tmp_path / "model" / "0123.77.part").write_bytes(b"a write that was killed")
+    old.append(old[0].with_name(f".{old[0].name}.0123abcd.partial"))
+    old[-1].write_bytes(b"a write that was killed")
     server = started(tmp_path, budget=budget)
     assert cached(server, text(1)) == 0
     server.answer(text(2), ANSWER)
     server.engine.close()
-    left = list(tmp_path.glob("model/*"))
+    left = list(tmp_path.glob(f"{MODEL}/*"))
     assert len(left) <= 20 and not set(left) & set(old)
 
 
@@ -136,8 +140,29 @@ def test_one_off_prompts_keep_to_the_budgets_and_spare_a_continued_conversation(
         while server.engine.work_while_idle():
             pass
         assert server.engine.prefix_cache.swapped_bytes <= 30_000
-        assert len(list(tmp_path.glob("model/*"))) <= 60
+        assert len(list(tmp_path.glob("*/*.kv"))) <= 60
     assert cached(server, prompt) == len(prompt) - 1
+
+
+def test_a_continued_conversation_is_still_spared_after_a_restart(tmp_path):
+    prompt, budget = [*text(0), *ANSWER, 9, 9], 60 * 4096
+    saved(tmp_path, text(0), prompt, budget=budget)
+    saved(tmp_path, *(text(number, 40) for number in range(1, 100)), budget=budget)
+    assert cached(started(tmp_path, budget=budget), prompt) == len(prompt) - 1
+
+
+@pytest.mark.parametrize("kind", ["attention", "recurrent"])
+def test_a_running_conversation_is_saved_again_after_the_folder_is_deleted(tmp_path, kind):
+    server, following = started(tmp_path / "cache", kind), [*text(1), *ANSWER, *text(2, 200)]
+    server.answer(text(1), ANSWER)
+    while server.engine.work_while_idle():
+        pass
+    shutil.rmtree(tmp_path / "cache")
+    server.answer(following, ANSWER)
+    while server.engine.work_while_idle():
+        pass
+    server.engine.close()
+    assert cached(started(tmp_path / "cache", kind), following) == len(following) - 1
 
 
 def test_a_full_disk_is_reported_and_loses_only_the_cache(tmp_path, monkeypatch, caplog):

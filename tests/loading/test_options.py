@@ -11,7 +11,7 @@ from gguf import GGUFWriter
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import LoraAdapter, ModelSpec
-from foredraft.contracts.recipe import Recipe
+from foredraft.contracts.recipe import Recipe, SpeculativeConfig
 from foredraft.kv_cache.saved_state import common_prefix
 from foredraft.llama import kernels
 from foredraft.llama.devices import list_devices
@@ -167,6 +167,27 @@ def test_tuning_may_turn_flash_attention_off_only_where_the_context_then_fits(ll
     fused, unfused = (p.devices[-1].used_bytes for p in (roomy.placement, roomy.without_flash_attn))
     assert fused < unfused
     assert plan((512 << 20) + (fused + unfused) // 2).without_flash_attn is None
+
+
+def test_the_learned_drafter_is_counted_and_is_left_out_sooner_than_fail_the_load(llama):
+    def plan(free, spec_type="auto"):
+        spec = spec_for(llama, mmap=False)
+        speculation = SpeculativeConfig(spec_type=spec_type)
+        spec = replace(
+            spec, recipe=spec.recipe.model_copy(update={"speculative_config": speculation})
+        )
+        present = [replace(device, free_bytes=free) for device in list_devices()]
+        return plan_load(spec, present, tunes_flash_attn=False)
+
+    roomy, without = plan(8 << 30), plan(8 << 30, "suffix")
+    learned = without.spare_bytes - roomy.spare_bytes
+    assert learned == roomy.placement.devices[-1].draft_bytes > 0
+    needed = (8 << 30) - roomy.spare_bytes
+    assert roomy.max_learners > plan(needed).max_learners == 1
+    tight = plan(needed - 1)
+    assert tight.max_learners == 0 and "learned drafter is not used" in tight.placement.notes[0]
+    with pytest.raises(ModelLoadError, match="Too little memory"):
+        plan(needed - 1, "learned")
 
 
 def test_a_second_load_reuses_the_cost_curve_unless_it_would_differ(llama, tmp_path, monkeypatch):

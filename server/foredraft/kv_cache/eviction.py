@@ -1,12 +1,35 @@
-"""A byte budget, kept by a segmented LRU: a flood of one-off requests cannot push out what has
-been used twice."""
+"""The segmented LRU, in memory and among files: a flood of one-off requests cannot push out what
+has been used twice."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
+from foredraft.contracts.cache_folder import CacheFile
+
 _Key = TypeVar("_Key", bound=Hashable)
 _PROTECTED_SHARE = 0.7
+# A file's time is that of its last use, in whole microseconds, and this much more if it is
+# protected. So every process finds the same order. A file system with coarser times goes by age.
+_PROTECTED_NS = 500
+
+
+def file_time(microseconds: int, *, protected: bool) -> int:
+    return microseconds * 1000 + _PROTECTED_NS * protected
+
+
+def is_protected(mtime_ns: int) -> bool:
+    return mtime_ns % 1000 == _PROTECTED_NS
+
+
+def eviction_order(files: list[CacheFile], budget: int) -> list[CacheFile]:
+    protected, probation, room = [], [], _PROTECTED_SHARE * budget
+    for file in sorted(files, key=lambda file: -file.mtime_ns):
+        if is_protected(file.mtime_ns) and (room := room - file.size) >= 0:
+            protected.append(file)
+        else:
+            probation.append(file)
+    return [*protected, *probation][::-1]
 
 
 class SegmentedLru(Generic[_Key]):

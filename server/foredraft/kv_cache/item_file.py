@@ -15,6 +15,7 @@ import numpy as np
 
 from foredraft.contracts.runner import State
 from foredraft.kv_cache.prefix_index import KEY_BYTES, Item, Kind
+from foredraft.platform.atomic import atomic_write
 
 SUFFIX = ".kv"
 _MAGIC, _VERSION = b"FDKV", 1
@@ -42,20 +43,15 @@ def write_item(folder: Path, identity: bytes, item: Item, states: Sequence[State
         len(item.tokens), len(states),
     )  # fmt: skip
     head += item.tokens + struct.pack(f"<{len(states)}Q", *(state.size for state in states))
-    scratch = folder / f"{item.key.hex()}.{os.getpid()}.part"
-    try:
-        with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            checksum = zlib.crc32(head)
-            file.write(head)
-            for state in states:
-                data = state.reshape(-1).data
-                checksum = zlib.crc32(data, checksum)
-                file.write(data)
-            file.write(_CHECKSUM.pack(checksum))
-        scratch.replace(folder / name_of(item))
-    except OSError:
-        scratch.unlink(missing_ok=True)
-        raise
+    writing = atomic_write(folder / name_of(item), mode=0o600, durable=False)
+    with writing as partial, partial.open("r+b") as file:
+        checksum = zlib.crc32(head)
+        file.write(head)
+        for state in states:
+            data = state.reshape(-1).data
+            checksum = zlib.crc32(data, checksum)
+            file.write(data)
+        file.write(_CHECKSUM.pack(checksum))
 
 
 def read_item(path: Path, *, with_states: bool) -> tuple[bytes, Item]:

@@ -92,6 +92,7 @@ class PrefixCache:
         """False while the prefix is being read from the disk, which this starts."""
         if self._reading and not self._reading[1].done():
             return False
+        self.tiers.forget_lost_files()
         match = self._best(tokens, owner, most)[0].match if self.tiers.disk else None
         if not match or not match.on_disk_only or (self._reading and self._reading[0] == match):
             return True

@@ -45,6 +45,10 @@ class Item:
     # None where only the disk has them.
     states: tuple[State, ...] | None = None
     on_disk: bool = False
+    # It never reaches the disk.
+    private: bool = False
+    # The time that its file has, or is to have.
+    used_ns: int = 0
     # A checkpoint at a place where prompts are known to part.
     marked: bool = False
     # For a block: the latest WHOLE item of a conversation that passes through it.

@@ -142,12 +142,13 @@ class PrefixStore:
         self, kind: Kind, path: Path, length: int, states: tuple[State, ...], private: bool
     ) -> Item:
         item = Item(kind, *path.place(length), length, sum(state.size for state in states), states)
-        self._tiers.add(item, private=private)
+        item.private = private
+        self._tiers.add(item)
         return item
 
     def _capacity(self, private: bool) -> int:
         disk = self._tiers.disk
-        return max(self._tiers.host.budget, disk.budget if disk and not private else 0)
+        return max(self._tiers.host.budget, disk.budget.capacity if disk and not private else 0)
 
     def add_cells(
         self, slot: int, path: Path, scratch: int | None, *, private: bool, in_pieces: bool

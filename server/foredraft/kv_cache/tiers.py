@@ -23,7 +23,6 @@ class Tiers:
         self.ends: set[Item] = set()
         if disk:
             self._adopt(disk.scan())
-            self.trim()
 
     def _adopt(self, items: list[Item]) -> None:
         blocks = {item.key: item for item in items if item.kind is Kind.CELLS}
@@ -38,14 +37,14 @@ class Tiers:
                 while block:
                     block.whole, block = item, blocks.get(block.parent)
 
-    def add(self, item: Item, *, private: bool) -> None:
-        """A private item never reaches the disk. Call `trim` when done."""
+    def add(self, item: Item) -> None:
+        """Call `use` when done."""
         # The blocks after a lost one are still there, though nothing led to them.
         if orphan := self.index.get(item.kind, item.parent, item.tokens):
             self.remove(orphan)
         self.index.add(item)
         self.host.add(item, item.size + len(item.tokens) + _OVERHEAD_BYTES)
-        if self.disk and not private:
+        if self.disk and not item.private:
             self._unwritten[item] = None
 
     def remove(self, item: Item) -> None:
@@ -82,14 +81,16 @@ class Tiers:
         order = sorted(items, key=lambda item: (-item.length, -item.kind))
         for item in order:
             self.host.touch(item, protect=protect)
-        if write:
-            self._queue_writes()
-        self._trim_host()
         if self.disk:
             self.disk.touch(order, protect=protect)
-        self.trim()
         if self.disk and write:
-            self.disk.stamp(order)
+            # The user, or the budget, may have deleted files of what memory still holds.
+            for item in reversed(order):
+                if item.states is not None and not item.on_disk and not item.private:
+                    self._unwritten[item] = None
+            self.disk.stamp()
+            self._queue_writes()
+        self._trim_host()
 
     def _trim_host(self) -> None:
         for item in self.host.evict():
@@ -98,19 +99,14 @@ class Tiers:
                 self._queue_writes()
             self._drop_states(item)
 
-    def trim(self) -> None:
-        self._trim_host()
-        if self.disk:
-            # Files make way before others are written, so the budget holds at every moment.
-            for item in self.disk.evict():
-                self._forget_if_gone(item)
-            self.disk.start_writes()
+    def forget_lost_files(self, *, wait: bool = False) -> None:
+        for item in self.disk.lost(wait=wait) if self.disk else ():
+            self._forget_if_gone(item)
 
     def _queue_writes(self, *, wait: bool = False) -> None:
         if self.disk is None:
             return
-        for item in self.disk.failed_writes(wait=wait):
-            self._forget_if_gone(item)
+        self.forget_lost_files(wait=wait)
         while self._unwritten and self.disk.has_room:
             item = next(iter(self._unwritten))
             del self._unwritten[item]
@@ -119,5 +115,4 @@ class Tiers:
     def write_some(self, *, wait: bool = False) -> bool:
         """Keeps the writer supplied. Returns whether it has work left."""
         self._queue_writes(wait=wait)
-        self.trim()
         return bool(self._unwritten or (self.disk and self.disk.writing))

@@ -25,10 +25,16 @@ _PROJECTOR_COMPUTE = 0.3
 class Sizes:
     target: Footprint
     drafts: Mapping[WeightsLoader, Footprint]
+    # What the learned drafter holds on the host for one API key, with its head start.
+    learned_bytes: int = 0
+
+    @property
+    def speculation(self) -> Footprint:
+        return _added([*self.drafts.values(), {HOST: Usage(cache=self.learned_bytes)}])
 
     @property
     def total(self) -> Footprint:
-        return _added([self.target, *self.drafts.values()])
+        return _added([self.target, self.speculation])
 
 
 class DryModel:

@@ -3,19 +3,25 @@
 from dataclasses import replace
 
 from foredraft import platform
+from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.images import ImageEncoder
 from foredraft.contracts.model import EngineInfo, ModelSpec
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.engine.engine import Engine
+from foredraft.engine.equipment import Equipment
 from foredraft.kv_cache.cache import KvCache
+from foredraft.kv_cache.disk import DiskStore
+from foredraft.kv_cache.disk_budget import DiskBudget
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
+from foredraft.llama.pinned.state_layout import probe_layout
 from foredraft.loading.budget import GIBIBYTE
+from foredraft.loading.cache_identity import cache_identity, file_identity
 from foredraft.loading.checking import check_spec, prepare
 from foredraft.loading.context import LoadContext
 from foredraft.loading.draft_loader import note_or_raise
-from foredraft.loading.equipment import equip
 from foredraft.loading.invariance import WatchedRunner, known_variance
 from foredraft.loading.learning import learning_source
 from foredraft.loading.placement import LoadPlan
@@ -52,7 +58,9 @@ def load_engine(spec: ModelSpec) -> Engine:
     kv_cache = KvCache(runner)
     # The size of the context does not change what a short pass costs.
     setup += f" {replace(settings, cells=0)} {options.batch_invariant}"
-    drafters = retrieval_drafters(model.vocabulary, learning_source(spec, model.vocabulary))
+    budget = _disk_budget(spec)
+    source = learning_source(spec, model.vocabulary, budget, plan.max_learners)
+    drafters = retrieval_drafters(model.vocabulary, source)
     drafters += _load_drafts(
         plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup), notes
     )
@@ -80,7 +88,13 @@ def load_engine(spec: ModelSpec) -> Engine:
     if model.vocabulary.end_tokens:
         # Building it holds the GIL, so even on another thread it would stop the steps.
         tokenizer_for(model.vocabulary, "grammar")
-    equipment = equip(spec, info, target, runner, plan.layout.devices)
+    layout = probe_layout(runner)
+    disk = None
+    if budget:
+        identities = cache_identity(spec, plan, info, target, runner, layout, drafters)
+        disk = DiskStore(budget, *identities)
+    projector = _load_projector(spec, model, plan, settings.batch_threads)
+    equipment = Equipment(layout, disk, projector, target.suppressed_tokens())
     engine = Engine(info, kv_cache, model.vocabulary, speculator, equipment)
     _follow_invariance(engine, target, asked=bool(options.batch_invariant))
     return engine
@@ -103,6 +117,27 @@ def _load_model(spec: ModelSpec, plan: LoadPlan) -> LlamaModel:
     for adapter in spec.lora:
         model.add_adapter(adapter)
     return model
+
+
+def _load_projector(
+    spec: ModelSpec, model: LlamaModel, plan: LoadPlan, threads: int
+) -> ImageEncoder | None:
+    if not spec.mmproj_path:
+        return None
+    # It loads mtmd, which a build of the bindings may lack.
+    from foredraft.llama.projector import Projector
+
+    device = next((d.handle for d in plan.layout.devices if d.backend != "RPC"), None)
+    identity = file_identity(spec.mmproj_path)
+    return Projector(spec.mmproj_path, model, identity, threads=threads, device=device)
+
+
+def _disk_budget(spec: ModelSpec) -> DiskBudget | None:
+    megabytes = spec.recipe.recipe_options.cache_disk_mb
+    if spec.cache_folder is None or megabytes == 0:
+        return None
+    folder = conversations_folder(spec.cache_folder, spec.main_path)
+    return DiskBudget(folder, megabytes and megabytes << 20)
 
 
 def _tuned(

@@ -6,10 +6,7 @@ from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.model import ModelSpec
 from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.speculation.learning.learner import learner_bytes
 from foredraft.speculation.learning.store import Budget, Source
-
-__all__ = ["learner_bytes", "learning_source"]
 
 
 def learning_source(
@@ -26,4 +23,5 @@ def learning_source(
     pieces = hashlib.sha256(b"\0".join(vocabulary.pieces)).hexdigest()
     identity = f"{vocabulary.architecture} {layer.width} {pieces}"
     size = min(vocabulary.size, layer.size)
-    return Source(size, layer, identity, folder, spec.head_start, budget, max_learners)
+    head_start = spec.head_start if max_learners else None
+    return Source(size, layer, identity, folder, head_start, budget, max_learners)

@@ -1,7 +1,7 @@
 """Decides where a recipe's weights, experts, cache and drafts go, and the size of its context."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from foredraft import platform
@@ -23,6 +23,7 @@ from foredraft.loading.offloading import OffloadConfig, Offloader
 from foredraft.loading.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
 from foredraft.loading.static_runner import needs_static_shapes
 from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
+from foredraft.speculation.learning.learner import learner_bytes
 
 # A dense model's layers cost far more speed on the CPU than experts do, so unless it is for agents
 # they leave the devices only for this much context.
@@ -33,6 +34,8 @@ _MOST_SNAPSHOTS, _SNAPSHOT_BYTES, _SNAPSHOT_SHARE = 16, GIBIBYTE, 1 / 8
 # Where the target does not fit whole, a draft keeps at most this share of their devices.
 _DRAFT_SHARE = 0.25
 _MOST_CANDIDATE_DRAFTS = 32
+# The plan holds what is learned for one API key. Further keys take up to this share of the rest.
+_LEARNERS_SHARE, _MOST_LEARNERS = 0.25, 8
 
 
 @dataclass(frozen=True)
@@ -46,24 +49,37 @@ class LoadPlan:
     cell_bytes: float
     # The host's memory that is left.
     spare_bytes: int
+    # For how many API keys the learned drafter has memory.
+    max_learners: int
     # The same without flash attention, where tuning may choose that.
     without_flash_attn: Placement | None
 
 
 def plan_load(spec: ModelSpec, present: list[Device], *, tunes_flash_attn: bool) -> LoadPlan:
-    """`present` has every device, the CPU too, with its free memory."""
+    """`present` has every device, the CPU too, with its free memory.
+
+    A drafter that only `auto` chose is left out sooner than let the load fail.
+    """
+    spec_types = spec.recipe.speculative_config.spec_types
     try:
-        return _plan_load(spec, present, tunes_flash_attn)
+        return _plan_load(spec, present, tunes_flash_attn, learns=True)
     except NoRoomError as error:
-        if not spec.draft_path or WEIGHTS.keys() & spec.recipe.speculative_config.spec_types:
-            raise
-        note = f"{spec.draft_path.name} is not used, since it does not fit. With it: {error}"
-    return _plan_load(
-        replace(spec, draft_path=None, notes=(*spec.notes, note)), present, tunes_flash_attn
-    )
+        failure = error
+    if "auto" in spec_types and "learned" not in spec_types:
+        with suppress(NoRoomError):
+            note = "The learned drafter is not used, since there is too little memory for it."
+            lesser = replace(spec, notes=(*spec.notes, note))
+            return _plan_load(lesser, present, tunes_flash_attn, learns=False)
+    if not spec.draft_path or WEIGHTS.keys() & spec_types:
+        raise failure
+    note = f"{spec.draft_path.name} is not used, since it does not fit. With it: {failure}"
+    lesser = replace(spec, draft_path=None, notes=(*spec.notes, note))
+    return plan_load(lesser, present, tunes_flash_attn=tunes_flash_attn)
 
 
-def _plan_load(spec: ModelSpec, present: list[Device], tunes_flash_attn: bool) -> LoadPlan:
+def _plan_load(
+    spec: ModelSpec, present: list[Device], tunes_flash_attn: bool, *, learns: bool
+) -> LoadPlan:
     options, notes = spec.recipe.recipe_options, list(spec.notes)
     host = next(device for device in present if device.kind == "cpu")
     notes += filter(None, [unused_gpu_warning(present)])
@@ -75,13 +91,19 @@ def _plan_load(spec: ModelSpec, present: list[Device], tunes_flash_attn: bool) -
     budget = Budget(devices, host.free_bytes, margin)
     static = needs_static_shapes(options, config.devices)
     with closing(checked_dry_runs(spec, notes, static=static)) as runs:
-        planner = _Planner(spec, runs, budget, config, static)
+        planner = _Planner(spec, runs, budget, config, static, learns)
         return planner.plan(draft_config, host, notes, tunes_flash_attn)
 
 
 class _Planner:
     def __init__(
-        self, spec: ModelSpec, runs: DryRuns, budget: Budget, config: OffloadConfig, static: bool
+        self,
+        spec: ModelSpec,
+        runs: DryRuns,
+        budget: Budget,
+        config: OffloadConfig,
+        static: bool,
+        learns: bool,
     ) -> None:
         self._spec, self._runs, self._budget, self._config = spec, runs, budget, config
         self._options, self._static = spec.recipe.recipe_options, static
@@ -89,6 +111,7 @@ class _Planner:
         self._draft_max = max(speculation.for_drafter(name).draft_max for name in DRAFTERS)
         if static and "none" in speculation.spec_types:
             self._draft_max = 0
+        self._learns, self._learner_bytes = learns, learner_bytes(runs.target.model.vocabulary.size)
         self._settings = self._first_settings()
         self._goal = self._context_goal()
         self._drafts = dict.fromkeys(runs.loaders, Layout())
@@ -126,6 +149,8 @@ class _Planner:
         unfused = replace(settings, flash_attn=False)
         may_tune = tunes_flash_attn and not found.layout.devices and not self._static
         may_tune = may_tune and self._spare(found, unfused) >= 0
+        spare = self._spare(found, settings)
+        further = int(_LEARNERS_SHARE * max(0, spare)) // self._learner_bytes
         return LoadPlan(
             placement(settings),
             found.layout,
@@ -133,7 +158,8 @@ class _Planner:
             self._static,
             self._drafts,
             one_cell,
-            self._spare(found, settings),
+            spare,
+            min(1 + further, _MOST_LEARNERS) if self._learns else 0,
             placement(unfused) if may_tune else None,
         )
 
@@ -178,8 +204,14 @@ class _Planner:
         drafts = {**self._drafts, **drafts}
         key = layout, settings.cells, settings.flash_attn, *drafts.values()
         if key not in self._measured:
-            self._measured[key] = self._runs.measure(layout, settings, drafts)
+            sizes = self._runs.measure(layout, settings, drafts)
+            self._measured[key] = replace(sizes, learned_bytes=self._learned_bytes())
         return self._measured[key]
+
+    def _learned_bytes(self) -> int:
+        spec_types, start = self._spec.recipe.speculative_config.spec_types, self._spec.head_start
+        runs = DRAFTERS["learned"].runs(spec_types, grammar=False)
+        return self._learns * (runs + bool(start and start.is_file())) * self._learner_bytes
 
     def _offloader(self) -> Offloader:
         def measure(layout: Layout, context: int) -> Footprint:

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import logging
+import os
 import platform
 import time
 from importlib.metadata import version
@@ -11,8 +13,13 @@ from typing import Generic, TypeVar
 import psutil
 from pydantic import TypeAdapter
 
+from foredraft.platform.atomic import write_atomically
+
+_log = logging.getLogger("foredraft.engine")
+
 T = TypeVar("T")
 
+_NAME_LENGTH, _MOST_RECORDS = 24, 256
 # Other programs that use more than this share of the machine disturb a timing.
 _BUSY_SHARE = 0.15
 
@@ -26,7 +33,7 @@ class Record(Generic[T]):
         stat = model.stat()
         facts = [model.resolve(), stat.st_size, stat.st_mtime_ns, platform.node(), *conditions]
         facts += [kind.__name__, version("llama-cpp-python"), version("foredraft")]
-        name = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+        name = hashlib.sha256(repr(facts).encode()).hexdigest()[:_NAME_LENGTH]
         self._file = folder / f"{name}.json" if folder else None
         self._adapter = TypeAdapter(kind)
 
@@ -41,8 +48,16 @@ class Record(Generic[T]):
     def write(self, value: T) -> None:
         if self._file:
             with contextlib.suppress(OSError):
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._file.write_bytes(self._adapter.dump_json(value))
+                write_atomically(self._file, self._adapter.dump_json(value))
+                _prune(self._file.parent)
+
+
+def _prune(folder: Path) -> None:
+    """Each upgrade, model and setting leaves records that nothing reads again."""
+    files = sorted(folder.glob(f"{'[0-9a-f]' * _NAME_LENGTH}.json"), key=os.path.getmtime)
+    for file in files[:-_MOST_RECORDS]:
+        file.unlink()
+        _log.info("Deleted %s: the newest %d tuning records are kept.", file, _MOST_RECORDS)
 
 
 class Disturbance:

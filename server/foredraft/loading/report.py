@@ -96,7 +96,7 @@ def _uses(
             expert_bytes=expert_bytes,
             cache_bytes=target.cache,
             compute_bytes=target.compute,
-            draft_bytes=sum(draft.get(name, Usage()).total for draft in sizes.drafts.values()),
+            draft_bytes=sizes.speculation.get(name, Usage()).total,
         )
 
     return tuple(each for each in map(use, devices) if each.used_bytes)
