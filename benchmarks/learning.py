@@ -29,7 +29,7 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.loading.learning import learning_source
+from foredraft.loading.drafters.loader import learning_source
 from foredraft.speculation.replay import Replay
 
 

@@ -19,7 +19,7 @@ from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
 from foredraft.llama.devices import list_devices
-from foredraft.loading.placement import plan_load
+from foredraft.loading.fit.planner import plan_load
 from tests.support.real_shapes import SHAPES, write_shapes
 from tests.support.rpc import GIB, rpc_servers
 

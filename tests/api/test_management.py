@@ -7,8 +7,7 @@ import pytest
 
 from foredraft.api.management.draft_check import check_draft
 from foredraft.api.management.files import facts_of
-from foredraft.contracts.gguf_header import read_header
-from foredraft.speculation.drafters.registry import HEAD_ARCHITECTURES
+from foredraft.contracts.gguf_header import HEAD_ARCHITECTURES, read_header
 from tests.catalog.mock_hub import MockHub
 from tests.support.server import PUPPET_ENGINE, serve_model, wait_until, write_recipe
 from tests.support.tiny_heads import add_mtp

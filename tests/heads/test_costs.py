@@ -7,7 +7,7 @@ import pytest
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.heads.runner import HeadRunner
-from foredraft.loading import heads
+from foredraft.loading.drafters import heads
 from foredraft.speculation import feature_feed
 from foredraft.speculation.drafters import trained_head
 from tests.heads.pairs import PAIRS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.loading import head_fit
+from foredraft.loading.drafters import heads
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import fixed, load_tiny, tiny_request
 from tests.support.tiny_heads import add_mtp, assistant_head, block_head, eagle3_head
@@ -145,7 +145,7 @@ def test_mtp_layers_and_a_dflash_head_draft_side_by_side(load):
 
 
 def test_mtp_layers_that_cannot_run_spoil_only_a_load_that_names_them(load, monkeypatch):
-    monkeypatch.setattr(head_fit, "MTP_ARCHITECTURES", ())
+    monkeypatch.setattr(heads, "MTP_ARCHITECTURES", ())
     main = add_mtp(tiny_model("qwen35"))
     info = load(main).info
     assert info.drafters == ("suffix", "learned")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 from tests.kv_cache.agent import Agent, load_with_disk, text
 from tests.support.scripted_model import drain, generate
 from tests.support.tiny_engines import OFF, exact, load_tiny, tiny_request, without_speculation

@@ -171,7 +171,7 @@ def test_a_full_disk_is_reported_and_loses_only_the_cache(tmp_path, monkeypatch,
 
     server = started(tmp_path)
     with monkeypatch.context() as patched:
-        patched.setattr(disk_module, "write_item", full)
+        patched.setattr(disk_module, "write_block", full)
         server.answer(text(1), ANSWER)
         while server.engine.work_while_idle():
             pass

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.kv_cache.checkpoints import plan_checkpoints, surplus
-from foredraft.kv_cache.prefix_index import BLOCK, Item, Kind, Path, PrefixIndex
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.prefix_index import BLOCK, BlockHashes, BlockKind, KvBlock, PrefixIndex
+from foredraft.kv_cache.tokens import common_prefix
 
 runs = st.tuples(st.sampled_from([1, 2, 257, -(2**61)]), st.integers(1, 200))
 texts = st.lists(runs, min_size=1, max_size=4).map(lambda r: [t for t, n in r for _ in range(n)])
@@ -13,18 +13,18 @@ texts = st.lists(runs, min_size=1, max_size=4).map(lambda r: [t for t, n in r fo
 def test_the_index_finds_the_longest_common_prefix_under_its_own_root(stored, prompt):
     index = PrefixIndex()
     for tokens in stored:
-        path = Path(b"root", tokens)
+        path = BlockHashes(b"root", tokens)
         for end in (*range(BLOCK, len(tokens), BLOCK), len(tokens)):
-            if not index.get(Kind.CELLS, *path.place(end)):
-                index.add(Item(Kind.CELLS, *path.place(end), end, 0))
+            if not index.get(BlockKind.CELLS, *path.place(end)):
+                index.add(KvBlock(BlockKind.CELLS, *path.place(end), end, 0))
     longest = max((common_prefix(tokens, prompt) for tokens in stored), default=0)
-    blocks, common = index.blocks(Path(b"root", prompt))
+    blocks, common = index.chain(BlockHashes(b"root", prompt))
     assert (common, len(blocks)) == (longest, -(-longest // BLOCK))
-    assert index.blocks(Path(b"other", prompt)) == ([], 0)
+    assert index.chain(BlockHashes(b"other", prompt)) == ([], 0)
 
 
 def checkpoints(plan):
-    return [Item(Kind.CHECKPOINT, b"", b"", at, 10, marked=plan[at]) for at in sorted(plan)]
+    return [KvBlock(BlockKind.CHECKPOINT, b"", b"", at, 10, marked=plan[at]) for at in sorted(plan)]
 
 
 def worst_share_lost(positions, length):
@@ -45,11 +45,11 @@ def test_a_long_conversation_keeps_few_checkpoints_and_that_bound():
     kept = []
     for length in range(300, 100_000, 50):
         kept += checkpoints({length: False})
-        kept = [item for item in kept if item not in surplus(kept, 1 << 30, None)]
-    assert worst_share_lost([item.length for item in kept], 100_000) <= 0.25
+        kept = [block for block in kept if block not in surplus(kept, 1 << 30, None)]
+    assert worst_share_lost([block.length for block in kept], 100_000) <= 0.25
     assert len(kept) < 50
 
 
 def test_a_tight_budget_keeps_the_last_user_message_and_the_end():
-    items = checkpoints({1000: True, 30_000: False, 60_000: False, 60_100: True, 60_200: False})
-    assert [item.length for item in surplus(items, 20, 60_100)] == [1000, 30_000, 60_000]
+    blocks = checkpoints({1000: True, 30_000: False, 60_000: False, 60_100: True, 60_200: False})
+    assert [block.length for block in surplus(blocks, 20, 60_100)] == [1000, 30_000, 60_000]

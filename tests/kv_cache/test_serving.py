@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 from tests.support.server import serve_model, wait_until
 from tests.support.tiny_models import write_tiny_model
 from tests.support.tiny_vocabulary import WORDS

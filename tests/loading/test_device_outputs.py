@@ -5,7 +5,7 @@ import pytest
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading import heads
+from foredraft.loading.drafters import heads
 from foredraft.speculation.drafters.chain import Chain
 from tests.heads.pairs import PAIRS
 from tests.support.rpc import GIB

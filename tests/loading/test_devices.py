@@ -8,7 +8,7 @@ import pytest
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama.devices import Device, choose_devices, kind_of, list_devices, shared_bytes
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading import checking
+from foredraft.loading import check
 from foredraft.platform import gpus as system
 from tests.support.rpc import GIB
 from tests.support.scripted_model import generate
@@ -94,7 +94,7 @@ def test_the_runner_is_told_what_its_back_end_can_do(
     gpus, tmp_path, monkeypatch, stated_as, expected
 ):
     gpu, *rest = list_devices(gpus(2 * GIB))
-    monkeypatch.setattr(checking, "list_devices", lambda _: [replace(gpu, **stated_as), *rest])
+    monkeypatch.setattr(check, "list_devices", lambda _: [replace(gpu, **stated_as), *rest])
     limits = load_tiny(write_tiny_model(tmp_path, "llama")).kv_cache.limits
     assert (limits.idle_cells_are_free, limits.captures_graphs, limits.candidates > 0) == expected
 
@@ -107,7 +107,7 @@ def load(gpus, tmp_path, monkeypatch):
         gpu, npu, *rest = list_devices(servers)
         return [gpu, replace(npu, kind="npu", free_bytes=0, total_bytes=0), *rest]
 
-    monkeypatch.setattr(checking, "list_devices", with_an_npu)
+    monkeypatch.setattr(check, "list_devices", with_an_npu)
     main, draft = (write_tiny_model(tmp_path, "llama", seed) for seed in (0, 1))
     servers = gpus(2 * GIB, 2 * GIB)
     return lambda device, **config: load_tiny(

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama.breakdown import HOST, Usage
 from foredraft.llama.devices import Device
-from foredraft.loading.budget import Budget
-from foredraft.loading.fitting import ContextGoal, fit
-from foredraft.loading.layout import Tensors, share_out
-from foredraft.loading.offloading import OffloadConfig, Offloader, last_fitting
+from foredraft.loading.fit.budget import Budget
+from foredraft.loading.fit.layout import Tensors, share_out
+from foredraft.loading.fit.offload import OffloadConfig, Offloader, last_fitting
+from foredraft.loading.fit.search import ContextGoal, fit
 
 MIB, GIB, LAYERS = 1 << 20, 1 << 30, 32
 USUAL = ContextGoal(131_072, 8192, 4096)

@@ -12,9 +12,9 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.loading import records, tuning
-from foredraft.loading.dry_runs import cell_bytes
 from foredraft.loading.engine import load_engine
+from foredraft.loading.fit.dry_runs import cell_bytes
+from foredraft.loading.measure import records, threads
 from tests.support.scripted_model import generate
 
 # Keys and values of 3 heads of 64, in 30 layers, at 2 bytes each.
@@ -73,21 +73,21 @@ def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_bu
         runs.append(measure(trial, counts, modes))
         return runs[-1]
 
-    measure = tuning._Trial.run
-    monkeypatch.setattr(tuning._Trial, "run", run)
-    monkeypatch.setattr(tuning, "_CONTEXT", 64)
+    measure = threads._Trial.run
+    monkeypatch.setattr(threads._Trial, "run", run)
+    monkeypatch.setattr(threads, "_CONTEXT", 64)
     monkeypatch.setattr(records, "_others_cpu_seconds", lambda: 0.0)
     model, settings = LlamaModel(small_model), ContextSettings(cells=256, slots=1)
-    first, second = (tuning.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
+    first, second = (threads.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
     assert runs == [first] == [second]
     (record,) = tmp_path.iterdir()
     assert json.loads(record.read_text())["flash_attn"] == first.flash_attn
     record.write_text("{")
-    tuning.tune(model, settings, 1, None, tmp_path, "CPU")
+    threads.tune(model, settings, 1, None, tmp_path, "CPU")
     assert len(runs) == 2
 
     record.unlink()
     monkeypatch.setattr(records, "_others_cpu_seconds", iter([0.0, 1e6]).__next__)
-    assert tuning.tune(model, settings, 1, None, tmp_path, "CPU").disturbed
+    assert threads.tune(model, settings, 1, None, tmp_path, "CPU").disturbed
     assert not record.exists()
     model.close()

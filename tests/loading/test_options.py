@@ -12,13 +12,13 @@ from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import LoraAdapter, ModelSpec
 from foredraft.contracts.recipe import Recipe, SpeculativeConfig
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 from foredraft.llama import kernels
 from foredraft.llama.devices import list_devices
-from foredraft.loading import profiling, records
-from foredraft.loading.budget import reclaimed
 from foredraft.loading.engine import check_spec, load_engine
-from foredraft.loading.placement import plan_load
+from foredraft.loading.fit.budget import reclaimed
+from foredraft.loading.fit.planner import plan_load
+from foredraft.loading.measure import passes, records
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import OFF, exact, tiny_request
 from tests.support.tiny_heads import eagle3_head
@@ -191,8 +191,8 @@ def test_the_learned_drafter_is_counted_and_is_left_out_sooner_than_fail_the_loa
 
 
 def test_a_second_load_reuses_the_cost_curve_unless_it_would_differ(llama, tmp_path, monkeypatch):
-    runs, busy, measure = [], [False], profiling._time_passes
-    monkeypatch.setattr(profiling, "_time_passes", lambda *a: runs.append(a) or measure(*a))
+    runs, busy, measure = [], [False], passes._time_passes
+    monkeypatch.setattr(passes, "_time_passes", lambda *a: runs.append(a) or measure(*a))
     monkeypatch.setattr(records.Disturbance, "happened", lambda _: busy[0])
 
     def load(**options):

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.placement import MACHINES, machine
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.model import ModelSpec
-from foredraft.loading.placement import plan_load
+from foredraft.loading.fit.planner import plan_load
 from tests.support.real_shapes import SHAPES, write_shapes
 from tests.support.rpc import GIB
 

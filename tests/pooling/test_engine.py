@@ -11,7 +11,7 @@ from foredraft.contracts.recipe import Checkpoints, Recipe, RecipeOptions
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import DeferredPass
 from foredraft.pooling.engine import PoolingEngine
-from foredraft.pooling.loading import load_pooling_engine
+from foredraft.pooling.loader import load_pooling_engine
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
 
 POISON = -1

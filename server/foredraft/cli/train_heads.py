@@ -95,7 +95,7 @@ def _train(
 
     from foredraft.llama.heads.medusa import write_heads
     from foredraft.llama.vocabulary import LlamaVocabulary
-    from foredraft.loading.learning import learning_source
+    from foredraft.loading.drafters.loader import learning_source
     from foredraft.platform.atomic import publish
     from foredraft.speculation.learning.store import write_learned
     from foredraft.training.distillation import distil

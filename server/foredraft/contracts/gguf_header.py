@@ -5,10 +5,15 @@ import os
 import re
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from foredraft.contracts.errors import ModelLoadError
+
+# Gemma 4's MTP head.
+ASSISTANT = "gemma4-assistant"
+HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", ASSISTANT)
 
 _SCALARS = {
     0: "B",
@@ -64,6 +69,25 @@ class GgufHeader:
     def setting(self, name: str) -> Any:
         """One of the architecture's own keys, such as block_count. None where it is absent."""
         return self.metadata.get(f"{self.architecture}.{name}")
+
+    @cached_property
+    def tensor_bytes(self) -> dict[str, int]:
+        return {name: tensor.size for name, tensor in self.tensors.items()}
+
+    @property
+    def has_mtp_layers(self) -> bool:
+        return any(name.endswith(".nextn.eh_proj.weight") for name in self.tensors)
+
+    @property
+    def is_head(self) -> bool:
+        """Whether the GGUF is of use only beside the model that it was trained for."""
+        has_trunk = any(name.startswith("blk.0.") for name in self.tensors)
+        return self.architecture in HEAD_ARCHITECTURES or (self.has_mtp_layers and not has_trunk)
+
+    @property
+    def is_dspark(self) -> bool:
+        """DSpark shares DFlash's architecture, and adds a Markov head."""
+        return "markov_w1.weight" in self.tensors
 
     @property
     def tokens(self) -> list[str]:

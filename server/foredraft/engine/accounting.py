@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from foredraft.contracts.runner import BatchEntry, RunnerLimits
 from foredraft.engine.batch import Verified
 from foredraft.engine.timing import StepTimes
-from foredraft.kv_cache.capabilities import Capabilities
+from foredraft.kv_cache.cache import Capabilities
 from foredraft.speculation.planner import Planner
 
 # In seconds: feeding a trained head takes longer than this, and having none to feed does not.

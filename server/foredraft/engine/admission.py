@@ -5,9 +5,8 @@ import time
 from foredraft.engine.sequence import Branch, Sequence, Status
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.checkpoints import last_checkpoint, next_spaced, plan_checkpoints
-from foredraft.kv_cache.image_cells import before_image
 from foredraft.kv_cache.prefix_cache import PrefixCache
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import before_image, common_prefix
 
 # Cells that each running sequence must have to grow into before another is let in.
 _HEADROOM = 64
@@ -27,7 +26,7 @@ class Admission:
         """Whether a running prefill is about to compute much of this prompt. If that takes a
         checkpoint to be of use, the prefill is told to leave one."""
         for other in self._running:
-            if other.generated or other.owner != sequence.owner:
+            if other.generated or other.salt != sequence.salt:
                 continue
             if other.request is sequence.request:
                 return True
@@ -35,7 +34,7 @@ class Admission:
             common = min(common_prefix(other.cache_tokens, tokens), other.prompt_length - 1)
             common = before_image(tokens, min(common, _most_reused(sequence, sequence)))
             if common > other.num_computed_tokens and (
-                common - self._prefix_cache.known(tokens, sequence.owner) > _WORTH_WAITING_FOR
+                common - self._prefix_cache.known(tokens, sequence.salt) > _WORTH_WAITING_FOR
             ):
                 if not self._kv_cache.capabilities.can_trim:
                     other.checkpoint_positions[common] = True
@@ -54,7 +53,7 @@ class Admission:
         if kv_cache.capabilities.can_share:
             # Cells that it will share with a running sequence are already counted.
             tokens = sequence.cache_tokens
-            same = [other for other in self._running if other.owner == sequence.owner]
+            same = [other for other in self._running if other.salt == sequence.salt]
             needed -= max((common_prefix(kv_cache.tokens[o.slot], tokens) for o in same), default=0)
         for other in (*self._running, sequence):
             needed += min(other.remaining, _HEADROOM) * other.rows_per_token
@@ -63,7 +62,7 @@ class Admission:
     def is_at_hand(self, sequence: Sequence) -> bool:
         """While others run, a prefix is read from the disk beside their steps."""
         return not self._running or self._prefix_cache.is_at_hand(
-            sequence.cache_tokens, sequence.owner, _most_reused(sequence, sequence)
+            sequence.cache_tokens, sequence.salt, _most_reused(sequence, sequence)
         )
 
     def start(self, sequence: Sequence) -> None:
@@ -73,7 +72,7 @@ class Admission:
         for branch in sequence.branches:
             most, keep = _most_reused(sequence, branch), branch.prompt.last_user_end
             acquired.append(
-                self._prefix_cache.acquire(branch.cache_tokens, sequence.owner, most, keep)
+                self._prefix_cache.acquire(branch.cache_tokens, sequence.salt, most, keep)
             )
             branch.slot = acquired[-1].slot
             branch.num_computed_tokens = len(self._kv_cache.tokens[branch.slot])
@@ -97,7 +96,7 @@ def _most_reused(sequence: Sequence, branch: Branch) -> int:
 
 def _plan_checkpoints(sequence: Sequence, common: int) -> None:
     prompt, length = sequence.prompt, sequence.prompt_length
-    if not sequence.owner.private:
+    if not sequence.salt.private:
         start = sequence.num_computed_tokens
         plan = plan_checkpoints(start, length, prompt.boundaries, prompt.last_user_end, common)
         sequence.next_checkpoint = next_spaced(length)

@@ -201,8 +201,8 @@ class Engine:
             drafter.close()
 
     def _note_troubles(self) -> None:
-        parts = (self.prefix_cache.tiers.disk, *self.speculator.learning)
-        troubles = [part.trouble for part in parts if part and part.trouble]
+        troubles = [part.trouble for part in self.speculator.learning if part.trouble]
+        troubles += self.prefix_cache.warnings
         if troubles != self._troubles:
             notes = [note for note in self.info.degraded if note not in self._troubles]
             self.info, self._troubles = replace(self.info, degraded=(*notes, *troubles)), troubles

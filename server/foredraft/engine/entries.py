@@ -9,7 +9,7 @@ from foredraft.contracts.images import ImageChunk, ImageEncoder
 from foredraft.contracts.runner import BatchEntry
 from foredraft.engine.sequence import Branch, RequestFailedError, Sequence
 from foredraft.kv_cache.cache import KvCache
-from foredraft.kv_cache.image_cells import image_cells
+from foredraft.kv_cache.tokens import image_cells
 
 
 class EntryBuilder:

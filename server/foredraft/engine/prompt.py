@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.images import ImageChunk, ImageEncoder
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.kv_cache.image_cells import image_cells
+from foredraft.kv_cache.tokens import image_cells
 
 # What drafters read in an image's place.
 _FILLER = 0

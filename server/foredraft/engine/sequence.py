@@ -9,7 +9,7 @@ from foredraft.contracts.events import CacheTier, FinishReason, Logprobs, Token
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.detokenizer import Detokenizer
 from foredraft.engine.prompt import Prompt
-from foredraft.kv_cache.slot_pool import Owner
+from foredraft.kv_cache.slot_pool import CacheSalt
 from foredraft.sampling.sampler import Sampler
 from foredraft.speculation.drafter import DraftState
 
@@ -89,7 +89,7 @@ class Sequence(Branch):
         self.cached_tokens = 0
         self.cache_tier: CacheTier = "device"
         private = not request.cache_prompt
-        self.owner = Owner(request.cache_salt + f"\0{request.id}" * private, private)
+        self.salt = CacheSalt(request.cache_salt + f"\0{request.id}" * private, private)
         # The length at which the answer should have its next checkpoint. None: it needs none.
         self.next_checkpoint: int | None = None
         self.reports_progress = request.return_progress and choice == 0

@@ -8,11 +8,57 @@ from typing import Protocol
 import numpy as np
 
 from foredraft.contracts.cell_layout import CellLayout, Cells
-from foredraft.contracts.runner import BatchEntry, PendingPass, Runner, State
-from foredraft.kv_cache.capabilities import Capabilities
+from foredraft.contracts.runner import BatchEntry, PendingPass, Runner, RunnerLimits, State
 from foredraft.kv_cache.cell_ledger import CellLedger
-from foredraft.kv_cache.image_cells import after_image, before_image, takes_no_position
-from foredraft.kv_cache.saved_state import Checkpoint, SavedSlot
+from foredraft.kv_cache.tokens import after_image, before_image, takes_no_position
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    # Any tail can be removed at any time. Without it, going back takes a checkpoint.
+    can_trim: bool
+    # Slots can use the same cells for a common prefix, with no copy.
+    can_share: bool
+    # llama.cpp runs one pass for each distinct length among a batch's entries.
+    splits_uneven_batches: bool
+    # The longest entry whose tail can be taken back right after its pass. None: any.
+    undoable_rows: int | None
+    # A slot that holds fewer tokens than this can be trimmed even without `can_trim`.
+    trims_below: int
+
+    @classmethod
+    def of(cls, limits: RunnerLimits) -> "Capabilities":
+        attention = limits.rollback == "truncate"
+        recurrent = limits.rollback in ("snapshot", "restore")
+        return cls(
+            can_trim=attention,
+            can_share=attention,
+            splits_uneven_batches=recurrent,
+            undoable_rows=limits.snapshot_rows if recurrent else None,
+            trims_below=limits.window if limits.rollback == "window" else 0,
+        )
+
+    def can_undo(self, rows: int) -> bool:
+        """Whether part of an entry of this many rows can be taken back without a saved state."""
+        return self.undoable_rows is None or rows <= self.undoable_rows
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The recurrent state or sliding window after `length` tokens."""
+
+    length: int
+    state: State
+
+
+@dataclass(frozen=True)
+class SavedSlot:
+    # The cells that `state` holds, which may be more than are wanted.
+    cells: int
+    state: State
+    checkpoint: Checkpoint | None
+    # What `KvCache.save_consumers` gave, or nothing.
+    consumer_states: tuple[State, ...]
 
 
 @dataclass(frozen=True)

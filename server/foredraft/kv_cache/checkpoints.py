@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from foredraft.kv_cache.prefix_index import Item
+from foredraft.kv_cache.prefix_index import KvBlock
 
 # Each checkpoint ends a pass early, so the spaced ones begin only here.
 _FIRST_SPACED = 256
@@ -62,26 +62,26 @@ def _spaced(length: int) -> Iterator[int]:
         base *= 2
 
 
-def surplus(checkpoints: Sequence[Item], budget: int, keep: int | None) -> list[Item]:
+def surplus(checkpoints: Sequence[KvBlock], budget: int, keep: int | None) -> list[KvBlock]:
     """Those of one conversation's checkpoints, ascending, that are not worth their bytes.
 
     The last stays, and so does the one at `keep` for as long as any other does.
     """
-    kept: list[Item] = []
+    kept: list[KvBlock] = []
     end = checkpoints[-1].length if checkpoints else 0
-    for item, following in itertools.pairwise(checkpoints):
+    for block, following in itertools.pairwise(checkpoints):
         gap = following.length - (kept[-1].length if kept else 0)
         # They lie closer together towards the end, where most edits are.
-        if item.marked or gap > min(_LOST_SHARE * following.length, end - item.length):
-            kept.append(item)
+        if block.marked or gap > min(_LOST_SHARE * following.length, end - block.length):
+            kept.append(block)
     kept += checkpoints[-1:]
 
     def worth(index: int) -> tuple[bool, int]:
         """The tokens that it saves, times the places where a prompt could part to gain them."""
-        item, before = kept[index], kept[index - 1].length if index else 0
-        places = (kept[index + 1].length - item.length) * (_MARKED_ODDS if item.marked else 1)
-        return item.length == keep, (item.length - before) * places
+        block, before = kept[index], kept[index - 1].length if index else 0
+        places = (kept[index + 1].length - block.length) * (_MARKED_ODDS if block.marked else 1)
+        return block.length == keep, (block.length - before) * places
 
-    while len(kept) > 1 and sum(item.size for item in kept) > budget:
+    while len(kept) > 1 and sum(block.size for block in kept) > budget:
         del kept[min(range(len(kept) - 1), key=worth)]
-    return [item for item in checkpoints if item not in kept]
+    return [block for block in checkpoints if block not in kept]

@@ -10,10 +10,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from foredraft.contracts.cache_folder import cache_files
 from foredraft.contracts.runner import State
+from foredraft.kv_cache.block_file import (
+    UnreadableError,
+    file_size,
+    name_of,
+    read_block,
+    write_block,
+)
 from foredraft.kv_cache.disk_budget import DiskBudget
 from foredraft.kv_cache.eviction import file_time, is_protected
-from foredraft.kv_cache.item_file import UnreadableError, file_size, name_of, read_item, write_item
-from foredraft.kv_cache.prefix_index import Item, Kind, key_of
+from foredraft.kv_cache.prefix_index import BlockKind, KvBlock, key_of
 
 _log = logging.getLogger("foredraft.engine")
 
@@ -33,43 +39,47 @@ class DiskStore:
         self._whole_identity = key_of(identity, 1, head_identity)
         self.budget = budget
         self._folder = budget.folder
-        self._items: dict[str, Item] = {}
+        self._blocks: dict[str, KvBlock] = {}
         self._writer = ThreadPoolExecutor(1, "disk cache")
-        self._writes: deque[tuple[Item, Future[None]]] = deque()
-        self._queued: dict[Item, tuple[State, ...]] = {}
+        self._writes: deque[tuple[KvBlock, Future[None]]] = deque()
+        self._queued: dict[KvBlock, tuple[State, ...]] = {}
         self._queued_bytes = 0
         # Those that have been used since their files' times were set, and the latest use.
-        self._touched: set[Item] = set()
+        self._touched: set[KvBlock] = set()
         self._microseconds = 0
         self._bytes_per_second = _FIRST_BYTES_PER_SECOND
         # Why the latest write failed, if it did.
-        self.trouble: str | None = None
+        self.warning: str | None = None
 
-    def _identity_of(self, item: Item) -> bytes:
-        return self._whole_identity if item.kind is Kind.WHOLE else self.identity
+    def _identity_of(self, block: KvBlock) -> bytes:
+        return self._whole_identity if block.kind is BlockKind.WHOLE else self.identity
 
-    def scan(self) -> list[Item]:
-        """The items of this identity, the oldest first. Another recipe may want the others."""
+    def scan(self) -> list[KvBlock]:
+        """The blocks of this identity, the oldest first. Another recipe may want the others."""
         for file in sorted(cache_files(self._folder), key=lambda file: file.mtime_ns):
             with contextlib.suppress(UnreadableError):
-                identity, item = read_item(file.path, with_states=False)
-                if identity == self._identity_of(item):
-                    item.used_ns = file.mtime_ns
-                    self._items[file.name] = item
-        return list(self._items.values())
+                identity, block = read_block(file.path, with_states=False)
+                if identity == self._identity_of(block):
+                    block.used_ns = file.mtime_ns
+                    self._blocks[file.name] = block
+        return list(self._blocks.values())
 
-    def read(self, item: Item) -> tuple[State, ...]:
+    def read(self, block: KvBlock) -> tuple[State, ...]:
         """Raises `UnreadableError`."""
-        if states := self._queued.get(item):
+        if states := self._queued.get(block):
             return states
-        identity, read = read_item(self._folder / name_of(item), with_states=True)
-        if (identity, read.length, read.size) != (self._identity_of(item), item.length, item.size):
-            raise UnreadableError(f"{name_of(item)}: another model has written it since")
+        identity, read = read_block(self._folder / name_of(block), with_states=True)
+        if (identity, read.length, read.size) != (
+            self._identity_of(block),
+            block.length,
+            block.size,
+        ):
+            raise UnreadableError(f"{name_of(block)}: another model has written it since")
         return read.states or ()
 
-    def read_seconds(self, items: list[Item]) -> float:
-        size = sum(item.size for item in items)
-        return size / self._bytes_per_second + len(items) * _SECONDS_PER_FILE
+    def read_seconds(self, blocks: list[KvBlock]) -> float:
+        size = sum(block.size for block in blocks)
+        return size / self._bytes_per_second + len(blocks) * _SECONDS_PER_FILE
 
     def note_read(self, size: int, seconds: float) -> None:
         if size >= _WORTH_TIMING:
@@ -88,55 +98,55 @@ class DiskStore:
     def writing(self) -> bool:
         return bool(self._writes)
 
-    def write(self, item: Item, states: tuple[State, ...]) -> None:
+    def write(self, block: KvBlock, states: tuple[State, ...]) -> None:
         # Otherwise a conversation's start could be evicted, as old, for its end.
         self.stamp()
-        item.on_disk = True
-        item.used_ns = item.used_ns or self._now(protected=False)
-        self._items[name_of(item)] = item
-        self._queued_bytes += item.size * (item not in self._queued)
-        self._queued[item] = states
-        self._writes.append((item, self._writer.submit(self._write, item, states)))
+        block.on_disk = True
+        block.used_ns = block.used_ns or self._now(protected=False)
+        self._blocks[name_of(block)] = block
+        self._queued_bytes += block.size * (block not in self._queued)
+        self._queued[block] = states
+        self._writes.append((block, self._writer.submit(self._write, block, states)))
 
-    def _write(self, item: Item, states: tuple[State, ...]) -> None:
-        if item.on_disk:
-            with self.budget.reserve(self._folder / name_of(item), file_size(item, len(states))):
-                write_item(self._folder, self._identity_of(item), item, states)
-                self._stamp([item])
+    def _write(self, block: KvBlock, states: tuple[State, ...]) -> None:
+        if block.on_disk:
+            with self.budget.reserve(self._folder / name_of(block), file_size(block, len(states))):
+                write_block(self._folder, self._identity_of(block), block, states)
+                self._stamp([block])
 
-    def lost(self, *, wait: bool = False) -> Iterator[Item]:
+    def lost(self, *, wait: bool = False) -> Iterator[KvBlock]:
         """Those whose writes have failed or whose files have gone. `wait` waits for all writes."""
         while self._writes and (wait or self._writes[0][1].done()):
-            item, write = self._writes.popleft()
+            block, write = self._writes.popleft()
             error = write.exception()
-            if self._queued.pop(item, None):
-                self._queued_bytes -= item.size
-            trouble = f"Conversations are not saved to {self._folder}: {error}." if error else None
-            if trouble and not self.trouble:
-                _log.warning("%s", trouble)
-            self.trouble = trouble
-            if error and item.on_disk:
-                self._forget(item)
-                yield item
+            if self._queued.pop(block, None):
+                self._queued_bytes -= block.size
+            warning = f"Conversations are not saved to {self._folder}: {error}." if error else None
+            if warning and not self.warning:
+                _log.warning("%s", warning)
+            self.warning = warning
+            if error and block.on_disk:
+                self._forget(block)
+                yield block
         while self.budget.evicted:
-            if gone := self._items.get(self.budget.evicted.popleft()):
+            if gone := self._blocks.get(self.budget.evicted.popleft()):
                 self._forget(gone)
                 yield gone
 
-    def remove(self, item: Item) -> None:
-        self._forget(item)
-        self._writer.submit((self._folder / name_of(item)).unlink, missing_ok=True)
+    def remove(self, block: KvBlock) -> None:
+        self._forget(block)
+        self._writer.submit((self._folder / name_of(block)).unlink, missing_ok=True)
 
-    def _forget(self, item: Item) -> None:
-        item.on_disk = False
-        del self._items[name_of(item)]
-        self._touched.discard(item)
+    def _forget(self, block: KvBlock) -> None:
+        block.on_disk = False
+        del self._blocks[name_of(block)]
+        self._touched.discard(block)
 
-    def touch(self, items: Iterable[Item], *, protect: bool) -> None:
-        for item in items:
-            item.used_ns = self._now(protected=protect or is_protected(item.used_ns))
-            if item.on_disk:
-                self._touched.add(item)
+    def touch(self, blocks: Iterable[KvBlock], *, protect: bool) -> None:
+        for block in blocks:
+            block.used_ns = self._now(protected=protect or is_protected(block.used_ns))
+            if block.on_disk:
+                self._touched.add(block)
 
     def _now(self, *, protected: bool) -> int:
         self._microseconds = max(self._microseconds + 1, time.time_ns() // 1000)
@@ -148,12 +158,12 @@ class DiskStore:
             self._writer.submit(self._stamp, self._touched)
             self._touched = set()
 
-    def _stamp(self, items: Iterable[Item]) -> None:
-        for item in items:
+    def _stamp(self, blocks: Iterable[KvBlock]) -> None:
+        for block in blocks:
             try:
-                os.utime(self._folder / name_of(item), ns=(item.used_ns, item.used_ns))
+                os.utime(self._folder / name_of(block), ns=(block.used_ns, block.used_ns))
             except FileNotFoundError:
-                self.budget.evicted.append(name_of(item))
+                self.budget.evicted.append(name_of(block))
             except OSError:
                 continue
 

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 
 from foredraft.contracts.cell_layout import CellLayout
 from foredraft.contracts.events import CacheTier
-from foredraft.kv_cache.cache import KvCache
+from foredraft.kv_cache.cache import KvCache, SavedSlot
 from foredraft.kv_cache.disk import DiskStore
-from foredraft.kv_cache.image_cells import before_image
-from foredraft.kv_cache.prefix_index import Item
+from foredraft.kv_cache.prefix_index import KvBlock
 from foredraft.kv_cache.prefix_store import (
     COPY_BYTES_PER_SECOND,
-    LostItemError,
+    LostBlockError,
     Match,
     PrefixStore,
 )
-from foredraft.kv_cache.saved_state import SavedSlot, common_prefix
-from foredraft.kv_cache.slot_pool import Owner, Resident, SlotPool
+from foredraft.kv_cache.slot_pool import CachedSequence, CacheSalt, SlotPool
 from foredraft.kv_cache.tiers import Tiers
+from foredraft.kv_cache.tokens import before_image, common_prefix
 
 # No model computes a token quicker, whatever a noisy timing says.
 _LEAST_TOKEN_SECONDS = 2e-5
@@ -41,8 +40,8 @@ class _Source:
     length: int = 0
     seconds_saved: float = 0.0
     common: int = 0
-    resident: Resident | None = None
-    checkpoint: Item | None = None
+    sequence: CachedSequence | None = None
+    checkpoint: KvBlock | None = None
     match: Match | None = None
 
 
@@ -73,7 +72,7 @@ class PrefixCache:
 
     @property
     def idle_conversations(self) -> int:
-        unsaved = sum(not r.saved and not r.owner.private for r in self._pool.idle)
+        unsaved = sum(not r.saved and not r.salt.private for r in self._pool.idle)
         return unsaved + len(self.tiers.ends)
 
     @property
@@ -81,78 +80,83 @@ class PrefixCache:
         return self.tiers.host.used
 
     @property
+    def warnings(self) -> list[str]:
+        disk = self.tiers.disk
+        return [disk.warning] if disk and disk.warning else []
+
+    @property
     def running_slots(self) -> list[int]:
         return self._pool.running_slots
 
-    def known(self, tokens: list[int], owner: Owner) -> int:
+    def known(self, tokens: list[int], salt: CacheSalt) -> int:
         """How many of these tokens `acquire` would find computed."""
-        return self._best(tokens, owner, len(tokens) - 1)[0].length
+        return self._best(tokens, salt, len(tokens) - 1)[0].length
 
-    def is_at_hand(self, tokens: list[int], owner: Owner, most: int) -> bool:
+    def is_at_hand(self, tokens: list[int], salt: CacheSalt, most: int) -> bool:
         """False while the prefix is being read from the disk, which this starts."""
         if self._reading and not self._reading[1].done():
             return False
         self.tiers.forget_lost_files()
-        match = self._best(tokens, owner, most)[0].match if self.tiers.disk else None
+        match = self._best(tokens, salt, most)[0].match if self.tiers.disk else None
         if not match or not match.on_disk_only or (self._reading and self._reading[0] == match):
             return True
         self._reading = match, self._reader.submit(self._store.read, match)
         return False
 
-    def acquire(self, tokens: list[int], owner: Owner, most: int, keep: int | None) -> Acquired:
+    def acquire(self, tokens: list[int], salt: CacheSalt, most: int, keep: int | None) -> Acquired:
         """A slot that holds at most `most` of the tokens. `keep` is where the prompt's successors
         are likeliest to part from it."""
         self._idle_work = None
-        resident = Resident(-1, owner, len(tokens), keep=keep)
+        sequence = CachedSequence(-1, salt, len(tokens), keep=keep)
         while True:
-            source, common = self._best(tokens, owner, most)
+            source, common = self._best(tokens, salt, most)
             try:
-                self._fill(resident, source, tokens)
+                self._fill(sequence, source, tokens)
                 break
-            except LostItemError as lost:
-                self.tiers.remove(lost.item)
-        self._pool.residents[resident.slot] = resident
-        if length := len(self._kv_cache.tokens[resident.slot]):
-            self._store.use(self._store.path(tokens[:length], owner.salt), protect=True)
+            except LostBlockError as lost:
+                self.tiers.remove(lost.block)
+        self._pool.sequences[sequence.slot] = sequence
+        if length := len(self._kv_cache.tokens[sequence.slot]):
+            self._store.use(self._store.path(tokens[:length], salt.value), protect=True)
         if not self._kv_cache.limits.idle_cells_are_free:
             while self._pool.evict_one():
                 pass
-        return Acquired(resident.slot, source.match.tier if source.match else "device", common)
+        return Acquired(sequence.slot, source.match.tier if source.match else "device", common)
 
     def checkpoint(self, slot: int, *, marked: bool) -> None:
         """Lets later prompts come back to the end of this running slot."""
-        resident = self._pool.residents[slot]
-        owner = resident.owner
-        path = self._store.path(self._kv_cache.tokens[slot], owner.salt)
+        sequence = self._pool.sequences[slot]
+        salt = sequence.salt
+        path = self._store.path(self._kv_cache.tokens[slot], salt.value)
         self._store.add_checkpoint(
-            slot, path, marked=marked, keep=resident.keep, private=owner.private
+            slot, path, marked=marked, keep=sequence.keep, private=salt.private
         )
-        self._store.use(path, protect=resident.continued)
+        self._store.use(path, protect=sequence.continued)
 
-    def _best(self, tokens: list[int], owner: Owner, most: int) -> tuple[_Source, int]:
+    def _best(self, tokens: list[int], salt: CacheSalt, most: int) -> tuple[_Source, int]:
         """The source that saves the most time, and the longest agreement with any."""
-        kv_cache, path = self._kv_cache, self._store.path(tokens, owner.salt)
+        kv_cache, path = self._kv_cache, self._store.path(tokens, salt.value)
         room = kv_cache.limits.cells - kv_cache.used_cells(self.running_slots)
         match = self._store.match(path, tokens, most)
         seconds = self._computing(match.length) - self._store.seconds(match)
         cells = match.whole.length if match.whole and not self._layout else match.length
         stored = _Source(match.length, seconds if cells <= room else 0, match.common, match=match)
         sources = [stored]
-        for resident in self._pool.residents.values():
-            if resident.owner != owner:
+        for sequence in self._pool.sequences.values():
+            if sequence.salt != salt:
                 continue
-            held = kv_cache.tokens[resident.slot]
+            held = kv_cache.tokens[sequence.slot]
             common = before_image(tokens, min(common_prefix(held, tokens), most))
-            length, checkpoint = kv_cache.reachable(resident.slot, common), None
+            length, checkpoint = kv_cache.reachable(sequence.slot, common), None
             if length < common:
                 checkpoint = self._store.checkpoint_before(path, common)
                 checkpoint = checkpoint if checkpoint and checkpoint.length > length else None
                 length = checkpoint.length if checkpoint else length
             seconds = self._computing(length)
-            if resident.running and not kv_cache.capabilities.can_share:
+            if sequence.running and not kv_cache.capabilities.can_share:
                 copied = length * self._store.cell_bytes / COPY_BYTES_PER_SECOND
                 seconds = seconds - copied if (length if self._layout else len(held)) <= room else 0
-            sources.append(_Source(length, seconds, common, resident, checkpoint))
+            sources.append(_Source(length, seconds, common, sequence, checkpoint))
         best = max(reversed(sources), key=lambda source: source.seconds_saved)
         if self.tiers.disk and match.on_disk_only and best is not stored:
             self.tiers.disk.note_passed_over()
@@ -161,17 +165,17 @@ class PrefixCache:
     def _computing(self, tokens: int) -> float:
         return tokens * max(self._token_seconds(tokens / 2), _LEAST_TOKEN_SECONDS)
 
-    def _fill(self, resident: Resident, source: _Source, tokens: list[int]) -> None:
-        """Gives the resident a slot. Raises `LostItemError` before it has changed anything."""
-        kv_cache, pool, other = self._kv_cache, self._pool, source.resident
+    def _fill(self, sequence: CachedSequence, source: _Source, tokens: list[int]) -> None:
+        """Gives the sequence a slot. Raises `LostBlockError` before it has changed anything."""
+        kv_cache, pool, other = self._kv_cache, self._pool, source.sequence
         if source.match:
             reading, self._reading = self._reading, None
             read = reading[1].result() if reading and reading[0] == source.match else None
-            self._restore(resident, read or self._store.read(source.match), tokens[: source.length])
-            resident.continued = source.common > len(tokens) // 2
+            self._restore(sequence, read or self._store.read(source.match), tokens[: source.length])
+            sequence.continued = source.common > len(tokens) // 2
             return
         if other is None:
-            resident.slot = pool.take_slot()
+            sequence.slot = pool.take_slot()
             return
         checkpoint = self._store.read_checkpoint(source.checkpoint) if source.checkpoint else None
         continues = source.common >= min(other.prompt_length - _SAME_CONVERSATION, len(tokens) - 1)
@@ -179,18 +183,18 @@ class PrefixCache:
         if not other.running and (continues or not self._can_fork(other)):
             if not continues:
                 pool.save(other)
-            resident.slot = other.slot
-            resident.continued = other.continued or (continues and grown)
+            sequence.slot = other.slot
+            sequence.continued = other.continued or (continues and grown)
         elif kv_cache.capabilities.can_share:
-            resident.slot = pool.take_slot()
-            kv_cache.share(other.slot, resident.slot, source.length)
+            sequence.slot = pool.take_slot()
+            kv_cache.share(other.slot, sequence.slot, source.length)
         else:
             saved = kv_cache.copy(other.slot, source.length, checkpoint, self._layout, pool.scratch)
-            self._restore(resident, saved, tokens[: source.length])
+            self._restore(sequence, saved, tokens[: source.length])
             return
-        kv_cache.rewind(resident.slot, source.common, checkpoint)
+        kv_cache.rewind(sequence.slot, source.common, checkpoint)
 
-    def _can_fork(self, idle: Resident) -> bool:
+    def _can_fork(self, idle: CachedSequence) -> bool:
         """Whether the idle conversation can stay whole beside a new one that shares its start."""
         if not (self._kv_cache.capabilities.can_share or self._kv_cache.limits.idle_cells_are_free):
             return False
@@ -199,13 +203,13 @@ class PrefixCache:
         idle.running = False
         return has_slot
 
-    def _restore(self, resident: Resident, saved: SavedSlot, tokens: list[int]) -> None:
-        resident.slot = self._pool.take_slot()
+    def _restore(self, sequence: CachedSequence, saved: SavedSlot, tokens: list[int]) -> None:
+        sequence.slot = self._pool.take_slot()
         if not self._kv_cache.limits.idle_cells_are_free:
             # Attention spans up to the last occupied cell, so clear the way to the first ones.
             self.make_room(self._kv_cache.limits.cells)
         if self.make_room(saved.cells):
-            self._kv_cache.restore(resident.slot, saved, tokens)
+            self._kv_cache.restore(sequence.slot, saved, tokens)
 
     def save_some(self) -> bool:
         """One piece of an idle engine's work for the disk. Returns whether more is left."""
@@ -214,7 +218,7 @@ class PrefixCache:
             return False
         if self.tiers.write_some():
             return True
-        unsaved = [resident for resident in self._pool.idle if not resident.saved]
+        unsaved = [sequence for sequence in self._pool.idle if not sequence.saved]
         if unsaved and self._idle_work is None:
             self._idle_work = self._pool.saving(unsaved[0], for_disk=True, with_heads=False)
         if self._idle_work and next(self._idle_work, "done"):
@@ -225,8 +229,8 @@ class PrefixCache:
         """Writes all that the disk should have, the most valuable first."""
         if self.tiers.disk is None:
             return
-        for resident in sorted(self._pool.idle, key=lambda r: r.priority, reverse=True):
-            for _ in self._pool.saving(resident, for_disk=True, with_heads=True):
+        for sequence in sorted(self._pool.idle, key=lambda r: r.priority, reverse=True):
+            for _ in self._pool.saving(sequence, for_disk=True, with_heads=True):
                 self._write_all()
             self._write_all()
         self._write_all()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from foredraft.contracts.runner import State
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 
 BLOCK = 128
 KEY_BYTES = 16
@@ -20,7 +20,7 @@ _TOKEN_BYTES = 8
 _BLOCK_BYTES = BLOCK * _TOKEN_BYTES
 
 
-class Kind(IntEnum):
+class BlockKind(IntEnum):
     # The full-attention cells of a block, or of the start of one.
     CELLS = 0
     # The recurrent state or sliding window at one position.
@@ -35,8 +35,8 @@ def key_of(parent: bytes, kind: int, tokens: bytes) -> bytes:
 
 
 @dataclass(eq=False, slots=True)
-class Item:
-    kind: Kind
+class KvBlock:
+    kind: BlockKind
     # The key of the last whole block before it, the tokens since, and all the tokens' number.
     parent: bytes
     tokens: bytes
@@ -51,8 +51,8 @@ class Item:
     used_ns: int = 0
     # A checkpoint at a place where prompts are known to part.
     marked: bool = False
-    # For a block: the latest WHOLE item of a conversation that passes through it.
-    whole: "Item | None" = None
+    # For a block of cells: the latest WHOLE block of a conversation that passes through it.
+    whole: "KvBlock | None" = None
     key: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -68,7 +68,7 @@ class Item:
         return self.states is not None or self.on_disk
 
 
-class Path:
+class BlockHashes:
     """Tokens, hashed block by block from a root key."""
 
     def __init__(self, root: bytes, tokens: Sequence[int]) -> None:
@@ -76,13 +76,15 @@ class Path:
         self._data = array("q", tokens).tobytes()
         self._keys = [root]
         for end in range(BLOCK, len(tokens) + 1, BLOCK):
-            self._keys.append(key_of(self._keys[-1], Kind.CELLS, self.between(end - BLOCK, end)))
+            self._keys.append(
+                key_of(self._keys[-1], BlockKind.CELLS, self.between(end - BLOCK, end))
+            )
 
     def between(self, start: int, end: int) -> bytes:
         return self._data[start * _TOKEN_BYTES : end * _TOKEN_BYTES]
 
     def place(self, length: int) -> tuple[bytes, bytes]:
-        """The `parent` and `tokens` of an item that ends at this length."""
+        """The `parent` and `tokens` of a block that ends at this length."""
         blocks = (length - 1) // BLOCK
         return self._keys[blocks], self.between(blocks * BLOCK, length)
 
@@ -90,36 +92,36 @@ class Path:
 class PrefixIndex:
     def __init__(self) -> None:
         # By kind and parent, then by tokens.
-        self._groups: dict[tuple[Kind, bytes], dict[bytes, Item]] = {}
+        self._groups: dict[tuple[BlockKind, bytes], dict[bytes, KvBlock]] = {}
         # By parent: its blocks' tokens in order, so that the closest to any others is a neighbour.
         self._sorted: dict[bytes, list[bytes]] = {}
 
-    def get(self, kind: Kind, parent: bytes, tokens: bytes) -> Item | None:
+    def get(self, kind: BlockKind, parent: bytes, tokens: bytes) -> KvBlock | None:
         return self._groups.get((kind, parent), {}).get(tokens)
 
-    def add(self, item: Item) -> None:
-        self._groups.setdefault((item.kind, item.parent), {})[item.tokens] = item
-        if item.kind is Kind.CELLS:
-            insort(self._sorted.setdefault(item.parent, []), item.tokens)
+    def add(self, block: KvBlock) -> None:
+        self._groups.setdefault((block.kind, block.parent), {})[block.tokens] = block
+        if block.kind is BlockKind.CELLS:
+            insort(self._sorted.setdefault(block.parent, []), block.tokens)
 
-    def remove(self, item: Item) -> None:
-        group = self._groups[item.kind, item.parent]
-        del group[item.tokens]
-        if item.kind is Kind.CELLS:
-            siblings = self._sorted[item.parent]
-            del siblings[bisect_left(siblings, item.tokens)]
+    def remove(self, block: KvBlock) -> None:
+        group = self._groups[block.kind, block.parent]
+        del group[block.tokens]
+        if block.kind is BlockKind.CELLS:
+            siblings = self._sorted[block.parent]
+            del siblings[bisect_left(siblings, block.tokens)]
             if not siblings:
-                del self._sorted[item.parent]
+                del self._sorted[block.parent]
         if not group:
-            del self._groups[item.kind, item.parent]
+            del self._groups[block.kind, block.parent]
 
-    def blocks(self, path: Path) -> tuple[list[Item], int]:
+    def chain(self, path: BlockHashes) -> tuple[list[KvBlock], int]:
         """The blocks that hold the longest stored prefix, and its length. The last may go on
         differently."""
-        found: list[Item] = []
+        found: list[KvBlock] = []
         for start in range(0, path.length, BLOCK):
             parent, tokens = path.place(min(start + BLOCK, path.length))
-            if block := self.get(Kind.CELLS, parent, tokens):
+            if block := self.get(BlockKind.CELLS, parent, tokens):
                 found.append(block)
                 continue
             siblings = self._sorted.get(parent, [])
@@ -129,16 +131,16 @@ class PrefixIndex:
             ]
             common, closest = max(near, default=(0, b""))
             if common >= _TOKEN_BYTES:
-                found.append(self._groups[Kind.CELLS, parent][closest])
+                found.append(self._groups[BlockKind.CELLS, parent][closest])
             return found, start + common // _TOKEN_BYTES
         return found, path.length
 
-    def along(self, kind: Kind, path: Path, length: int) -> Iterator[Item]:
-        """The items that end on the path within `length`, the latest first."""
+    def along(self, kind: BlockKind, path: BlockHashes, length: int) -> Iterator[KvBlock]:
+        """The blocks that end on the path within `length`, the latest first."""
         while length > 0:
             parent, tokens = path.place(length)
             if group := self._groups.get((kind, parent)):
                 for end in range(len(tokens), 0, -_TOKEN_BYTES):
-                    if item := group.get(tokens[:end]):
-                        yield item
+                    if block := group.get(tokens[:end]):
+                        yield block
             length -= len(tokens) // _TOKEN_BYTES

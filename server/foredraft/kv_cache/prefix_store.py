@@ -1,4 +1,4 @@
-"""Moves prefixes between the KV pool and the items that host memory and disk hold."""
+"""Moves prefixes between the KV pool and the blocks that host memory and disk hold."""
 
 import logging
 import time
@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from foredraft.contracts.cell_layout import CellLayout, Cells
 from foredraft.contracts.events import CacheTier
 from foredraft.contracts.runner import State
-from foredraft.kv_cache.cache import KvCache
+from foredraft.kv_cache.block_file import UnreadableError
+from foredraft.kv_cache.cache import Checkpoint, KvCache, SavedSlot
 from foredraft.kv_cache.checkpoints import surplus
-from foredraft.kv_cache.image_cells import before_image
-from foredraft.kv_cache.item_file import UnreadableError
-from foredraft.kv_cache.prefix_index import BLOCK, Item, Kind, Path, key_of
-from foredraft.kv_cache.saved_state import Checkpoint, SavedSlot
+from foredraft.kv_cache.prefix_index import BLOCK, BlockHashes, BlockKind, KvBlock, key_of
 from foredraft.kv_cache.tiers import Tiers
+from foredraft.kv_cache.tokens import before_image
 
 _log = logging.getLogger("foredraft.engine")
 
@@ -33,26 +32,27 @@ class Match:
     # How many tokens agree, and how many of them can be restored.
     common: int
     length: int = 0
-    blocks: tuple[Item, ...] = ()
-    checkpoint: Item | None = None
-    whole: Item | None = None
+    # The blocks of cells, in order.
+    chain: tuple[KvBlock, ...] = ()
+    checkpoint: KvBlock | None = None
+    whole: KvBlock | None = None
 
     @property
-    def items(self) -> list[Item]:
-        return [*self.blocks, *filter(None, (self.checkpoint, self.whole))]
+    def blocks(self) -> list[KvBlock]:
+        return [*self.chain, *filter(None, (self.checkpoint, self.whole))]
 
     @property
-    def on_disk_only(self) -> list[Item]:
-        return [item for item in self.items if item.states is None]
+    def on_disk_only(self) -> list[KvBlock]:
+        return [block for block in self.blocks if block.states is None]
 
     @property
     def tier(self) -> CacheTier:
         return "disk" if self.on_disk_only else "host"
 
 
-class LostItemError(Exception):
-    def __init__(self, item: Item) -> None:
-        self.item = item
+class LostBlockError(Exception):
+    def __init__(self, block: KvBlock) -> None:
+        self.block = block
 
 
 class PrefixStore:
@@ -65,14 +65,14 @@ class PrefixStore:
         self.cell_bytes = layout.cell_bytes if layout else 0
         self._root = tiers.disk.identity if tiers.disk else b""
 
-    def path(self, tokens: Sequence[int], salt: str) -> Path:
-        return Path(key_of(self._root, 0, salt.encode(errors="surrogatepass")), tokens)
+    def path(self, tokens: Sequence[int], salt: str) -> BlockHashes:
+        return BlockHashes(key_of(self._root, 0, salt.encode(errors="surrogatepass")), tokens)
 
-    def match(self, path: Path, tokens: Sequence[int], most: int) -> Match:
-        blocks, common = self._index.blocks(path)
+    def match(self, path: BlockHashes, tokens: Sequence[int], most: int) -> Match:
+        chain, common = self._index.chain(path)
         common = length = before_image(tokens, min(common, most))
-        del blocks[-(-common // BLOCK) :]
-        whole = blocks[-1].whole if blocks else None
+        del chain[-(-common // BLOCK) :]
+        whole = chain[-1].whole if chain else None
         whole = whole if whole and whole.stored else None
         if self._layout is None and (whole is None or whole.length > self._kv_cache.limits.cells):
             return Match(common)
@@ -80,35 +80,35 @@ class PrefixStore:
         if not self._kv_cache.capabilities.can_trim:
             checkpoint = self.checkpoint_before(path, common)
             length = checkpoint.length if checkpoint else 0
-        return Match(common, length, tuple(blocks[: -(-length // BLOCK)]), checkpoint, whole)
+        return Match(common, length, tuple(chain[: -(-length // BLOCK)]), checkpoint, whole)
 
-    def checkpoint_before(self, path: Path, length: int) -> Item | None:
-        return next(self._index.along(Kind.CHECKPOINT, path, length), None)
+    def checkpoint_before(self, path: BlockHashes, length: int) -> KvBlock | None:
+        return next(self._index.along(BlockKind.CHECKPOINT, path, length), None)
 
     def seconds(self, match: Match) -> float:
         """What restoring it should take."""
-        seconds = sum(item.size for item in match.items) / COPY_BYTES_PER_SECOND
+        seconds = sum(block.size for block in match.blocks) / COPY_BYTES_PER_SECOND
         disk = self._tiers.disk
         return seconds + (disk.read_seconds(match.on_disk_only) if disk else 0.0)
 
-    def _states(self, item: Item) -> tuple[State, ...]:
+    def _states(self, block: KvBlock) -> tuple[State, ...]:
         try:
-            return self._tiers.states(item)
+            return self._tiers.states(block)
         except UnreadableError as error:
             _log.warning("A cached prefix is computed again: %s", error)
-            raise LostItemError(item) from error
+            raise LostBlockError(block) from error
 
-    def read_checkpoint(self, item: Item) -> Checkpoint:
-        return Checkpoint(item.length, self._states(item)[0])
+    def read_checkpoint(self, block: KvBlock) -> Checkpoint:
+        return Checkpoint(block.length, self._states(block)[0])
 
     def read(self, match: Match) -> SavedSlot:
-        """Any thread may call it. Raises `LostItemError`."""
-        started, size = time.perf_counter(), sum(item.size for item in match.on_disk_only)
+        """Any thread may call it. Raises `LostBlockError`."""
+        started, size = time.perf_counter(), sum(block.size for block in match.on_disk_only)
         checkpoint = self.read_checkpoint(match.checkpoint) if match.checkpoint else None
         whole = self._states(match.whole) if match.whole else ()
         if self._layout:
             partial = checkpoint.state if checkpoint else None
-            state = self._layout.join(self._cells(match.blocks), match.length, partial)
+            state = self._layout.join(self._cells(match.chain), match.length, partial)
             saved = SavedSlot(match.length, state, checkpoint, whole)
         else:
             held = match.whole.length if match.whole else 0
@@ -117,44 +117,51 @@ class PrefixStore:
             self._tiers.disk.note_read(size, time.perf_counter() - started)
         return saved
 
-    def _cells(self, blocks: Sequence[Item]) -> Iterator[Cells]:
-        for block in blocks:
+    def _cells(self, chain: Sequence[KvBlock]) -> Iterator[Cells]:
+        for block in chain:
             count = (block.length - 1) % BLOCK + 1
             if block.size != count * self.cell_bytes:
-                raise LostItemError(block)
+                raise LostBlockError(block)
             yield self._states(block)[0].reshape(count, self.cell_bytes)
 
     def add_checkpoint(
-        self, slot: int, path: Path, *, marked: bool, keep: int | None, private: bool
+        self, slot: int, path: BlockHashes, *, marked: bool, keep: int | None, private: bool
     ) -> None:
         """At the slot's end, which is the path's. `keep` is the position that matters most."""
-        if known := self._index.get(Kind.CHECKPOINT, *path.place(path.length)):
+        if known := self._index.get(BlockKind.CHECKPOINT, *path.place(path.length)):
             known.marked |= marked
         else:
             state = self._kv_cache.checkpoint(slot).state
-            self._add(Kind.CHECKPOINT, path, path.length, (state,), private).marked = marked
-        checkpoints = list(self._index.along(Kind.CHECKPOINT, path, path.length))[::-1]
+            self._add(BlockKind.CHECKPOINT, path, path.length, (state,), private).marked = marked
+        checkpoints = list(self._index.along(BlockKind.CHECKPOINT, path, path.length))[::-1]
         budget = int(_CHECKPOINT_SHARE * self._capacity(private))
-        for item in surplus(checkpoints, budget, keep):
-            self._tiers.remove(item)
+        for block in surplus(checkpoints, budget, keep):
+            self._tiers.remove(block)
 
     def _add(
-        self, kind: Kind, path: Path, length: int, states: tuple[State, ...], private: bool
-    ) -> Item:
-        item = Item(kind, *path.place(length), length, sum(state.size for state in states), states)
-        item.private = private
-        self._tiers.add(item)
-        return item
+        self,
+        kind: BlockKind,
+        path: BlockHashes,
+        length: int,
+        states: tuple[State, ...],
+        private: bool,
+    ) -> KvBlock:
+        block = KvBlock(
+            kind, *path.place(length), length, sum(state.size for state in states), states
+        )
+        block.private = private
+        self._tiers.add(block)
+        return block
 
     def _capacity(self, private: bool) -> int:
         disk = self._tiers.disk
         return max(self._tiers.host.budget, disk.budget.capacity if disk and not private else 0)
 
     def add_cells(
-        self, slot: int, path: Path, scratch: int | None, *, private: bool, in_pieces: bool
+        self, slot: int, path: BlockHashes, scratch: int | None, *, private: bool, in_pieces: bool
     ) -> int:
         """Stores the slot's next blocks, and returns the length that is then stored."""
-        common = self._index.blocks(path)[1]
+        common = self._index.chain(path)[1]
         start, end = common - common % BLOCK, path.length
         if self.cell_bytes:
             most = self._capacity(private) // self.cell_bytes
@@ -167,35 +174,39 @@ class PrefixStore:
             return common
         cells = self._kv_cache.read_cells(slot, start, end, self._layout, scratch)
         # The start of the first block may be stored, from when the conversation was shorter.
-        for shorter in list(self._index.along(Kind.CELLS, path, common)):
+        for shorter in list(self._index.along(BlockKind.CELLS, path, common)):
             if shorter.length > start:
                 self._tiers.remove(shorter)
         for first in range(start, end, BLOCK):
             block = cells[first - start : first - start + BLOCK]
-            self._add(Kind.CELLS, path, first + len(block), (block.reshape(-1).copy(),), private)
+            self._add(
+                BlockKind.CELLS, path, first + len(block), (block.reshape(-1).copy(),), private
+            )
         return end
 
-    def add_whole(self, slot: int, path: Path, *, private: bool, with_heads: bool) -> None:
+    def add_whole(self, slot: int, path: BlockHashes, *, private: bool, with_heads: bool) -> None:
         """A head's cache is rewritten whole, so that is left for when the slot is given up."""
         kv_cache, opaque = self._kv_cache, self._layout is None
         if not (opaque or (with_heads and kv_cache.consumers)) or not self._capacity(private):
             return
-        whole = self._index.get(Kind.WHOLE, *path.place(path.length))
+        whole = self._index.get(BlockKind.WHOLE, *path.place(path.length))
         if whole is None:
-            for earlier in list(self._index.along(Kind.WHOLE, path, path.length)):
+            for earlier in list(self._index.along(BlockKind.WHOLE, path, path.length)):
                 self._tiers.remove(earlier)
             own = (kv_cache.runner.save(slot, partial=False),) if opaque else ()
             states = (*own, *kv_cache.save_consumers(slot))
-            whole = self._add(Kind.WHOLE, path, path.length, states, private)
-        for block in self._index.blocks(path)[0]:
+            whole = self._add(BlockKind.WHOLE, path, path.length, states, private)
+        for block in self._index.chain(path)[0]:
             block.whole = whole
 
-    def use(self, path: Path, *, protect: bool, write: bool = False, ends: bool = False) -> None:
+    def use(
+        self, path: BlockHashes, *, protect: bool, write: bool = False, ends: bool = False
+    ) -> None:
         """Marks all that lies on the path as used. With `ends`, a conversation ends there."""
-        blocks, common = self._index.blocks(path)
-        if ends and blocks:
-            self._tiers.ends.difference_update(blocks)
-            self._tiers.ends.add(blocks[-1])
-        whole = [blocks[-1].whole] if blocks and blocks[-1].whole and common == path.length else []
-        items = [*blocks, *self._index.along(Kind.CHECKPOINT, path, path.length), *whole]
-        self._tiers.use(items, protect=protect, write=write)
+        chain, common = self._index.chain(path)
+        if ends and chain:
+            self._tiers.ends.difference_update(chain)
+            self._tiers.ends.add(chain[-1])
+        whole = [chain[-1].whole] if chain and chain[-1].whole and common == path.length else []
+        blocks = [*chain, *self._index.along(BlockKind.CHECKPOINT, path, path.length), *whole]
+        self._tiers.use(blocks, protect=protect, write=write)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from foredraft.kv_cache.cache import KvCache
-from foredraft.kv_cache.image_cells import before_image
 from foredraft.kv_cache.prefix_store import PrefixStore
+from foredraft.kv_cache.tokens import before_image
 
 # A conversation that has been continued outlasts this many one-off requests in the pool.
 _CONVERSATION_CREDIT = 64
@@ -14,20 +14,20 @@ _SHORTEST_SAVED = 32
 
 
 @dataclass(frozen=True)
-class Owner:
-    """Whose tokens a slot holds. Only the same owner may use them."""
+class CacheSalt:
+    """Whose tokens a slot holds. Only requests with the same salt may use them."""
 
-    salt: str
+    value: str
     # For one request alone: never on the disk, and saved only if that request is preempted.
     private: bool = False
 
 
 @dataclass(eq=False)
-class Resident:
+class CachedSequence:
     """What a request computed, in a slot while it runs and for a while after."""
 
     slot: int
-    owner: Owner
+    salt: CacheSalt
     prompt_length: int
     continued: bool = False
     running: bool = True
@@ -40,7 +40,7 @@ class Resident:
 
     @property
     def priority(self) -> tuple[bool, int]:
-        wanted = not self.owner.private or self.preempted
+        wanted = not self.salt.private or self.preempted
         return wanted, self.last_used + _CONVERSATION_CREDIT * self.continued
 
 
@@ -48,7 +48,7 @@ class SlotPool:
     def __init__(self, kv_cache: KvCache, store: PrefixStore) -> None:
         self._kv_cache = kv_cache
         self._store = store
-        self.residents: dict[int, Resident] = {}
+        self.sequences: dict[int, CachedSequence] = {}
         self._free = list(range(kv_cache.limits.slots))
         self._clock = count()
 
@@ -58,11 +58,11 @@ class SlotPool:
 
     @property
     def running_slots(self) -> list[int]:
-        return [slot for slot, resident in self.residents.items() if resident.running]
+        return [slot for slot, sequence in self.sequences.items() if sequence.running]
 
     @property
-    def idle(self) -> list[Resident]:
-        return [resident for resident in self.residents.values() if not resident.running]
+    def idle(self) -> list[CachedSequence]:
+        return [sequence for sequence in self.sequences.values() if not sequence.running]
 
     def take_slot(self) -> int:
         if not self._free:
@@ -70,13 +70,13 @@ class SlotPool:
         return self._free.pop(0)
 
     def release(self, slot: int, *, keep: bool, preempted: bool) -> None:
-        resident, tokens = self.residents[slot], self._kv_cache.tokens[slot]
-        resident.running, resident.preempted = False, preempted
-        resident.last_used = next(self._clock)
+        sequence, tokens = self.sequences[slot], self._kv_cache.tokens[slot]
+        sequence.running, sequence.preempted = False, preempted
+        sequence.last_used = next(self._clock)
         if not keep or not self._kv_cache.rewind(slot, before_image(tokens, len(tokens))):
-            self._vacate(resident)
+            self._vacate(sequence)
         elif not self._kv_cache.limits.idle_cells_are_free and self.running_slots:
-            self._swap_out(resident)
+            self._swap_out(sequence)
 
     def make_room(self, cells: int) -> bool:
         """Moves idle conversations out of the pool until this many cells are free."""
@@ -87,17 +87,17 @@ class SlotPool:
 
     def evict_one(self) -> bool:
         if idle := self.idle:
-            self._swap_out(min(idle, key=lambda resident: resident.priority))
+            self._swap_out(min(idle, key=lambda sequence: sequence.priority))
         return bool(idle)
 
-    def _swap_out(self, resident: Resident) -> None:
-        self.save(resident)
-        self._vacate(resident)
+    def _swap_out(self, sequence: CachedSequence) -> None:
+        self.save(sequence)
+        self._vacate(sequence)
 
-    def _vacate(self, resident: Resident) -> None:
-        self._kv_cache.rewind(resident.slot, 0)
-        del self.residents[resident.slot]
-        self._free.append(resident.slot)
+    def _vacate(self, sequence: CachedSequence) -> None:
+        self._kv_cache.rewind(sequence.slot, 0)
+        del self.sequences[sequence.slot]
+        self._free.append(sequence.slot)
 
     @property
     def scratch(self) -> int | None:
@@ -105,29 +105,31 @@ class SlotPool:
         limits = self._kv_cache.limits
         return limits.slots if limits.spare_branches else next(iter(self._free), None)
 
-    def save(self, resident: Resident) -> None:
-        for _ in self.saving(resident, for_disk=False, with_heads=True):
+    def save(self, sequence: CachedSequence) -> None:
+        for _ in self.saving(sequence, for_disk=False, with_heads=True):
             pass
 
-    def saving(self, resident: Resident, *, for_disk: bool, with_heads: bool) -> Iterator[None]:
+    def saving(
+        self, sequence: CachedSequence, *, for_disk: bool, with_heads: bool
+    ) -> Iterator[None]:
         """Stores an idle slot. `for_disk`, it pauses after each piece so that it can be written."""
-        tokens, owner = self._kv_cache.tokens[resident.slot], resident.owner
-        if len(tokens) >= _SHORTEST_SAVED and (resident.preempted or not owner.private):
-            store, slot, private = self._store, resident.slot, owner.private
-            path, before = store.path(tokens, owner.salt), 0
+        tokens, salt = self._kv_cache.tokens[sequence.slot], sequence.salt
+        if len(tokens) >= _SHORTEST_SAVED and (sequence.preempted or not salt.private):
+            store, slot, private = self._store, sequence.slot, salt.private
+            path, before = store.path(tokens, salt.value), 0
             while True:
                 length = store.add_cells(
                     slot, path, self.scratch, private=private, in_pieces=for_disk
                 )
                 if not for_disk or length in (len(tokens), before):
                     break
-                store.use(path, protect=resident.continued, write=True)
+                store.use(path, protect=sequence.continued, write=True)
                 before = length
                 yield
             if length == len(tokens):
                 if not self._kv_cache.capabilities.can_trim:
-                    keep = resident.keep
+                    keep = sequence.keep
                     store.add_checkpoint(slot, path, marked=False, keep=keep, private=private)
                 store.add_whole(slot, path, private=private, with_heads=with_heads)
-            store.use(path, protect=resident.continued, write=for_disk, ends=True)
-        resident.saved = True
+            store.use(path, protect=sequence.continued, write=for_disk, ends=True)
+        sequence.saved = True

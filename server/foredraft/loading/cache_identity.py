@@ -12,14 +12,13 @@ from importlib.metadata import version
 from pathlib import Path
 
 from foredraft.contracts.cell_layout import CellLayout
-from foredraft.contracts.gguf_header import parts
+from foredraft.contracts.gguf_header import parts, read_model_header
 from foredraft.contracts.model import EngineInfo, ModelSpec
 from foredraft.contracts.runner import BatchEntry, Runner
-from foredraft.llama.contents import read_contents
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
+from foredraft.loading.fit.planner import LoadPlan
 from foredraft.loading.invariance import WatchedRunner
-from foredraft.loading.placement import LoadPlan
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.trained_head import TrainedHead
 
@@ -84,7 +83,7 @@ def _has_long_rope_factors(target: LlamaRunner) -> bool:
     """LongRoPE's factors follow the size of the context, whatever a token's position. So near
     position 0, slow frequencies may turn too little for the probe to see it."""
     model, vocabulary = target.model, target.model.vocabulary
-    if "rope_factors_long.weight" not in read_contents(model.path).tensor_bytes:
+    if "rope_factors_long.weight" not in read_model_header(model.path).tensor_bytes:
         return False
     key = f"{vocabulary.architecture}.rope.scaling.original_context_length"
     return target.limits.cells > int(vocabulary.metadata(key) or model.trained_context)

@@ -1,65 +1,45 @@
-"""What the loader of a drafter with weights is given, and what it does."""
+"""The slots and batches of a model's context."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from pathlib import Path
-
-from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import RecipeOptions
-from foredraft.kv_cache.cache import KvCache
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
-from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.layout import Layout
-from foredraft.speculation.drafter import Drafter
+from foredraft.loading.measure.threads import thread_counts
+from foredraft.loading.static_runner import static_width
+
+# Slots beyond the running requests', for finished conversations; and spare ids for trees.
+_IDLE_SLOTS, _SPARE_BRANCHES = 8, 12
+_DEFAULT_ROWS = 512
 
 
-@dataclass(frozen=True)
-class LoadContext:
-    # Where the draft goes.
-    layout: Layout
-    paged: bool
-    target: LlamaRunner
-    kv_cache: KvCache
-    # Names the kernels, the threads and the rest that a pass's cost depends on.
-    setup: str
-
-
-class WeightsLoader(ABC):
-    """Loads one GGUF as the drafter `name`. For MTP layers inside the main GGUF, that one."""
-
-    # Whether llama.cpp runs it. If not, it takes its file's size of the host's memory.
-    runs_in_llama = True
-    load_mtp = False
-
-    def __init__(self, name: str, path: Path, spec: ModelSpec) -> None:
-        self.name, self.path, self.spec = name, path, spec
-        self.in_main_file = self.load_mtp and path == spec.main_path
-
-    @abstractmethod
-    def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
-        """Raises `ModelLoadError` unless it can draft for the target. Both are dry runs, and
-        `model` is None unless it is a model of its own."""
-
-    def open_context(self, model: LlamaModel, layout: Layout, target: LlamaRunner) -> LlamaRunner:
-        """For a dry run or a real one, if llama.cpp runs it."""
-        raise NotImplementedError
-
-    def notes(self, context_size: int) -> list[str]:
-        """A sentence for each thing that will run worse than the recipe asked."""
-        return []
-
-    @abstractmethod
-    def load(self, context: LoadContext) -> Drafter: ...
-
-    def _load_model(self, context: LoadContext) -> LlamaModel:
-        options, layout = self.spec.recipe.recipe_options, context.layout
-        return LlamaModel(
-            self.path,
-            layout.devices,
-            layout.gpu_layers,
-            split=layout.split,
-            # The RoPE settings are the target's alone.
-            options=RecipeOptions(mmap=options.mmap, mlock=options.mlock),
-            paged=context.paged,
-            load_mtp=self.load_mtp,
-        )
+def context_settings(
+    model: LlamaModel, options: RecipeOptions, draft_max: int, *, static: bool
+) -> ContextSettings:
+    """`draft_max` is the longest draft that it will verify. Its cells are yet to be fitted."""
+    parallel = options.parallel
+    if model.recurrent or model.window:
+        # Here each slot costs a state or a window of its own. Guidance needs two.
+        slots, branches = max(parallel, 2), 0
+    else:
+        slots, branches = 2 * parallel + _IDLE_SLOTS, _SPARE_BRANCHES
+    least_rows = max(4 * parallel, slots + branches, 8)
+    batch_rows = max(options.batch_size or options.ubatch_size or _DEFAULT_ROWS, least_rows)
+    ubatch_rows = min(batch_rows, max(options.ubatch_size or _DEFAULT_ROWS, least_rows))
+    output_rows = max(128, 4 * parallel, 2 * (draft_max + 1))
+    if static:
+        slots, branches = 1, 0
+        batch_rows = ubatch_rows = static_width(options)
+        output_rows = batch_rows if draft_max else 1
+    threads = options.threads or thread_counts()[0]
+    return ContextSettings(
+        cells=1024,
+        slots=slots,
+        batch_rows=batch_rows,
+        ubatch_rows=ubatch_rows,
+        output_rows=output_rows,
+        threads=threads,
+        batch_threads=threads,
+        flash_attn=options.flash_attn is not False or bool(options.batch_invariant),
+        cache_type_k=options.cache_type_k,
+        cache_type_v=options.cache_type_v,
+        spare_branches=branches,
+    )

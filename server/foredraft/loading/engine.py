@@ -17,17 +17,16 @@ from foredraft.kv_cache.disk_budget import DiskBudget
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pinned.state_layout import probe_layout
-from foredraft.loading.budget import GIBIBYTE
 from foredraft.loading.cache_identity import cache_identity, file_identity
-from foredraft.loading.checking import check_spec, prepare
-from foredraft.loading.context import LoadContext
-from foredraft.loading.draft_loader import note_or_raise
+from foredraft.loading.check import check_spec, prepare
+from foredraft.loading.drafters.loader import LoadContext, learning_source
+from foredraft.loading.drafters.selection import note_or_raise
+from foredraft.loading.fit.budget import GIBIBYTE
+from foredraft.loading.fit.planner import LoadPlan
 from foredraft.loading.invariance import WatchedRunner, known_variance
-from foredraft.loading.learning import learning_source
-from foredraft.loading.placement import LoadPlan
-from foredraft.loading.profiling import measure_curve
+from foredraft.loading.measure.passes import measure_curve
+from foredraft.loading.measure.threads import tune
 from foredraft.loading.static_runner import StaticRunner
-from foredraft.loading.tuning import tune
 from foredraft.sampling.grammar_tokenizer import tokenizer_for
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.registry import retrieval_drafters

@@ -7,7 +7,7 @@ from foredraft.contracts.runner import BatchEntry, PassOutput, PendingPass
 from foredraft.llama import kernels
 from foredraft.llama.kernels import KernelStatus
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.layout import Layout
+from foredraft.loading.fit.layout import Layout
 
 
 def known_variance(layout: Layout, status: KernelStatus, flash_attn: bool) -> str | None:

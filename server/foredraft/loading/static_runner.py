@@ -8,7 +8,7 @@ import numpy as np
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.contracts.runner import BatchEntry, Logits, Runner, State
-from foredraft.kv_cache.capabilities import Capabilities
+from foredraft.kv_cache.cache import Capabilities
 from foredraft.llama.devices import Device
 
 _DEFAULT_WIDTH, _LEAST_WIDTH = 32, 4

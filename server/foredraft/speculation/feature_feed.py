@@ -11,7 +11,7 @@ import numpy as np
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import Features, State
 from foredraft.kv_cache.cache import AcceptedRows
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.heads.runner import HeadRunner
 from foredraft.speculation.drafter import SequenceView

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foredraft.contracts.runner import ROOT, RunnerLimits
-from foredraft.kv_cache.capabilities import Capabilities
+from foredraft.kv_cache.cache import Capabilities
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import DraftRequest, Prices

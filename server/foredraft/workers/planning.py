@@ -12,6 +12,6 @@ def plan_model(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
     """
     what = f"planned model '{spec.recipe.model_name}'"
     generates = spec.recipe.recipe_options.task == "generate"
-    module = "foredraft.loading.checking" if generates else "foredraft.pooling.loading"
+    module = "foredraft.loading.check" if generates else "foredraft.pooling.loader"
     placement: Placement = call_isolated(what, f"{module}:plan", spec, reclaim)
     return placement

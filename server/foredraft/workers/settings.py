@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from foredraft.contracts.recipe import Recipe
 
 DEFAULT_ENGINE_FACTORY = "foredraft.loading.engine:load_engine"
-POOLING_ENGINE_FACTORY = "foredraft.pooling.loading:load_pooling_engine"
+POOLING_ENGINE_FACTORY = "foredraft.pooling.loader:load_pooling_engine"
 
 # numpy's BLAS would start a thread for each core, and they would spin against llama.cpp's.
 # OMP_NUM_THREADS is left alone, since llama.cpp's own threads may be OpenMP's.

@@ -13,8 +13,6 @@ from foredraft.contracts.recipe import Recipe
 
 Kind = Literal["model", "head", "projector", "adapter", "imatrix", "unreadable"]
 
-# The drafters' registry has these too, but importing it would load every drafter.
-_HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", "gemma4-assistant")
 _NOT_A_MODEL: dict[Kind, str] = {
     "head": "is a draft head, not a model. Choose it as the draft of the model it was trained for.",
     "projector": "is an image projector, not a model. Name it as checkpoints.mmproj of its model.",
@@ -94,7 +92,4 @@ def _kind_of(header: GgufHeader) -> Kind:
         return "adapter"
     if declared == "imatrix":
         return "imatrix"
-    has_mtp = any(".nextn." in name for name in header.tensors)
-    has_trunk = any(name.startswith("blk.0.") for name in header.tensors)
-    is_head = header.architecture in _HEAD_ARCHITECTURES or (has_mtp and not has_trunk)
-    return "head" if is_head else "model"
+    return "head" if header.is_head else "model"

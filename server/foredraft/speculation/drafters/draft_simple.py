@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import BatchEntry, Logits, Runner
 from foredraft.kv_cache.cache import KvCache
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.draft import Draft
 from foredraft.speculation.drafter import Drafter, DraftRequest, Prices, SequenceView

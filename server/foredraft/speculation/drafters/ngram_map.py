@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foredraft.kv_cache.saved_state import common_prefix
+from foredraft.kv_cache.tokens import common_prefix
 from foredraft.speculation.drafter import DraftRequest, SequenceView
 from foredraft.speculation.drafters.ngram import NgramDrafter
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from foredraft.contracts.gguf_header import ASSISTANT, GgufHeader
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.llama.contents import Contents
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.grammar import GrammarDrafter
 from foredraft.speculation.drafters.learned import LearnedDrafter
@@ -14,17 +14,13 @@ from foredraft.speculation.drafters.ngram_simple import NgramSimpleDrafter
 from foredraft.speculation.drafters.suffix import SuffixDrafter
 from foredraft.speculation.learning.store import Learners, Source
 
-# Gemma 4's MTP head.
-ASSISTANT = "gemma4-assistant"
-HEAD_ARCHITECTURES = ("eagle3", "dflash", "medusa", ASSISTANT)
-
 
 @dataclass(frozen=True)
 class Weights:
     # "module:class" of its `WeightsLoader`. It is a name, since loading lies above.
     loader: str
     # Whether a GGUF can be this drafter's file.
-    recognizes: Callable[[Contents], bool]
+    recognizes: Callable[[GgufHeader], bool]
     # Whether the target's own file may hold them.
     in_main_file: bool = False
 
@@ -56,12 +52,8 @@ class DrafterSpec:
         return self.name in spec_types or (self.in_auto and "auto" in spec_types)
 
 
-def is_head(file: Contents) -> bool:
-    """Whether the GGUF is of use only beside the model that it was trained for."""
-    return file.architecture in HEAD_ARCHITECTURES or bool(file.mtp_bytes and not file.has_trunk)
-
-
-_HEADS = "foredraft.loading.heads"
+_LOADERS = "foredraft.loading.drafters"
+_HEADS = f"{_LOADERS}.heads"
 
 # Cheap ones first, which is the order in which they run. A file that two of them recognize goes
 # to the first, unless the recipe names only the other.
@@ -75,13 +67,13 @@ _SPECS = (
     DrafterSpec("learned", lambda target: LearnedDrafter(Learners(target.source), target.pieces)),
     DrafterSpec(
         "draft-simple",
-        Weights("foredraft.loading.draft_model:DraftModelLoader", lambda file: not is_head(file)),
+        Weights(f"{_LOADERS}.draft_model:DraftModelLoader", lambda file: not file.is_head),
     ),
     DrafterSpec(
         "draft-mtp",
         Weights(
             f"{_HEADS}:MtpLoader",
-            lambda file: file.architecture == ASSISTANT or bool(file.mtp_bytes),
+            lambda file: file.architecture == ASSISTANT or file.has_mtp_layers,
             in_main_file=True,
         ),
     ),
@@ -99,9 +91,7 @@ _SPECS = (
     DrafterSpec("draft-dspark", Weights(f"{_HEADS}:DsparkLoader", lambda file: file.is_dspark)),
     DrafterSpec(
         "draft-medusa",
-        Weights(
-            "foredraft.loading.medusa:MedusaLoader", lambda file: file.architecture == "medusa"
-        ),
+        Weights(f"{_HEADS}:MedusaLoader", lambda file: file.architecture == "medusa"),
     ),
 )
 DRAFTERS = {spec.name: spec for spec in _SPECS}
@@ -116,7 +106,7 @@ def retrieval_drafters(
     return [spec.source(target) for spec in _SPECS if not isinstance(spec.source, Weights)]
 
 
-def drafter_for(file: Contents, spec_types: Collection[str] = ()) -> str:
+def drafter_for(file: GgufHeader, spec_types: Collection[str] = ()) -> str:
     """The name of the drafter that would run this GGUF."""
     able = [name for name, weights in WEIGHTS.items() if weights.recognizes(file)]
     return next((name for name in able if name in spec_types), able[0])

@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.placement import DeviceUse, Placement
 from foredraft.contracts.recipe import Recipe
 from foredraft.llama.breakdown import HOST, Usage, memory_breakdown
-from foredraft.llama.contents import read_contents
 from foredraft.llama.devices import Device
 from foredraft.llama.model import LlamaModel
-from foredraft.loading.budget import GIBIBYTE, Budget
-from foredraft.loading.context import WeightsLoader
-from foredraft.loading.dry_runs import Sizes
-from foredraft.loading.fitting import ContextGoal, Fit
-from foredraft.loading.layout import Layout, Tensors
-from foredraft.loading.offloading import OffloadConfig
+from foredraft.loading.drafters.loader import WeightsLoader
+from foredraft.loading.fit.budget import GIBIBYTE, Budget
+from foredraft.loading.fit.dry_runs import Sizes
+from foredraft.loading.fit.layout import Layout, Tensors
+from foredraft.loading.fit.offload import OffloadConfig
+from foredraft.loading.fit.search import ContextGoal, Fit
 
 # A coding agent's first prompts take up to half of this.
 AGENT_CONTEXT = 32768
@@ -64,7 +64,9 @@ def describe_unfitted(
     context_size: int,
 ) -> Placement:
     """For a model that llama.cpp has split by free memory. `context` may be a dry run."""
-    tensors = Tensors(read_contents(model.path).tensor_bytes, model.all_layers + 1, model.layers)
+    tensors = Tensors(
+        read_model_header(model.path).tensor_bytes, model.all_layers + 1, model.layers
+    )
     offloaded = tensors.layers if gpu_layers < 0 else min(gpu_layers, tensors.layers)
     shares = tuple(float(device.free_bytes or 1) for device in devices)
     layout = Layout(tuple(devices), offloaded if devices else 0, shares)

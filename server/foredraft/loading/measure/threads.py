@@ -14,7 +14,7 @@ from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.records import Disturbance, Record
+from foredraft.loading.measure.records import Disturbance, Record
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
 _CONTEXT, _CHUNK, _FILL_SECONDS = 512, 64, 3.0

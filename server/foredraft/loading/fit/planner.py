@@ -6,21 +6,20 @@ from dataclasses import dataclass, replace
 
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.placement import Placement
-from foredraft.llama.contents import read_contents
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.devices import Device, unused_gpu_warning
-from foredraft.loading.batching import context_settings
-from foredraft.loading.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, with_known_memory
-from foredraft.loading.context import WeightsLoader
-from foredraft.loading.draft_loader import checked_dry_runs
-from foredraft.loading.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
-from foredraft.loading.fitting import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
-from foredraft.loading.layout import Layout
-from foredraft.loading.offload_config import draft_offload, target_offload
-from foredraft.loading.offloading import OffloadConfig, Offloader
-from foredraft.loading.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
+from foredraft.loading.context import context_settings
+from foredraft.loading.drafters.loader import WeightsLoader
+from foredraft.loading.drafters.selection import checked_dry_runs
+from foredraft.loading.fit.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, with_known_memory
+from foredraft.loading.fit.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
+from foredraft.loading.fit.layout import Layout
+from foredraft.loading.fit.offload import OffloadConfig, Offloader, draft_offload, target_offload
+from foredraft.loading.fit.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
+from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
 from foredraft.loading.static_runner import needs_static_shapes
 from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
 from foredraft.speculation.learning.learner import learner_bytes
@@ -84,7 +83,7 @@ def _plan_load(
     host = next(device for device in present if device.kind == "cpu")
     notes += filter(None, [unused_gpu_warning(present)])
     present = with_known_memory(present, host.free_bytes)
-    config = target_offload(options, present, read_contents(spec.main_path).tensor_bytes, notes)
+    config = target_offload(options, present, read_model_header(spec.main_path).tensor_bytes, notes)
     draft_config = draft_offload(spec.recipe, present, config)
     margin = GPU_MARGIN if options.gpu_margin_mb is None else options.gpu_margin_mb << 20
     devices = tuple(dict.fromkeys((*config.devices, *draft_config.devices)))

@@ -1,12 +1,26 @@
-"""An image's cells among a slot's tokens: negative ids made from its content.
+"""Tokens as the cache compares them.
 
-Prefixes with images then match like any others.
+An image's cells are negative ids made from its content, so prefixes with images match like others.
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
+_Text = TypeVar("_Text", list[int], bytes)
 _NO_POSITION, _LAST = 1, 2
 _DIGEST_BITS = 60
+
+
+def common_prefix(first: _Text, second: _Text) -> int:
+    """Bisects on slices, which compare at C speed."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 def image_cells(digest: int, cells: int, positions: int) -> list[int]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama.breakdown import Usage
-from foredraft.loading.budget import GIBIBYTE, HOST_MARGIN, Footprint
-from foredraft.loading.layout import Layout
-from foredraft.loading.offloading import Offloader, Slack, last_fitting
+from foredraft.loading.fit.budget import GIBIBYTE, HOST_MARGIN, Footprint
+from foredraft.loading.fit.layout import Layout
+from foredraft.loading.fit.offload import Offloader, Slack, last_fitting
 
 # llama.cpp rounds a context up to a multiple of this.
 _CONTEXT_STEP = 256

@@ -1,7 +1,7 @@
-"""One stored item as a file, in format version 1.
+"""One stored block as a file, in format version 1.
 
-A header, the item's tokens since its parent block, each state's size, the states, and a CRC-32 of
-all that. The file's name is the item's key, which covers the model, the cache salt and every token.
+A header, the block's tokens since its parent block, each state's size, the states, and a CRC-32 of
+all that. Its name is the block's key, which covers the model, the cache salt and every token.
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from foredraft.contracts.runner import State
-from foredraft.kv_cache.prefix_index import KEY_BYTES, Item, Kind
+from foredraft.kv_cache.prefix_index import KEY_BYTES, BlockKind, KvBlock
 from foredraft.platform.atomic import atomic_write
 
 SUFFIX = ".kv"
@@ -28,22 +28,22 @@ class UnreadableError(Exception):
     """The file is missing, cut, damaged, or another's."""
 
 
-def name_of(item: Item) -> str:
-    return item.key.hex() + SUFFIX
+def name_of(block: KvBlock) -> str:
+    return block.key.hex() + SUFFIX
 
 
-def file_size(item: Item, states: int) -> int:
-    return _HEADER.size + len(item.tokens) + 8 * states + item.size + _CHECKSUM.size
+def file_size(block: KvBlock, states: int) -> int:
+    return _HEADER.size + len(block.tokens) + 8 * states + block.size + _CHECKSUM.size
 
 
-def write_item(folder: Path, identity: bytes, item: Item, states: Sequence[State]) -> None:
+def write_block(folder: Path, identity: bytes, block: KvBlock, states: Sequence[State]) -> None:
     """There is no fsync: a file that a power cut tears fails its checksum."""
     head = _HEADER.pack(
-        _MAGIC, _VERSION, identity, item.parent, item.kind, item.marked, item.length,
-        len(item.tokens), len(states),
+        _MAGIC, _VERSION, identity, block.parent, block.kind, block.marked, block.length,
+        len(block.tokens), len(states),
     )  # fmt: skip
-    head += item.tokens + struct.pack(f"<{len(states)}Q", *(state.size for state in states))
-    writing = atomic_write(folder / name_of(item), mode=0o600, durable=False)
+    head += block.tokens + struct.pack(f"<{len(states)}Q", *(state.size for state in states))
+    writing = atomic_write(folder / name_of(block), mode=0o600, durable=False)
     with writing as partial, partial.open("r+b") as file:
         checksum = zlib.crc32(head)
         file.write(head)
@@ -54,31 +54,33 @@ def write_item(folder: Path, identity: bytes, item: Item, states: Sequence[State
         file.write(_CHECKSUM.pack(checksum))
 
 
-def read_item(path: Path, *, with_states: bool) -> tuple[bytes, Item]:
-    """The identity of the model that wrote it, and the item."""
+def read_block(path: Path, *, with_states: bool) -> tuple[bytes, KvBlock]:
+    """The identity of the model that wrote it, and the block."""
     try:
         with path.open("rb") as file:
-            identity, item, sizes, head = _read_head(file, path.name)
+            identity, block, sizes, head = _read_head(file, path.name)
             if with_states:
-                item.states = _read_states(file, sizes, head)
-            return identity, item
+                block.states = _read_states(file, sizes, head)
+            return identity, block
     except (OSError, ValueError, struct.error) as error:
         raise UnreadableError(f"{path}: {error}") from error
 
 
-def _read_head(file: BinaryIO, name: str) -> tuple[bytes, Item, tuple[int, ...], bytes]:
+def _read_head(file: BinaryIO, name: str) -> tuple[bytes, KvBlock, tuple[int, ...], bytes]:
     head = file.read(_HEADER.size)
     magic, version, identity, parent, kind, marked, length, spelled, count = _HEADER.unpack(head)
     if (magic, version) != (_MAGIC, _VERSION):
         raise ValueError(f"it is not a cache file of version {_VERSION}")
     tokens, listed = file.read(spelled), file.read(8 * count)
     sizes = struct.unpack(f"<{count}Q", listed)
-    item = Item(Kind(kind), parent, tokens, length, sum(sizes), on_disk=True, marked=marked)
-    if name != name_of(item) or not item.is_consistent() or not count:
+    block = KvBlock(
+        BlockKind(kind), parent, tokens, length, sum(sizes), on_disk=True, marked=marked
+    )
+    if name != name_of(block) or not block.is_consistent() or not count:
         raise ValueError("its name or its length is not that of its tokens")
-    if os.fstat(file.fileno()).st_size != file_size(item, count):
+    if os.fstat(file.fileno()).st_size != file_size(block, count):
         raise ValueError("it has been cut or extended")
-    return identity, item, sizes, head + tokens + listed
+    return identity, block, sizes, head + tokens + listed
 
 
 def _read_states(file: BinaryIO, sizes: Sequence[int], head: bytes) -> tuple[State, ...]:

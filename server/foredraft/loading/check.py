@@ -2,16 +2,16 @@
 
 from contextlib import closing
 
+from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.placement import Placement
 from foredraft.llama import kernels, library
-from foredraft.llama.contents import read_contents
 from foredraft.llama.devices import declare_static_width, list_devices
 from foredraft.llama.kernels import KernelStatus
-from foredraft.loading.budget import reclaimed
-from foredraft.loading.draft_loader import checked_dry_runs
-from foredraft.loading.offload_config import draft_offload, target_offload
-from foredraft.loading.placement import LoadPlan, plan_load
+from foredraft.loading.drafters.selection import checked_dry_runs
+from foredraft.loading.fit.budget import reclaimed
+from foredraft.loading.fit.offload import draft_offload, target_offload
+from foredraft.loading.fit.planner import LoadPlan, plan_load
 from foredraft.loading.static_runner import needs_static_shapes, static_width
 from foredraft.sampling.plugins import check_processors
 
@@ -42,7 +42,9 @@ def check_spec(spec: ModelSpec) -> None:
     present, static = list_devices(), bool(options.static_shapes)
     # A server takes one client at a time, and the model that is about to go may be that client.
     if not options.rpc_servers:
-        config = target_offload(options, present, read_contents(spec.main_path).tensor_bytes, [])
+        config = target_offload(
+            options, present, read_model_header(spec.main_path).tensor_bytes, []
+        )
         draft_offload(spec.recipe, present, config)
         static = needs_static_shapes(options, config.devices)
     with closing(checked_dry_runs(spec, [], static=static)) as runs:

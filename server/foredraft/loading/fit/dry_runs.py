@@ -5,16 +5,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.llama.breakdown import HOST, Usage, memory_breakdown
-from foredraft.llama.contents import read_contents
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.devices import Device
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.budget import Footprint
-from foredraft.loading.context import WeightsLoader
-from foredraft.loading.layout import Layout, Tensors
+from foredraft.loading.drafters.loader import WeightsLoader
+from foredraft.loading.fit.budget import Footprint
+from foredraft.loading.fit.layout import Layout, Tensors
 
 _FLASH_ATTN_AUTO = -1
 # An estimate of the image encoder's buffers, as a share of its weights.
@@ -44,7 +44,9 @@ class DryModel:
         self._path, self._load_mtp, self._layout = path, load_mtp, Layout()
         self.model = LlamaModel(path, load_mtp=load_mtp, dry_run=True)
         loaded = self.model.all_layers if load_mtp else self.model.layers
-        self.tensors = Tensors(read_contents(path).tensor_bytes, self.model.all_layers + 1, loaded)
+        self.tensors = Tensors(
+            read_model_header(path).tensor_bytes, self.model.all_layers + 1, loaded
+        )
 
     def laid_out(self, layout: Layout) -> LlamaModel:
         if layout != self._layout:

@@ -13,9 +13,9 @@ from foredraft.llama.devices import Device, choose_devices, list_devices
 from foredraft.llama.kernels import KernelStatus
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pooler import LlamaPooler
-from foredraft.loading.budget import reclaimed
-from foredraft.loading.report import describe_unfitted
-from foredraft.loading.tuning import thread_counts
+from foredraft.loading.fit.budget import reclaimed
+from foredraft.loading.fit.report import describe_unfitted
+from foredraft.loading.measure.threads import thread_counts
 from foredraft.pooling.engine import PoolingEngine
 
 # Attention in a pass pays for every pair of its tokens, even those of different inputs.

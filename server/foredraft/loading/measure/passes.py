@@ -11,7 +11,7 @@ from typing import Literal
 
 from foredraft.contracts.runner import BatchEntry, Runner
 from foredraft.llama.model import LlamaModel
-from foredraft.loading.records import Disturbance, Record
+from foredraft.loading.measure.records import Disturbance, Record
 from foredraft.speculation.cost_curve import KNOTS, CostCurve
 
 # Every estimate is relative to one row, so that is timed most often, and twice running: the second

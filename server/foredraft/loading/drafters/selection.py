@@ -5,19 +5,19 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
-from foredraft.llama.contents import read_contents
 from foredraft.llama.pinned.facts import MTP_ARCHITECTURES
-from foredraft.loading.batching import context_settings
-from foredraft.loading.context import WeightsLoader
-from foredraft.loading.dry_runs import DryRuns
-from foredraft.loading.layout import Layout
-from foredraft.speculation.drafters.registry import WEIGHTS, drafter_for, is_head
+from foredraft.loading.context import context_settings
+from foredraft.loading.drafters.loader import WeightsLoader
+from foredraft.loading.fit.dry_runs import DryRuns
+from foredraft.loading.fit.layout import Layout
+from foredraft.speculation.drafters.registry import WEIGHTS, drafter_for
 
 
 def checked_dry_runs(spec: ModelSpec, notes: list[str], *, static: bool) -> DryRuns:
     """The model with the drafts that can run. The caller closes it."""
-    if is_head(read_contents(spec.main_path)):
+    if read_model_header(spec.main_path).is_head:
         raise ModelLoadError(
             f"{spec.main_path.name} is a draft head, not a model. Name it as the draft_model, "
             "beside the model that it was trained for."
@@ -60,8 +60,8 @@ def _checked(spec: ModelSpec, loaders: list[WeightsLoader], static: bool) -> Dry
 def _files_by_kind(spec: ModelSpec) -> dict[str, Path]:
     config, draft = spec.recipe.speculative_config, spec.draft_path
     names = config.spec_types
-    main = read_contents(spec.main_path)
-    files = {drafter_for(read_contents(draft), names): draft} if draft else {}
+    main = read_model_header(spec.main_path)
+    files = {drafter_for(read_model_header(draft), names): draft} if draft else {}
     looking = "auto" in names and config.draft_max > 0 and not draft
     # A draft_model that no chosen drafter would run is a mistake to report.
     unused = draft and not {"auto", *files}.intersection(names)
@@ -79,7 +79,7 @@ def _why_missing(name: str, spec: ModelSpec) -> str:
     if draft := spec.draft_path:
         return (
             f"spec_type names {name}, but {draft.name} is for "
-            f"{drafter_for(read_contents(draft))}. Name that, or auto, or choose another "
+            f"{drafter_for(read_model_header(draft))}. Name that, or auto, or choose another "
             "draft_model."
         )
     if WEIGHTS[name].in_main_file:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from foredraft.contracts.runner import Runner
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.batching import context_settings
-from foredraft.loading.context import LoadContext, WeightsLoader
-from foredraft.loading.dry_runs import cell_bytes
-from foredraft.loading.layout import Layout
-from foredraft.loading.profiling import measure_curve
+from foredraft.loading.context import context_settings
+from foredraft.loading.drafters.loader import LoadContext, WeightsLoader
+from foredraft.loading.fit.dry_runs import cell_bytes
+from foredraft.loading.fit.layout import Layout
+from foredraft.loading.measure.passes import measure_curve
 from foredraft.loading.static_runner import StaticRunner, needs_static_shapes
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter

@@ -1,0 +1,1 @@
+"""Loads the drafters that have weights."""

@@ -1,0 +1,241 @@
+"""Loads MTP, EAGLE-3, DFlash, DSpark and Medusa heads beside their target.
+
+Each is checked first, since llama.cpp aborts or reads out of bounds where a head does not fit.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from foredraft.contracts.errors import ModelFailedError, ModelLoadError
+from foredraft.contracts.gguf_header import ASSISTANT, GgufHeader, read_model_header
+from foredraft.kv_cache.cache import KvCache
+from foredraft.llama.heads.hidden_states import HIDDEN, AuxHiddenStates, AuxLayer, missing_layer
+from foredraft.llama.heads.medusa import MedusaHeads, read_heads
+from foredraft.llama.heads.runner import HeadRunner, mask_token, target_layers
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.pinned.facts import MTP_ARCHITECTURES, SEVERAL_MTP_LAYERS
+from foredraft.llama.runner import LlamaRunner
+from foredraft.loading.drafters.loader import LoadContext, WeightsLoader
+from foredraft.loading.fit.layout import Layout
+from foredraft.speculation.drafter import Drafter
+from foredraft.speculation.drafters.dflash import DflashDrafter
+from foredraft.speculation.drafters.dspark import DsparkDrafter
+from foredraft.speculation.drafters.eagle3 import Eagle3Drafter
+from foredraft.speculation.drafters.medusa import MedusaDrafter
+from foredraft.speculation.drafters.mtp import AssistantDrafter, LayeredMtpDrafter, MtpDrafter
+from foredraft.speculation.vocabulary_check import check_same_vocabulary
+
+_SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")
+
+
+@dataclass(frozen=True)
+class HeadKind:
+    name: str
+    # Given the head and its target: the target's hidden states that it reads.
+    aux_layers: Callable[[LlamaModel, LlamaModel], list[AuxLayer]]
+    check: Callable[[GgufHeader, LlamaModel, LlamaModel], str | None]
+    # Whether its weights are MTP layers, which llama.cpp loads and runs only when asked.
+    mtp: bool = False
+
+
+def misfit(kind: HeadKind, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+    """Why the head cannot run on this target, if it cannot."""
+    reason = kind.check(header, head, target)
+    if reason := reason or missing_layer(target, kind.aux_layers(head, target)):
+        return reason
+    if head.vocabulary.size != target.vocabulary.size:
+        return (
+            f"its vocabulary has {head.vocabulary.size} tokens, and the target's has "
+            f"{target.vocabulary.size}"
+        )
+    if "d2t" in header.tensors and "output.weight" not in header.tensors:
+        return "it has a reduced vocabulary, but no output layer for it"
+    return None
+
+
+def _other_width(expected: int, actual: int) -> str | None:
+    if expected == actual:
+        return None
+    return f"it was made for a hidden size of {expected}, and the target's is {actual}"
+
+
+def _mtp_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+    own, architecture = header.architecture, target.vocabulary.architecture
+    if own == ASSISTANT and architecture == "gemma4":
+        for key in _SHARED_CELL_KEYS:
+            expected = head.vocabulary.metadata(f"{own}.{key}")
+            if expected != target.vocabulary.metadata(f"{architecture}.{key}"):
+                return f"it reads the target's KV cache, and their {key} differ"
+    elif own != architecture:
+        return f"it is a {own} head, and the target is a {architecture} model"
+    elif own not in MTP_ARCHITECTURES:
+        return f"llama.cpp cannot run the MTP layers of a {own} model"
+    elif (layers := head.all_layers - head.layers) > 1 and own not in SEVERAL_MTP_LAYERS:
+        return f"it has {layers} MTP layers, and llama.cpp runs those of a {own} model with one"
+    return _other_width(head.hidden_width, target.hidden_width)
+
+
+def _eagle3_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+    if head.layers != 1:
+        return f"it has {head.layers} layers, and llama.cpp runs EAGLE-3 with one"
+    widths = [int(head.vocabulary.metadata("eagle3.target_hidden_size") or 0)]
+    if not {"token_embd.weight", "output.weight"} <= header.tensors.keys():
+        widths.append(head.width)
+    if target.layers in target_layers(head) and target.hidden_width != target.width:
+        return _other_width(widths[0], target.hidden_width)
+    return next(filter(None, (_other_width(width, target.width) for width in widths)), None)
+
+
+def _block_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+    dspark = header.is_dspark
+    if not dspark and any(n.startswith(("selector_", "lilicorr")) for n in header.tensors):
+        return "it is a DFlash2 or LiliCorr head, and only DFlash and DSpark are supported"
+    if not target_layers(head):
+        return "it names no target_layers"
+    if mask_token(head) is None:
+        return "its vocabulary has no mask token"
+    block = head.vocabulary.metadata("dflash.block_size")
+    if (dspark and block is None) or int(block or 2) < 2:
+        return "its block_size is missing, or below 2"
+    return _other_width(head.width, target.width)
+
+
+def _eagle3_layers(head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
+    return [HIDDEN if layer == target.layers else layer for layer in target_layers(head)]
+
+
+MTP = HeadKind("draft-mtp", lambda *_: [HIDDEN], _mtp_misfit, mtp=True)
+EAGLE3 = HeadKind("draft-eagle3", _eagle3_layers, _eagle3_misfit)
+DFLASH = HeadKind("draft-dflash", lambda head, _: [*target_layers(head)], _block_misfit)
+DSPARK = HeadKind("draft-dspark", DFLASH.aux_layers, _block_misfit)
+
+
+# The rows of a head's pass. It has as many cells beyond the target's, for its drafts.
+_ROWS = 256
+# The most rows with output that one sequence usually has in a pass of the other heads.
+_BLOCK_ROWS = 17
+
+
+class HeadLoader(WeightsLoader):
+    kind: HeadKind
+
+    @abstractmethod
+    def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter: ...
+
+    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+        """llama.cpp has no way to for EAGLE-3."""
+
+    def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
+        if static:
+            raise ModelLoadError(
+                f"{self.name} cannot run with static_shapes. Use suffix, a draft model or "
+                "draft-medusa."
+            )
+        if reason := misfit(self.kind, read_model_header(self.path), model or target, target):
+            raise ModelLoadError(
+                f"The {self.name} head in {self.path.name} does not fit {target.path.name}: "
+                f"{reason}."
+            )
+        if model:
+            check_same_vocabulary(target.vocabulary, model.vocabulary, self.path.name)
+
+    def open_context(self, model: LlamaModel, layout: Layout, target: LlamaRunner) -> HeadRunner:
+        rows = max(_ROWS, 4 * target.limits.slots)
+        settings = replace(
+            target.settings,
+            cells=target.limits.cells + rows,
+            batch_rows=rows,
+            ubatch_rows=rows,
+            # The other heads compute logits for every row.
+            output_rows=max(16, target.limits.slots) if self.load_mtp else rows,
+            snapshots=0,
+            spare_branches=0,
+            candidate_rows=target.settings.candidate_rows and (1 if self.load_mtp else _BLOCK_ROWS),
+        )
+        return HeadRunner(model, settings, target, mtp=self.load_mtp)
+
+    def notes(self, context_size: int) -> list[str]:
+        config = self.spec.recipe.speculative_config
+        asked = config.draft_device is not None or config.draft_gpu_layers is not None
+        if not asked or self.spec.draft_path:
+            return []
+        return [
+            "draft_device and draft_gpu_layers do not move MTP layers that are inside the main "
+            "GGUF. To place them elsewhere, name a separate MTP file as the draft_model."
+        ]
+
+    def load(self, context: LoadContext) -> Drafter:
+        target = context.target
+        model = target.model if self.in_main_file else self._load_model(context)
+        head = self.open_context(model, context.layout, target)
+        aux = AuxHiddenStates(target, self.kind.aux_layers(model, target.model))
+        # That is set where the host is a bus away.
+        if target.settings.candidate_rows:
+            self._keep_on_device(aux, head, target)
+        try:
+            return self._drafter(head, aux, context.kv_cache)
+        except ModelFailedError as error:
+            head.close()
+            raise ModelLoadError(f"The head in {self.path.name} cannot run: {error}") from error
+
+
+class MtpLoader(HeadLoader):
+    kind, load_mtp = MTP, True
+
+    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+        # Gemma 4's head reads only the latest row, and several layers each read every row.
+        if _mtp_drafter(head.model) is MtpDrafter:
+            aux.keep_hidden_state_on_device(head)
+
+    def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
+        return _mtp_drafter(head.model)(head, aux, kv_cache)
+
+
+def _mtp_drafter(model: LlamaModel) -> type[MtpDrafter | AssistantDrafter]:
+    if model.vocabulary.architecture == ASSISTANT:
+        return AssistantDrafter
+    return LayeredMtpDrafter if model.all_layers - model.layers > 1 else MtpDrafter
+
+
+class Eagle3Loader(HeadLoader):
+    kind = EAGLE3
+
+    def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
+        return Eagle3Drafter(head, aux, kv_cache)
+
+
+class DflashLoader(HeadLoader):
+    kind = DFLASH
+
+    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+        # Snapshots and images split a pass into several calls.
+        if not (target.limits.snapshot_rows or self.spec.mmproj_path):
+            aux.keep_layers_on_device(head)
+
+    def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
+        return DflashDrafter(head, aux, kv_cache)
+
+
+class DsparkLoader(DflashLoader):
+    kind = DSPARK
+
+    def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
+        confident = "conf_proj.weight" in read_model_header(self.path).tensor_bytes
+        return DsparkDrafter(head, aux, kv_cache, confident=confident)
+
+
+class MedusaLoader(WeightsLoader):
+    runs_in_llama = False
+
+    def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
+        read_heads(self.path, target.vocabulary)
+
+    def notes(self, context_size: int) -> list[str]:
+        device = self.spec.recipe.speculative_config.draft_device or "cpu"
+        if device.strip().lower() in ("cpu", "none", "auto"):
+            return []
+        return [f"{self.name} runs on the CPU, whatever draft_device says."]
+
+    def load(self, context: LoadContext) -> Drafter:
+        return MedusaDrafter(MedusaHeads(self.path, context.target.model.vocabulary))

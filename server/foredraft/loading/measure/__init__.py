@@ -1,0 +1,1 @@
+"""Times a model on this machine, and remembers the results."""
