@@ -55,9 +55,9 @@ def control_tokens_of(markup):
 
 def checked_shape(schema, form, control):
     """Takes a tool's schema through all that reads it without a grammar."""
+    from foredraft.chat.formatter import simplest
     from foredraft.chat.hints import call_hints
     from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
-    from foredraft.chat.rendering import simplest
     from foredraft.chat.schema.normal import SchemaError, normalise
     from foredraft.chat.schema.plain import plain, with_nesting_described
     from tests.chat.samples import parse, written

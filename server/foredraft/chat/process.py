@@ -10,11 +10,10 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from foredraft.chat.conversation import Conversation, Image, Message
-from foredraft.chat.fitting import check_length
 from foredraft.chat.grammars.answer import usable_answer
 from foredraft.chat.images import readable_images
 from foredraft.chat.probing.traits import Traits
-from foredraft.chat.prompter import ChatPrompt, Prompter
+from foredraft.chat.prompter import ChatPrompt, Prompter, check_length
 from foredraft.chat.sandbox import StoppedError
 from foredraft.chat.sandbox.pool import Sandboxes
 from foredraft.contracts.errors import InvalidRequestError, OverloadedError

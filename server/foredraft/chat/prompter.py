@@ -8,8 +8,7 @@ from typing import Any
 from foredraft.chat import thinking
 from foredraft.chat.control_tokens import ControlTokens, split_at_images, unguard
 from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool, omission_notes
-from foredraft.chat.fallback import template_source
-from foredraft.chat.fitting import check_length
+from foredraft.chat.formatter import ChatFormatter
 from foredraft.chat.grammars.reply import constrains_calls, reply_grammar
 from foredraft.chat.hints import call_hints
 from foredraft.chat.history import guarded
@@ -17,13 +16,20 @@ from foredraft.chat.images import readable_images
 from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
 from foredraft.chat.probing.renderer import Renderer
 from foredraft.chat.probing.traits import find_traits
-from foredraft.chat.rendering import Rendering
 from foredraft.chat.schema import Schema
 from foredraft.chat.schema.normal import SchemaError, normalise
-from foredraft.chat.template import TemplateLimitError
-from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
+from foredraft.chat.template import TemplateLimitError, template_source
+from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError, ModelLoadError
 from foredraft.contracts.requests import Grammar, Image, Reasoning
 from foredraft.contracts.vocabulary import Vocabulary
+
+# A shorter text is quickly counted whole, and its error then has the exact count.
+_ALWAYS_COUNTED = 1 << 17
+# Few texts average longer tokens, so hardly any that fits is tokenized twice.
+_CHARACTERS_A_TOKEN = 8
+_WINDOW = 1 << 14
+# A window's edge may cut a word or a control token's spelling, which adds tokens.
+_EDGE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -156,7 +162,7 @@ class Prompter:
         variables = thinking.template_variables(
             self._renderer.defaults, requested, traits, opt_in=conversation.reasoning_is_opt_in
         )
-        text = Rendering(self._renderer, traits, guard, notes).text(
+        text = ChatFormatter(self._renderer, traits, guard, notes).text(
             messages[:-1] if continues else messages,
             [(tool, schemas[tool.name]) for tool in shown],
             variables,
@@ -231,3 +237,22 @@ def _callable_tools(conversation: Conversation) -> Sequence[Tool]:
             "tool_choice requires a call, but no tool is given.", "tool_choice"
         )
     return () if choice == "none" else conversation.tools
+
+
+class EstimatedOverflowError(ContextOverflowError):
+    """The count is that of the prompt's beginning, scaled to its length."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace("prompt has", "prompt has about")
+
+
+def check_length(text: str, encode: Callable[[str], list[int]], context_size: int | None) -> None:
+    if context_size is None or len(text) <= max(
+        _ALWAYS_COUNTED, _CHARACTERS_A_TOKEN * context_size
+    ):
+        return
+    count = 0
+    for windows, end in enumerate(range(_WINDOW, len(text), _WINDOW), 1):
+        count += len(encode(text[end - _WINDOW : end]))
+        if count - windows * _EDGE_TOKENS >= context_size:
+            raise EstimatedOverflowError(count * len(text) // end, context_size)

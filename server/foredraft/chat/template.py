@@ -1,4 +1,4 @@
-"""A chat template, rendered in a process whose time, memory and output are bounded."""
+"""A model's chat template, rendered in a process whose time, memory and output are bounded."""
 
 import json
 from collections.abc import Mapping
@@ -8,6 +8,19 @@ from typing import Any
 from foredraft.chat.sandbox import StoppedError, jinja
 from foredraft.chat.sandbox.pool import SHARED
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
+from foredraft.contracts.vocabulary import Vocabulary
+
+_CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
+    "{% endfor %}{{ '<|im_start|>assistant\n' }}"
+)
+# A model with no tokens for turns is a base model, and follows a transcript best.
+_TRANSCRIPT = (
+    "{% for message in messages %}"
+    "{{ message.role | capitalize + ': ' + message.content | trim + '\n\n' }}"
+    "{% endfor %}Assistant:"
+)
 
 
 class TemplateError(InvalidRequestError):
@@ -43,3 +56,17 @@ class Template:
             case "limit":
                 raise TemplateLimitError(f"The model's chat template was stopped: {text}.")
         raise TemplateError(f"The model's chat template failed: {text}", "messages")
+
+
+def template_source(given: str | None, vocabulary: Vocabulary) -> tuple[str, tuple[str, ...]]:
+    """The Jinja source, and the stop strings that it needs."""
+    text = (given or "").strip()
+    if given and ("{{" in text or "{%" in text):
+        return given, ()
+    if text.lower() == "chatml" or (not text and "<|im_start|>" in vocabulary.control_tokens):
+        return _CHATML, ("<|im_end|>",)
+    if not text:
+        return _TRANSCRIPT, ("\n\nUser:",)
+    raise ModelLoadError(
+        f"The chat template {text[:40]!r} is not Jinja. Give the template's text, or 'chatml'."
+    )

@@ -5,8 +5,14 @@ from typing import Any
 
 from foredraft.api.figures import figures, prompt_progress
 from foredraft.api.reply import Reply, ReplyStep
-from foredraft.chat.blocks import Block, BlockWriter, JsonEvent
-from foredraft.chat.reply import CallStart, ContentText, ReasoningText
+from foredraft.chat.reply import (
+    Block,
+    BlockWriter,
+    CallStart,
+    ContentText,
+    JsonEvent,
+    ReasoningText,
+)
 from foredraft.chat.schema import load_arguments
 
 # Clients keep a thinking block only if it is signed. Nothing here checks the signature.

@@ -9,12 +9,11 @@ from foredraft.api import conversing
 from foredraft.api.call import Call
 from foredraft.api.generating import ReplyOptions
 from foredraft.api.reply import Reply, ReplyStep
-from foredraft.api.responses.history import History
 from foredraft.api.responses.request import ResponsesRequest
-from foredraft.api.responses.store import ResponseStore
+from foredraft.api.responses.store import History, ResponseStore
 from foredraft.api.responses.writer import CompactionWriter, ResponseWriter
 from foredraft.api.sse import EventStream, compact_json
-from foredraft.chat.blocks import JsonEvent
+from foredraft.chat.reply import JsonEvent
 from foredraft.contracts.errors import ContextOverflowError
 
 router = APIRouter(tags=["OpenAI"])

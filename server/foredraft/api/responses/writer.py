@@ -13,8 +13,15 @@ from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.tools import OfferedTool
 from foredraft.api.sse import event
 from foredraft.api.text_tools import arguments_as_text
-from foredraft.chat.blocks import Block, BlockWriter, JsonEvent
-from foredraft.chat.reply import CallStart, ContentText, ReasoningText, ReplyPart
+from foredraft.chat.reply import (
+    Block,
+    BlockWriter,
+    CallStart,
+    ContentText,
+    JsonEvent,
+    ReasoningText,
+    ReplyPart,
+)
 from foredraft.chat.schema import load_arguments
 from foredraft.contracts.errors import ModelFailedError
 

@@ -16,7 +16,7 @@ from foredraft.chat.template import TemplateError
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
-class Rendering:
+class ChatFormatter:
     """`messages` are guarded. What has to be changed for the template is added to `notes`."""
 
     def __init__(self, renderer: Renderer, traits: Traits, guard: Guard, notes: list[str]) -> None:
