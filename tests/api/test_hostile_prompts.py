@@ -64,7 +64,7 @@ def test_a_text_that_cannot_fit_is_refused_without_being_tokenized(server, path)
 def test_killed_prompt_processes_are_replaced(server):
     engine_request(server)
     children = psutil.Process(server.process.pid).children(recursive=True)
-    killed = [child for child in children if "foredraft.chat.sandbox" in child.cmdline()]
+    killed = [child for child in children if "sandbox" in child.cmdline()]
     assert killed
     for child in killed:
         with contextlib.suppress(psutil.NoSuchProcess):

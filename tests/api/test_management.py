@@ -326,7 +326,7 @@ def test_a_pull_stops_when_its_client_leaves(server, hub):
     def fetching():
         children = psutil.Process(server.process.pid).children()
         lines = [child.as_dict(["cmdline"])["cmdline"] or () for child in children]
-        return any("foredraft.catalog.fetch_job" in line for line in lines)
+        return any("fetched org/c-GGUF:Q4_0" in line for line in lines)
 
     hub.fault = "stall"
     body = {"model_name": "org/c-GGUF:Q4_0", "stream": True}

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.store import Store
 from foredraft.contracts.errors import DownloadError
 from tests.catalog import tiny_repo
+from tests.support.server import wait_until
 
 PULL = [sys.executable, "-m", "foredraft.cli.main", "pull"]
 
@@ -114,8 +116,9 @@ def test_a_kill_during_a_download_leaves_no_file_in_use(hub, catalog, gguf_bytes
         assert hub.stalled.wait(120)
         (downloader,) = psutil.Process(command.pid).children()
         (command if victim == "command" else downloader).kill()
-        # Both hold this pipe, so its end shows that neither outlived the other.
         errors = command.communicate(timeout=120)[1]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            wait_until(lambda: downloader.status() == psutil.STATUS_ZOMBIE)
 
     assert victim == "command" or "killed by SIGKILL" in errors
     assert catalog.locate_checkpoint("org/m:Q4_0") is None

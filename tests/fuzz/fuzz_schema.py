@@ -112,7 +112,7 @@ def main():
 
     with atheris.instrument_imports(include=["foredraft.chat", "foredraft.sampling", "llguidance"]):
         import foredraft.chat.prompter  # noqa: F401
-    from foredraft.chat.sandbox.pool import SHARED
+    from foredraft.children.pool import SHARED
     from foredraft.sampling.grammar import check_grammar
 
     def compile_here(function, grammar, seconds, in_sandbox=SHARED.run):

@@ -1,5 +1,4 @@
 import ctypes
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,25 +37,6 @@ def test_an_allocation_past_the_memory_limit_fails():
         "try: bytes(300 << 20)\nexcept MemoryError: raise SystemExit(7)"
     )
     assert run(script).returncode == 7
-
-
-def test_a_child_ends_when_its_parent_lets_go_of_stdin():
-    script = "import time, foredraft.platform as p; p.end_with_parent(); time.sleep(600)"
-    with subprocess.Popen([*PYTHON, script], stdin=subprocess.PIPE, **platform.detached()) as child:
-        child.stdin.close()
-        assert child.wait(120) == 0
-
-
-def test_a_child_gets_its_end_of_a_socket(tmp_path):
-    (tmp_path / "greeter.py").write_text(
-        "import sys; from foredraft import platform\n"
-        "platform.inherited_socket(sys.argv[1]).sendall(b'hello')"
-    )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    ours, theirs = platform.socket_pair()
-    with ours, platform.start_with_socket("greeter", theirs, environment):
-        theirs.close()
-        assert ours.recv(5) == b"hello"
 
 
 def test_ctrl_break_reaches_the_event_loop_the_way_that_windows_needs():

@@ -133,7 +133,7 @@ class Server:
         found = []
         for child in psutil.Process(self.process.pid).children():
             with contextlib.suppress(psutil.Error):
-                found += [child] if "foredraft.workers.child" in child.cmdline() else []
+                found += [child] if child.cmdline()[-1:] == ["model"] else []
         return found
 
     def metric(self, name, **labels):

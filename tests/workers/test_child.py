@@ -6,13 +6,14 @@ import threading
 
 import pytest
 
+from foredraft.children.protocol import FrameReader, frame
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Delta, Failed, Finished
 from foredraft.contracts.model import EngineLoad
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.workers import child
-from foredraft.workers.messages import Accepted, Cancel, FrameReader, Submit, frame
+from foredraft.workers.messages import Accepted, Cancel, Submit
 
 
 class CountingEngine:

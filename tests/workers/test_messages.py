@@ -1,9 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from foredraft.children.protocol import FrameReader, frame
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
 from foredraft.contracts.events import Delta, Failed, Logprobs, Token
-from foredraft.workers.messages import Cancel, FrameReader, frame, pack, unpack
+from foredraft.workers.messages import Cancel, pack, unpack
 
 
 @given(st.lists(st.text(max_size=40), max_size=6), st.integers(1, 200))

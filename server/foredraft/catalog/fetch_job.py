@@ -1,28 +1,25 @@
-"""The child process behind a fetch. It writes JSON lines: progress, then a path or an error."""
+"""What the child process behind a fetch does."""
 
+import contextlib
 import errno
-import json
-import os
 import shutil
 import signal
+import socket
 import sys
 import threading
 import time
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
-from foredraft import platform
-from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf, parse_checkpoint
+from foredraft.catalog.checkpoint import HubCheckpoint, is_gguf
 from foredraft.catalog.files.store import Store, scratch_folder
 from foredraft.catalog.hub import Repository, UnavailableError
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.contracts.errors import DownloadError, ForedraftError
+from foredraft.children.protocol import cleanups, frame
+from foredraft.contracts.errors import DownloadError
 
 _REPORT_SECONDS = 0.1
-_GRACE_SECONDS = 2.0
 
 
 def fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> Path:
@@ -54,37 +51,6 @@ def fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> P
     return destination
 
 
-class _Channel:
-    """Owns the pipe to the parent. What libraries print goes to stderr instead."""
-
-    def __init__(self) -> None:
-        self._pipe = os.dup(1)
-        os.dup2(2, 1)
-        self._reported = 0.0
-
-    def send(self, message: dict[str, Any]) -> None:
-        try:
-            os.write(self._pipe, json.dumps(message).encode() + b"\n")
-        except BrokenPipeError:
-            return
-
-    def report(self, progress: Progress) -> None:
-        now = time.monotonic()
-        if progress.done in (0, progress.total) or now - self._reported > _REPORT_SECONDS:
-            self._reported = now
-            self.send(asdict(progress))
-
-
-def _stop_with_parent(scratch: Path) -> None:
-    """Stdin closes when the parent cancels or dies."""
-    platform.wait_for_stdin_to_close()
-    signal.raise_signal(signal.SIGTERM)
-    # Native code, while it quantizes or downloads, does not run Python's signal handlers.
-    time.sleep(_GRACE_SECONDS)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
-
-
 def describe(error: OSError, checkpoint: HubCheckpoint, store: Store) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return (
@@ -94,21 +60,20 @@ def describe(error: OSError, checkpoint: HubCheckpoint, store: Store) -> str:
     return f"Cannot fetch {checkpoint}: {error}"
 
 
-def main() -> None:
-    checkpoint = parse_checkpoint(sys.argv[1])
-    assert isinstance(checkpoint, HubCheckpoint)
-    store = Store(Path(sys.argv[2]), Path(sys.argv[3]))
-    channel = _Channel()
+def run(parent: socket.socket, checkpoint: HubCheckpoint, store: Store) -> Path:
+    reported, sending = 0.0, threading.Lock()
+
+    def report(progress: Progress) -> None:
+        nonlocal reported
+        if progress.done in (0, progress.total) or time.monotonic() - reported > _REPORT_SECONDS:
+            reported = time.monotonic()
+            with sending, contextlib.suppress(ConnectionError):
+                parent.sendall(frame(progress))
+
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     scratch = scratch_folder(store.converted_path(checkpoint))
-    threading.Thread(target=_stop_with_parent, args=(scratch,), daemon=True).start()
+    cleanups.callback(shutil.rmtree, scratch, ignore_errors=True)
     try:
-        channel.send({"path": str(fetch(checkpoint, store, channel.report))})
-    except ForedraftError as error:
-        channel.send({"error": str(error)})
+        return fetch(checkpoint, store, report)
     except OSError as error:
-        channel.send({"error": describe(error, checkpoint, store)})
-
-
-if __name__ == "__main__":
-    main()
+        raise DownloadError(describe(error, checkpoint, store)) from None

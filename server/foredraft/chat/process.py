@@ -14,8 +14,7 @@ from foredraft.chat.grammars.answer import usable_answer
 from foredraft.chat.images import readable_images
 from foredraft.chat.probing.traits import Traits
 from foredraft.chat.prompter import ChatPrompt, Prompter, check_length
-from foredraft.chat.sandbox import StoppedError
-from foredraft.chat.sandbox.pool import Sandboxes
+from foredraft.children.pool import SandboxPool, StoppedError
 from foredraft.contracts.errors import InvalidRequestError, OverloadedError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.requests import Grammar
@@ -45,7 +44,7 @@ class PromptProcess:
     """Every method blocks. More processes start while one is long busy."""
 
     def __init__(self, model: OpenModel) -> None:
-        self._sandboxes = Sandboxes(_PROCESSES, partial(_open, model.spec, model.files[0]))
+        self._sandboxes = SandboxPool(_PROCESSES, partial(_open, model.spec, model.files[0]))
         self._traits: Traits | None = None
         weakref.finalize(self, self._sandboxes.close)
 

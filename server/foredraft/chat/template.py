@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft.chat.sandbox import StoppedError, jinja
-from foredraft.chat.sandbox.pool import SHARED
+from foredraft.chat import jinja
+from foredraft.children.pool import SHARED, StoppedError
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
 from foredraft.contracts.vocabulary import Vocabulary
 

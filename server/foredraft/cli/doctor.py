@@ -35,12 +35,12 @@ def _gather() -> Facts:
     import numpy as np
 
     from foredraft.catalog.catalog import default_home
+    from foredraft.children.child import run_in_child
     from foredraft.contracts.errors import ForedraftError
-    from foredraft.workers.isolation import call_isolated
 
     build, fault = None, None
     try:
-        build = call_isolated("started llama.cpp", "foredraft.llama.build_info:build_info")
+        build = run_in_child("started llama.cpp", "foredraft.llama.build_info:build_info")
     except ForedraftError as error:
         fault = str(error)
     simd = np.show_config(mode="dicts").get("SIMD Extensions", {})

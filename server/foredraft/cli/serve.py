@@ -7,8 +7,8 @@ import typer
 
 from foredraft.cli.llamacpp_flags import resolve
 from foredraft.cli.models import RecipeFolders
-from foredraft.workers.importing import lasting_imports
-from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY, SINGLE_THREADED_BLAS
+from foredraft.platform import SINGLE_THREADED_BLAS, lasting_imports
+from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
 
 
 def _option(panel: str, metavar: str | None, default: str | bool, text: str, *names: str) -> Any:

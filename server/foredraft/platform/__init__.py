@@ -18,14 +18,21 @@ from foredraft.platform.limits import (
     ran_out_of_time,
     usable_cores,
 )
-from foredraft.platform.memory import address_space_left, available_memory, locked_memory
+from foredraft.platform.memory import (
+    address_space_left,
+    address_space_used,
+    available_memory,
+    locked_memory,
+)
 from foredraft.platform.processes import (
+    SINGLE_THREADED_BLAS,
     TERMINAL_SIGNALS,
     describe_ending,
     detached,
-    end_with_parent,
+    die_with_parent,
     fatal_signal,
     inherited_socket,
+    lasting_imports,
     resident_bytes,
     socket_pair,
     start_with_socket,
@@ -33,18 +40,21 @@ from foredraft.platform.processes import (
 )
 
 __all__ = [
+    "SINGLE_THREADED_BLAS",
     "TERMINAL_SIGNALS",
     "address_space_left",
+    "address_space_used",
     "available_memory",
     "compile_command",
     "dedicated_gpu_memory",
     "describe_ending",
     "detached",
-    "end_with_parent",
+    "die_with_parent",
     "fatal_signal",
     "find_symbol",
     "gpu_backend_hint",
     "inherited_socket",
+    "lasting_imports",
     "library_at",
     "limit_memory",
     "locked_memory",

@@ -29,15 +29,20 @@ def available_memory() -> int:
     return max(0, int(min(rooms)))
 
 
+def address_space_used() -> int:
+    """What `limit_memory` counts: on Windows that is committed memory."""
+    import psutil
+
+    return int(psutil.Process().memory_info().vms)
+
+
 def address_space_left() -> int | None:
     """None if it has no limit. A mapped file counts against it in full."""
     if sys.platform == "linux":
         import resource
 
-        import psutil
-
         if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            return max(0, limit - int(psutil.Process().memory_info().vms))
+            return max(0, limit - address_space_used())
     return None
 
 

@@ -2,16 +2,21 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+# numpy's BLAS would start a thread for each core, and they would spin against llama.cpp's.
+# OMP_NUM_THREADS is left alone, since llama.cpp's own threads may be OpenMP's.
+SINGLE_THREADED_BLAS = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 _PR_SET_PDEATHSIG = 1
 # The statuses of a crash on Windows, by the signal that the same fault raises elsewhere.
@@ -56,12 +61,12 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 def start_with_socket(
-    module: str, end: socket.socket, environment: dict[str, str]
+    module: str, end: socket.socket, label: str, environment: dict[str, str], output: int
 ) -> subprocess.Popen[bytes]:
     """Runs a module, `detached`, which calls `inherited_socket(sys.argv[1])` to get `end`.
 
-    Its stdin is a pipe, and so is its output. Windows does not promise that a socket can be
-    inherited, so there it is duplicated for the child, which is told of it on stdin.
+    Its stdin is a pipe. Windows does not promise that a socket can be inherited, so there it is
+    duplicated for the child, which is told of it on stdin.
     """
     python, arguments = sys.executable, detached()
     if sys.platform == "win32":
@@ -71,9 +76,9 @@ def start_with_socket(
     else:
         arguments["pass_fds"] = [end.fileno()]
     child: subprocess.Popen[bytes] = subprocess.Popen(
-        [python, "-P", "-m", module, str(end.fileno())],
+        [python, "-P", "-m", module, str(end.fileno()), label],
         stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
+        stdout=output,
         stderr=subprocess.STDOUT,
         env=environment,
         **arguments,
@@ -89,7 +94,9 @@ def inherited_socket(argument: str) -> socket.socket:
     if sys.platform == "win32":
         return socket.fromshare(os.read(0, 4096))
     else:
-        return socket.socket(fileno=int(argument))
+        # A busy parent's descriptor can be too high a number for `select`.
+        with socket.socket(fileno=int(argument)) as inherited:
+            return inherited.dup()
 
 
 def wait_for_stdin_to_close() -> None:
@@ -107,20 +114,27 @@ def wait_for_stdin_to_close() -> None:
         os.read(0, 1)
 
 
-def end_with_parent() -> None:
-    """Ends this process with its parent, even a killed one. The parent holds stdin open."""
+def die_with_parent() -> None:
+    """Linux then kills this process when the thread that started it ends.
 
-    def exit_when_stdin_closes() -> None:
-        wait_for_stdin_to_close()
-        os._exit(0)
-
-    threading.Thread(target=exit_when_stdin_closes, daemon=True).start()
+    That covers a process that is stopped, or stuck with the GIL held, and cannot watch its stdin.
+    """
     if sys.platform == "linux":
-        # This also covers a process that is stopped, or stuck with the GIL held.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # When memory runs out, the kernel should take the child and leave the parent to say so.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """What imports make lives as long as the process, so collecting among it only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def fatal_signal(returncode: int) -> str | None:

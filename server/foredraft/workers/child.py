@@ -1,9 +1,5 @@
-"""The program of a model's process: load the engine, then take commands and step it.
+"""What a model's process does: load the engine, then take commands and step it."""
 
-It runs as `python -m`, so it never imports the server's `__main__`, FastAPI or the hub client.
-"""
-
-import contextlib
 import logging
 import os
 import pkgutil
@@ -16,25 +12,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from foredraft import platform
+from foredraft.children.protocol import FrameReader, frame
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
 from foredraft.contracts.events import Delta, Event, Failed
-from foredraft.contracts.model import EngineInfo, ModelEngine
+from foredraft.contracts.model import EngineInfo, ModelEngine, ModelSpec
 from foredraft.contracts.overlapping import OverlappingEngine
 from foredraft.contracts.pooling import PoolingRequest
-from foredraft.workers.importing import lasting_imports
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
     Command,
     Fatal,
-    FrameReader,
     Ready,
     Report,
     ReportItem,
     Shutdown,
-    Start,
     Submit,
-    frame,
     pack,
 )
 
@@ -237,38 +230,31 @@ def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
     return kind(f"The engine raised {type(error).__name__}: {error}")
 
 
-def _serve(channel: Channel) -> None:
-    (start,) = channel.receive(wait=None)
-    assert isinstance(start, Start)
+def serve(
+    server: socket.socket, spec: ModelSpec, engine_factory: str, log_level: int, hang_seconds: float
+) -> None:
+    """A process that sends nothing for `hang_seconds` while it has work is taken to hang."""
+    platform.die_with_parent()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
     logging.basicConfig(format="%(levelname)s\t%(message)s")
-    logging.getLogger("foredraft").setLevel(start.log_level)
+    logging.getLogger("foredraft").setLevel(log_level)
+    channel = Channel(server)
     try:
-        with lasting_imports():
-            factory = pkgutil.resolve_name(start.engine_factory)
-        engine: ModelEngine = factory(start.spec)
+        with platform.lasting_imports():
+            factory = pkgutil.resolve_name(engine_factory)
+        engine: ModelEngine = factory(spec)
     except Exception as error:
         channel.send(Fatal(_explain(error, ModelLoadError)))
         return
     if isinstance(engine, OverlappingEngine):
-        engine.limit_step_seconds(start.hang_seconds / 4)
+        engine.limit_step_seconds(hang_seconds / 4)
     channel.send(Ready(engine.info, engine.load()))
     try:
         StepLoop(engine, channel, _SHARING_SECONDS if _fills_every_core(engine.info) else 0).run()
     except ConnectionError:
-        raise
+        pass
     except Exception as error:
         channel.send(Fatal(_explain(error, ModelFailedError)))
-
-
-def main() -> None:
-    platform.end_with_parent()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    threading.stack_size(_STACK_BYTES)
-    with contextlib.suppress(ConnectionError):
-        _serve(Channel(platform.inherited_socket(sys.argv[1])))
-    # Freeing a model piece by piece is slower than leaving it to the system, and can abort.
+    # Returning would free the model piece by piece, which is slow and can abort.
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

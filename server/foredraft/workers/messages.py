@@ -1,26 +1,13 @@
-"""What the server and a model's process say to each other, and how it is framed."""
+"""What the server and a model's process say to each other."""
 
-import pickle
-import struct
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import Delta, Event, Failed, Finished, Logprobs, Token
-from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
+from foredraft.contracts.model import EngineInfo, EngineLoad
 from foredraft.contracts.requests import GenerationRequest
-
-
-@dataclass(frozen=True)
-class Start:
-    spec: ModelSpec
-    # "module:function", called with the spec.
-    engine_factory: str
-    log_level: int
-    # A process that sends nothing for this long while it has work is taken to hang.
-    hang_seconds: float = 300.0
 
 
 @dataclass(frozen=True)
@@ -63,10 +50,8 @@ class Accepted:
 # A step's report is a list of these. Deltas go as tuples, which pickle without a class lookup.
 PackedDelta: TypeAlias = tuple[str, int, str, list[tuple[int, str, Logprobs | None]]]
 ReportItem: TypeAlias = PackedDelta | Delta | Finished | Failed | Accepted | EngineLoad | EngineInfo
-Command: TypeAlias = Start | Submit | Cancel | Shutdown
+Command: TypeAlias = Submit | Cancel | Shutdown
 Report: TypeAlias = Ready | Fatal | list[ReportItem]
-
-_LENGTH = struct.Struct("<I")
 
 
 def pack(event: Event) -> ReportItem:
@@ -79,26 +64,3 @@ def pack(event: Event) -> ReportItem:
 def unpack(packed: PackedDelta) -> Delta:
     request_id, choice, text, tokens = packed
     return Delta(request_id, choice, text, tuple([Token(*token) for token in tokens]))
-
-
-def frame(message: Command | Report) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(payload)) + payload
-
-
-class FrameReader:
-    """Turns the bytes of a private socket pair back into messages, however they were split."""
-
-    def __init__(self) -> None:
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> Iterator[Any]:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                return
-            payload = buffer[_LENGTH.size : end]
-            del buffer[:end]
-            yield pickle.loads(payload)

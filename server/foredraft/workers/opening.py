@@ -1,22 +1,15 @@
 """Opens a model's tokenizer in the server's own process, without putting that process at risk."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+from foredraft.children.child import run_in_child
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, Task
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.workers.identity import FileIdentity, identify
-from foredraft.workers.tokenizer_process import run_on_tokenizer
-
-_TRIAL = """
-import contextlib, pathlib, sys
-from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama.vocabulary import LlamaVocabulary
-with contextlib.suppress(ModelLoadError):
-    LlamaVocabulary.open(pathlib.Path(sys.argv[1])).encode("Hello, world")
-"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,13 +55,18 @@ def open_model(spec: ModelSpec, known: list[OpenModel], given: Recipe | None = N
     for model in known:
         if model.files[0] == files[0]:
             return OpenModel(spec, model.vocabulary, files, given)
-    run_on_tokenizer(_TRIAL, spec.main_path)
+    run_in_child(f"read the tokenizer of {spec.main_path}", _try_tokenizer, spec.main_path)
     _check_unchanged(files[0])
     vocabulary = LlamaVocabulary.open(spec.main_path)
     _check_unchanged(files[0])
     # These are computed on first use, which would otherwise fall on the event loop.
     _ = vocabulary.pieces, vocabulary.control_tokens
     return OpenModel(spec, vocabulary, files, given)
+
+
+def _try_tokenizer(path: Path) -> None:
+    """llama.cpp aborts on some tokenizers whose header is sound."""
+    LlamaVocabulary.open(path).encode("Hello, world")
 
 
 def _check_unchanged(file: FileIdentity) -> None:

@@ -1,8 +1,12 @@
-"""Says where a model would go, without loading it."""
+"""What can be known of a model without loading it: where it would go, and what is wrong."""
 
+import importlib
+from pathlib import Path
+
+from foredraft.children.child import run_in_child
+from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.placement import Placement
-from foredraft.workers.isolation import call_isolated
 
 
 def plan_model(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
@@ -13,5 +17,32 @@ def plan_model(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
     what = f"planned model '{spec.recipe.model_name}'"
     generates = spec.recipe.recipe_options.task == "generate"
     module = "foredraft.loading.check" if generates else "foredraft.pooling.loader"
-    placement: Placement = call_isolated(what, f"{module}:plan", spec, reclaim)
+    placement: Placement = run_in_child(what, f"{module}:plan", spec, reclaim)
     return placement
+
+
+def check_before_loading(spec: ModelSpec, engine_factory: str) -> None:
+    """Blocks, and raises if the load is sure to fail."""
+    run_in_child(f"checked model '{spec.recipe.model_name}'", _check, spec, engine_factory)
+
+
+def _check(spec: ModelSpec, engine_factory: str) -> None:
+    module = importlib.import_module(engine_factory.partition(":")[0])
+    if check := getattr(module, "check_spec", None):
+        check(spec)
+
+
+def vocabulary_mismatch(target: Path, draft: Path) -> str:
+    """Blocks. Why the draft cannot draft for the target, or "" if it can."""
+    return str(run_in_child(f"read the tokenizer of {draft}", _compare, target, draft))
+
+
+def _compare(target: Path, draft: Path) -> str:
+    from foredraft.llama.vocabulary import LlamaVocabulary
+    from foredraft.speculation.vocabulary_check import check_same_vocabulary
+
+    try:
+        check_same_vocabulary(LlamaVocabulary.open(target), LlamaVocabulary.open(draft), draft.name)
+    except ModelLoadError as error:
+        return str(error)
+    return ""

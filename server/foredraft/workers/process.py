@@ -6,6 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Protocol, cast
 
+from foredraft.children.child import Child
+from foredraft.children.protocol import Call, ChildError, FrameReader, Result, frame
 from foredraft.contracts.errors import (
     ForedraftError,
     ModelFailedError,
@@ -16,19 +18,15 @@ from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
 from foredraft.workers.identity import identify
-from foredraft.workers.launching import Child
 from foredraft.workers.messages import (
     Accepted,
     Cancel,
     Command,
     Fatal,
-    FrameReader,
     Ready,
     ReportItem,
     Shutdown,
-    Start,
     Submit,
-    frame,
     unpack,
 )
 from foredraft.workers.patience import wait_patiently
@@ -38,6 +36,7 @@ _log = logging.getLogger("foredraft.model")
 
 # A process that answers no cancellation in this time is in no state to save anything.
 _LAST_STEP_SECONDS = 12.0
+_MEMORY_ADVICE = "Lower ctx_size or parallel, use a smaller quantization, or unload another model."
 
 
 class ChatSupport(Protocol):
@@ -95,13 +94,19 @@ class ModelProcess(asyncio.Protocol):
 
     async def start(self, support: Awaitable[ChatSupport] | None = None) -> None:
         """Returns once the model has loaded. If it raises, the process is gone."""
-        settings, self._child = self._settings, Child(self._name)
+        settings = self._settings
+        try:
+            # Linux ties its life to this thread, which as the event loop's lasts long enough.
+            self._child = Child("model", log_as=self._name)
+        except ChildError as error:
+            raise ModelLoadError(f"The process of model '{self._name}' {error}") from error
         self._watcher = asyncio.create_task(self._watch())
         try:
             loop = asyncio.get_running_loop()
             await loop.create_connection(lambda: self, sock=self._child.socket)
             factory = settings.factory_for(self.spec.recipe)
-            self._send(Start(self.spec, factory, _log.getEffectiveLevel(), settings.hang_seconds))
+            arguments = (self.spec, factory, _log.getEffectiveLevel(), settings.hang_seconds)
+            self._send(Call("foredraft.workers.child:serve", arguments, takes_socket=True))
             in_time = await wait_patiently(self._loaded_or_gone, settings.load_seconds)
             if support is not None and in_time and self._cause is None:
                 self._support = await support
@@ -173,6 +178,8 @@ class ModelProcess(asyncio.Protocol):
                 self._loaded_or_gone.set()
             elif isinstance(report, Fatal):
                 self._kill(report.error)
+            elif isinstance(report, Result):
+                self._kill(ModelLoadError(f"Model '{self._name}' could not start: {report.error}"))
 
     def _receive(self, item: ReportItem) -> None:
         if isinstance(item, tuple):
@@ -200,7 +207,7 @@ class ModelProcess(asyncio.Protocol):
     def _withdraw(self, generation: Generation) -> None:
         self._send(Cancel(generation.request.id))
 
-    def _send(self, command: Command) -> None:
+    def _send(self, command: Call | Command) -> None:
         if not self._transport.is_closing():
             self._transport.write(frame(command))
 
@@ -221,7 +228,7 @@ class ModelProcess(asyncio.Protocol):
                     "(--hang-timeout), so its process was killed."
                 )
             )
-        ending = await asyncio.to_thread(self._child.reap)
+        ending = await asyncio.to_thread(self._child.reap, _MEMORY_ADVICE)
         # A mapped file that is cut short kills the process before it can say so.
         if overwritten := [file.path for file in self._files if file.overwritten]:
             self._cause = self._cause or ModelFileChangedError(overwritten[0])

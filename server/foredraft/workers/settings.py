@@ -10,10 +10,6 @@ if TYPE_CHECKING:
 DEFAULT_ENGINE_FACTORY = "foredraft.loading.engine:load_engine"
 POOLING_ENGINE_FACTORY = "foredraft.pooling.loader:load_pooling_engine"
 
-# numpy's BLAS would start a thread for each core, and they would spin against llama.cpp's.
-# OMP_NUM_THREADS is left alone, since llama.cpp's own threads may be OpenMP's.
-SINGLE_THREADED_BLAS = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-
 
 @dataclass(frozen=True)
 class PoolSettings:

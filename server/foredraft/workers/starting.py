@@ -8,7 +8,7 @@ from foredraft.contracts.errors import ForedraftError, ModelLoadError
 from foredraft.workers.activity import ModelTotals
 from foredraft.workers.generation import Generation
 from foredraft.workers.opening import OpenModel
-from foredraft.workers.preflight import check_before_loading
+from foredraft.workers.planning import check_before_loading
 from foredraft.workers.process import ChatSupport, ModelProcess
 from foredraft.workers.settings import PoolSettings
 

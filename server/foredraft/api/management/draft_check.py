@@ -8,22 +8,10 @@ from typing import Literal
 from foredraft.api.management.files import facts_of, require_model
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
 from foredraft.contracts.model import ModelSpec
-from foredraft.workers.tokenizer_process import run_on_tokenizer
+from foredraft.workers.planning import vocabulary_mismatch
 
 # Each draft token costs a pass of the draft model, whether or not it is accepted.
 _LARGEST_USEFUL_SHARE = 0.4
-# Two vocabularies would stay in the server's memory, and llama.cpp aborts on some tokenizers.
-_COMPARISON = """
-import pathlib, sys
-from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.speculation.vocabulary_check import check_same_vocabulary
-draft, target = map(pathlib.Path, sys.argv[1:])
-try:
-    check_same_vocabulary(LlamaVocabulary.open(target), LlamaVocabulary.open(draft), draft.name)
-except ModelLoadError as error:
-    sys.stdout.buffer.write(str(error).encode(errors="replace"))
-"""
 
 
 @dataclass(frozen=True)
@@ -72,4 +60,4 @@ def refuse_unfit_files(spec: ModelSpec) -> None:
 
 @functools.lru_cache(maxsize=32)
 def _mismatch(target: Path, draft: Path, _versions: tuple[int, int]) -> str:
-    return run_on_tokenizer(_COMPARISON, draft, target)
+    return vocabulary_mismatch(target, draft)

@@ -7,14 +7,13 @@ from functools import partial
 
 import pytest
 
-from foredraft.chat.sandbox import StoppedError
-from foredraft.chat.sandbox.pool import Sandboxes
+from foredraft.children.pool import SandboxPool, StoppedError
 from foredraft.contracts.errors import OverloadedError
 from tests.support.server import PATIENCE, wait_until
 
 
 def test_a_crash_is_an_error_and_the_next_call_has_a_new_process():
-    sandboxes = Sandboxes(1)
+    sandboxes = SandboxPool(1)
     first = sandboxes.run(os.getpid, seconds=10)
     with pytest.raises(StoppedError):
         sandboxes.run(os.abort, seconds=10)
@@ -23,7 +22,7 @@ def test_a_crash_is_an_error_and_the_next_call_has_a_new_process():
 
 
 def test_a_setup_that_fails_fails_the_call_unless_another_process_can_take_it(tmp_path):
-    sandboxes = Sandboxes(2, partial(os.mkdir, tmp_path / "only once"))
+    sandboxes = SandboxPool(2, partial(os.mkdir, tmp_path / "only once"))
     first = sandboxes.run(os.getpid, seconds=10)
     with ThreadPoolExecutor(1) as thread:
         slow = thread.submit(sandboxes.run, time.sleep, 1, seconds=10)
@@ -46,7 +45,7 @@ def no_file_descriptors():
 
 
 def test_the_pool_grows_again_after_a_shortage_of_file_descriptors(tmp_path):
-    sandboxes, pipe = Sandboxes(2), tmp_path / "pipe"
+    sandboxes, pipe = SandboxPool(2), tmp_path / "pipe"
     os.mkfifo(pipe)
     with no_file_descriptors(), pytest.raises(OverloadedError, match="Too many open files"):
         sandboxes.run(os.getpid, seconds=10)
