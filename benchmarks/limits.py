@@ -25,8 +25,8 @@ import psutil
 
 from benchmarks.soak.client import Client, Json
 from benchmarks.soak.questions import CHAT, MAIN, write_models
-from foredraft.api import limits
 from foredraft.api.pooling import running
+from foredraft.api.serving import limits
 from foredraft.api.settings import ServerSettings
 from foredraft.chat import images
 from foredraft.contracts.recipe import MAX_DRY_BREAKERS

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.api.body import clean_json, json_extent
+from foredraft.api.http.body import clean_json, json_extent
 from tests.api.asking import CHAT, refusal, saying
 
 AWKWARD = st.text('\\"[]{},u😀d8')

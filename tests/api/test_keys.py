@@ -7,15 +7,15 @@ from fastapi import APIRouter
 from fastapi.testclient import TestClient
 
 from foredraft.api import app
-from foredraft.api.keys import named_keys
+from foredraft.api.http.keys import named_keys
 from foredraft.api.services import Services
+from foredraft.api.serving.tokenizers import Tokenizing
 from foredraft.api.settings import ServerSettings
-from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import SettingsError
-from foredraft.workers.activity import Caller
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import PoolSettings
+from foredraft.workers.stats import Caller
 from tests.api.asking import CHAT, engine_request, refusal, saying
 from tests.support.server import PUPPET_ENGINE, serve_model, write_recipe
 

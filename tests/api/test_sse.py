@@ -4,8 +4,8 @@ import asyncio
 import json
 from types import SimpleNamespace
 
-from foredraft.api.call import Call
-from foredraft.api.sse import EventStream, json_pieces, json_response
+from foredraft.api.http.call import Call
+from foredraft.api.http.sse import EventStream, json_pieces, json_response
 
 
 def run(monkeypatch, response, send):

@@ -13,8 +13,8 @@ import yaml
 from starlette.responses import Response
 from starlette.testclient import TestClient
 
-from foredraft.api.call import CallMiddleware
-from foredraft.api.guard import GuardMiddleware
+from foredraft.api.http.call import CallMiddleware
+from foredraft.api.http.guard import GuardMiddleware
 from foredraft.api.settings import ServerSettings
 from tests.support.server import PUPPET_ENGINE, serve_model
 

@@ -3,7 +3,7 @@ import pytest
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
-from foredraft.workers.opening import open_model
+from foredraft.workers.open_model import open_model
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import PoolSettings
 from tests.support.server import PUPPET_ENGINE, write_recipe

@@ -9,8 +9,8 @@ import uvloop
 
 from foredraft.contracts.events import Delta
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.activity import OPERATOR
 from foredraft.workers.generation import Inbox
+from foredraft.workers.stats import OPERATOR
 from tests.support.server import PATIENCE
 
 _IDS = map(str, itertools.count())

@@ -6,18 +6,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from foredraft.api import lemonade, messages, operations, rendering, responses, webui
-from foredraft.api.body import BodyMiddleware
-from foredraft.api.call import Call, CallMiddleware
-from foredraft.api.faults import ERROR_RESPONSES, fault_response
-from foredraft.api.guard import GuardMiddleware, allowed_origins
+from foredraft.api import health, lemonade, messages, render, responses, webui
+from foredraft.api.http.body import BodyMiddleware
+from foredraft.api.http.call import Call, CallMiddleware
+from foredraft.api.http.faults import ERROR_RESPONSES, fault_response
+from foredraft.api.http.guard import GuardMiddleware, allowed_origins
+from foredraft.api.http.paths import PathMiddleware
 from foredraft.api.llama_server import completion, props, tokens
 from foredraft.api.management import routes as management
 from foredraft.api.metrics import Metrics
 from foredraft.api.ollama import inference as ollama_inference
 from foredraft.api.ollama import models as ollama_models
 from foredraft.api.openai import chat, completions, models
-from foredraft.api.paths import PathMiddleware
 from foredraft.api.pooling import embeddings, rerank
 from foredraft.api.services import Services
 from foredraft.api.settings import ServerSettings
@@ -37,9 +37,9 @@ _ROUTERS: tuple[APIRouter, ...] = (
     ollama_inference.router,
     ollama_models.router,
     lemonade.router,
-    rendering.router,
+    render.router,
     *management.ROUTERS,
-    operations.router,
+    health.router,
     webui.router,
 )
 

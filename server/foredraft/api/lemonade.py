@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from foredraft.api import operations
-from foredraft.api.call import Call
+from foredraft.api import health
+from foredraft.api.http.call import Call
 from foredraft.api.services import Services
 from foredraft.workers.status import ModelStatus
 
@@ -20,7 +20,7 @@ _TYPES = {"generate": "llm", "embed": "embedding", "rerank": "reranking"}
 @router.get("/v1/health", responses={503: {"description": "Starting, restarting or draining."}})
 async def health_with_models(request: Request) -> Response:
     """As /health, with the loaded models. A caller without a key gets /health's answer."""
-    probe = await operations.health(request)
+    probe = await health.health(request)
     if probe.status_code != 200:
         return probe
     pool = Services.of(request).pool

@@ -7,12 +7,12 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from foredraft.api.figures import overhead_by_phase
+from foredraft.api.serving.figures import overhead_by_phase
 from foredraft.api.settings import ServerSettings
 from foredraft.contracts.events import CacheTier
 from foredraft.contracts.speculation_stats import DraftStats
-from foredraft.workers.activity import ModelTotals, RequestSummary
 from foredraft.workers.pool import ModelPool
+from foredraft.workers.stats import ModelTotals, RequestSummary
 from foredraft.workers.status import ModelStatus
 
 _MODEL = "model_name"

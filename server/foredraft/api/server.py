@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from foredraft.api.app import create_app
-from foredraft.api.connection import dropping_stalled_clients
-from foredraft.api.counting import CountingMiddleware
+from foredraft.api.http.call import CountingMiddleware
 from foredraft.api.logs import configure_logging
 from foredraft.api.services import Services
+from foredraft.api.serving.tokenizers import Tokenizing
 from foredraft.api.settings import ServerSettings
-from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import RequestCancelledError, SettingsError
@@ -182,3 +182,28 @@ class _Run:
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def dropping_stalled_clients(seconds: float) -> type[asyncio.Protocol]:
+    """uvicorn would wait for ever on a full write buffer, and ASGI has no way to abort."""
+
+    class Connection(HttpToolsProtocol):
+        _stall: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._stall = self.loop.call_later(seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            self._forget_stall()
+            super().resume_writing()
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._forget_stall()
+            super().connection_lost(exc)
+
+        def _forget_stall(self) -> None:
+            if self._stall is not None:
+                self._stall.cancel()
+
+    return Connection

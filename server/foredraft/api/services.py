@@ -5,12 +5,12 @@ from typing import Literal
 
 from starlette.requests import Request
 
-from foredraft.api.counting import count_for_model
+from foredraft.api.http.call import count_for_model
+from foredraft.api.serving.tokenizers import Tokenizing
 from foredraft.api.settings import ServerSettings
-from foredraft.api.tokenizing import Tokenizing
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import ModelLoadError, NotDownloadedError, OverloadedError
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import OpenModel
 from foredraft.workers.pool import ModelPool
 
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from foredraft.api.keys import named_keys
+from foredraft.api.http.keys import named_keys
 from foredraft.contracts.errors import SettingsError
-from foredraft.workers.activity import Caller
 from foredraft.workers.settings import PoolSettings
+from foredraft.workers.stats import Caller
 
 
 def _split_commas(given: Any) -> list[str]:

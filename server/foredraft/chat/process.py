@@ -19,8 +19,7 @@ from foredraft.contracts.errors import InvalidRequestError, OverloadedError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.requests import Grammar
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.workers.identity import FileIdentity
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import FileIdentity, OpenModel
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ def plan(
     """Show where a model's weights, experts, cache and draft would go, without loading it."""
     from foredraft.catalog.catalog import Catalog
     from foredraft.contracts.errors import NotDownloadedError
-    from foredraft.workers.planning import plan_model
+    from foredraft.workers.preflight import plan_model
 
     catalog = Catalog(recipe_folders=recipes or ())
     (entry,) = resolve(context, catalog, [model])

@@ -10,8 +10,7 @@ from foredraft.contracts.events import Delta, Event, Failed, Finished
 from foredraft.contracts.model import ChoiceProgress
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
-from foredraft.workers.activity import ModelTotals, RequestSummary, gravest
-from foredraft.workers.counting import RequestCounter
+from foredraft.workers.stats import ModelTotals, RequestCounter, RequestSummary, gravest
 
 # Events waiting for one reader. It has no bound, so the model never waits for that reader.
 Inbox = asyncio.Queue[Event]

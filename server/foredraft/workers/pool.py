@@ -14,14 +14,13 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.activity import OPERATOR, Activity, Caller, ModelTotals, RequestSummary
+from foredraft.workers.eviction import Room
 from foredraft.workers.generation import Generation, Inbox
-from foredraft.workers.identity import FileIdentity
-from foredraft.workers.opening import OpenModel, open_model
-from foredraft.workers.process import ModelProcess
-from foredraft.workers.room import Room
+from foredraft.workers.open_model import FileIdentity, OpenModel, open_model
+from foredraft.workers.process.client import ModelProcess
+from foredraft.workers.process.launcher import Describe, Starter
 from foredraft.workers.settings import PoolSettings
-from foredraft.workers.starting import Describe, Starter
+from foredraft.workers.stats import OPERATOR, Activity, Caller, ModelTotals, RequestSummary
 from foredraft.workers.status import ModelStatus
 from foredraft.workers.supervisor import Supervisor
 

@@ -8,8 +8,8 @@ from fastapi import APIRouter, Body, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from foredraft.api import generating
-from foredraft.api.call import Call
+from foredraft.api.http.call import Call
+from foredraft.api.http.sse import EventStream, json_pieces, json_response
 from foredraft.api.llama_server.request import (
     InfillRequest,
     Json,
@@ -18,10 +18,10 @@ from foredraft.api.llama_server.request import (
 )
 from foredraft.api.llama_server.results import Results
 from foredraft.api.openai.completions import CompletionRequest, create_completion
-from foredraft.api.prompts import PlainPrompt, Prompts
-from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
-from foredraft.api.sse import EventStream, json_pieces, json_response
-from foredraft.workers.opening import OpenModel
+from foredraft.api.serving import engine_client
+from foredraft.api.serving.prompts import PlainPrompt, Prompts
+from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
+from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["llama-server"])
 
@@ -87,7 +87,7 @@ async def _answer(request: Request, body: NativeFields, tokenize: _Tokenize) -> 
     # The limits on lines must see the text as it is written.
     live = body.n_indent or body.t_max_predict_ms
     fields = body.model_copy(update={"stream": True}) if live else body
-    reply = await generating.start(request, fields, options, prompts)
+    reply = await engine_client.start(request, fields, options, prompts)
     results = Results(reply, body, Call.of(request.scope).generations, truncated)
     if body.stream:
         return EventStream(_events(results))

@@ -5,11 +5,17 @@ from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
 
-from foredraft.api import limits
-from foredraft.api.fields import Items
-from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import OpenAIFields
-from foredraft.api.raw_prompts import AnyPrompts, PromptObject, RawPrompt, Snippet, split_prompts
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving.fields import Items
+from foredraft.api.serving.raw_prompts import (
+    AnyPrompts,
+    PromptObject,
+    RawPrompt,
+    Snippet,
+    split_prompts,
+)
 
 Json = dict[str, Any]
 

@@ -6,12 +6,12 @@ import math
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.api.figures import figures, prompt_progress
-from foredraft.api.ignored import ignored_settings
 from foredraft.api.llama_server.line_limits import LineLimits
 from foredraft.api.llama_server.request import Json, NativeFields
 from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.serving.fields import ignored_settings
+from foredraft.api.serving.figures import figures, prompt_progress
+from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.events import Token
 from foredraft.contracts.recipe import DEFAULT_SAMPLERS, SamplingConfig

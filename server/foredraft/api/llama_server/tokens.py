@@ -3,12 +3,12 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
-from foredraft.api import conversing, generating, limits
-from foredraft.api.fields import Body, Items
+from foredraft.api.http.sse import json_response
 from foredraft.api.llama_server.request import Json
 from foredraft.api.openai.chat_request import ChatCompletionRequest
-from foredraft.api.raw_prompts import RawTokenizer, starts_with_text
-from foredraft.api.sse import json_response
+from foredraft.api.serving import chat, engine_client, limits
+from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.raw_prompts import RawTokenizer, starts_with_text
 
 router = APIRouter(tags=["llama-server"])
 
@@ -34,7 +34,7 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
     items = [body.content] if isinstance(body.content, str) else body.content
     length = sum(len(item) for item in items if isinstance(item, str))
     limits.check(length, MAX_CHARACTERS, "characters", "content")
-    model = await generating.open_model(request, body.model)
+    model = await engine_client.open_model(request, body.model)
     vocabulary = model.vocabulary
 
     def work() -> Response:
@@ -51,29 +51,29 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
         }
         return json_response({"tokens": map(pieces.get, tokens)})
 
-    return await generating.in_thread(request, work)
+    return await engine_client.in_thread(request, work)
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request, body: DetokenizeRequest) -> Json:
-    model = await generating.open_model(request, body.model)
+    model = await engine_client.open_model(request, body.model)
 
     def work() -> str:
-        generating.check_tokens(body.tokens, model, "tokens")
+        engine_client.check_tokens(body.tokens, model, "tokens")
         return model.vocabulary.decode(body.tokens)
 
-    return {"content": await generating.in_thread(request, work)}
+    return {"content": await engine_client.in_thread(request, work)}
 
 
 @router.post("/apply-template")
 async def apply_template(request: Request, body: ChatCompletionRequest) -> Json:
     """The prompt that a chat completion would have, without the model's start token."""
-    return {"prompt": await conversing.prompt_text(request, body.model, body.conversation())}
+    return {"prompt": await chat.prompt_text(request, body.model, body.conversation())}
 
 
 @router.post("/v1/chat/completions/input_tokens")
 async def count_chat_tokens(request: Request, body: ChatCompletionRequest) -> Json:
-    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
+    tokens = await chat.prompt_tokens(request, body.model, body.conversation())
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}
 
 

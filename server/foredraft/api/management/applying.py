@@ -14,7 +14,7 @@ from foredraft.api.services import Services
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import InvalidRequestError, RecipeError
 from foredraft.contracts.recipe import Recipe
-from foredraft.workers.reloading import needs_reload
+from foredraft.workers.preflight import needs_reload
 
 _TURNS: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 

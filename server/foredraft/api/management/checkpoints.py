@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request
 
-from foredraft.api.fields import Body
 from foredraft.api.management.draft_check import DraftVerdict, check_draft
 from foredraft.api.management.files import facts_of
 from foredraft.api.management.naming import Json, ModelName
 from foredraft.api.services import Services
+from foredraft.api.serving.fields import Body
 from foredraft.catalog.catalog import Catalog
 
 router = APIRouter(tags=["Management"])

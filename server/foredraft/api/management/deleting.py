@@ -5,11 +5,11 @@ import asyncio
 from fastapi import APIRouter, Request
 from pydantic import Field
 
-from foredraft.api.call import Call
-from foredraft.api.fields import Body
+from foredraft.api.http.call import Call
 from foredraft.api.management.applying import turn_to_change
 from foredraft.api.management.naming import Json, ModelName, success
 from foredraft.api.services import Services
+from foredraft.api.serving.fields import Body
 
 router = APIRouter(tags=["Management"])
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 
 from fastapi import Request
 
-from foredraft.api.call import Call
+from foredraft.api.http.call import Call
 from foredraft.api.services import Services
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import OverloadedError, RequestCancelledError

@@ -8,7 +8,7 @@ from typing import Literal
 from foredraft.api.management.files import facts_of, require_model
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
 from foredraft.contracts.model import ModelSpec
-from foredraft.workers.planning import vocabulary_mismatch
+from foredraft.workers.preflight import vocabulary_mismatch
 
 # Each draft token costs a pass of the draft model, whether or not it is accepted.
 _LARGEST_USEFUL_SHARE = 0.4

@@ -6,13 +6,13 @@ from functools import partial
 from fastapi import APIRouter, Request
 from pydantic import ConfigDict, Field
 
-from foredraft.api.call import Call
-from foredraft.api.fields import Body
+from foredraft.api.http.call import Call
 from foredraft.api.management.applying import apply_changes
 from foredraft.api.management.download import download
 from foredraft.api.management.naming import Json, ModelName, find_wanted, success
 from foredraft.api.management.stats import model_stats
 from foredraft.api.services import Services
+from foredraft.api.serving.fields import Body
 from foredraft.catalog.recipe_reader import OPTION_KEYS
 
 router = APIRouter(tags=["Management"])

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
-from foredraft.api.fields import Body
+from foredraft.api.serving.fields import Body
 from foredraft.catalog.catalog import Catalog, Entry
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
 from foredraft.contracts.recipe import Recipe

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from fastapi import APIRouter, Request
 
-from foredraft.api.call import Call
+from foredraft.api.http.call import Call
 from foredraft.api.management.files import require_model
 from foredraft.api.management.naming import Json, RecipeChanges, find_wanted
 from foredraft.api.services import Services
@@ -15,9 +15,8 @@ from foredraft.contracts.errors import (
     NotDownloadedError,
     RequestCancelledError,
 )
-from foredraft.workers.planning import plan_model
 from foredraft.workers.pool import ModelPool
-from foredraft.workers.reloading import needs_reload
+from foredraft.workers.preflight import needs_reload, plan_model
 
 router = APIRouter(tags=["Management"])
 

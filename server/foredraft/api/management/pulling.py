@@ -9,14 +9,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from foredraft.api.call import Call
-from foredraft.api.faults import Fault
-from foredraft.api.fields import Body, Items
+from foredraft.api.http.call import Call
+from foredraft.api.http.faults import Fault
+from foredraft.api.http.sse import EventStream, event
 from foredraft.api.management.download import Fetch, download, progress_of
 from foredraft.api.management.draft_check import refuse_unfit_files
 from foredraft.api.management.naming import Json, ModelName, find_wanted, success
 from foredraft.api.services import Services
-from foredraft.api.sse import EventStream, event
+from foredraft.api.serving.fields import Body, Items
 from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.contracts.errors import InvalidRequestError
 

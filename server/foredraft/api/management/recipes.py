@@ -4,7 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request
 
-from foredraft.api.call import Call
+from foredraft.api.http.call import Call
 from foredraft.api.management.applying import apply_changes
 from foredraft.api.management.files import facts_of, missing_files
 from foredraft.api.management.naming import Json, RecipeChanges, success

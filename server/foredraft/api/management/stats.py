@@ -6,13 +6,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from foredraft.api.call import Call
-from foredraft.api.figures import figures, speculation
+from foredraft.api.http.call import Call
+from foredraft.api.http.sse import compact_json
 from foredraft.api.management.naming import Json
 from foredraft.api.services import Services
-from foredraft.api.sse import compact_json
-from foredraft.workers.activity import Caller, ModelTotals, RequestSummary
+from foredraft.api.serving.figures import figures, speculation
 from foredraft.workers.pool import ModelPool
+from foredraft.workers.stats import Caller, ModelTotals, RequestSummary
 from foredraft.workers.status import ModelStatus
 
 router = APIRouter(tags=["Management"])

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.fields import Body, GenerationFields, Items
 from foredraft.api.openai.reasoning import ReasoningFields
+from foredraft.api.serving.fields import Body, GenerationFields, Items
 from foredraft.chat import conversation as chat
 from foredraft.chat.schema import dump_json
 from foredraft.contracts.errors import InvalidRequestError

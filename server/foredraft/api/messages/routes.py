@@ -4,12 +4,12 @@ from collections.abc import AsyncGenerator
 
 from fastapi import APIRouter, Request, Response
 
-from foredraft.api import conversing
-from foredraft.api.faults import anthropic_error
-from foredraft.api.generating import ReplyOptions
+from foredraft.api.http.faults import anthropic_error
+from foredraft.api.http.sse import EventStream, compact_json, event
 from foredraft.api.messages.request import MessagesRequest
 from foredraft.api.messages.writer import MessageWriter
-from foredraft.api.sse import EventStream, compact_json, event
+from foredraft.api.serving import chat
+from foredraft.api.serving.engine_client import ReplyOptions
 
 router = APIRouter(tags=["Anthropic"])
 
@@ -17,7 +17,7 @@ router = APIRouter(tags=["Anthropic"])
 @router.post("/v1/messages")
 async def create_message(body: MessagesRequest, request: Request) -> Response:
     options = ReplyOptions(max_tokens=body.max_tokens, stop=tuple(body.stop_sequences or ()))
-    reply = await conversing.start_reply(request, body, body.conversation(), options)
+    reply = await chat.start_reply(request, body, body.conversation(), options)
     writer = MessageWriter(reply)
     if not body.stream:
         async for step in reply:
@@ -39,5 +39,5 @@ async def create_message(body: MessagesRequest, request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_message_tokens(body: MessagesRequest, request: Request) -> dict[str, int]:
-    tokens = await conversing.prompt_tokens(request, body.model, body.conversation())
+    tokens = await chat.prompt_tokens(request, body.model, body.conversation())
     return {"input_tokens": len(tokens)}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from foredraft.api.figures import figures, prompt_progress
-from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.serving.figures import figures, prompt_progress
+from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.chat.reply import (
     Block,
     BlockWriter,

@@ -5,10 +5,8 @@ import time
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from foredraft.api import generating
-from foredraft.api.call import Call
-from foredraft.api.conversing import start_reply
-from foredraft.api.fields import Body, Items
+from foredraft.api.http.call import Call
+from foredraft.api.http.sse import json_response
 from foredraft.api.ollama.request import (
     OllamaChatRequest,
     OllamaFields,
@@ -18,11 +16,13 @@ from foredraft.api.ollama.request import (
 from foredraft.api.ollama.writer import Writer, nanoseconds
 from foredraft.api.pooling import running
 from foredraft.api.pooling.embeddings import EmbeddingRequest, embed, numbers
-from foredraft.api.prompts import Prompts
-from foredraft.api.raw_prompts import RawTokenizer, plain_prompts
 from foredraft.api.services import Services
-from foredraft.api.sse import json_response
-from foredraft.workers.opening import OpenModel
+from foredraft.api.serving import engine_client
+from foredraft.api.serving.chat import start_reply
+from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.prompts import Prompts
+from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
+from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["Ollama"])
 
@@ -67,7 +67,7 @@ async def generate(request: Request, body: OllamaGenerateRequest) -> Response:
         tokens = tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
         return plain_prompts(tokenizer, fields, tokens, body.constraint())
 
-    return await writer.respond(await generating.start(request, fields, options, tokenize))
+    return await writer.respond(await engine_client.start(request, fields, options, tokenize))
 
 
 @router.post("/api/embed")
@@ -111,5 +111,5 @@ async def _load_or_unload(request: Request, name: str, body: OllamaFields) -> st
         call.manage("unload", name)
         await pool.unload(name)
         return "unload"
-    await pool.load((await generating.open_model(request, name)).name, call.caller)
+    await pool.load((await engine_client.open_model(request, name)).name, call.caller)
     return "load"

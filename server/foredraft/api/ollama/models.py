@@ -13,17 +13,17 @@ from fastapi import APIRouter, Request
 from gguf import LlamaFileType
 from pydantic import AliasChoices, Field
 
-from foredraft.api import generating
-from foredraft.api.call import Call
-from foredraft.api.fields import Body
-from foredraft.api.model_facts import context_in_force, downloaded_models
+from foredraft.api.http.call import Call
 from foredraft.api.ollama.request import Json, model_id
 from foredraft.api.ollama.writer import timestamp
 from foredraft.api.services import Services
+from foredraft.api.serving import engine_client
+from foredraft.api.serving.fields import Body
+from foredraft.api.serving.model_facts import context_in_force, downloaded_models
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import OpenModel
 from foredraft.workers.status import ModelStatus
 
 router = APIRouter(tags=["Ollama"])
@@ -72,10 +72,10 @@ async def list_running(request: Request) -> Json:
 @router.post("/api/show")
 async def show(request: Request, body: ShowRequest) -> Json:
     services = Services.of(request)
-    model = await generating.open_model(request, await model_id(request, body.model))
+    model = await engine_client.open_model(request, await model_id(request, body.model))
     recipe, vocabulary = model.recipe, model.vocabulary
     context = context_in_force(services.pool, model)
-    file, capabilities = await generating.in_thread(
+    file, capabilities = await engine_client.in_thread(
         request, lambda: (_describe(model.spec.main_path), _capabilities(services, model))
     )
     changed = recipe.sampling.model_dump(exclude_defaults=True).items()

@@ -8,11 +8,11 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 from starlette.requests import Request
 
-from foredraft.api import limits
-from foredraft.api.fields import Body, GenerationFields, Items
-from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.chat_request import ChatTool
 from foredraft.api.services import Services
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving.fields import Body, GenerationFields, Items
 from foredraft.chat.conversation import Conversation, Image, Message, ToolCall
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError

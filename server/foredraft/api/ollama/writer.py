@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 
 from starlette.responses import Response
 
-from foredraft.api.faults import ollama_error
-from foredraft.api.figures import speculation
-from foredraft.api.ignored import ignored_settings
+from foredraft.api.http.faults import ollama_error
+from foredraft.api.http.sse import EventStream, json_pieces, json_response
 from foredraft.api.ollama.request import Json, OllamaChatRequest, OllamaFields
 from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.reply import Reply
-from foredraft.api.sse import EventStream, json_pieces, json_response
+from foredraft.api.serving.fields import ignored_settings
+from foredraft.api.serving.figures import speculation
+from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import ToolCall
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, assemble
 from foredraft.chat.schema import load_arguments

@@ -5,14 +5,14 @@ from itertools import starmap
 
 from fastapi import APIRouter, Request, Response
 
-from foredraft.api.conversing import start_reply
+from foredraft.api.http.sse import EventStream, compact_json
 from foredraft.api.openai import envelope
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.openai.envelope import Json
 from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.reply import Reply, ReplyStep, WholeChoice
-from foredraft.api.sse import EventStream, compact_json
-from foredraft.api.text_tools import arguments_as_text
+from foredraft.api.serving.chat import start_reply
+from foredraft.api.serving.reply import Reply, ReplyStep, WholeChoice
+from foredraft.api.serving.text_tools import arguments_as_text
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, ReplyPart
 from foredraft.contracts.events import Token
 

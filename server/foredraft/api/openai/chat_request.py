@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from foredraft.api import limits
-from foredraft.api.fields import Body, Items
-from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.openai.reasoning import ReasoningFields
-from foredraft.api.text_tools import text_as_arguments, text_tool
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.text_tools import text_as_arguments, text_tool
 from foredraft.chat.conversation import (
     Conversation,
     Image,

@@ -8,21 +8,21 @@ from typing import cast
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
-from foredraft.api import generating, limits
-from foredraft.api.fields import Items
-from foredraft.api.generating import ReplyOptions
+from foredraft.api.http.sse import EventStream
 from foredraft.api.openai import envelope
 from foredraft.api.openai.envelope import Json
 from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.prompts import Prompts
-from foredraft.api.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
-from foredraft.api.reply import Reply, ReplyStep
-from foredraft.api.sse import EventStream
+from foredraft.api.serving import engine_client, limits
+from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving.fields import Items
+from foredraft.api.serving.prompts import Prompts
+from foredraft.api.serving.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
+from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Logprobs, Token
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["OpenAI"])
 
@@ -63,13 +63,13 @@ class CompletionRequest(OpenAIFields):
 @router.post("/v1/completions")
 async def create_completion(request: Request, body: CompletionRequest) -> Response:
     raw, grammar = body.prompts(), body.constraint()
-    options = body.reply_options(await generating.open_model(request, body.model))
+    options = body.reply_options(await engine_client.open_model(request, body.model))
 
     def tokenize(model: OpenModel) -> Prompts:
         tokenized = tokenize_prompts(request, model, body)
         return plain_prompts(RawTokenizer(request, model), body, tokenized, grammar)
 
-    reply = await generating.start(request, body, options, tokenize)
+    reply = await engine_client.start(request, body, options, tokenize)
     if body.truncate_prompt_tokens:
         raw = [prompt.tokens for prompt in reply.prompts[:: body.n or 1]]
     choices = _Choices(reply, body, raw)

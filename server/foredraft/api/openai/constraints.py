@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api import limits
-from foredraft.api.fields import Body, Items
+from foredraft.api.serving import limits
+from foredraft.api.serving.fields import Body, Items
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.chat.grammars.strings import slashed, unanchored
 from foredraft.chat.schema import load_json

@@ -6,9 +6,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from foredraft.api.figures import figures, prompt_progress
-from foredraft.api.reply import Reply, ReplyStep
-from foredraft.api.sse import compact_json, json_pieces, json_response
+from foredraft.api.http.sse import compact_json, json_pieces, json_response
+from foredraft.api.serving.figures import figures, prompt_progress
+from foredraft.api.serving.reply import Reply, ReplyStep
 
 Json = dict[str, Any]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from foredraft.api.model_facts import downloaded_models
 from foredraft.api.services import Services
+from foredraft.api.serving.model_facts import downloaded_models
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictInt
 
-from foredraft.api import limits
-from foredraft.api.fields import Body, GenerationFields, Items
-from foredraft.api.generating import ReplyOptions
 from foredraft.api.openai.constraints import ConstraintFields
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving.fields import Body, GenerationFields, Items
 from foredraft.contracts.errors import InvalidRequestError
 
 # llama-server's `false` forbids a token.

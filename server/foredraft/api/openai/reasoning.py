@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from foredraft.api.fields import Body, Count
+from foredraft.api.serving.fields import Body, Count
 
 
 class Thinking(Body):

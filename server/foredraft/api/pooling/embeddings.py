@@ -11,21 +11,21 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from pydantic_core import to_json
 
-from foredraft.api import limits
-from foredraft.api.fields import Body
+from foredraft.api.http.sse import json_response
 from foredraft.api.pooling import running
 from foredraft.api.pooling.running import PooledInputs
-from foredraft.api.raw_prompts import (
+from foredraft.api.serving import limits
+from foredraft.api.serving.fields import Body
+from foredraft.api.serving.raw_prompts import (
     AnyPrompts,
     RawPrompt,
     RawTokenizer,
     split_prompts,
     starts_with_text,
 )
-from foredraft.api.sse import json_response
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.pooling import Vectors
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["Embeddings"])
 

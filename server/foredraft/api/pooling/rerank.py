@@ -7,13 +7,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from foredraft.api import limits
-from foredraft.api.fields import Body, Items
+from foredraft.api.http.sse import json_response
 from foredraft.api.pooling import running
-from foredraft.api.raw_prompts import RawTokenizer, TextPart
-from foredraft.api.sse import json_response
+from foredraft.api.serving import limits
+from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.raw_prompts import RawTokenizer, TextPart
 from foredraft.contracts.errors import InvalidRequestError
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["Embeddings"])
 

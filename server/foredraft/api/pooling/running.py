@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 from starlette.requests import Request
 
-from foredraft.api import generating
-from foredraft.api.call import Call
-from foredraft.api.raw_prompts import MOST_CHARACTERS_A_TOKEN, RawPrompt, RawTokenizer
+from foredraft.api.http.call import Call
 from foredraft.api.services import Services
+from foredraft.api.serving import engine_client
+from foredraft.api.serving.raw_prompts import MOST_CHARACTERS_A_TOKEN, RawPrompt, RawTokenizer
 from foredraft.contracts.errors import (
     ContextOverflowError,
     InvalidRequestError,
@@ -22,10 +22,10 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.events import Failed
 from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors
-from foredraft.workers.activity import RequestSummary
 from foredraft.workers.generation import Inbox
-from foredraft.workers.opening import OpenModel
+from foredraft.workers.open_model import OpenModel
 from foredraft.workers.pool import DEFAULT_MODEL
+from foredraft.workers.stats import RequestSummary
 
 Task = Literal["embed", "rerank"]
 
@@ -56,7 +56,7 @@ async def open_pooling_model(request: Request, name: str, task: Task) -> OpenMod
         name = await _first_for(services, task) or name
     hint = f"`foredraft pull {_STARTERS[task]}` fetches one."
     try:
-        model = await generating.open_model(request, name)
+        model = await engine_client.open_model(request, name)
     except UnknownModelError:
         if name != DEFAULT_MODEL:
             raise
@@ -136,7 +136,7 @@ async def run_inputs(
             )
         return PoolingRequest(call.id, tuple(chain.from_iterable(inputs)), input_lengths=lengths)
 
-    prepared, inbox = await generating.in_thread(request, prepare), Inbox()
+    prepared, inbox = await engine_client.in_thread(request, prepare), Inbox()
     generation = pool.generate(model, prepared, inbox, call.caller, streamed=False)
     call.adopt(generation)
     event = await inbox.get()

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from foredraft.api.fields import Body, Items
 from foredraft.api.responses.tools import TOOL_SEARCH, ResponsesTool, flat_name, offer
-from foredraft.api.text_tools import text_as_arguments
+from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.text_tools import text_as_arguments
 from foredraft.chat import conversation as chat
 from foredraft.contracts.errors import InvalidRequestError
 

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.fields import Body, GenerationFields, Items
 from foredraft.api.openai.reasoning import ReasoningFields
 from foredraft.api.responses.items import TRIGGER, InputItem, Located, messages_of
 from foredraft.api.responses.tools import OfferedTool, ResponsesTool, flat_name, offer
+from foredraft.api.serving.fields import Body, GenerationFields, Items
 from foredraft.chat import conversation as chat
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError

@@ -5,14 +5,14 @@ from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
-from foredraft.api import conversing
-from foredraft.api.call import Call
-from foredraft.api.generating import ReplyOptions
-from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.http.call import Call
+from foredraft.api.http.sse import EventStream, compact_json
 from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.store import History, ResponseStore
 from foredraft.api.responses.writer import CompactionWriter, ResponseWriter
-from foredraft.api.sse import EventStream, compact_json
+from foredraft.api.serving import chat
+from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.chat.reply import JsonEvent
 from foredraft.contracts.errors import ContextOverflowError
 
@@ -27,7 +27,7 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
     kind = CompactionWriter if body.compacts else ResponseWriter
     writer = kind(Call.of(request.scope).id, body, tools)
     try:
-        reply = await conversing.start_reply(request, body, conversation, options)
+        reply = await chat.start_reply(request, body, conversation, options)
     except ContextOverflowError as overflow:
         if not body.stream:
             raise
@@ -63,7 +63,7 @@ async def delete_response(response_id: str, request: Request) -> dict[str, Any]:
 
 async def tokens_of(request: Request, body: ResponsesRequest) -> tuple[int, ...]:
     conversation, _ = body.read(History(request, body).items)
-    return await conversing.prompt_tokens(request, body.model, conversation)
+    return await chat.prompt_tokens(request, body.model, conversation)
 
 
 def _not_found(response_id: str) -> HTTPException:

@@ -9,11 +9,11 @@ from typing import Any
 from pydantic import TypeAdapter
 from starlette.requests import Request
 
-from foredraft.api import limits
-from foredraft.api.call import Call
+from foredraft.api.http.call import Call
+from foredraft.api.http.sse import compact_json
 from foredraft.api.responses.items import InputItem
 from foredraft.api.responses.request import ResponsesRequest
-from foredraft.api.sse import compact_json
+from foredraft.api.serving import limits
 from foredraft.contracts.errors import InvalidRequestError
 
 _ITEMS = TypeAdapter(list[InputItem])

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from foredraft.api.fields import Body, Items
-from foredraft.api.text_tools import text_tool
+from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.text_tools import text_tool
 from foredraft.chat.conversation import Omitted, Tool
 from foredraft.contracts.errors import InvalidRequestError
 

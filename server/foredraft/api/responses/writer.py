@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from typing import Any
 
-from foredraft.api.faults import Fault
-from foredraft.api.figures import figures, prompt_progress
-from foredraft.api.reply import Reply, ReplyStep
+from foredraft.api.http.faults import Fault
+from foredraft.api.http.sse import event
 from foredraft.api.responses.items import SUMMARY_PREFIX
 from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.tools import OfferedTool
-from foredraft.api.sse import event
-from foredraft.api.text_tools import arguments_as_text
+from foredraft.api.serving.figures import figures, prompt_progress
+from foredraft.api.serving.reply import Reply, ReplyStep
+from foredraft.api.serving.text_tools import arguments_as_text
 from foredraft.chat.reply import (
     Block,
     BlockWriter,

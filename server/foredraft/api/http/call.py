@@ -1,0 +1,190 @@
+"""One HTTP request: its id, its caller, its generations, and its line in the log."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foredraft.api.http.faults import Fault, fault_of, fault_response
+from foredraft.contracts.errors import ForbiddenError
+from foredraft.workers.generation import Generation
+from foredraft.workers.stats import Activity, Caller, RequestSummary
+
+_log = logging.getLogger("foredraft.request")
+
+_KEY = "foredraft.call"
+_MAX_NOTES = 8
+# Until the guard has seen a key.
+_UNKNOWN = Caller("", is_admin=False)
+_CLIENT_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+
+
+@dataclass
+class Call:
+    # Unique, unlike `log_id`, which is the client's own X-Request-Id where it sent one.
+    id: str
+    log_id: str
+    # Sends past the framework's wrappers, which care only about the start of a response.
+    send_body: Send
+    # A digest of the caller's API key. Caches are shared only within it.
+    cache_scope: str = ""
+    caller: Caller = _UNKNOWN
+    status: int = 0
+    # Only the code is kept: an exception would hold its frames, and they the whole request.
+    error_code: str | None = None
+    body_bytes: int = 0
+    client_left: bool = False
+    generations: list[Generation] = field(default_factory=list)
+    # What was asked for and is not done. None quotes the request.
+    notes: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(scope: Scope) -> "Call":
+        call: Call = scope[_KEY]
+        return call
+
+    def adopt(self, generation: Generation) -> None:
+        """The generation is cancelled when the client leaves or the handler ends."""
+        self.generations.append(generation)
+        if self.client_left:
+            generation.cancel()
+
+    def manage(self, action: str, model: str) -> None:
+        """Call it before a change to a model. It refuses all but an admin, and logs who asked."""
+        if not self.caller.is_admin:
+            raise self.refusal(f"{action} a model")
+        _log.info("manage", extra={"fields": {**self.log_fields, "action": action, "model": model}})
+
+    def refusal(self, deed: str) -> ForbiddenError:
+        return ForbiddenError(
+            f"Only an admin key may {deed}, and the key named '{self.caller.name}' is not one. "
+            "The admin key is the server's --admin-key, or else its first key."
+        )
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return {"request_id": self.log_id} | ({"key": self.caller.name} if self.caller.name else {})
+
+    def failed(self, error: Exception) -> Fault:
+        fault = fault_of(error)
+        self.error_code = fault.code
+        return fault
+
+    def cancel(self) -> None:
+        for generation in self.generations:
+            generation.cancel()
+
+
+class CallMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        began = time.monotonic()
+        unique = secrets.token_hex(12)
+        given = Headers(scope=scope).get("x-request-id", "")
+        call = scope[_KEY] = Call(unique, given if _CLIENT_ID.fullmatch(given) else unique, send)
+
+        def send_with_id(message: Message) -> Any:
+            if message["type"] == "http.response.start":
+                call.status = message["status"]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (b"x-request-id", call.log_id.encode()),
+                    (b"x-content-type-options", b"nosniff"),
+                ]
+            return send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception as error:
+            response = fault_response(call.failed(error), scope["path"])
+            if not call.status:
+                await response(scope, receive, send_with_id)
+        finally:
+            call.cancel()
+        # A cancelled generation reports its counts a step later.
+        await asyncio.gather(*(generation.ended.wait() for generation in call.generations))
+        _log_call(call, scope, time.monotonic() - began)
+
+
+def _log_call(call: Call, scope: Scope, seconds: float) -> None:
+    # Probes, scrapes and the UI's polling would drown everything else.
+    routine = scope["method"] in ("GET", "HEAD") and call.error_code is None
+    level = logging.DEBUG if routine else logging.INFO
+    if not _log.isEnabledFor(level):
+        return
+    fields: dict[str, Any] = {
+        **call.log_fields,
+        "method": scope["method"],
+        "path": scope["path"][:200],
+        "status": call.status,
+        "duration_ms": round(1000 * seconds),
+    }
+    if call.error_code is not None:
+        # The message may quote the request, so only its code is logged.
+        fields["error"] = call.error_code
+    if call.notes:
+        fields["notes"] = "; ".join(call.notes[:_MAX_NOTES])
+    if summaries := [each.summary for each in call.generations if each.summary is not None]:
+        fields |= _summary_fields(RequestSummary.combined(summaries))
+    _log.log(level, "request", extra={"fields": fields})
+
+
+def _summary_fields(summary: RequestSummary) -> dict[str, Any]:
+    rate = summary.speculation.total.acceptance_rate
+    return {
+        "model": summary.model,
+        "outcome": summary.outcome,
+        "prompt_tokens": summary.prompt_tokens,
+        "cached_tokens": summary.cached_tokens,
+        "completion_tokens": summary.completion_tokens,
+        "first_token_ms": round(1000 * summary.first_token_seconds),
+        "tokens_per_second": round(summary.tokens_per_second, 1),
+        "acceptance_rate": None if rate is None else round(rate, 3),
+        "overhead_ratio": round(summary.speculation.overhead_ratio, 3),
+        "estimated_speedup": round(summary.speculation.estimated_speedup, 2),
+    }
+
+
+_MODEL = "foredraft.model"
+# An unknown path, or a request that was refused before its route was looked up.
+_NO_ROUTE = "other"
+
+
+def count_for_model(scope: Scope, name: str) -> None:
+    scope[_MODEL] = name
+
+
+class CountingMiddleware:
+    def __init__(self, app: ASGIApp, activity: Activity) -> None:
+        self._app = app
+        self._activity = activity
+        self._paths: set[str] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)
+        try:
+            call = Call.of(scope)
+        except KeyError:
+            # A CORS preflight is answered before it becomes a call.
+            return
+        self._activity.http_requests[self._route(scope), call.status] += 1
+        if _MODEL in scope and call.error_code not in (None, "cancelled"):
+            self._activity.totals_of(scope[_MODEL]).failures[str(call.error_code)] += 1
+
+    def _route(self, scope: Scope) -> str:
+        """The route's pattern, so that no client's text becomes a label."""
+        if (route := scope.get("route")) is not None:
+            self._paths.add(route.path_format)
+            return str(route.path_format)
+        return str(scope["path"]) if scope["path"] in self._paths else _NO_ROUTE

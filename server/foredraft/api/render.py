@@ -1,0 +1,40 @@
+"""vLLM's `/render` routes: a request's prompt as token ids, with no model run.
+
+vllm-router's cache-aware policy matches prefixes on these. Without them it only balances load.
+"""
+
+from fastapi import APIRouter, Request, Response
+
+from foredraft.api.http.sse import compact_json
+from foredraft.api.openai.chat_request import ChatCompletionRequest
+from foredraft.api.openai.completions import CompletionRequest, tokenize_prompts
+from foredraft.api.responses.request import ResponsesRequest
+from foredraft.api.responses.routes import tokens_of
+from foredraft.api.serving import chat, engine_client
+
+router = APIRouter(tags=["Routers"])
+
+
+@router.post("/v1/chat/completions/render")
+async def render_chat(request: Request, body: ChatCompletionRequest) -> Response:
+    """`{"token_ids": [...]}`."""
+    tokens = await chat.prompt_tokens(request, body.model, body.conversation())
+    return _json({"token_ids": tokens})
+
+
+@router.post("/v1/responses/render")
+async def render_response(request: Request, body: ResponsesRequest) -> Response:
+    """`{"token_ids": [...]}`."""
+    return _json({"token_ids": await tokens_of(request, body)})
+
+
+@router.post("/v1/completions/render")
+async def render_completion(request: Request, body: CompletionRequest) -> Response:
+    """A list with one `{"token_ids": [...]}` for each prompt."""
+    model = await engine_client.open_model(request, body.model)
+    prompts = await engine_client.in_thread(request, lambda: tokenize_prompts(request, model, body))
+    return _json([{"token_ids": tokens} for tokens in prompts])
+
+
+def _json(body: object) -> Response:
+    return Response(compact_json(body), media_type="application/json")

@@ -1,0 +1,1 @@
+"""What every dialect shares: a request's way to the engine, and its reply's way back."""

@@ -1,0 +1,78 @@
+"""The `timings` and `speculation` objects that every dialect's reply carries."""
+
+from typing import Any
+
+from foredraft.contracts.events import PrefillProgress
+from foredraft.contracts.speculation_stats import DraftStats, SpeculationStats
+from foredraft.workers.stats import RequestSummary
+
+
+def figures(summary: RequestSummary) -> dict[str, Any]:
+    return {"timings": timings(summary), "speculation": speculation(summary.speculation)}
+
+
+def timings(summary: RequestSummary) -> dict[str, Any]:
+    """llama-server's fields, and `queue_ms`."""
+    drafts = summary.speculation.total
+    return {
+        "cache_n": summary.cached_tokens,
+        "prompt_n": summary.prompt_tokens - summary.cached_tokens,
+        "prompt_ms": 1000 * summary.prefill_seconds,
+        "prompt_per_token_ms": _milliseconds_each(summary.prompt_tokens_per_second),
+        "prompt_per_second": summary.prompt_tokens_per_second,
+        "predicted_n": summary.completion_tokens,
+        "predicted_ms": 1000 * summary.decode_seconds,
+        "predicted_per_token_ms": _milliseconds_each(summary.tokens_per_second),
+        "predicted_per_second": summary.tokens_per_second,
+        "draft_n": drafts.draft_tokens,
+        "draft_n_accepted": drafts.accepted_tokens,
+        "queue_ms": 1000 * summary.queue_seconds,
+    }
+
+
+def prompt_progress(progress: PrefillProgress) -> dict[str, int]:
+    """llama-server's fields."""
+    return {
+        "total": progress.total,
+        "cache": progress.cached,
+        "processed": progress.processed,
+        "time_ms": round(1000 * progress.seconds),
+    }
+
+
+def speculation(stats: SpeculationStats) -> dict[str, Any]:
+    cap = stats.draft_max_capped_at
+    return {
+        **({} if cap is None else {"draft_max_capped_at": cap}),
+        **_drafts(stats.total),
+        "overhead_ratio": stats.overhead_ratio,
+        "estimated_speedup": stats.estimated_speedup,
+        "by_drafter": {name: _drafts(each) for name, each in stats.by_drafter.items()},
+    }
+
+
+def _drafts(stats: DraftStats) -> dict[str, Any]:
+    return {
+        "drafts": stats.drafts,
+        "draft_tokens": stats.draft_tokens,
+        "accepted_tokens": stats.accepted_tokens,
+        "acceptance_rate": stats.acceptance_rate,
+        "acceptance_length": stats.acceptance_length,
+        "accepted_per_position": list(stats.accepted_per_position),
+        "overhead_ms": 1000 * stats.overhead_seconds,
+        "overhead_ms_by_phase": {
+            phase: 1000 * seconds for phase, seconds in overhead_by_phase(stats).items()
+        },
+    }
+
+
+def overhead_by_phase(stats: DraftStats) -> dict[str, float]:
+    return {
+        "draft": stats.draft_seconds,
+        "verify": stats.verify_seconds,
+        "rollback": stats.rollback_seconds,
+    }
+
+
+def _milliseconds_each(per_second: float) -> float:
+    return 1000 / per_second if per_second else 0.0

@@ -1,0 +1,125 @@
+"""What every dialect shares on the way out: the engine's events as the parts of a reply."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from foredraft.api.serving.prompts import Prompt
+from foredraft.chat.conversation import Message
+from foredraft.chat.reply import ReasoningText, ReplyPart, assemble
+from foredraft.contracts.errors import RequestCancelledError
+from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, Token
+from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.open_model import OpenModel
+from foredraft.workers.stats import RequestSummary
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+class ReplyStep(NamedTuple):
+    """What one choice gained. The parts lag the tokens while the parser holds text back."""
+
+    choice: int
+    parts: list[ReplyPart]
+    tokens: tuple[Token, ...] = ()
+    # Set on a choice's last step, with the request's stop string if one ended it.
+    finish: Finish | None = None
+    stop: str | None = None
+    # Only where they were asked for, in steps of their own before the first token.
+    progress: PrefillProgress | None = None
+    prompt_logprobs: tuple[Logprobs, ...] | None = None
+
+
+@dataclass(frozen=True)
+class WholeChoice:
+    message: Message
+    tokens: tuple[Token, ...]
+    finish: Finish
+    stop: str | None
+
+
+class Reply:
+    """Iterate over it once, or `collect` it. Either raises if the model fails meanwhile.
+
+    With several prompts, the choices are numbered through them in order.
+    """
+
+    def __init__(
+        self,
+        call_id: str,
+        model: OpenModel,
+        prompts: Sequence[Prompt],
+        generations: Sequence[Generation],
+        inbox: Inbox,
+    ) -> None:
+        self.id = call_id
+        self.model = model.name
+        self.created = int(time.time())
+        self.pieces = model.vocabulary.pieces
+        self.end_tokens = model.vocabulary.end_tokens
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        each = generations[0].request.choices
+        self.max_tokens = generations[0].request.max_tokens
+        # By choice.
+        self.prompts = [prompt for prompt in prompts for _ in range(each)]
+        self._parsers = [prompt.new_parser() for prompt in self.prompts]
+        self._tokens: list[list[Token]] = [[] for _ in self.prompts]
+        self._parts: list[list[ReplyPart]] = [[] for _ in self.prompts]
+        self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
+        self._generations = generations
+        self._inbox = inbox
+        self.choices = self.unfinished = len(self.prompts)
+
+    @property
+    def summary(self) -> RequestSummary:
+        """Usage, timings and speculation. Ready with the last step, when `unfinished` is 0."""
+        return RequestSummary.combined([g.summary for g in self._generations if g.summary])
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """The tokens up to the end of each choice's reasoning, however the steps fell."""
+        count = 0
+        for parts, tokens in zip(self._parts, self._tokens, strict=True):
+            if reasoning := "".join(p.text for p in parts if isinstance(p, ReasoningText)).encode():
+                pieces = [self.pieces[token.id] for token in tokens]
+                end = max(b"".join(pieces).find(reasoning), 0) + len(reasoning)
+                count += min(bisect_left(list(accumulate(map(len, pieces))), end) + 1, len(pieces))
+        return count
+
+    def __aiter__(self) -> "Reply":
+        return self
+
+    async def __anext__(self) -> ReplyStep:
+        if not self.unfinished:
+            raise StopAsyncIteration
+        event = await self._inbox.get()
+        if isinstance(event, Failed):
+            raise event.error
+        choice = self._first_choice[event.request_id] + event.choice
+        parser = self._parsers[choice]
+        if isinstance(event, Delta):
+            parts = parser.feed(event.text)
+            self._parts[choice] += parts
+            self._tokens[choice] += event.tokens
+            return ReplyStep(
+                choice, parts, event.tokens, None, None, event.progress, event.prompt_logprobs
+            )
+        if event.reason == "cancelled":
+            raise RequestCancelledError("The request was cancelled.")
+        self.unfinished -= 1
+        parts = parser.finish()
+        self._parts[choice] += parts
+        finish: Finish = "tool_calls" if parser.calls and event.reason == "stop" else event.reason
+        stop = None if event.stop in self.prompts[choice].stop else event.stop
+        return ReplyStep(choice, parts, (), finish, stop)
+
+    async def collect(self) -> list[WholeChoice]:
+        whole: dict[int, WholeChoice] = {}
+        async for step in self:
+            if step.finish is not None:
+                message, tokens = assemble(self._parts[step.choice]), self._tokens[step.choice]
+                whole[step.choice] = WholeChoice(message, tuple(tokens), step.finish, step.stop)
+        return [whole[choice] for choice in range(self.choices)]

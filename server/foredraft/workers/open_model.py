@@ -1,0 +1,106 @@
+"""Opens a model's tokenizer in the server's own process, without putting that process at risk."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from foredraft.children.child import run_in_child
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import parts, read_header
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.recipe import Recipe, Task
+from foredraft.llama.vocabulary import LlamaVocabulary
+
+
+class FileIdentity(NamedTuple):
+    path: Path
+    # The device and the inode. None for a file that is missing.
+    inode: tuple[int, int] | None = None
+    size: int = 0
+    modified_ns: int = 0
+
+    @classmethod
+    def of(cls, path: Path) -> "FileIdentity":
+        try:
+            status = path.stat()
+        except OSError:
+            return cls(path)
+        return cls(path, (status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns)
+
+    @property
+    def changed(self) -> bool:
+        return self.of(self.path) != self
+
+    @property
+    def overwritten(self) -> bool:
+        """A process that has mapped the file sees such a change. It does not see a rename."""
+        now = self.of(self.path)
+        return now != self and now.inode == self.inode
+
+
+def identify(spec: ModelSpec) -> tuple[FileIdentity, ...]:
+    """Every file that a load reads, the one with the tokenizer first."""
+    named = [spec.main_path, spec.draft_path, spec.mmproj_path, *(each.path for each in spec.lora)]
+    return tuple(FileIdentity.of(Path(part)) for path in named if path for part in parts(str(path)))
+
+
+@dataclass(frozen=True, eq=False)
+class OpenModel:
+    """Enough to turn a request into tokens, whether or not the weights are loaded."""
+
+    spec: ModelSpec
+    vocabulary: LlamaVocabulary
+    # As they were when the vocabulary was read from the first of them.
+    files: tuple[FileIdentity, ...]
+    # The recipe as it was given. The spec's has the GGUF's own defaults laid under it.
+    given: Recipe
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.spec.recipe
+
+    @property
+    def name(self) -> str:
+        return self.recipe.model_name
+
+    @property
+    def task(self) -> Task:
+        return self.recipe.recipe_options.task
+
+    @property
+    def changed_on_disk(self) -> bool:
+        return any(file.changed for file in self.files)
+
+    @property
+    def overwritten(self) -> bool:
+        return any(file.overwritten for file in self.files)
+
+
+def open_model(spec: ModelSpec, known: list[OpenModel], given: Recipe | None = None) -> OpenModel:
+    """Blocks. It shares the vocabulary of a `known` model that has the same file."""
+    files, given = identify(spec), given or spec.recipe
+    for model in known:
+        if (model.spec, model.files, model.given) == (spec, files, given):
+            return model
+    for file in files:
+        read_header(file.path)
+    for model in known:
+        if model.files[0] == files[0]:
+            return OpenModel(spec, model.vocabulary, files, given)
+    run_in_child(f"read the tokenizer of {spec.main_path}", _try_tokenizer, spec.main_path)
+    _check_unchanged(files[0])
+    vocabulary = LlamaVocabulary.open(spec.main_path)
+    _check_unchanged(files[0])
+    # These are computed on first use, which would otherwise fall on the event loop.
+    _ = vocabulary.pieces, vocabulary.control_tokens
+    return OpenModel(spec, vocabulary, files, given)
+
+
+def _try_tokenizer(path: Path) -> None:
+    """llama.cpp aborts on some tokenizers whose header is sound."""
+    LlamaVocabulary.open(path).encode("Hello, world")
+
+
+def _check_unchanged(file: FileIdentity) -> None:
+    if file.changed:
+        raise ModelLoadError(f"{file.path} changed while it was being read. Try again.")

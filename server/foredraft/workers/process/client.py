@@ -1,0 +1,268 @@
+"""The server's end of one model process, from its start to its exit."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Protocol, cast
+
+from foredraft.children.child import Child
+from foredraft.children.protocol import Call, ChildError, FrameReader, Result, frame
+from foredraft.contracts.errors import (
+    ForedraftError,
+    ModelFailedError,
+    ModelFileChangedError,
+    ModelLoadError,
+)
+from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
+from foredraft.workers.generation import Generation
+from foredraft.workers.open_model import identify
+from foredraft.workers.process.messages import (
+    Accepted,
+    Cancel,
+    Command,
+    Fatal,
+    Ready,
+    ReportItem,
+    Shutdown,
+    Submit,
+    unpack,
+)
+from foredraft.workers.settings import PoolSettings
+from foredraft.workers.stats import ModelTotals
+
+_log = logging.getLogger("foredraft.model")
+
+# A process that answers no cancellation in this time is in no state to save anything.
+_LAST_STEP_SECONDS = 12.0
+_MEMORY_ADVICE = "Lower ctx_size or parallel, use a smaller quantization, or unload another model."
+
+
+class ChatSupport(Protocol):
+    """What the chat template allows. An engine sees only tokens, and cannot know."""
+
+    @property
+    def tool_format(self) -> str | None: ...
+
+    @property
+    def degraded(self) -> tuple[str, ...]: ...
+
+
+class ModelProcess(asyncio.Protocol):
+    """`on_exit` is called when a process that had loaded ends without being stopped.
+
+    It is given the cause, and takes over the requests that the process had not yet read.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        settings: PoolSettings,
+        totals: ModelTotals,
+        on_exit: Callable[[str, list[Generation]], None],
+    ) -> None:
+        self.spec = spec
+        self.load = EngineLoad()
+        self.generations: dict[str, Generation] = {}
+        self._name = spec.recipe.model_name
+        self._files = identify(spec)
+        self._settings = settings
+        self._totals = totals
+        self._on_exit = on_exit
+        self._info: EngineInfo | None = None
+        self._support: ChatSupport | None = None
+        self._reader = FrameReader()
+        self._loaded_or_gone = asyncio.Event()
+        self._disconnected = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._reads = 0
+        self._started = self._stopped = False
+        self._cause: ForedraftError | None = None
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def info(self) -> EngineInfo | None:
+        if self._info is None or (support := self._support) is None:
+            return self._info
+        degraded = (*self._info.degraded, *support.degraded)
+        return dataclasses.replace(self._info, tool_format=support.tool_format, degraded=degraded)
+
+    async def start(self, support: Awaitable[ChatSupport] | None = None) -> None:
+        """Returns once the model has loaded. If it raises, the process is gone."""
+        settings = self._settings
+        try:
+            # Linux ties its life to this thread, which as the event loop's lasts long enough.
+            self._child = Child("model", log_as=self._name)
+        except ChildError as error:
+            raise ModelLoadError(f"The process of model '{self._name}' {error}") from error
+        self._watcher = asyncio.create_task(self._watch())
+        try:
+            loop = asyncio.get_running_loop()
+            await loop.create_connection(lambda: self, sock=self._child.socket)
+            factory = settings.factory_for(self.spec.recipe)
+            arguments = (self.spec, factory, _log.getEffectiveLevel(), settings.hang_seconds)
+            self._send(Call("foredraft.workers.process.loop:serve", arguments, takes_socket=True))
+            in_time = await wait_patiently(self._loaded_or_gone, settings.load_seconds)
+            if support is not None and in_time and self._cause is None:
+                self._support = await support
+        except BaseException:
+            await self.stop()
+            raise
+        if not in_time:
+            limit = f"{settings.load_seconds:g} s (--load-timeout)"
+            await self.stop(ModelLoadError(f"Model '{self._name}' did not load within {limit}."))
+        if self._cause is not None:
+            raise ModelLoadError(str(self._cause))
+        self._started = True
+
+    def submit(self, generation: Generation) -> None:
+        self._idle.clear()
+        self.generations[generation.request.id] = generation
+        generation.withdraw = self._withdraw
+        generation.attempts += 1
+        self._send(Submit(generation.request, generation.streamed))
+
+    async def drain(self) -> None:
+        await self._idle.wait()
+
+    async def shut_down(self, error: ForedraftError | None = None) -> None:
+        """Gives the process bounded time to write its disk cache. Requests fail with `error`."""
+        if self._stopped:
+            await asyncio.shield(self._watcher)
+            return
+        self._stopped = True
+        error = error or self._unloaded()
+        for generation in list(self.generations.values()):
+            generation.cancel()
+            generation.fail(error)
+        limit = self._settings.flush_seconds
+        try:
+            if await wait_patiently(self._idle, min(limit, _LAST_STEP_SECONDS)):
+                self._send(Shutdown())
+                if not await wait_patiently(self._disconnected, limit):
+                    _log.warning(
+                        "%s did not finish writing its disk cache in %g s (--flush-timeout)",
+                        self._name, limit,
+                    )  # fmt: skip
+        finally:
+            await self.stop(error)
+
+    async def stop(self, error: ForedraftError | None = None) -> None:
+        """Ends the process at once. Requests that it still holds fail with `error`."""
+        self.kill(error)
+        await asyncio.shield(self._watcher)
+
+    def kill(self, error: ForedraftError | None = None) -> None:
+        self._stopped = True
+        self._kill(error or self._unloaded())
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._disconnected.set()
+
+    def data_received(self, data: bytes) -> None:
+        self._reads += 1
+        for report in self._reader.feed(data):
+            if isinstance(report, list):
+                for item in report:
+                    self._receive(item)
+            elif isinstance(report, Ready):
+                self._info, self.load = report.info, report.load
+                self._loaded_or_gone.set()
+            elif isinstance(report, Fatal):
+                self._kill(report.error)
+            elif isinstance(report, Result):
+                self._kill(ModelLoadError(f"Model '{self._name}' could not start: {report.error}"))
+
+    def _receive(self, item: ReportItem) -> None:
+        if isinstance(item, tuple):
+            if generation := self.generations.get(item[0]):
+                generation.deliver(unpack(item))
+        elif isinstance(item, EngineInfo):
+            self._info = item
+        elif isinstance(item, EngineLoad):
+            self._totals.steps += item.steps - self.load.steps
+            self._totals.outside_seconds += item.outside_seconds - self.load.outside_seconds
+            self.load = item
+            for progress in item.progress:
+                if generation := self.generations.get(progress.request_id):
+                    generation.count(progress)
+        elif generation := self.generations.get(item.request_id):
+            if isinstance(item, Accepted):
+                generation.accept(item.at)
+                return
+            generation.deliver(item)
+            if generation.summary is not None:
+                del self.generations[item.request_id]
+                if not self.generations:
+                    self._idle.set()
+
+    def _withdraw(self, generation: Generation) -> None:
+        self._send(Cancel(generation.request.id))
+
+    def _send(self, command: Call | Command) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(frame(command))
+
+    def _unloaded(self) -> ForedraftError:
+        return ModelFailedError(f"Model '{self._name}' was unloaded.")
+
+    def _kill(self, cause: ForedraftError) -> None:
+        self._cause = self._cause or cause
+        self._child.kill()
+        self._disconnected.set()
+
+    async def _watch(self) -> None:
+        limit = self._settings.hang_seconds
+        if not await wait_patiently(self._disconnected, limit, self._progress):
+            self._kill(
+                ModelFailedError(
+                    f"Model '{self._name}' hung: it made no progress in {limit:g} s "
+                    "(--hang-timeout), so its process was killed."
+                )
+            )
+        ending = await asyncio.to_thread(self._child.reap, _MEMORY_ADVICE)
+        # A mapped file that is cut short kills the process before it can say so.
+        if overwritten := [file.path for file in self._files if file.overwritten]:
+            self._cause = self._cause or ModelFileChangedError(overwritten[0])
+        self._cause = self._cause or ModelFailedError(
+            f"The process of model '{self._name}' {ending}"
+        )
+        lost, self.generations = list(self.generations.values()), {}
+        if self._started and not self._stopped:
+            unread = [generation for generation in lost if generation.may_retry]
+            lost = [generation for generation in lost if not generation.may_retry]
+            self._on_exit(str(self._cause), unread)
+        for generation in lost:
+            generation.fail(self._cause)
+        self._idle.set()
+        self._loaded_or_gone.set()
+
+    def _progress(self) -> object:
+        """A process with nothing to do is never hung."""
+        return self._reads if self.generations else object()
+
+
+async def wait_patiently(
+    event: asyncio.Event, seconds: float, progress: Callable[[], object] = lambda: None
+) -> bool:
+    """False once `seconds` have passed without the event, and without a change of `progress()`.
+
+    It counts ticks, and does not read the clock. So when the server is stopped with Ctrl-Z, or its
+    container is paused, the whole pause is one tick.
+    """
+    tick = min(seconds / 8, 1.0)
+    waited, mark = 0.0, progress()
+    while waited < seconds and not event.is_set():
+        try:
+            await asyncio.wait_for(event.wait(), tick)
+        except TimeoutError:
+            before, mark = mark, progress()
+            waited = waited + tick if mark == before else 0.0
+    return event.is_set()
