@@ -38,6 +38,7 @@ class Client:
         return matching, reply.usage.prompt_tokens_details.cached_tokens, reply.choices[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen35"])
 def test_an_agents_conversation_is_computed_once_across_turns_edits_and_restarts(
     tmp_path, architecture

@@ -110,7 +110,7 @@ def each_architecture(quick):
     return [pytest.param(name, marks=mark) for name, mark in marks.items()]
 
 
-@pytest.mark.parametrize("architecture", each_architecture("qwen35"))
+@pytest.mark.parametrize("architecture", each_architecture("llama"))
 def test_each_option_misses_unless_it_is_shown_not_to_matter(tmp_path, load, architecture):
     path = write_tiny_model(tmp_path, architecture)
     first = load(path, cache="first")
@@ -196,7 +196,7 @@ def test_the_probe_catches_what_no_option_shows(tmp_path, load, monkeypatch):
     assert not hits(load(path))
 
 
-def test_cells_of_the_stock_kernels_are_no_use_to_a_batch_invariant_run(tmp_path, load):
+def write_iq3_s(folder):
     """Foredraft's kernels take over IQ3_S weights only when they must be invariant."""
     model = tiny_model("llama")
     model.metadata["feed_forward_length"] = 256
@@ -207,8 +207,13 @@ def test_cells_of_the_stock_kernels_are_no_use_to_a_batch_invariant_run(tmp_path
             ffn_up=model.reading(256, 64),
             ffn_down=model.writing(64, 256),
         )
-    path = tmp_path / "model.gguf"
-    quantize(model.write(tmp_path / "f32.gguf", quantized=False), path, "IQ3_S", lambda *_: None)
+    path = folder / "model.gguf"
+    quantize(model.write(folder / "f32.gguf", quantized=False), path, "IQ3_S", lambda *_: None)
+    return path
+
+
+def test_cells_of_the_stock_kernels_are_no_use_to_a_batch_invariant_run(tmp_path, load):
+    path = write_iq3_s(tmp_path)
     generate(load(path, {"batch_invariant": None}), REQUEST)
     assert [hits(load(path)), hits(load(path))] == [False, True]
 
