@@ -24,7 +24,7 @@ ADMIN, BOB, CY = ({"Authorization": f"Bearer secret-{key}"} for key in "abc")
 ADMIN_ROUTES = {
     "GET /metrics", "GET /slots", "GET /v1/checkpoints", "POST /v1/checkpoints/check_draft",
     "POST /v1/delete", "POST /v1/load", "POST /v1/plan", "POST /v1/pull", "POST /v1/recipes",
-    "POST /v1/unload",
+    "POST /v1/unload", "GET /v1/downloads", "POST /v1/downloads/control",
 }  # fmt: skip
 
 

@@ -2,14 +2,13 @@ import json
 import threading
 
 import httpx
-import psutil
 import pytest
 
-from foredraft.api.management.draft_check import check_draft
-from foredraft.api.management.files import facts_of
+from foredraft.api.management.checkpoints import check_draft
+from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.contracts.gguf_header import HEAD_ARCHITECTURES, read_header
 from tests.catalog.mock_hub import MockHub
-from tests.support.server import PUPPET_ENGINE, serve_model, wait_until, write_recipe
+from tests.support.server import PUPPET_ENGINE, serve_model, write_recipe
 from tests.support.tiny_heads import add_mtp
 from tests.support.tiny_models import tiny_model
 from tests.webui.ggufs import with_other_token, write_gguf
@@ -320,21 +319,3 @@ def test_a_failed_pull_says_why_and_saves_nothing(server):
     assert name == "error"
     assert "org/absent" in data["error"]
     assert "org/absent:Q4_0" not in recipes(server)
-
-
-def test_a_pull_stops_when_its_client_leaves(server, hub):
-    def fetching():
-        children = psutil.Process(server.process.pid).children()
-        lines = [child.as_dict(["cmdline"])["cmdline"] or () for child in children]
-        return any("fetched org/c-GGUF:Q4_0" in line for line in lines)
-
-    hub.fault = "stall"
-    body = {"model_name": "org/c-GGUF:Q4_0", "stream": True}
-    answered = server.log.count("path=/v1/pull")
-    with server.http.stream("POST", "/v1/pull", json=body):
-        wait_until(hub.stalled.is_set)
-        assert fetching()
-    wait_until(lambda: server.log.count("path=/v1/pull") > answered)
-    hub.resume.set()
-    wait_until(lambda: not fetching())
-    assert "org/c-GGUF:Q4_0" not in recipes(server)

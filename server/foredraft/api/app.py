@@ -13,7 +13,8 @@ from foredraft.api.http.faults import ERROR_RESPONSES, fault_response
 from foredraft.api.http.guard import GuardMiddleware, allowed_origins
 from foredraft.api.http.paths import PathMiddleware
 from foredraft.api.llama_server import completion, props, tokens
-from foredraft.api.management import routes as management
+from foredraft.api.management import checkpoints, pull, recipes, stats
+from foredraft.api.management import models as managed_models
 from foredraft.api.metrics import Metrics
 from foredraft.api.ollama import inference as ollama_inference
 from foredraft.api.ollama import models as ollama_models
@@ -38,7 +39,11 @@ _ROUTERS: tuple[APIRouter, ...] = (
     ollama_models.router,
     lemonade.router,
     render.router,
-    *management.ROUTERS,
+    managed_models.router,
+    pull.router,
+    recipes.router,
+    checkpoints.router,
+    stats.router,
     health.router,
     webui.router,
 )

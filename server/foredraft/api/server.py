@@ -6,7 +6,6 @@ import errno
 import gc
 import logging
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -21,8 +20,8 @@ from foredraft.api.services import Services
 from foredraft.api.serving.tokenizers import Tokenizing
 from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
-from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.contracts.errors import RequestCancelledError, SettingsError
+from foredraft.catalog.progress import OnProgress
+from foredraft.contracts.errors import DownloadCancelledError, SettingsError
 from foredraft.contracts.recipe import Recipe
 from foredraft.platform import event_loop
 from foredraft.workers.pool import ModelPool
@@ -149,19 +148,14 @@ class _Run:
         _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
 
     async def _download(self, recipe: Recipe) -> None:
-        abandoned = threading.Event()
-        with self._progress() as show:
-
-            def on_progress(progress: Progress) -> None:
-                if abandoned.is_set():
-                    raise RequestCancelledError("The download was cancelled.")
-                if show is not None:
-                    show(progress)
-
-            try:
-                await asyncio.to_thread(self._services.catalog.fetch, recipe, on_progress)
-            finally:
-                abandoned.set()
+        download = self._services.downloads.start(recipe)
+        try:
+            with self._progress() as show:
+                async for progress in download.progress(lambda: None):
+                    if show is not None:
+                        show(progress)
+        except DownloadCancelledError:
+            await self._services.pool.unload(recipe.model_name)
 
     async def _drain(self) -> None:
         services = self._services

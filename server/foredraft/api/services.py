@@ -1,11 +1,13 @@
 """What the routes work with."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from starlette.requests import Request
 
 from foredraft.api.http.call import count_for_model
+from foredraft.api.management.downloads import Downloads
 from foredraft.api.serving.tokenizers import Tokenizing
 from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
@@ -23,6 +25,10 @@ class Services:
     # `starting` lasts until the models named at startup are downloaded and loaded.
     phase: Literal["starting", "serving", "draining"] = "starting"
 
+    @cached_property
+    def downloads(self) -> Downloads:
+        return Downloads(self.catalog)
+
     @staticmethod
     def of(request: Request) -> "Services":
         services: Services = request.app.state.services
@@ -36,7 +42,9 @@ class Services:
         try:
             model = await self.pool.open(name)
         except NotDownloadedError:
-            if self.phase == "starting" and name in self.pool.served:
+            download = self.downloads.listed().get(name)
+            is_next = self.phase == "starting" and name in self.pool.served
+            if is_next or (download and not download.error):
                 raise OverloadedError(f"Model '{name}' is still being downloaded.") from None
             raise
         except ModelLoadError:

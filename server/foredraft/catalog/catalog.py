@@ -16,8 +16,13 @@ from foredraft.catalog.checkpoint import (
     is_model_file,
     model_id_of,
 )
-from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
-from foredraft.catalog.files.removal import Removal, carry_out, plan_removal
+from foredraft.catalog.files.model_files import (
+    ModelFiles,
+    named_checkpoints,
+    parsed,
+    running_checkpoints,
+)
+from foredraft.catalog.files.removal import Removal, carry_out, plan_removal, size_of
 from foredraft.catalog.files.store import LocalGguf, Store, hub_cache_folder
 from foredraft.catalog.formats.layers import Layer
 from foredraft.catalog.formats.llamacpp_args import Flag, map_command_line
@@ -79,6 +84,9 @@ class Catalog:
             return entry
         raise _unknown(known, model_id)
 
+    def get(self, model_id: str) -> Entry | None:
+        return self._named(self._known(), model_id)
+
     def answering(self, model_id: str) -> Entry:
         """The model for a request: as `find`, or else the one whose aliases hold "*"."""
         known = self._known()
@@ -139,8 +147,11 @@ class Catalog:
             return entry
         if "/" not in model and not model.lower().endswith(".gguf"):
             return self.find(model)
-        self.check_remote_checkpoint(model)
-        return self._for_checkpoint(model)
+        return self.remote_checkpoint(model)
+
+    def remote_checkpoint(self, checkpoint: str) -> Entry:
+        self.check_remote_checkpoint(checkpoint)
+        return self._for_checkpoint(checkpoint)
 
     def check_remote_checkpoint(self, checkpoint: str) -> None:
         """Refuses a path unless it lies in a configured folder or a recipe already names it."""
@@ -160,15 +171,31 @@ class Catalog:
         """Whether it can load. It may still lack a draft that `auto` would use."""
         return self._files.has_required(recipe)
 
-    def locate(self, recipe: Recipe) -> ModelSpec | None:
+    def locate(self, recipe: Recipe, *, brief: bool = False) -> ModelSpec | None:
         """None unless it can load. Never touches the network.
 
-        The spec's recipe has the GGUF's own defaults where this one is silent.
+        The spec's recipe has the GGUF's own defaults where this one is silent. A `brief`
+        one is quick, and good only for a listing.
         """
-        return self._files.locate(recipe)
+        return self._files.locate(recipe, brief)
 
     def locate_checkpoint(self, checkpoint: str) -> Path | None:
         return self._files.locate_checkpoint(checkpoint)
+
+    def missing_files(self, recipe: Recipe) -> list[str]:
+        """Those that the recipe names by path, so that no download can bring them back."""
+        paths = [name for name in running_checkpoints(recipe) if isinstance(parsed(name), Path)]
+        return [name for name in paths if self.locate_checkpoint(name) is None]
+
+    def unfinished_bytes(self, recipe: Recipe) -> int | None:
+        """None unless a download of one of its files was begun and has not ended."""
+        files = self._files.unfinished(self._files.checkpoints(recipe))
+        return sum(map(size_of, files)) if files else None
+
+    def discard_unfinished(self, recipe: Recipe, but_for: Iterable[str] = ()) -> None:
+        kept = set(self._files.unfinished(but_for))
+        files = self._files.unfinished(self._files.checkpoints(recipe))
+        carry_out(Removal(recipe.model_name, tuple(f for f in files if f not in kept), 0, ()))
 
     def fetch(self, recipe: Recipe, on_progress: OnProgress | None = None) -> ModelSpec:
         """Blocks while it downloads what is missing. An exception from `on_progress` cancels."""

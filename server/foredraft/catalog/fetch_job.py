@@ -19,10 +19,33 @@ from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.children.protocol import cleanups, frame
 from foredraft.contracts.errors import DownloadError
 
+_REPEAT_SECONDS = 0.5
 _REPORT_SECONDS = 0.1
 
 
 def fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> Path:
+    """The parent cancels in answer to a report, so a stalled transfer repeats its last one."""
+    latest: Progress | None = None
+    ended, reporting = threading.Event(), threading.Lock()
+
+    def report(progress: Progress | None = None) -> None:
+        nonlocal latest
+        with reporting:
+            if latest := progress or latest:
+                on_progress(latest)
+
+    def repeat() -> None:
+        while not ended.wait(_REPEAT_SECONDS):
+            report()
+
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        return _fetch(checkpoint, store, report)
+    finally:
+        ended.set()
+
+
+def _fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> Path:
     """Takes a published GGUF if there is one, and otherwise converts the safetensors."""
     own = Repository.open(checkpoint.repo, store, on_progress)
     if names := checkpoint.select(own.files):

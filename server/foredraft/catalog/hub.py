@@ -111,6 +111,10 @@ class Repository:
         lock = self.store.hub_cache / ".locks" / folder.name / f"{blob.name}.lock"
         for path in (blob, link, lock):
             path.parent.mkdir(parents=True, exist_ok=True)
+        with self.store.changing_receipt(self._snapshot) as receipt:
+            receipt.started[name] = blob.name
+        begun = partial.stat().st_size if partial.exists() else 0
+        self.on_progress(Progress("download", name, begun, self.files[name]))
         with FileLock(lock):
             if link.is_file():
                 return

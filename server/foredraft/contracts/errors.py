@@ -15,6 +15,10 @@ class DownloadError(ForedraftError):
     """A checkpoint could not be fetched or converted."""
 
 
+class DownloadCancelledError(ForedraftError):
+    """An admin paused or cancelled the download."""
+
+
 class UnknownModelError(ForedraftError):
     """No recipe, file or checkpoint has this name."""
 

@@ -33,6 +33,8 @@ _LONGEST_STRING = 64 << 20
 _LONGEST_ARRAY = 1 << 24
 # Per-layer settings are arrays too; only a vocabulary's are longer than this.
 _SHORT_ARRAY = 1024
+# A head or an adapter has fewer tensors, and only their names tell what it is.
+_FEW_TENSORS = 64
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 # ggml type: (weights in a block, bytes in a block)
@@ -96,13 +98,16 @@ class GgufHeader:
         return tokens if isinstance(tokens, list) else []
 
 
-def read_header(path: Path, arrays: bool = False) -> GgufHeader:
-    """Long arrays, such as the token list, are left out unless `arrays` is set."""
+def read_header(path: Path, arrays: bool = False, *, brief: bool = False) -> GgufHeader:
+    """Long arrays, such as the token list, are left out unless `arrays` is set.
+
+    A `brief` header of a whole model ends before the token list, and has no tensors.
+    """
     try:
         if path.exists() and not path.is_file():
             raise ModelLoadError(f"{path} is not a file. Name a .gguf file.")
         with path.open("rb") as file:
-            return _Reader(path, file, arrays).header()
+            return _Reader(path, file, arrays).header(brief)
     except OSError as error:
         raise ModelLoadError(f"Cannot read {path}: {error.strerror}.") from error
 
@@ -135,12 +140,17 @@ class _Reader:
         self._arrays = arrays
         self._size = os.fstat(file.fileno()).st_size
 
-    def header(self) -> GgufHeader:
+    def header(self, brief: bool) -> GgufHeader:
         self._check_signature()
         tensor_count, key_count = self._count(), self._count()
-        metadata = {}
+        metadata: dict[str, Any] = {}
         for _ in range(key_count):
-            key, value = self._string(), self._value(self._number("I"))
+            key = self._string()
+            # The first part of a split model may hold no tensors at all.
+            is_model = tensor_count > _FEW_TENSORS or not tensor_count
+            if brief and is_model and key in ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"):
+                return GgufHeader(metadata, {})
+            value = self._value(self._number("I"))
             if value is not None:
                 metadata[key] = value
         index = [self._tensor() for _ in range(tensor_count)]

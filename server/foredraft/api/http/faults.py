@@ -52,6 +52,7 @@ _STATUSES: tuple[tuple[type[errors.ForedraftError], int, str], ...] = (
     (errors.ForbiddenError, 403, "forbidden"),
     (errors.NotDownloadedError, 404, "model_not_downloaded"),
     (errors.UnknownModelError, 404, "model_not_found"),
+    (errors.DownloadCancelledError, 409, "download_cancelled"),
     (errors.BodyTooLargeError, 413, "request_too_large"),
     (errors.ModelLoadError, 422, "model_load_failed"),
     (errors.RequestCancelledError, 499, "cancelled"),

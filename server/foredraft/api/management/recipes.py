@@ -1,16 +1,18 @@
 """/v1/recipes."""
 
 import asyncio
+import contextlib
 
 from fastapi import APIRouter, Request
 
 from foredraft.api.http.call import Call
-from foredraft.api.management.applying import apply_changes
-from foredraft.api.management.files import facts_of, missing_files
-from foredraft.api.management.naming import Json, RecipeChanges, success
-from foredraft.api.management.repairs import clear_stale_failures
+from foredraft.api.management.changes import Json, RecipeChanges, apply_changes, success
+from foredraft.api.management.downloads import Download
+from foredraft.api.management.pull import incomplete
 from foredraft.api.services import Services
 from foredraft.catalog.catalog import Catalog, Entry
+from foredraft.catalog.files.gguf_facts import facts_of
+from foredraft.catalog.files.model_files import running_checkpoints
 
 router = APIRouter(tags=["Management"])
 
@@ -22,15 +24,20 @@ _WITHHELD = {"sampling": {"watermark", "processors"}, "recipe_options": {"chat_t
 async def list_recipes(request: Request) -> Json:
     """Every recipe, downloaded or not, and the files that could not be read as one."""
     services = Services.of(request)
-    catalog = services.catalog
-    await clear_stale_failures(services)
+    catalog, downloads = services.catalog, services.downloads.listed()
+    await _clear_stale_failures(services)
 
     def listing() -> Json:
         # The fault of a broken file may quote any of it.
         faults = catalog.faults() if Call.of(request.scope).caller.is_admin else ()
+        entries = {entry.id: entry for entry in catalog.entries()}
+        for name, download in downloads.items():
+            if not download.error:
+                entries.setdefault(name, Entry(download.recipe, "user"))
+        cards = [_card(catalog, e, downloads.get(e.id), brief=True) for e in entries.values()]
         return {
             "object": "list",
-            "data": [_card(catalog, entry) for entry in catalog.entries()],
+            "data": cards,
             "broken": [{"path": str(f.path), "message": f.message} for f in faults],
         }
 
@@ -41,7 +48,8 @@ async def list_recipes(request: Request) -> Json:
 async def retrieve_recipe(request: Request, model_name: str) -> Json:
     services = Services.of(request)
     catalog, name = services.catalog, services.pool.canonical(model_name)
-    return await asyncio.to_thread(lambda: _card(catalog, catalog.find(name)))
+    entry = await asyncio.to_thread(catalog.find, name)
+    return await asyncio.to_thread(_card, catalog, entry, services.downloads.listed().get(entry.id))
 
 
 @router.post("/v1/recipes")
@@ -53,8 +61,8 @@ async def save_recipe(request: Request, body: RecipeChanges) -> Json:
     return success(f"Saved recipe: {name}", recipe=await retrieve_recipe(request, name))
 
 
-def _card(catalog: Catalog, entry: Entry) -> Json:
-    spec = catalog.locate(entry.recipe)
+def _card(catalog: Catalog, entry: Entry, download: Download | None, brief: bool = False) -> Json:
+    spec = catalog.locate(entry.recipe, brief=brief)
     recipe = spec.recipe if spec else entry.recipe
     sections = ("recipe_options", "sampling", "speculative_config")
     return {
@@ -64,8 +72,34 @@ def _card(catalog: Catalog, entry: Entry) -> Json:
         "description": entry.description,
         "size": entry.size_gb,
         "downloaded": spec is not None,
-        "missing": missing_files(catalog, recipe),
+        "download": download.described() if download else incomplete(catalog, entry),
+        "missing": catalog.missing_files(recipe),
         "reads_images": bool(spec.mmproj_path if spec else recipe.checkpoints.mmproj),
-        "has_experts": facts_of(spec.main_path).has_experts if spec else None,
+        "has_experts": facts_of(spec.main_path, brief=brief).has_experts if spec else None,
         "warnings": entry.warnings,
     }
+
+
+async def _clear_stale_failures(services: Services) -> None:
+    """A model is no longer called failed once its recipe or one of its files has changed."""
+    pool = services.pool
+    for status in pool.statuses():
+        if status.state != "failed" or status.failed_at is None:
+            continue
+        changed_at = await asyncio.to_thread(_changed_at, services.catalog, status.name)
+        # A load may have begun while the disk was read.
+        if changed_at > status.failed_at and pool.status(status.name).state == "failed":
+            await pool.unload(status.name)
+
+
+def _changed_at(catalog: Catalog, name: str) -> float:
+    if (entry := catalog.get(name)) is None:
+        return 0.0
+    latest = 0.0
+    paths = [entry.path, *map(catalog.locate_checkpoint, running_checkpoints(entry.recipe))]
+    for path in filter(None, paths):
+        with contextlib.suppress(OSError):
+            # A file that is moved into place keeps its mtime. On Windows, ctime is its birth.
+            status = path.stat()
+            latest = max(latest, status.st_mtime, status.st_ctime)
+    return latest

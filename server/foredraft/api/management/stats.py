@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from foredraft.api.http.call import Call
 from foredraft.api.http.sse import compact_json
-from foredraft.api.management.naming import Json
+from foredraft.api.management.changes import Json
 from foredraft.api.services import Services
 from foredraft.api.serving.figures import figures, speculation
 from foredraft.workers.pool import ModelPool
@@ -44,6 +44,7 @@ async def stats(
         "default_model": pool.default_name,
         "max_loaded_models": pool.max_loaded_models,
         "models": [model_stats(pool, status.name, caller) for status in statuses],
+        "downloads": [each.described() for each in services.downloads.listed().values()],
         "running": [each for status in statuses for each in _running(status)],
         "recent": [_request(summary) for summary in ended[max(0, len(ended) - recent) :]],
     }

@@ -1,11 +1,12 @@
 """The files that a recipe runs from: finds them, fetches them, and makes the `ModelSpec`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import HEADS, PROJECTOR, HubCheckpoint, parse_checkpoint
 from foredraft.catalog.fetch import fetch_in_child
-from foredraft.catalog.files.gguf_defaults import defaults_of
+from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress
 from foredraft.contracts.cache_folder import head_start_file
@@ -31,6 +32,19 @@ def named_checkpoints(recipe: Recipe) -> list[str]:
     return [recipe.checkpoints.main, *filter(None, others), *adapters]
 
 
+def running_draft(recipe: Recipe) -> str | None:
+    """None also for a draft model that is attached, but that no chosen drafter runs."""
+    config = recipe.speculative_config
+    runs = any(name == "auto" or name.startswith("draft-") for name in config.spec_types)
+    return config.draft_model if runs else None
+
+
+def running_checkpoints(recipe: Recipe) -> list[str]:
+    others = [recipe.checkpoints.mmproj, running_draft(recipe)]
+    others += [adapter.path for adapter in recipe.recipe_options.lora]
+    return [recipe.checkpoints.main, *filter(None, others)]
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     store: Store
@@ -53,10 +67,10 @@ class ModelFiles:
     def has_required(self, recipe: Recipe) -> bool:
         return all(map(self.locate_checkpoint, _required(recipe)))
 
-    def locate(self, recipe: Recipe) -> ModelSpec | None:
+    def locate(self, recipe: Recipe, brief: bool) -> ModelSpec | None:
         found = {name: self.locate_checkpoint(name) for name in _required(recipe)}
         paths = {name: path for name, path in found.items() if path is not None}
-        return self._spec(recipe, paths, {}) if len(paths) == len(found) else None
+        return self._spec(recipe, paths, {}, brief) if len(paths) == len(found) else None
 
     def fetch(self, recipe: Recipe, on_progress: OnProgress | None) -> ModelSpec:
         paths = {name: self.fetch_checkpoint(name, on_progress) for name in _required(recipe)}
@@ -69,13 +83,14 @@ class ModelFiles:
                     failures[name] = str(error)
         return self._spec(recipe, paths, failures)
 
-    def optional(self, recipe: Recipe, main: Path) -> dict[str, str]:
+    def optional(self, recipe: Recipe, main: Path, brief: bool = False) -> dict[str, str]:
         """The draft and the projector that the model would use, and can run without."""
         config, wanted = recipe.speculative_config, {}
         is_auto = "auto" in config.spec_types
         if config.draft_model is None:
             kinds = [kind for kind in HEADS if is_auto or f"draft-{kind}" in config.spec_types]
-            if (head := self.store.companion(main, kinds)) and not defaults_of(main).has_mtp_layers:
+            head = self.store.companion(main, kinds)
+            if head and not facts_of(main, brief=brief).has_mtp_layers:
                 wanted["draft"] = str(head)
         elif is_auto and not _insists_on_draft(recipe):
             wanted["draft"] = config.draft_model
@@ -84,16 +99,30 @@ class ModelFiles:
             wanted["projector"] = str(projector)
         return wanted
 
-    def _spec(self, recipe: Recipe, paths: dict[str, Path], failures: dict[str, str]) -> ModelSpec:
+    def checkpoints(self, recipe: Recipe) -> list[str]:
+        """Those that it names, and the heads and projectors that came with its model."""
+        names = named_checkpoints(recipe)
+        for main in self.store.candidates(parsed(recipe.checkpoints.main)):
+            names += self.optional(recipe, main, brief=True).values()
+        return names
+
+    def unfinished(self, checkpoints: Iterable[str]) -> list[Path]:
+        """What was fetched for those of them that are not whole."""
+        sources = (each for each in map(parsed, checkpoints) if isinstance(each, HubCheckpoint))
+        return self.store.with_blobs([f for each in sources for f in self.store.unfinished(each)])
+
+    def _spec(
+        self, recipe: Recipe, paths: dict[str, Path], failures: dict[str, str], brief: bool = False
+    ) -> ModelSpec:
         main = paths[recipe.checkpoints.main]
-        defaults = defaults_of(main)
+        defaults = facts_of(main, brief=brief)
         notes = [*recipe.dropped, *defaults.dropped]
         draft = recipe.speculative_config.draft_model if _insists_on_draft(recipe) else None
         extras = {
             "draft": paths.get(draft or ""),
             "projector": paths.get(recipe.checkpoints.mmproj or ""),
         }
-        for role, name in self.optional(recipe, main).items():
+        for role, name in self.optional(recipe, main, brief).items():
             extras[role] = self.locate_checkpoint(name)
             if extras[role] is None:
                 why = failures.get(name) or _advice(recipe, name)

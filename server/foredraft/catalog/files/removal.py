@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import HubCheckpoint
-from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
+from foredraft.catalog.files.model_files import ModelFiles, parsed
 from foredraft.catalog.recipe_folders import BrokenRecipe
 from foredraft.catalog.recipe_reader import Entry
 from foredraft.contracts.cache_folder import (
@@ -63,7 +63,7 @@ def plan_removal(
         deleted.append(entry.path)
     elif entry.path is not None and entry.origin == "argument":
         kept.append(f"{entry.path} stays, since it is your own file.")
-    size, cache = sum(map(_size, deleted)), _cache_folder(entry.recipe, files)
+    size, cache = sum(map(size_of, deleted)), _cache_folder(entry.recipe, files)
     if not (cache and cache.is_dir()) or any(
         _cache_folder(other.recipe, files) == cache for other in others
     ):
@@ -102,7 +102,7 @@ def _leftovers(
     unwanted = _awaited(entry.recipe, files).difference(
         *(_awaited(other.recipe, files) for other in others)
     )
-    for repo in sorted(_repos(_checkpoints(entry.recipe, files))):
+    for repo in sorted(_repos(files.checkpoints(entry.recipe))):
         if repo in unwanted:
             found += store.partial_downloads(repo)
         conversions = set(store.conversions(repo))
@@ -111,10 +111,10 @@ def _leftovers(
     return found
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     with suppress(OSError):
         if not path.is_symlink():
-            return sum(map(_size, path.iterdir())) if path.is_dir() else path.stat().st_size
+            return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
     return 0
 
 
@@ -125,22 +125,14 @@ def _cache_folder(recipe: Recipe, files: ModelFiles) -> Path | None:
     return conversations_folder(files.cache_folder, main) if main else None
 
 
-def _checkpoints(recipe: Recipe, files: ModelFiles) -> list[str]:
-    """Those that it names, and the heads and projectors that came with its model."""
-    names = named_checkpoints(recipe)
-    for main in files.store.candidates(parsed(recipe.checkpoints.main)):
-        names += files.optional(recipe, main).values()
-    return names
-
-
 def _files(recipe: Recipe, files: ModelFiles) -> dict[Path, HubCheckpoint | Path]:
-    sources = map(parsed, _checkpoints(recipe, files))
+    sources = map(parsed, files.checkpoints(recipe))
     return {path: source for source in sources for path in files.store.candidates(source)}
 
 
 def _awaited(recipe: Recipe, files: ModelFiles) -> set[str]:
     """The repositories from which it still lacks a file."""
-    return _repos(name for name in _checkpoints(recipe, files) if not files.locate_checkpoint(name))
+    return _repos(name for name in files.checkpoints(recipe) if not files.locate_checkpoint(name))
 
 
 def _repos(checkpoints: Iterable[str]) -> set[str]:

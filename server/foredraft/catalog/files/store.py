@@ -25,6 +25,8 @@ class Receipt:
     published: dict[str, int] = field(default_factory=dict)
     # Each file's modification time, which tells it from a later download by another program.
     downloaded: dict[str, int] = field(default_factory=dict)
+    # The ETag of each file whose download was begun, which names its partial file.
+    started: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,23 @@ class Store:
             if (path.stat().st_mtime_ns == at if path.exists() else path.is_symlink())
         ]
 
+    def unfinished(self, checkpoint: HubCheckpoint) -> list[Path]:
+        """What Foredraft has fetched for a checkpoint that is not whole yet."""
+        if self.locate(checkpoint):
+            return []
+        found = []
+        for snapshot in (each for repo in checkpoint.repos for each in self._snapshots(repo)):
+            receipt, folder, names = self._receipt(snapshot), snapshot.parent.parent, []
+            with suppress(DownloadError):
+                names = checkpoint.select(receipt.published)
+            if not (names or checkpoint.file or self.conversions(_repo_of(folder))):
+                names = [name for name in receipt.started if not is_gguf(name)]
+                found += self.conversion_inputs(_repo_of(folder))
+            partials = {f"{receipt.started.get(name)}.partial" for name in names}
+            found += [p for p in self.partial_downloads(_repo_of(folder)) if p.name in partials]
+            found += sorted({snapshot / name for name in names} & set(self.downloaded(snapshot)))
+        return list(dict.fromkeys(found))
+
     def conversions(self, repo: str) -> list[Path]:
         return _ggufs(self.models / "converted" / repo)
 
@@ -178,7 +197,8 @@ class Store:
         with suppress(OSError, ValueError, KeyError, TypeError):
             document = json.loads(self._receipt_path(snapshot).read_bytes())
             if document["version"] == _RECEIPT_VERSION:
-                return Receipt(dict(document["published"]), dict(document["downloaded"]))
+                lists = document["published"], document["downloaded"], document.get("started", {})
+                return Receipt(*map(dict, lists))
         return Receipt()
 
     def _snapshot_of(self, path: Path) -> Path | None:
