@@ -155,6 +155,21 @@ def architectures(source: Path) -> dict[str, tuple[str, set[str]]]:
     }
 
 
+def tensors(source: Path) -> dict[str, tuple[str, set[str]]]:
+    """Of the tensors whose names have no layer's number, those that are not the output layer's."""
+    code = read_code(source / "src/llama-arch.cpp")
+    names = dict(re.findall(r'\{ *(LLM_TENSOR_\w+), *"([^"%]+)"', code))
+
+    def of(layer: str) -> set[str]:
+        found = re.findall(rf"\{{ *(LLM_TENSOR_\w+), *\{{ *LLM_TENSOR_LAYER_{layer}\b", code)
+        return {names[each] for each in found if each in names}
+
+    return {
+        "INPUT_TENSORS": ("They stay on the CPU.", of("INPUT")),
+        "FIRST_LAYER_TENSORS": ("They go where the first layer does.", of("REPEATING")),
+    }
+
+
 def server_flags(source: Path) -> dict[str, int]:
     """llama-server's flags, and how many values each takes."""
     flags = {}
@@ -193,6 +208,7 @@ def facts_module(source: Path, version: str) -> str:
         "# A larger tensor, such as a table of per-layer embeddings, may be mapped in any mode.\n"
         f"LAZY_TENSOR_BYTES = {evaluate([lazy[1]], source=source)[lazy[1]]}",
         *(constant(name, *listed) for name, listed in architectures(source).items()),
+        *(constant(name, *listed) for name, listed in tensors(source).items()),
         constant(
             "SERVER_SWITCHES",
             "llama-server's flags that take no value.",

@@ -1,10 +1,8 @@
 """Compares llama/pinned/ with llama.cpp's source, and with the library that was built from it."""
 
 import ctypes
-import os
 import re
 import shutil
-from pathlib import Path
 
 import llama_cpp
 import pytest
@@ -15,12 +13,8 @@ from foredraft.llama.kernels import build, graph
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pinned import facts, structs
 from scripts import install, pin
+from tests.support.memory_account import SOURCE
 from tests.support.tiny_deepseek import deepseek_model
-
-# Found before any test can point the cache variables elsewhere.
-SOURCE = Path(
-    os.environ.get("FOREDRAFT_LLAMA_CPP_SOURCE") or install.source_folder(facts.BINDINGS_VERSION)
-)
 
 
 @pytest.fixture
@@ -80,6 +74,14 @@ def test_python_sees_the_layout_and_the_types_of_the_real_headers(source):
             for member, _ in struct._fields_:
                 ours[f"offsetof(struct {name}, {member})"] = getattr(struct, member).offset
     assert ours == pin.evaluate(ours, source=source)
+
+
+def test_no_new_kind_of_buffer_is_missing_from_the_memory_breakdown(source):
+    code = "".join(map(pin.read, source.glob("src/*.cpp")))
+    kinds = set(re.findall(r"%\d+s +(\w+)[^\n=]* size = ", code))
+    counted = {"model", "KV", "RS", "DSV4", "rotation", "compute"}
+    # These are not there until they are asked for, and the planner adds the first itself.
+    assert kinds == counted | {"output", "layer", "h_nextn", "MoE", "LoRA"}
 
 
 def test_every_type_that_has_a_kernel_is_checked_at_load():

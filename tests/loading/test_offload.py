@@ -8,10 +8,10 @@ import pytest
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama import devices, kernels, library
-from foredraft.llama.breakdown import memory_breakdown
 from foredraft.llama.devices import list_devices
 from foredraft.llama.runner import LlamaRunner
 from tests.heads.pairs import PAIRS
+from tests.support.memory_account import about, exact_breakdown
 from tests.support.rpc import GIB
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import OFF, fixed, load_tiny, tiny_request, without_speculation
@@ -34,14 +34,14 @@ def load(gpus, runners):
         engine = load_tiny(*arguments, rpc_servers=servers, **{"batch_invariant": None} | options)
         present = list_devices(servers)[: len(servers)]
         planned = {use.name: use for use in engine.info.placement.devices}
-        target, *drafts = (memory_breakdown(runner.native, present) for runner in runners)
+        target, *drafts = (exact_breakdown(runner, present) for runner in runners)
         for name in (device.name for device in present):
             if name not in planned:
                 assert not any(each[name].total for each in (target, *drafts))
                 continue
             use = planned[name]
-            assert target[name].weights == use.weight_bytes + use.expert_bytes
-            assert target[name].cache == use.cache_bytes
+            assert target[name].weights == about(use.weight_bytes + use.expert_bytes)
+            assert target[name].cache == about(use.cache_bytes)
             assert target[name].compute <= use.compute_bytes + MIB
             if drafts:
                 shared = target[name].weights if runners[1].model is runners[0].model else 0
@@ -171,7 +171,7 @@ def test_a_cache_that_the_head_shares_is_counted_once(load, runners, tmp_path):
     main, head = PAIRS["mtp-beside-gemma4"].write(tmp_path)
     engine = load([2 * GIB], main, head, ctx_size=65536)
     assert by_device(engine, "cache_bytes")["RPC0"] > 16 * MIB
-    assert not any(use.cache for use in memory_breakdown(runners[1].native, ()).values())
+    assert not any(use.cache for use in exact_breakdown(runners[1], ()).values())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen35"])

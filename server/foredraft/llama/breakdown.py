@@ -1,37 +1,23 @@
-"""llama.cpp's own account of a context's memory, which it also gives for a dry run.
-
-`llama_get_memory_breakdown` returns a C++ `std::map`. Its tree is read in place, since a shim
-would make a compiler a condition for loading any model. The C++ libraries keep these layouts
-fixed as part of their ABIs.
-"""
+"""What a model and a context take on each device. It is the same for a dry run."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
 
-import llama_cpp
-
-from foredraft.llama import library
+from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.gguf_header import TensorInfo, read_model_header
+from foredraft.llama import kernels
 from foredraft.llama.devices import Device
+from foredraft.llama.kernels.graph import Graph, call, can_multiply, stock_device
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.pinned import facts, load_log
+from foredraft.llama.split import buffer_name, buffer_type
 
 HOST = "CPU"
-
-_ITANIUM_NAME = "_Z26llama_get_memory_breakdownPK13llama_context"
-_MSVC_NAME = (
-    "?llama_get_memory_breakdown@@YA?AV?$map@PEAUggml_backend_buffer_type@@"
-    "Ullama_memory_breakdown_data@@U?$less@PEAUggml_backend_buffer_type@@@std@@V?$allocator@"
-    "U?$pair@QEAUggml_backend_buffer_type@@Ullama_memory_breakdown_data@@@std@@@4@@std@@"
-    "PEBUllama_context@@@Z"
-)
-# In each library a node is four words of links and colour, then the key and the value.
-_Node = ctypes.c_size_t * 8
-
-
-class _Map(ctypes.Structure):
-    """As large as libstdc++'s, the largest, and so returned through a hidden pointer."""
-
-    _fields_ = (("words", ctypes.c_size_t * 6),)
 
 
 @dataclass(frozen=True)
@@ -52,42 +38,72 @@ class Usage:
         )
 
 
-def memory_breakdown(
-    context: llama_cpp.llama_context_p, devices: Sequence[Device]
-) -> dict[str, Usage]:
+class Context(Protocol):
+    model: LlamaModel
+    # What llama.cpp logged as it made the context.
+    log: list[str]
+
+
+def memory_breakdown(context: Context, devices: Sequence[Device]) -> dict[str, Usage]:
     """By the name of each of `devices`, and `HOST` for the rest, with the model's weights."""
-    handle = ctypes.c_void_p
-    is_host = library.ggml("ggml_backend_buft_is_host", ctypes.c_bool, handle)
-    device_of = library.ggml("ggml_backend_buft_get_device", handle, handle)
-    names = {device.handle: device.name for device in devices}
-    usage = dict.fromkeys([*names.values(), HOST], Usage())
-    for buffer_type, *sizes in _entries(context):
-        # A GPU also owns a type of pinned buffer, which is in the host's memory.
-        name = HOST if is_host(buffer_type) else names.get(device_of(buffer_type), HOST)
-        usage[name] += Usage(*sizes)
+    places = {
+        place: device
+        for device in devices
+        if not call("backend_buft_is_host", buffer_type(device), returns=ctypes.c_bool)
+        for place in (_logged_name(device), buffer_name(device))
+    }
+    usage = dict.fromkeys([*(device.name for device in devices), HOST], Usage())
+    for kind, sizes in (
+        ("weights", _weight_bytes(context.model, places)),
+        ("cache", load_log.cache_bytes(context.log)),
+        ("compute", load_log.compute_bytes(context.log)),
+    ):
+        for place, size in sizes.items():
+            usage[places[place].name if place in places else HOST] += Usage(**{kind: size})
     return usage
 
 
-def _entries(context: llama_cpp.llama_context_p) -> Iterator[list[int]]:
-    """The few nodes are never freed: only C++ could."""
-    try:
-        function = library.ggml(_ITANIUM_NAME, _Map, ctypes.c_void_p)
-    except AttributeError:
-        head = library.ggml(_MSVC_NAME, _Map, ctypes.c_void_p)(context).words[0]
-        return _walk(_Node.from_address(head)[1], left=0, right=2, end=head)
-    return itanium_entries(function(context).words)
+def _logged_name(device: Device) -> str:
+    """ggml numbers all the RPC devices of a process, and `Device.name` those of one recipe."""
+    return str(call("backend_dev_name", device.handle, returns=ctypes.c_char_p).decode())
 
 
-def itanium_entries(words: Any) -> Iterator[list[int]]:
-    # Where libc++ keeps the root, libstdc++ keeps its header's colour: a 32-bit zero.
-    if words[1] & 0xFFFFFFFF:
-        return _walk(words[1], left=0, right=1)
-    return _walk(words[2], left=2, right=3)
+def _weight_bytes(model: LlamaModel, places: Mapping[str, Device]) -> Counter[str]:
+    tensors = _tensors(model.path, model.path.stat().st_mtime_ns)
+    sizes: Counter[str] = Counter()
+    counted = set()
+    for name, place in load_log.weights(model.log, tensors):
+        tensor, device = tensors[name], places.get(place)
+        # llama.cpp leaves a matrix to the CPU if its device lacks the type.
+        held = device and (len(tensor.shape) == 1 or _supports(device.handle, tensor.ggml_type))
+        home = place if held else HOST
+        if (name, home) not in counted or (home == HOST and _is_copied(model, tensor)):
+            sizes[home] += tensor.size
+        counted.add((name, home))
+    if not sizes:
+        raise ModelLoadError(
+            f"Cannot tell from llama.cpp's log what {model.path.name} takes. Install "
+            f"llama-cpp-python {facts.BINDINGS_VERSION}, which Foredraft is written for."
+        )
+    return sizes
 
 
-def _walk(address: int, left: int, right: int, end: int = 0) -> Iterator[list[int]]:
-    if address != end:
-        node = _Node.from_address(address)
-        yield from _walk(node[left], left, right, end)
-        yield node[4:]
-        yield from _walk(node[right], left, right, end)
+@lru_cache(maxsize=4)
+def _tensors(path: Path, _modified: int) -> dict[str, TensorInfo]:
+    return read_model_header(path).tensors
+
+
+@lru_cache
+def _supports(device: int, kind: int) -> bool:
+    return can_multiply(device, kind, (512, 512))
+
+
+def _is_copied(model: LlamaModel, embeddings: TensorInfo) -> bool:
+    """Whether a tied output layer on the CPU is a second copy. Ours look rows up in the repacked
+    one, which the stock kernels cannot."""
+    if kernels.active_library() or not model.repacks:
+        return False
+    with Graph(stock_device()) as graph:
+        width, tokens = embeddings.shape
+        # A few rows, which divide into blocks as all of them do.
+        return bool(graph.repacking_buffer_type(embeddings.ggml_type, (64 + tokens % 64, width)))

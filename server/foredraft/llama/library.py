@@ -4,6 +4,8 @@ import ctypes
 import logging
 import os
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ _log = logging.getLogger("foredraft.llama")
 _GGML_LIBRARIES = ("ggml", "ggml-base", "ggml-cpu")
 
 _errors: deque[str] = deque(maxlen=4)
+_recordings: list[list[str]] = []
 _libraries: list[ctypes.CDLL] = [llama_cpp.llama_cpp._lib]
 
 
@@ -32,7 +35,19 @@ def on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
         return
     if level == facts.GGML_LOG_LEVEL_ERROR:
         _errors.append(line)
+    for recording in _recordings:
+        recording.append(line)
     _log.debug("%s", line)
+
+
+@contextmanager
+def recorded_log() -> Iterator[list[str]]:
+    """The lines that llama.cpp logs within the block. Load models from one thread."""
+    _recordings.append(lines := [])
+    try:
+        yield lines
+    finally:
+        _recordings.pop()
 
 
 @cache

@@ -68,7 +68,9 @@ class LlamaModel:
             params.no_alloc = True
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self.path = path
-        self.native = library.load_model(path, params)
+        self.repacks: bool = params.use_extra_bufts
+        with library.recorded_log() as self.log:
+            self.native = library.load_model(path, params)
         self.mapped_files = [] if dry_run else _mapped_files(path, params.load_mode)
         self.vocabulary = LlamaVocabulary(self.native)
         self.weight_bytes: int = llama_cpp.llama_model_size(self.native)

@@ -87,7 +87,8 @@ class LlamaPooler:
         params.no_perf = True
         if flash_attn is not None:
             params.flash_attn_type = int(flash_attn)
-        context = model.new_context(params)
+        with library.recorded_log() as self.log:
+            context = model.new_context(params)
         self.model = model
         self.pooling = pooling
         self.limits = limits

@@ -59,7 +59,8 @@ class LlamaRunner:
         settings: ContextSettings,
         params: llama_cpp.llama_context_params | None = None,
     ) -> None:
-        context = model.new_context(params or settings.native())
+        with library.recorded_log() as self.log:
+            context = model.new_context(params or settings.native())
         self.model = model
         self.settings = settings
         self.native = context

@@ -59,7 +59,7 @@ def _load(spec: ModelSpec, present: list[Device], *, dry_run: bool) -> PoolingEn
         model, _pooling(model, options, causal), limits, threads, options.flash_attn
     )
     placement = replace(
-        describe_unfitted(model, pooler.native, devices, present, gpu_layers, limits.context_size),
+        describe_unfitted(model, pooler, devices, present, gpu_layers, limits.context_size),
         flash_attn=options.flash_attn is not False,
         notes=(*notes, *spec.notes),
     )

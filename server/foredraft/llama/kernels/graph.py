@@ -113,7 +113,7 @@ class Graph:
         width = blocks * call("blck_size", kind, returns=c_int64)
         shape = (*encoded.shape[:-1], width)
         tensor = self._new_tensor(kind, shape)
-        buffer_type = self._repacking_buffer_type(kind, shape)
+        buffer_type = self.repacking_buffer_type(kind, shape)
         if not (repack and buffer_type):
             buffer_type = call("backend_dev_buffer_type", self._device)
         buffer = self._place(tensor, buffer_type)
@@ -166,19 +166,22 @@ class Graph:
     def _fill(self, tensor: int, array: NDArray[Any]) -> None:
         call("backend_tensor_set", tensor, np.ascontiguousarray(array), 0, array.nbytes)
 
-    def _repacking_buffer_type(self, kind: int, shape: Sequence[int]) -> int | None:
+    def repacking_buffer_type(self, kind: int, shape: Sequence[int]) -> int | None:
         list_types = self._device_function(
             "dev_get_extra_bufts", ctypes.POINTER(c_void_p), c_void_p
         )
         for buffer_type in list_types(self._device):
-            if not buffer_type or self._can_multiply_from(buffer_type, kind, shape):
+            if not buffer_type or can_multiply(self._device, kind, shape, buffer_type):
                 break
         found: int | None = buffer_type
         return found
 
-    def _can_multiply_from(self, buffer_type: int, kind: int, shape: Sequence[int]) -> bool:
-        with Graph(self._device) as trial:
-            matrix = trial._new_tensor(kind, shape)
-            trial._place(matrix, buffer_type)
-            matmul = trial.apply("mul_mat", matrix, trial._new_tensor(Type.F32, shape))
-            return bool(call("backend_dev_supports_op", self._device, matmul, returns=c_bool))
+
+def can_multiply(device: int, kind: int, shape: Sequence[int], buffer_type: int = 0) -> bool:
+    """Whether a device takes such a matrix, from a buffer of that type if one is given."""
+    with Graph(stock_device()) as graph:
+        matrix = graph._new_tensor(kind, shape)
+        if buffer_type:
+            graph._place(matrix, buffer_type)
+        product = graph.apply("mul_mat", matrix, graph._new_tensor(Type.F32, shape))
+        return bool(call("backend_dev_supports_op", device, product, returns=c_bool))

@@ -49,6 +49,19 @@ SEVERAL_MTP_LAYERS = frozenset({
     "hy_v3", "mimo2", "step35",
 })  # fmt: skip
 
+# They stay on the CPU.
+INPUT_TENSORS = frozenset({
+    "mask_embd", "masked_embd_centroids", "masked_embd_ordering", "per_layer_token_embd",
+    "position_embd", "token_embd", "token_types", "value_embd",
+})  # fmt: skip
+
+# They go where the first layer does.
+FIRST_LAYER_TENSORS = frozenset({
+    "conv1d", "hrm.z_l_init", "nextn.pre_projection", "per_layer_model_proj", "per_layer_proj_norm",
+    "res_scale_in", "rope_factors_long", "rope_factors_short", "rope_freqs", "token_embd_norm",
+    "token_embd_proj",
+})  # fmt: skip
+
 # llama-server's flags that take no value.
 SERVER_SWITCHES = frozenset({
     "--agent", "--allow-unauthenticated-tools", "--backend-sampling", "--cache-idle-slots",

@@ -139,7 +139,7 @@ class DryRuns:
 
 def cache_bytes(model: LlamaModel, settings: ContextSettings) -> int:
     with closing(LlamaRunner(model, settings)) as runner:
-        return memory_breakdown(runner.native, ())[HOST].cache
+        return memory_breakdown(runner, ())[HOST].cache
 
 
 def cell_bytes(model: LlamaModel, settings: ContextSettings) -> float:
@@ -151,7 +151,7 @@ def cell_bytes(model: LlamaModel, settings: ContextSettings) -> float:
 def _footprint(runner: LlamaRunner, devices: Sequence[Device]) -> Footprint:
     # llama.cpp's account leaves out the buffer that it returns logits in.
     logits = runner.limits.output_rows * runner.model.vocabulary.size * 4
-    return _added([memory_breakdown(runner.native, devices), {HOST: Usage(compute=logits)}])
+    return _added([memory_breakdown(runner, devices), {HOST: Usage(compute=logits)}])
 
 
 def _added(footprints: Iterable[Footprint]) -> Footprint:

@@ -1,0 +1,92 @@
+"""Reads where tensors and buffers go from llama.cpp's log, the only account that it gives in C.
+
+In a dry run most of its lines for buffers say zero, so these come from its lines for tensors and
+layers. A place is the name of a device or of a buffer type. Sizes are logged to 0.01 MiB.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Container, Iterable
+
+from foredraft.llama.pinned import facts
+
+CPU = "CPU"
+
+_LAYER = re.compile(r"load_tensors: layer +\d+ assigned to device (.+), is_swa")
+_TENSOR = re.compile(r"create_tensor: loading tensor (.+)")
+_UNUSED = re.compile(r"model has unused tensor (\S+)")
+_MOVED = re.compile(r"tensor (\S+) .* buffer type overridden to (.+)")
+
+_CACHE_LAYER = re.compile(r"llama_\w+[:,] layer +\d+: (?:dev = (.+)|sharing with)")
+_CACHE = re.compile(r"llama_\w+: size = +([\d.]+) MiB")
+_COMPRESSOR = re.compile(r".* state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+)")
+_ROTATION = re.compile(r"llama_kv_cache: n_rot_[kv] = (\d+)")
+_COMPUTE = re.compile(r"sched_reserve: +(.+) compute buffer size = +([\d.]+) MiB")
+
+
+def weights(log: Iterable[str], in_file: Container[str]) -> list[tuple[str, str]]:
+    """Each tensor that a model loaded, and its place. Tied embeddings are there twice."""
+    layers: list[str] = []
+    loaded: list[tuple[str, str]] = []
+    seen: set[str] = set()
+    for line in log:
+        if found := _LAYER.match(line):
+            layers.append(found[1])
+        elif layers and (found := _TENSOR.match(line)) and (name := found[1]) in in_file:
+            kind = name.rpartition(".")[0]
+            if kind in facts.INPUT_TENSORS and name not in seen:
+                place = CPU
+            elif number := re.search(r"\.(\d+)\.", name):
+                place = layers[min(int(number[1]), len(layers) - 1)]
+            else:
+                place = layers[0 if kind in facts.FIRST_LAYER_TENSORS else -1]
+            # The layers share their RoPE factors.
+            if name not in seen or kind in facts.INPUT_TENSORS:
+                loaded.append((name, place))
+            seen.add(name)
+        elif (found := _UNUSED.match(line)) and loaded and found[1] == loaded[-1][0]:
+            loaded.pop()
+        elif (found := _MOVED.match(line)) and found[1] == loaded[-1][0]:
+            loaded[-1] = found[1], found[2]
+    return loaded
+
+
+def cache_bytes(log: Iterable[str]) -> Counter[str]:
+    """Of a context, by place. A cache logs its layers' devices and then its size, which is divided
+    evenly among them."""
+    sizes: Counter[str] = Counter()
+    # None stands for a layer that is another context's.
+    layers: list[str | None] = []
+    cached: list[str | None] = []
+    for line in log:
+        if found := _CACHE_LAYER.match(line):
+            layers.append(found[1])
+            continue
+        if found := _CACHE.match(line):
+            cached, layers = layers, []
+            layer_bytes = _bytes(found[1]) // max(len(cached), 1)
+        elif found := _COMPRESSOR.match(line):
+            # DeepSeek 4 keeps values and scores, in floats, once more for each snapshot.
+            *shape, snapshots = map(int, found.groups())
+            cached, layers = layers, []
+            layer_bytes = 2 * 4 * math.prod(shape) * (1 + snapshots)
+        elif found := _ROTATION.match(line):
+            layer_bytes = 4 * int(found[1]) ** 2
+        else:
+            continue
+        for place in filter(None, cached):
+            sizes[place] += layer_bytes
+    return sizes
+
+
+def compute_bytes(log: Iterable[str]) -> Counter[str]:
+    """Of a context, by place."""
+    sizes: Counter[str] = Counter()
+    for found in filter(None, map(_COMPUTE.match, log)):
+        sizes[found[1]] += _bytes(found[2])
+    return sizes
+
+
+def _bytes(mebibytes: str) -> int:
+    return round(float(mebibytes) * 2**20)
