@@ -139,6 +139,11 @@ def wheel_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or default).expanduser() / "foredraft" / "wheels"
 
 
+def ensure_venv() -> None:
+    if not (PYTHON.exists() and any(BIN.glob("pip*"))):
+        subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
+
+
 def pip_command(*arguments: str) -> list[str]:
     return [str(PYTHON), "-m", "pip", "--disable-pip-version-check", *arguments]
 
@@ -293,6 +298,7 @@ def fetch_source(version: str) -> Path:
     kept = source_folder(version)
     if not kept.is_dir():
         say("fetching llama.cpp's source.")
+        ensure_venv()
         kept.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
             pip(
@@ -350,8 +356,7 @@ def main() -> None:
     if state["backend"] not in ("auto", *FLAGS):
         sys.exit(f"foredraft: BACKEND={asked} is not one of auto, {', '.join(FLAGS)}.")
     try:
-        if not (PYTHON.exists() and any(BIN.glob("pip*"))):
-            subprocess.run([sys.executable, "-m", "venv", str(VENV)], check=True)
+        ensure_venv()
         # The tests need the RPC back end, which the prebuilt wheels lack.
         if options.test_tools or not install_prebuilt(state):
             install_llama(state)

@@ -233,7 +233,7 @@ def main() -> None:
     parser.add_argument("version", nargs="?", help="of llama-cpp-python. Default: the pinned one")
     parser.add_argument("--source", type=Path, help="its llama.cpp tree. Default: download it")
     options = parser.parse_args()
-    version = options.version or install.requirement().partition("==")[2]
+    version = (options.version or install.requirement().partition("==")[2]).removeprefix("v")
     try:
         source = options.source or install.fetch_source(version)
         files = generate(source, version)

@@ -138,6 +138,20 @@ def test_a_prebuilt_wheel_is_taken_once_and_the_test_tools_compile(run, tmp_path
     assert run("good") == ("compiled", "")
 
 
+@pytest.mark.slow
+def test_the_source_is_fetched_in_a_clone_that_was_never_installed(index, tmp_path):
+    write(tmp_path / "scripts", {"install.py": Path(install.__file__).read_bytes()})
+    environment = {
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_INDEX_URL": f"{index}/simple",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+    code = f"import install; print(install.fetch_source({VERSION!r}), end='')"
+    command = [sys.executable, "-c", code]
+    tree = subprocess.check_output(command, cwd=tmp_path / "scripts", env=environment, text=True)
+    assert Path(tree, "ggml", HEADERS[0]).exists()
+
+
 @pytest.mark.parametrize(
     ("prebuilt", "cause"), [("empty", "got no prebuilt"), ("broken", "libcudart.so.12 is missing")]
 )
