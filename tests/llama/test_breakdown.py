@@ -23,7 +23,14 @@ from tests.support.real_shapes import SHAPES
 from tests.support.rpc import GIB, rpc_servers
 from tests.support.tiny_bert import write_tiny_bert
 from tests.support.tiny_engines import load_tiny
-from tests.support.tiny_models import ARCHITECTURES, HEAD_WIDTH, LAYERS, write_tiny_model
+from tests.support.tiny_models import (
+    ARCHITECTURES,
+    HEAD_WIDTH,
+    LAYERS,
+    WIDTH,
+    tiny_model,
+    write_tiny_model,
+)
 
 CELLS = 512
 SETTINGS = ContextSettings(cells=CELLS, slots=2, snapshots=2)
@@ -82,6 +89,17 @@ def test_each_layer_goes_to_the_device_that_the_planner_expects(
 def test_a_real_load_takes_what_llama_cpp_says(devices, opened, tmp_path, architecture):
     model = opened(LlamaModel(write_tiny_model(tmp_path, architecture), devices, 4))
     compare(opened(LlamaRunner(model, SETTINGS)), devices)
+
+
+@pytest.mark.parametrize("flash_attn", [True, False])
+def test_a_layer_with_more_kv_heads_takes_more_of_the_cache(devices, opened, tmp_path, flash_attn):
+    file = replace(tiny_model("llama"), architecture="deci")
+    file.metadata["attention.head_count_kv"] = [2, 1, 1, 1]
+    file.add("blk.0.", attn_k=file.noise(2 * HEAD_WIDTH, WIDTH))
+    file.add("blk.0.", attn_v=file.noise(2 * HEAD_WIDTH, WIDTH))
+    model = opened(LlamaModel(file.write(tmp_path / "model.gguf"), devices, 3, dry_run=True))
+    settings = replace(SETTINGS, cells=32768, flash_attn=flash_attn)
+    compare(opened(LlamaRunner(model, settings)), devices)
 
 
 @pytest.mark.parametrize("load_mtp", [True, False])

@@ -11,7 +11,7 @@ import llama_cpp
 import pytest
 
 from foredraft.llama.breakdown import HOST, Usage
-from foredraft.llama.kernels.graph import call
+from foredraft.llama.library import call
 from foredraft.llama.pinned.facts import BINDINGS_VERSION
 from scripts.install import source_folder
 

@@ -40,7 +40,7 @@ def _gather() -> Facts:
 
     build, fault = None, None
     try:
-        build = run_in_child("started llama.cpp", "foredraft.llama.build_info:build_info")
+        build = run_in_child("started llama.cpp", "foredraft.llama.devices:build_info")
     except ForedraftError as error:
         fault = str(error)
     simd = np.show_config(mode="dicts").get("SIMD Extensions", {})

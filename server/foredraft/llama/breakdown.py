@@ -12,7 +12,8 @@ from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import TensorInfo, read_model_header
 from foredraft.llama import kernels
 from foredraft.llama.devices import Device
-from foredraft.llama.kernels.graph import Graph, call, can_multiply, stock_device
+from foredraft.llama.kernels.graph import Graph, can_multiply, stock_device
+from foredraft.llama.library import call, call_for_text
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pinned import facts, load_log
 from foredraft.llama.split import buffer_name, buffer_type
@@ -50,22 +51,18 @@ def memory_breakdown(context: Context, devices: Sequence[Device]) -> dict[str, U
         place: device
         for device in devices
         if not call("backend_buft_is_host", buffer_type(device), returns=ctypes.c_bool)
-        for place in (_logged_name(device), buffer_name(device))
+        # ggml numbers all the RPC devices of a process, and `Device.name` those of one recipe.
+        for place in (call_for_text("backend_dev_name", device.handle), buffer_name(device))
     }
     usage = dict.fromkeys([*(device.name for device in devices), HOST], Usage())
     for kind, sizes in (
         ("weights", _weight_bytes(context.model, places)),
-        ("cache", load_log.cache_bytes(context.log)),
+        ("cache", load_log.cache_bytes([*context.model.log, *context.log])),
         ("compute", load_log.compute_bytes(context.log)),
     ):
         for place, size in sizes.items():
             usage[places[place].name if place in places else HOST] += Usage(**{kind: size})
     return usage
-
-
-def _logged_name(device: Device) -> str:
-    """ggml numbers all the RPC devices of a process, and `Device.name` those of one recipe."""
-    return str(call("backend_dev_name", device.handle, returns=ctypes.c_char_p).decode())
 
 
 def _weight_bytes(model: LlamaModel, places: Mapping[str, Device]) -> Counter[str]:

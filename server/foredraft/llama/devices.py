@@ -2,16 +2,20 @@
 
 import ctypes
 import os
+import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
+import llama_cpp
 import psutil
 
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.llama import library
+from foredraft.llama import kernels, library
+from foredraft.llama.library import call, call_for_text
 from foredraft.llama.pinned import facts, structs
 
 Kind = Literal["cpu", "gpu", "igpu", "npu"]
@@ -66,24 +70,22 @@ def declare_static_width(rows: int) -> None:
 def list_devices(rpc_servers: Sequence[str] = ()) -> list[Device]:
     """The servers' devices come first, as in llama.cpp, so that the output layer stays local."""
     library.initialize()
-    handle, size = ctypes.c_void_p, ctypes.c_size_t
     remote = [device for server in dict.fromkeys(rpc_servers) for device in _connect(server)]
-    count = library.ggml("ggml_backend_dev_count", size)()
-    local = (_describe(library.ggml("ggml_backend_dev_get", handle, size)(n)) for n in range(count))
+    count = call("backend_dev_count", returns=ctypes.c_size_t)
+    local = (_describe(call("backend_dev_get", index)) for index in range(count))
     # ggml numbers remote devices over the life of the process, and a recipe by its own list.
     named = [replace(device, name=f"RPC{number}") for number, device in enumerate(remote)]
     return [*named, *filter(None, local)]
 
 
 def _describe(device: int) -> Device | None:
-    handle, found = ctypes.c_void_p, structs.ggml_backend_dev_props()
-    library.ggml("ggml_backend_dev_get_props", None, handle, handle)(device, ctypes.byref(found))
+    found = structs.ggml_backend_dev_props()
+    call("backend_dev_get_props", device, ctypes.byref(found))
     about = found.description.decode(errors="replace").strip()
     kind = kind_of(found.type, about)
     if kind is None:
         return None
-    registry = library.ggml("ggml_backend_dev_backend_reg", handle, handle)(device)
-    backend = library.ggml("ggml_backend_reg_name", ctypes.c_char_p, handle)(registry).decode()
+    backend = call_for_text("backend_reg_name", call("backend_dev_backend_reg", device))
     # ggml reports all of the machine's memory as the CPU's free memory.
     free = free_host_bytes() if kind == "cpu" else found.memory_free
     described = Device(found.name.decode(), about, kind, free, found.memory_total, device, backend)
@@ -104,24 +106,22 @@ def shared_bytes(device: Device, pci_id: str) -> int:
 
 def _connect(server: str) -> list[Device]:
     """The devices are not registered with ggml, so only a model that is given them uses them."""
-    handle, size, text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
-    backend = library.ggml("ggml_backend_reg_by_name", handle, text)(b"RPC")
+    backend = call("backend_reg_by_name", b"RPC")
     if not backend:
         raise ModelLoadError(
             "rpc_servers needs ggml's RPC back end, and llama.cpp was built without it. "
             f"Build it again with `{platform.compile_command()}`."
         )
-    find = library.ggml("ggml_backend_reg_get_proc_address", handle, handle, text)
-    add_server = ctypes.CFUNCTYPE(handle, text)(find(backend, b"ggml_backend_rpc_add_server"))
+    address = call("backend_reg_get_proc_address", backend, b"ggml_backend_rpc_add_server")
+    add_server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)
     devices: list[Device | None] = []
     given_up = threading.Event()
 
     def ask() -> None:
         # ggml aborts the process if a server goes away in mid-question, so ask none in vain.
         if (registry := add_server(server.encode())) and not given_up.is_set():
-            count = library.ggml("ggml_backend_reg_dev_count", size, handle)(registry)
-            get = library.ggml("ggml_backend_reg_dev_get", handle, handle, size)
-            devices.extend(_describe(get(registry, index)) for index in range(count))
+            for index in range(call("backend_reg_dev_count", registry, returns=ctypes.c_size_t)):
+                devices.append(_describe(call("backend_reg_dev_get", registry, index)))
 
     # ggml would wait for ever.
     asking = threading.Thread(target=ask, daemon=True)
@@ -192,3 +192,25 @@ def unused_gpu_warning(devices: list[Device]) -> str | None:
 
 def free_host_bytes() -> int:
     return platform.available_memory()
+
+
+def build_info() -> dict[str, object]:
+    """What this build can do on this machine, in plain values. Ask in a process that may crash."""
+    library.initialize()
+    cpu = llama_cpp.llama_print_system_info().decode().partition("CPU :")[2].split(" : ")[0]
+    chosen = [Path(each._name).stem.partition("-cpu-")[2] for each in library.libraries()[1:]]
+    devices, status = list_devices(), kernels.activate()
+    return {
+        "version": llama_cpp.__version__,
+        "cpu_features": re.findall(r"(\w+) = 1", cpu),
+        "cpu_variant": "".join(chosen) or None,
+        "images": (library.folder() / platform.shared_library_name("mtmd")).exists(),
+        "rpc": bool(call("backend_reg_by_name", b"RPC")),
+        "devices": [
+            f"{each.name}: {each.description}, {each.free_bytes / 1e9:.1f} GB free"
+            for each in devices
+        ],
+        "accelerators": [each.name for each in choose_devices(None, devices, "device")],
+        "kernels": status.name,
+        "kernels_reason": status.reason,
+    }

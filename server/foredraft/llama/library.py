@@ -4,7 +4,7 @@ import ctypes
 import logging
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft import platform
-from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.llama.pinned import facts
 
 _log = logging.getLogger("foredraft.llama")
@@ -23,7 +23,7 @@ _log = logging.getLogger("foredraft.llama")
 _GGML_LIBRARIES = ("ggml", "ggml-base", "ggml-cpu")
 
 _errors: deque[str] = deque(maxlen=4)
-_recordings: list[list[str]] = []
+_listeners: list[Callable[[str], None]] = []
 _libraries: list[ctypes.CDLL] = [llama_cpp.llama_cpp._lib]
 
 
@@ -35,30 +35,30 @@ def on_log(level: int, text: bytes, _user_data: ctypes.c_void_p) -> None:
         return
     if level == facts.GGML_LOG_LEVEL_ERROR:
         _errors.append(line)
-    for recording in _recordings:
-        recording.append(line)
+    for listener in _listeners:
+        listener(line)
     _log.debug("%s", line)
 
 
 @contextmanager
-def recorded_log() -> Iterator[list[str]]:
-    """The lines that llama.cpp logs within the block. Load models from one thread."""
-    _recordings.append(lines := [])
+def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Passes on the lines that llama.cpp logs within the block, so load models from one thread."""
+    _listeners.append(listener)
     try:
-        yield lines
+        yield
     finally:
-        _recordings.pop()
+        _listeners.remove(listener)
 
 
 @cache
 def initialize() -> None:
     llama_cpp.llama_log_set(on_log, ctypes.c_void_p())
-    if not ggml("ggml_backend_reg_count", ctypes.c_size_t)():
+    if not call("backend_reg_count"):
         _load_backends()
     llama_cpp.llama_backend_init()
     # ggml reads this variable only in a build like `make dist`'s, and says nothing if it fails.
     path = os.environ.get("GGML_BACKEND_PATH")
-    if path and not ggml("ggml_backend_load", ctypes.c_void_p, ctypes.c_char_p)(os.fsencode(path)):
+    if path and not call("backend_load", os.fsencode(path)):
         raise ModelLoadError(f"Cannot load GGML_BACKEND_PATH, {path}: {take_errors()}")
 
 
@@ -71,8 +71,8 @@ def _load_backends() -> None:
 
     Left to itself, it would look for them beside Python, and in the working folder.
     """
-    ggml("ggml_backend_load_all_from_path", None, ctypes.c_char_p)(os.fsencode(folder()))
-    registry = ggml("ggml_backend_reg_by_name", ctypes.c_void_p, ctypes.c_char_p)(b"CPU")
+    call("backend_load_all_from_path", os.fsencode(folder()))
+    registry = call("backend_reg_by_name", b"CPU")
     if not registry:
         raise ModelLoadError(f"No CPU back end of llama.cpp in {folder()} loads. Install it again.")
     _libraries.append(platform.library_at(registry))
@@ -89,6 +89,11 @@ def take_errors() -> str:
     text = "; ".join(_errors) or "llama.cpp gave no reason"
     _errors.clear()
     return text
+
+
+def check(status: int, action: str) -> None:
+    if status:
+        raise ModelFailedError(f"llama.cpp failed to {action} ({status}): {take_errors()}")
 
 
 def load_model(path: Path, params: llama_cpp.llama_model_params) -> llama_cpp.llama_model_p:
@@ -110,6 +115,28 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
         if address := platform.find_symbol(each, name, _GGML_LIBRARIES):
             return ctypes.CFUNCTYPE(result, *arguments)(address)
     raise AttributeError(f"llama.cpp has no function {name}")
+
+
+def call(name: str, *arguments: Any, returns: Any = ctypes.c_void_p) -> Any:
+    """Call `ggml_<name>`. Bare integers go as 64 bits, which suits any integer or pointer."""
+    return _function(name, returns)(*map(_to_c, arguments))
+
+
+@cache
+def _function(name: str, returns: Any) -> Any:
+    return ggml(f"ggml_{name}", returns)
+
+
+def _to_c(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.ctypes
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    return ctypes.c_int64(value) if isinstance(value, int) else value
+
+
+def call_for_text(name: str, *arguments: Any) -> str:
+    return str(call(name, *arguments, returns=ctypes.c_char_p).decode())
 
 
 def floats(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:

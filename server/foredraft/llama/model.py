@@ -69,7 +69,8 @@ class LlamaModel:
             params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
         self.path = path
         self.repacks: bool = params.use_extra_bufts
-        with library.recorded_log() as self.log:
+        self.log: list[str] = []
+        with library.listening(self.log.append):
             self.native = library.load_model(path, params)
         self.mapped_files = [] if dry_run else _mapped_files(path, params.load_mode)
         self.vocabulary = LlamaVocabulary(self.native)

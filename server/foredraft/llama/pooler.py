@@ -1,7 +1,7 @@
 """A llama.cpp context that returns pooled hidden states in place of logits."""
 
-import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -9,15 +9,12 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, Vectors
 from foredraft.contracts.runner import BatchEntry, DeferredPass, PendingPass
 from foredraft.llama import library
+from foredraft.llama.batch import Batch
 from foredraft.llama.model import LlamaModel
-
-_INTS = ctypes.POINTER(ctypes.c_int32)
-_FLOATS = ctypes.POINTER(ctypes.c_float)
 
 
 class _Matrix:
@@ -87,7 +84,8 @@ class LlamaPooler:
         params.no_perf = True
         if flash_attn is not None:
             params.flash_attn_type = int(flash_attn)
-        with library.recorded_log() as self.log:
+        self.log: list[str] = []
+        with library.listening(self.log.append):
             context = model.new_context(params)
         self.model = model
         self.pooling = pooling
@@ -96,44 +94,29 @@ class LlamaPooler:
         self._memory = llama_cpp.llama_get_memory(context)
         self._width = 1 if pooling == "rank" else model.hidden_width
         self._segments = _SegmentEmbedder.of(model) if pooling == "rank" else None
-        rows = limits.batch_size
-        self._tokens, self._positions, self._ids = np.zeros((3, rows), np.int32)
-        self._counting = np.arange(limits.context_size, dtype=np.int32)
-        self._id_addresses = self._ids.ctypes.data + np.arange(rows) * self._ids.itemsize
-        self._id_counts, self._outputs = np.ones(rows, np.int32), np.ones(rows, np.int8)
-        self._batch = llama_cpp.llama_batch(
-            token=self._tokens.ctypes.data_as(_INTS),
-            pos=self._positions.ctypes.data_as(_INTS),
-            n_seq_id=self._id_counts.ctypes.data_as(_INTS),
-            seq_id=self._id_addresses.ctypes.data_as(ctypes.POINTER(_INTS)),
-            logits=self._outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
+        self._batch = Batch(limits.batch_size, 1)
 
     def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
         return DeferredPass(lambda: self._pool(entries))
 
     def _pool(self, entries: Sequence[BatchEntry]) -> Vectors:
-        rows = 0
+        self._batch.clear()
         for entry in entries:
-            place = slice(rows, rows := rows + entry.rows)
-            self._tokens[place] = entry.tokens
-            self._positions[place] = self._counting[entry.start : entry.start + entry.rows]
-            self._ids[place] = entry.slot
-        self._batch.n_tokens = rows
+            self._batch.add(replace(entry, all_outputs=True))
+        batch = self._batch.native
         if self._segments:
             pairs = [np.asarray(entry.tokens, np.int32) for entry in entries]
             embedded = np.concatenate([self._segments.embed(pair) for pair in pairs])
-            self._batch.token = None  # type: ignore[assignment]
-            self._batch.embd = embedded.ctypes.data_as(_FLOATS)  # type: ignore[assignment]
+            batch = self._batch.with_features(embedded, tokens=False)
         if self._memory and not entries[0].start:
             llama_cpp.llama_memory_clear(self._memory, False)
         # An encoder has no KV cache.
         run = llama_cpp.llama_decode if self._memory else llama_cpp.llama_encode
-        if status := run(self.native, self._batch):
-            raise ModelFailedError(f"llama.cpp failed to embed ({status}): {library.take_errors()}")
+        library.check(run(self.native, batch), "embed")
         llama_cpp.llama_synchronize(self.native)
         self.model.check_files()
         if self.pooling == "none":
-            return library.floats(llama_cpp.llama_get_embeddings(self.native), rows, self._width)
+            vectors = llama_cpp.llama_get_embeddings(self.native)
+            return library.floats(vectors, batch.n_tokens, self._width)
         pooled = [llama_cpp.llama_get_embeddings_seq(self.native, each.slot) for each in entries]
         return np.concatenate([library.floats(vector, 1, self._width) for vector in pooled])

@@ -1,9 +1,7 @@
 """Quantizes a GGUF with llama.cpp's own quantizer."""
 
 import ctypes
-import logging
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import llama_cpp
 from foredraft import platform
 from foredraft.contracts.errors import DownloadError
 from foredraft.llama import library
+from foredraft.llama.pinned.load_log import QUANTIZED_TENSOR
 
 # The types that need no importance matrix, with an upper bound on their bits per weight.
 BITS_PER_WEIGHT = {
@@ -21,18 +20,6 @@ BITS_PER_WEIGHT = {
 }  # fmt: skip
 
 _BUFFER_BYTES = 256 << 20
-
-
-class _TensorCounter(logging.Handler):
-    """The quantizer has no progress callback, but logs "[ 12/ 290] name" for each tensor."""
-
-    def __init__(self, on_tensor: Callable[[int, int], None]) -> None:
-        super().__init__()
-        self._on_tensor = on_tensor
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if counted := re.match(r"\[ *(\d+)/ *(\d+)\]", record.getMessage()):
-            self._on_tensor(int(counted[1]), int(counted[2]))
 
 
 def quantize(
@@ -45,16 +32,15 @@ def quantize(
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{kind}")
     params.max_buf_size = _BUFFER_BYTES
     params.nthread = platform.usable_cores()
-    log, counter = logging.getLogger("foredraft.llama"), _TensorCounter(on_tensor)
-    level = log.level
-    log.setLevel(logging.DEBUG)
-    log.addHandler(counter)
-    try:
+
+    def report(line: str) -> None:
+        # The quantizer has no callback for its progress.
+        if counted := QUANTIZED_TENSOR.match(line):
+            on_tensor(int(counted[1]), int(counted[2]))
+
+    with library.listening(report):
         status = llama_cpp.llama_model_quantize(
             os.fsencode(source), os.fsencode(destination), ctypes.byref(params)
         )
-    finally:
-        log.removeHandler(counter)
-        log.setLevel(level)
     if status != 0:
         raise DownloadError(f"Cannot quantize to {quant}: {library.take_errors()}")

@@ -59,7 +59,8 @@ class LlamaRunner:
         settings: ContextSettings,
         params: llama_cpp.llama_context_params | None = None,
     ) -> None:
-        with library.recorded_log() as self.log:
+        self.log: list[str] = []
+        with library.listening(self.log.append):
             context = model.new_context(params or settings.native())
         self.model = model
         self.settings = settings
@@ -233,10 +234,7 @@ class LlamaRunner:
         self._batch.clear()
 
     def _run(self, batch: llama_cpp.llama_batch) -> None:
-        if status := llama_cpp.llama_decode(self.native, batch):
-            raise ModelFailedError(
-                f"llama.cpp failed to decode ({status}): {library.take_errors()}"
-            )
+        library.check(llama_cpp.llama_decode(self.native, batch), "decode")
 
     def _logits(self, entries: Sequence[BatchEntry]) -> Logits:
         """Waits for the device."""

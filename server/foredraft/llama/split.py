@@ -8,8 +8,8 @@ import llama_cpp
 import numpy as np
 
 from foredraft.contracts.recipe import SplitMode
-from foredraft.llama import library
 from foredraft.llama.devices import Device
+from foredraft.llama.library import call, call_for_text
 from foredraft.llama.pinned.structs import llama_model_tensor_buft_override as buft_override
 
 
@@ -51,16 +51,14 @@ BY_FREE_MEMORY = Split()
 
 def buffer_type(device: Device | None) -> int:
     """Given the CPU's, llama.cpp still chooses among the CPU's other buffer types."""
-    handle = ctypes.c_void_p
     if device is None:
-        return int(library.ggml("ggml_backend_cpu_buffer_type", handle)())
-    return int(library.ggml("ggml_backend_dev_buffer_type", handle, handle)(device.handle))
+        return int(call("backend_cpu_buffer_type"))
+    return int(call("backend_dev_buffer_type", device.handle))
 
 
 def buffer_name(device: Device) -> str:
     """What llama.cpp's -ot calls the device."""
-    name = library.ggml("ggml_backend_buft_name", ctypes.c_char_p, ctypes.c_void_p)
-    return str(name(buffer_type(device)).decode())
+    return call_for_text("backend_buft_name", buffer_type(device))
 
 
 def layer_devices(layers: int, gpu_layers: int, shares: Sequence[float]) -> list[int | None]:

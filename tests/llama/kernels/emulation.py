@@ -10,8 +10,9 @@ import gguf
 import numpy as np
 import pytest
 
-from foredraft.llama.kernels.graph import Graph, call, stock_device
+from foredraft.llama.kernels.graph import Graph, stock_device
 from foredraft.llama.kernels.native import Library
+from foredraft.llama.library import call
 from scripts.pin import ABI
 
 # The command that runs emulated.c, and the variants that it has.

@@ -3,7 +3,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from foredraft.llama.kernels.graph import Graph, Type, call
+from foredraft.llama.kernels.graph import Graph, Type
+from foredraft.llama.library import call
 from tests.llama.kernels.arrays import assert_same_bits, noise, quantized
 
 SCALE = 0.3

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from foredraft.llama.kernels.graph import Graph, Type, call, stock_device
+from foredraft.llama.kernels.graph import Graph, Type, stock_device
+from foredraft.llama.library import call
 from tests.llama.kernels.arrays import assert_same_bits, noise, quantized
 
 WIDTH, EXPERTS, USED, FLOAT = 256, 12, 3, 4

@@ -3,7 +3,8 @@ import pytest
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Quant
 
-from foredraft.llama.kernels.graph import FLOAT_TYPES, PACKED_TYPES, Graph, Type, call
+from foredraft.llama.kernels.graph import FLOAT_TYPES, PACKED_TYPES, Graph, Type
+from foredraft.llama.library import call
 from tests.llama.kernels.arrays import assert_same_bits, noise, quantized
 
 each_packed_type = pytest.mark.parametrize("kind", PACKED_TYPES, ids=lambda kind: kind.name)

@@ -10,7 +10,7 @@ from foredraft.contracts.runner import BatchEntry
 from foredraft.llama import kernels
 from foredraft.llama import library as llama_library
 from foredraft.llama.context_settings import ContextSettings
-from foredraft.llama.kernels.graph import call
+from foredraft.llama.library import call
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from tests.support.tiny_models import LAYERS, tiny_model, tiny_prompt

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from foredraft.llama.kernels.graph import Graph, call, stock_device
+from foredraft.llama.kernels.graph import Graph, stock_device
+from foredraft.llama.library import call
 from tests.llama.kernels.arrays import assert_same_bits, noise
 
 HEADS, CELLS, FLOAT = 4, 4, 4

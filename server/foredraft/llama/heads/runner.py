@@ -8,7 +8,6 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import BatchEntry, Features, Logits, spread
 from foredraft.llama import library
 from foredraft.llama.context_settings import ContextSettings
@@ -89,12 +88,8 @@ class HeadRunner(LlamaRunner):
                 llama_cpp.llama_batch_ext_set_embd_state_row(batch, index, row)
             sections: Any = (ctypes.c_int32 * 4)(*[position + index] * 3, 0)
             llama_cpp.llama_batch_ext_set_pos(batch, index, sections)
-        if status := llama_cpp.llama_process(
-            self.native, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch
-        ):
-            raise ModelFailedError(
-                f"llama.cpp failed to decode ({status}): {library.take_errors()}"
-            )
+        status = llama_cpp.llama_process(self.native, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        library.check(status, "decode")
         self.model.check_files()
 
     def inject(self, entries: Sequence[BatchEntry], features: Features) -> None:
@@ -110,10 +105,7 @@ class HeadRunner(LlamaRunner):
         batch = self._batch.with_features(features, tokens=False)
         # The encoder outputs every row, and complains unless each is marked so or none is.
         batch.logits = None  # type: ignore[assignment]
-        if status := llama_cpp.llama_encode(self.native, batch):
-            raise ModelFailedError(
-                f"llama.cpp failed to encode ({status}): {library.take_errors()}"
-            )
+        library.check(llama_cpp.llama_encode(self.native, batch), "encode")
         return self.hidden(len(features))
 
     def hidden(self, outputs: int) -> Features:

@@ -3,15 +3,14 @@
 import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
-from functools import cache
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, Self
 
 import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from foredraft.llama import library
+from foredraft.llama.library import call, call_for_text
 from foredraft.llama.pinned import facts, structs
 
 _CONTEXT_BYTES = 1 << 18
@@ -25,27 +24,8 @@ PACKED_TYPES = (
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
 
 
-def call(name: str, *arguments: Any, returns: Any = c_void_p) -> Any:
-    """Call `ggml_<name>`. Bare integers go as 64 bits, which suits any integer or pointer."""
-    return _function(name, returns)(*map(_to_c, arguments))
-
-
-@cache
-def _function(name: str, returns: Any) -> Any:
-    return library.ggml(f"ggml_{name}", returns)
-
-
-def _to_c(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.ctypes
-    if isinstance(value, float):
-        return c_float(value)
-    return c_int64(value) if isinstance(value, int) else value
-
-
 def ggml_version() -> str:
-    version: bytes = call("version", returns=c_char_p)
-    return version.decode()
+    return call_for_text("version")
 
 
 def stock_device() -> int:

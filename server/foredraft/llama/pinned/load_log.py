@@ -7,19 +7,24 @@ layers. A place is the name of a device or of a buffer type. Sizes are logged to
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from foredraft.llama.pinned import facts
 
 CPU = "CPU"
+# The number of the tensor in hand, and the total.
+QUANTIZED_TENSOR = re.compile(r"\[ *(\d+)/ *(\d+)\]")
 
 _LAYER = re.compile(r"load_tensors: layer +\d+ assigned to device (.+), is_swa")
 _TENSOR = re.compile(r"create_tensor: loading tensor (.+)")
 _UNUSED = re.compile(r"model has unused tensor (\S+)")
 _MOVED = re.compile(r"tensor (\S+) .* buffer type overridden to (.+)")
 
-_CACHE_LAYER = re.compile(r"llama_\w+[:,] layer +\d+: (?:dev = (.+)|sharing with)")
-_CACHE = re.compile(r"llama_\w+: size = +([\d.]+) MiB")
+_WIDTHS = re.compile(r"print_info: n_embd_([kv])_gqa += \[(.+)\]")
+_NO_FLASH_ATTN = re.compile(r"llama_context: flash_attn += disabled")
+_CACHE_LAYER = re.compile(r"llama_\w+[:,] layer +(\d+): (?:dev = (.+)|sharing with)")
+_KV_CACHE = re.compile(r"llama_kv_cache: size = .* K \S+ +([\d.]+) MiB, V \S+ +([\d.]+) MiB")
+_STATES = re.compile(r"llama_\w+: size = +([\d.]+) MiB")
 _COMPRESSOR = re.compile(r".* state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+)")
 _ROTATION = re.compile(r"llama_kv_cache: n_rot_[kv] = (\d+)")
 _COMPUTE = re.compile(r"sched_reserve: +(.+) compute buffer size = +([\d.]+) MiB")
@@ -53,30 +58,43 @@ def weights(log: Iterable[str], in_file: Container[str]) -> list[tuple[str, str]
 
 
 def cache_bytes(log: Iterable[str]) -> Counter[str]:
-    """Of a context, by place. A cache logs its layers' devices and then its size, which is divided
-    evenly among them."""
+    """By place, from a model's log and then its context's. Each cache logs its layers' devices,
+    and then only its whole size."""
     sizes: Counter[str] = Counter()
-    # None stands for a layer that is another context's.
-    layers: list[str | None] = []
-    cached: list[str | None] = []
+    # Of the keys and of the values in each layer, where the layers differ.
+    widths: dict[str, list[int]] = {}
+    # By layer. None stands for one that is another context's.
+    places: dict[int, str | None] = {}
+    cached = places
+
+    def divide(size: float, by_layer: Sequence[int] | None = None) -> None:
+        shares = {layer: by_layer[layer] if by_layer else 1 for layer in cached}
+        for layer, place in cached.items():
+            if place and shares[layer]:
+                sizes[place] += round(size * shares[layer] / sum(shares.values()))
+
     for line in log:
-        if found := _CACHE_LAYER.match(line):
-            layers.append(found[1])
-            continue
-        if found := _CACHE.match(line):
-            cached, layers = layers, []
-            layer_bytes = _bytes(found[1]) // max(len(cached), 1)
+        if found := _WIDTHS.match(line):
+            widths[found[1]] = [int(width) for width in found[2].split(",")]
+        elif _NO_FLASH_ATTN.match(line):
+            # Every layer's values are then padded to the widest.
+            widths.pop("v", None)
+        elif found := _CACHE_LAYER.match(line):
+            places[int(found[1])] = found[2]
+        elif found := _KV_CACHE.match(line):
+            cached, places = places, {}
+            divide(_bytes(found[1]), widths.get("k"))
+            divide(_bytes(found[2]), widths.get("v"))
+        elif found := _STATES.match(line):
+            cached, places = places, {}
+            divide(_bytes(found[1]))
         elif found := _COMPRESSOR.match(line):
             # DeepSeek 4 keeps values and scores, in floats, once more for each snapshot.
             *shape, snapshots = map(int, found.groups())
-            cached, layers = layers, []
-            layer_bytes = 2 * 4 * math.prod(shape) * (1 + snapshots)
+            cached, places = places, {}
+            divide(2 * 4 * math.prod(shape) * (1 + snapshots) * len(cached))
         elif found := _ROTATION.match(line):
-            layer_bytes = 4 * int(found[1]) ** 2
-        else:
-            continue
-        for place in filter(None, cached):
-            sizes[place] += layer_bytes
+            divide(4 * int(found[1]) ** 2 * len(cached))
     return sizes
 
 
