@@ -117,6 +117,7 @@ def test_an_encoder_has_no_cache(devices, opened, tmp_path):
     llama_cpp.llama_free(pooler.native)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [name for name in SHAPES if "smollm2-1.7b-" not in name])
 def test_a_dry_run_of_a_full_size_model_is_what_llama_cpp_says(devices, tmp_path, recipe):
     path = SHAPES[recipe][0].write(tmp_path / "model.gguf")

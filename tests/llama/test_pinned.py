@@ -94,9 +94,7 @@ def test_the_installed_library_is_the_pinned_one_and_has_every_function_that_is_
     assert llama_cpp.__version__ == facts.BINDINGS_VERSION
     assert graph.ggml_version() == facts.GGML_VERSION
     code = "".join(map(pin.read, pin.LLAMA.rglob("*.py")))
-    names = {
-        f"ggml_{name}" for name in re.findall(r'\b(?:call\w*|apply)\(\s*"(\w+)"', code)
-    }
+    names = {f"ggml_{name}" for name in re.findall(r'\b(?:call\w*|apply)\(\s*"(\w+)"', code)}
     names |= {*re.findall(r'\bggml\(\s*"(\w+)"', code)}
     assert {"ggml_mul_mat", "ggml_backend_dev_get_props"} <= names
     for name in names:

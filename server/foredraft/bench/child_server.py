@@ -1,19 +1,23 @@
 """Runs `foredraft serve` for the length of a benchmark, or of an agent's run."""
 
 import os
+import re
 import secrets
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from foredraft import platform
 from foredraft.bench.client import Server
 from foredraft.bench.errors import BenchError
+from foredraft.catalog.catalog import default_home
+from foredraft.platform.atomic import atomic_write
 
 _SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")
 _LOAD_SECONDS = 1800
@@ -28,13 +32,15 @@ def child_server(
     detached: bool = False,
     program: Sequence[str] = _SERVE,
 ) -> Iterator[Server]:
-    """A `detached` server does not get the terminal's Ctrl-C. `program` takes `serve`'s flags."""
+    """A `detached` server is for a user's work: it does not get the terminal's Ctrl-C, and it finds
+    the conversations that earlier ones saved. `program` takes `serve`'s flags."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*program, "--host=127.0.0.1", f"--port={port}"]
     command += [*(f"--recipes={folder}" for folder in recipe_folders), "--", model]
     # With a key of its own, nobody else's request can land in a measurement.
-    key = secrets.token_hex(16)
+    key = _lasting_key() if detached else secrets.token_hex(16)
+    server = Server(f"http://127.0.0.1:{port}/v1", key)
     environment = os.environ | {"FOREDRAFT_API_KEY": key}
     for name in ("FOREDRAFT_ADMIN_KEY", "FOREDRAFT_API_KEY_FILE"):
         environment.pop(name, None)
@@ -48,18 +54,46 @@ def child_server(
             **(platform.detached(ends_with_parent=True) if detached else {}),
         )
         try:
-            if not _became_ready(process, Server(f"http://127.0.0.1:{port}")):
+            if not _became_ready(process, Server(server.root)):
                 log.seek(0)
                 ending = b"".join(log.readlines()[-12:]).decode(errors="replace")
                 raise BenchError(f"The server for {model} did not start:\n{ending.rstrip()}")
-            yield Server(f"http://127.0.0.1:{port}/v1", key)
+            yield server
         finally:
-            process.terminate()
-            try:
-                process.wait(_STOP_SECONDS)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+            _stop(process, server)
+
+
+def _lasting_key() -> str:
+    """The prefix cache is salted with the key."""
+    path = default_home() / "private-server.key"
+    with suppress(OSError):
+        if key := re.fullmatch(b"[0-9a-f]{32}", path.read_bytes()):
+            return key[0].decode()
+    new = secrets.token_hex(16)
+    # A home that cannot be written to holds no cache either.
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path, mode=0o600) as partial:
+            partial.write_text(new)
+    return new
+
+
+def _stop(process: subprocess.Popen[bytes], server: Server) -> None:
+    def unload() -> None:
+        with suppress(BenchError):
+            server.post("/unload", {})
+
+    try:
+        # On Windows `terminate` kills at once, before the last conversation is on the disk.
+        (saver := threading.Thread(target=unload, daemon=True)).start()
+        saver.join(_STOP_SECONDS)
+    finally:
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
 
 
 def _became_ready(process: subprocess.Popen[bytes], root: Server) -> bool:
