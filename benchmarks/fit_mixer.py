@@ -122,7 +122,7 @@ def collect(arguments):
             key = f"new {number}" if number < NEW_KEYS else str(side)
             prompt = tuple(prompter.prompt(next(coming[side])).tokens)
             sampling = SamplingConfig(temperature=random.choice(TEMPERATURES), seed=number)
-            request = GenerationRequest(key, prompt, sampling, None, ANSWER_TOKENS, scope=key)
+            request = GenerationRequest(key, prompt, sampling, None, ANSWER_TOKENS, cache_salt=key)
             text = answer(engine, request)
             if number % 4 < 2 and "```" not in text:
                 answers[side].append(text)

@@ -65,7 +65,7 @@ def race(engines, requests, seconds, tokens, stats):
         name = min(busy, key=done.__getitem__)
         engine = engines[name]
         # An engine counts the time since its last step as its own, but here it was the others'.
-        engine.timer.lap(0)
+        engine.scheduler.timer.lap(0)
         before, started = engine.stats(), time.perf_counter()
         events = engine.step()
         elapsed = time.perf_counter() - started

@@ -8,8 +8,8 @@ from foredraft.contracts.events import Failed
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.contracts.requests import GenerationRequest, Grammar
 from foredraft.engine.detokenizer import Detokenizer
-from foredraft.sampling.bias import LogitBias
 from foredraft.sampling.constraint import Constraint
+from foredraft.sampling.processors import LogitBias
 from tests.support.scripted_model import (
     ScriptedRunner,
     babbler,

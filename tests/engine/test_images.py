@@ -74,7 +74,7 @@ def test_the_logits_are_those_of_mtmds_own_helper(load):
     engine, request = load(), asking(1, max_tokens=1)
     (token,) = generate(engine, request).tokens
     assert engine.prefix_cache.make_room(768)
-    context, projector = engine.kv_cache.runner.native, engine._input._equipment.image_encoder
+    context, projector = engine.kv_cache.runner.native, engine.input.image_encoder
     pixels, position = _Pixels(projector._context, request.images[0]), llama_cpp.llama_pos()
     runner = engine.kv_cache.runner
     runner.decode([BatchEntry(0, 0, request.prompt[:20])])

@@ -40,9 +40,11 @@ def test_a_shared_chunk_is_sized_by_the_last_one_where_that_beat_the_curve(
 ):
     runner = ScriptedRunner(MODEL, batch_rows=512, cells=2048)
     engine = scripted_engine(runner, config=PLAIN, curve=((1, 0.003), (64, 0.192)))
-    lap = engine.timer.lap
+    lap = engine.scheduler.timer.lap
     monkeypatch.setattr(
-        engine.timer, "lap", lambda _: lap(row_seconds * sum(e.rows for e in runner.passes[-1]))
+        engine.scheduler.timer,
+        "lap",
+        lambda _: lap(row_seconds * sum(e.rows for e in runner.passes[-1])),
     )
     engine.submit(request("a", 5, 300))
     engine.step()

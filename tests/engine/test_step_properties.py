@@ -12,6 +12,7 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest, Guidance
 from foredraft.contracts.runner import ROOT
 from foredraft.sampling.sampler import Sampler
+from foredraft.speculation.drafter import Drafter
 from tests.support.scripted_model import (
     END,
     ByteVocabulary,
@@ -45,7 +46,7 @@ def plain_tokens(request, choice=0):
     return output
 
 
-class Oracle:
+class Oracle(Drafter):
     """A drafter that has seen the answer, and spoils each token with some chance."""
 
     name = "draft-mtp"
@@ -138,6 +139,7 @@ def assert_plain(outcome, request, choice=0):
 
 
 def assert_nothing_leaks(engine, runner):
+    assert not engine.speculator.warnings
     assert engine.kv_cache.tokens == [runner.tokens(slot) for slot in range(runner.limits.slots)]
     assert engine.kv_cache.used_cells() == runner.used_cells
     assert engine.prefix_cache.running_slots == []

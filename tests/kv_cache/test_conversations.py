@@ -103,7 +103,7 @@ def test_a_restart_keeps_the_conversation_and_every_token(model, engine, tmp_pat
     assert exact(retried) == exact(generate(engine, without_speculation(last)))
     agent.user()
     assert matching(last, agent.request()) - cached(after, agent.request()) <= 64
-    assert cached(after, replace(last, id="other key", scope="other")) == 0
+    assert cached(after, replace(last, id="other key", cache_salt="other")) == 0
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_conversations_outlast_a_restart_whatever_host_memory_holds(tmp_path, ki
 
 def test_files_are_private_and_do_not_show_the_salt(tmp_path):
     server = started(tmp_path / "cache")
-    server.answer(text(1), ANSWER, scope="the salt")
+    server.answer(text(1), ANSWER, cache_salt="the salt")
     server.engine.close()
     paths = list(tmp_path.rglob("*"))
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}

@@ -54,10 +54,13 @@ def test_a_side_request_copies_a_hybrid_models_prefix_and_leaves_the_conversatio
 
 def test_nothing_is_reused_without_cache_prompt_or_across_salts():
     server = Reciter()
-    server.answer(SYSTEM, ANSWER, scope="a")
-    assert server.answer(SYSTEM, ANSWER, scope="a", cache_prompt=False).finished.cached_tokens == 0
-    assert server.answer(SYSTEM, ANSWER, scope="b").finished.cached_tokens == 0
-    assert server.answer(SYSTEM, ANSWER, scope="a").finished.cached_tokens == 99
+    server.answer(SYSTEM, ANSWER, cache_salt="a")
+    assert (
+        server.answer(SYSTEM, ANSWER, cache_salt="a", cache_prompt=False).finished.cached_tokens
+        == 0
+    )
+    assert server.answer(SYSTEM, ANSWER, cache_salt="b").finished.cached_tokens == 0
+    assert server.answer(SYSTEM, ANSWER, cache_salt="a").finished.cached_tokens == 99
 
 
 def test_swapped_out_conversations_stay_within_the_budget_and_the_continued_one_stays():

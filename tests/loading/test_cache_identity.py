@@ -142,7 +142,7 @@ def test_neutral_options_change_no_bit_with_the_stock_kernels_either(tmp_path, l
             if name in BATCH_OPTIONS:
                 assert not saved.finished.cached_tokens
                 continue
-            cold = replace(REQUEST, scope=f"{name} {value}")
+            cold = replace(REQUEST, cache_salt=f"{name} {value}")
             generate(engine, cold)
             assert saved.finished.cache_tier == "disk"
             assert exact(saved) == exact(generate(engine, cold)), name

@@ -199,7 +199,7 @@ def test_a_second_load_reuses_the_cost_curve_unless_it_would_differ(llama, tmp_p
         """The curve, and whether it was measured."""
         runs.clear()
         spec = replace(spec_for(llama, flash_attn=True, **options), tuning_folder=tmp_path / "kept")
-        return load_engine(spec).load().cost_curve, bool(runs)
+        return load_engine(spec).stats().cost_curve, bool(runs)
 
     curve, measured = load()
     assert measured

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from foredraft.sampling import plugins, sampler
-from foredraft.sampling.bias import LogitBias
 from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.dry import Dry
 from foredraft.sampling.mirostat import Mirostat
-from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
+from foredraft.sampling.processors import LogitBias, OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.watermark import Watermark
 from tests.sampling.example_processors import RotatingBan
 

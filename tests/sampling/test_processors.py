@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.sampling.dry import Dry
-from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
+from foredraft.sampling.processors import OccurrencePenalty, RepeatPenalty
 from tests.sampling.fakes import SIZE, VOCABULARY, ByteVocabulary, sample_all, sampler
 
 

@@ -75,7 +75,11 @@ def test_a_real_mismatch_names_the_first_differing_token(extra, shown):
 
 @pytest.mark.parametrize(
     ("first", "second", "reused"),
-    [({}, {}, True), ({"scope": "a"}, {"scope": "b"}, False), ({"cache_prompt": False}, {}, False)],
+    [
+        ({}, {}, True),
+        ({"cache_salt": "a"}, {"cache_salt": "b"}, False),
+        ({"cache_prompt": False}, {}, False),
+    ],
 )
 def test_the_draft_models_cache_is_shared_only_as_the_targets_is(first, second, reused):
     drafter, config = scripted_draft_model(MODEL), SpeculativeConfig(schedule="fixed", draft_max=2)

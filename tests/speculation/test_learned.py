@@ -72,7 +72,7 @@ def learner_of(engine, salt=""):
 
 def first_tokens_right(engine, **fields):
     """Too short an answer to come round the circle, so it cannot learn this from itself."""
-    learner_of(engine, fields.get("scope", ""))
+    learner_of(engine, fields.get("cache_salt", ""))
     asked = request(7, fixed("learned", 1), max_tokens=16, **fields)
     return generate(engine, asked).drafted.accepted_tokens
 
@@ -112,7 +112,7 @@ def learned_file(home):
 def test_auto_learns_from_one_answer_what_to_draft_in_the_next(model):
     engine = load_tiny(model)
     assert engine.info.drafters == ("suffix", "learned")
-    assert first_tokens_right(engine, scope="new") <= 2
+    assert first_tokens_right(engine, cache_salt="new") <= 2
     generate(engine, request(speculation=None, max_tokens=150))
     assert first_tokens_right(engine) >= 5
 
@@ -153,7 +153,7 @@ def test_the_head_outlasts_a_restart_and_drafts_without_the_table(model, home, m
 
 
 def test_what_one_key_taught_is_not_drafted_for_another(model, home):
-    assert first_tokens_right(load_tiny(model, home=home), scope="other") <= 2
+    assert first_tokens_right(load_tiny(model, home=home), cache_salt="other") <= 2
 
 
 def test_it_learns_from_no_request_that_is_kept_out_of_the_history_or_the_cache(model, home):
@@ -169,7 +169,7 @@ def test_a_head_start_serves_every_key_and_is_never_changed(model, home):
     engine = load_tiny(model, home=home)
     start = learners_of(engine).head_start
     before = start.examples.total, start.mixer.weights.tolist()
-    assert first_tokens_right(engine, scope="other") >= 5
+    assert first_tokens_right(engine, cache_salt="other") >= 5
     assert first_tokens_right(engine, use_history=False) >= 5
     assert (start.examples.total, start.mixer.weights.tolist()) == before
 
@@ -270,7 +270,7 @@ def test_keys_are_bounded_in_memory_and_on_disk(model, tmp_path, monkeypatch):
     engine = load_tiny(model, home=tmp_path)
     for key in range(60):
         learner_of(engine, str(key))
-        generate(engine, request(scope=str(key), max_tokens=4))
+        generate(engine, request(cache_salt=str(key), max_tokens=4))
         while engine.work_while_idle():
             pass
         assert len(learners_of(engine)._resident) <= 8

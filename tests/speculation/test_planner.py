@@ -147,7 +147,7 @@ def test_a_request_that_is_ahead_gives_way_to_one_that_lags(other_speedup, strid
     for _ in range(2):
         server.engine.submit(server.request([10], FILE, speculation=SUFFIX))
     server.engine.step()
-    for sequence, own in zip(server.engine._scheduler.running, (1.1, other_speedup), strict=True):
+    for sequence, own in zip(server.engine.scheduler.running, (1.1, other_speedup), strict=True):
         sequence.draft_state.tally.add_time(1e6, own * 1e6)
     for _ in range(64):
         server.engine.step()

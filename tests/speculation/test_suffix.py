@@ -118,8 +118,8 @@ def test_hints_are_drafted():
 @pytest.mark.parametrize(
     ("first", "second", "shared"),
     [
-        ({"scope": "a"}, {"scope": "a"}, True),
-        ({"scope": "a"}, {"scope": "b"}, False),
+        ({"cache_salt": "a"}, {"cache_salt": "a"}, True),
+        ({"cache_salt": "a"}, {"cache_salt": "b"}, False),
         ({"use_history": False}, {}, False),
         ({}, {"use_history": False}, False),
     ],

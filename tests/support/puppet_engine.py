@@ -20,7 +20,7 @@ from pydantic_core import to_json
 
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
 from foredraft.contracts.events import Delta, Finished, Logprobs, Token
-from foredraft.contracts.model import EngineInfo, EngineLoad
+from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.llama.vocabulary import LlamaVocabulary
 
@@ -36,7 +36,7 @@ def check_spec(spec):
         raise ModelLoadError("The puppet is unfit.")
 
 
-class PuppetEngine:
+class PuppetEngine(ModelEngine):
     def __init__(self, spec):
         labels = spec.recipe.labels
         if "refuse" in labels:
@@ -91,8 +91,8 @@ class PuppetEngine:
                 del self._choices[event.request_id, event.choice]
         return events
 
-    def load(self):
-        return EngineLoad(running=len({key[0] for key in self._choices}), steps=self._steps)
+    def stats(self):
+        return SchedulerStats(running=len({key[0] for key in self._choices}), steps=self._steps)
 
     def _write(self, request, choice, prompt):
         replies = re.findall(r"<<(.*?)>>(?!>)", prompt, re.DOTALL) or ["Hello there."]

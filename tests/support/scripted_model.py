@@ -13,7 +13,6 @@ from foredraft.contracts.model import EngineInfo
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.runner import ROOT, Runner, RunnerLimits
 from foredraft.engine.engine import Engine
-from foredraft.engine.equipment import Equipment
 from foredraft.kv_cache.cache import KvCache
 from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
@@ -207,7 +206,7 @@ def scripted_engine(
     curve=FLAT_CURVE,
     parallel=4,
     cache_bytes=1 << 20,
-    **equipment,
+    **parts,
 ):
     """The real engine, with the retrieval drafters and any others given."""
     vocabulary, config = vocabulary or ByteVocabulary(), config or SpeculativeConfig()
@@ -230,8 +229,8 @@ def scripted_engine(
         drafters=tuple(d.name for d in speculator.select(config)),
         prefix_cache_bytes=cache_bytes,
     )
-    equipment = Equipment(**{"layout": ScriptedLayout()} | equipment)
-    return Engine(info, KvCache(runner), vocabulary, speculator, equipment)
+    parts.setdefault("layout", ScriptedLayout())
+    return Engine(info, KvCache(runner), vocabulary, speculator, **parts)
 
 
 @dataclass

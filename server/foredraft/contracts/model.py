@@ -1,5 +1,6 @@
 """A model as the layers around the engine see it: what to load, and how it is doing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -36,7 +37,7 @@ class ModelSpec:
     head_start: Path | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     """What the load settled on."""
 
@@ -50,6 +51,8 @@ class EngineInfo:
     # Why the stock kernels run, when they do.
     kernels_reason: str | None
     batch_invariant: bool
+    # Why `batch_invariant` is false, when it is.
+    batch_invariant_reason: str | None = None
     static_shapes: bool
     rollback: str
     # The drafters that the recipe turns on.
@@ -60,8 +63,6 @@ class EngineInfo:
     # How the template writes tool calls. The server fills it in, since an engine sees only tokens.
     tool_format: str | None = None
     placement: Placement | None = None
-    # Why `batch_invariant` is false, when it is.
-    batch_invariant_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class ChoiceProgress:
 
 
 @dataclass(frozen=True)
-class EngineLoad:
+class SchedulerStats:
     """The engine's state between two steps."""
 
     running: int = 0
@@ -96,10 +97,12 @@ class EngineLoad:
 
 
 class ModelEngine(Protocol):
-    """A loaded model. Use it from one thread."""
+    """A loaded model, as its process drives it from one thread. It is internal to Foredraft.
 
-    @property
-    def info(self) -> EngineInfo: ...
+    An engine with nothing to do beside its passes inherits the methods from `stream_to` on.
+    """
+
+    info: EngineInfo
 
     @property
     def busy(self) -> bool:
@@ -111,6 +114,31 @@ class ModelEngine(Protocol):
     def cancel(self, request_id: str) -> None:
         """Ends the request's unfinished choices. An unknown id is ignored."""
 
-    def step(self) -> list[Event]: ...
+    def step(self) -> list[Event]:
+        """Returns the events that are ready, which may be those of the step before."""
 
-    def load(self) -> EngineLoad: ...
+    def stats(self) -> SchedulerStats: ...
+
+    def stream_to(self, sink: Callable[[list[Event]], None]) -> None:
+        """Lets the engine send events to `sink` during a pass, in place of returning them."""
+        return
+
+    def needs_preparing(self, request: GenerationRequest) -> bool:
+        """Whether `submit` would be slow without `prepare`."""
+        return False
+
+    def prepare(self, request: GenerationRequest) -> None:
+        """Does the slow part of `submit`, and raises as that would. Any thread may call it."""
+        return
+
+    def limit_step_seconds(self, seconds: float) -> None:
+        """Asks that prompts be cut into chunks that take no longer."""
+        return
+
+    def work_while_idle(self) -> bool:
+        """A short piece of what can wait for a pause. Returns whether more is left."""
+        return False
+
+    def close(self) -> None:
+        """Saves what should outlast the process. Call nothing afterwards."""
+        return

@@ -1,7 +1,7 @@
 """What the engine is asked to do, whichever dialect the request came in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
@@ -64,7 +64,11 @@ class GenerationRequest:
     speculation: SpeculativeConfig | None = None
     # None, or more than fits, means until the context is full.
     max_tokens: int | None = None
+    _: KW_ONLY
     choices: int = 1
+    # In the order of their positions.
+    images: tuple[Image, ...] = ()
+
     stop: tuple[str, ...] = ()
     # Each ends the reply, also inside its reasoning.
     stop_tokens: frozenset[int] = frozenset()
@@ -73,42 +77,40 @@ class GenerationRequest:
     # Until it has this many tokens, only `max_tokens` or a grammar ends the reply.
     min_tokens: int = 0
     ignore_eos: bool = False
+
     # Empty: all.
     allowed_tokens: frozenset[int] = frozenset()
     # Runs of tokens that the output never holds.
     bad_words: tuple[tuple[int, ...], ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    # None: no logprobs. 0: the sampled token's alone.
-    top_logprobs: int | None = None
     grammar: Grammar | None = None
     guidance: Guidance | None = None
+    reasoning: Reasoning | None = None
+
+    # None: no logprobs. 0: the sampled token's alone.
+    top_logprobs: int | None = None
+    # The output's logprobs are those that were sampled from, after processors and truncation.
+    processed_logprobs: bool = False
+    # Like `top_logprobs`, for the prompt's tokens. The whole prompt is then computed.
+    prompt_logprobs: int | None = None
     # Control tokens that are spelled out in the text, for a parser. The others add no text.
     spelled_tokens: frozenset[int] = frozenset()
+    # Whether deltas report the prefill's progress.
+    return_progress: bool = False
+
     cache_prompt: bool = True
+    # Cached prefixes and earlier outputs are shared only where it is the same.
+    cache_salt: str = ""
     # Prompt lengths at which a message ends, ascending. A model that cannot roll back saves its
     # state at some of them, so that a later request can resume there.
     boundaries: tuple[int, ...] = ()
+    # The prompt's length at the end of its last user message. Templates that drop earlier
+    # reasoning render what follows differently at the next user turn.
+    last_user_end: int | None = None
+
     # OpenAI's predicted output.
     prediction: tuple[int, ...] = ()
     # Other text that the answer is likely to hold, such as a tool call's scaffolding.
     hints: tuple[tuple[int, ...], ...] = ()
-    # The cache salt: cached prefixes and earlier outputs are shared only where it is the same.
-    scope: str = ""
     # False keeps earlier outputs out of this request's drafts, and its output out of later ones.
     use_history: bool = True
-    # In the order of their positions.
-    images: tuple[Image, ...] = ()
-    reasoning: Reasoning | None = None
-    # The prompt's length at the end of its last user message. Templates that drop earlier
-    # reasoning render what follows differently at the next user turn.
-    last_user_end: int | None = None
-    # Like `top_logprobs`, for the prompt's tokens. The whole prompt is then computed.
-    prompt_logprobs: int | None = None
-    # Whether deltas report the prefill's progress.
-    return_progress: bool = False
-    # The output's logprobs are those that were sampled from, after processors and truncation.
-    processed_logprobs: bool = False
-
-    @property
-    def cache_salt(self) -> str:
-        return self.scope

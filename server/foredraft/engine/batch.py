@@ -1,11 +1,12 @@
 """The values that pass through a step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.runner import BatchEntry, PassOutput
 from foredraft.engine.sequence import Sequence
+from foredraft.engine.timer import StepTimer
 from foredraft.speculation.drafter import VerifiedRows
 from foredraft.speculation.speculator import NO_PROPOSAL, Proposal
 
@@ -47,7 +48,11 @@ class SchedulerOutput:
     # The rows that are left for drafts.
     spare_rows: int
     # Whether every running sequence can sample from its top candidates alone.
-    candidates: bool = False
+    candidates: bool
+    timer: StepTimer
+
+    def __bool__(self) -> bool:
+        return bool(self.sampling or self.chunks)
 
     @property
     def decoding(self) -> list[Sequence]:
@@ -72,7 +77,7 @@ class SchedulerOutput:
         """Takes one for each of `decoding`."""
         coming = iter(proposals)
         sampling = [s.with_proposal(next(coming)) if s.decoding else s for s in self.sampling]
-        return SchedulerOutput(sampling, self.chunks, self.spare_rows, self.candidates)
+        return SchedulerOutput(sampling, self.chunks, self.spare_rows, self.candidates, self.timer)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,5 +117,18 @@ class Verified:
         return sum(len(entry.tokens) - 1 for entry in self.scheduled.entries)
 
 
-def accepted_by_slot(results: Iterable[Verified]) -> dict[int, list[int]]:
-    return {e.slot: result.accepted for result in results for e in result.scheduled.entries}
+@dataclass(frozen=True, slots=True)
+class StepResults:
+    batch: SchedulerOutput
+    output: PassOutput
+    verified: list[Verified]
+
+    def drafted(self) -> Iterator[tuple[Sequence, Proposal, VerifiedRows]]:
+        """Of the sequences that have drafters."""
+        for each in self.verified:
+            if each.sequence.draft_state.drafters and not each.error:
+                yield each.sequence, each.scheduled.proposal, each.rows_in(self.output)
+
+    @property
+    def accepted_by_slot(self) -> dict[int, list[int]]:
+        return {e.slot: each.accepted for each in self.verified for e in each.scheduled.entries}

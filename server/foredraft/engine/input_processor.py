@@ -1,16 +1,18 @@
 """Checks a request and builds its sequences. It touches nothing that a step does."""
 
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
+from foredraft.contracts.images import ImageChunk, ImageEncoder
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import RunnerLimits
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.detokenizer import Detokenizer
-from foredraft.engine.equipment import Equipment
-from foredraft.engine.prompt import Prompt, expand
-from foredraft.engine.sequence import Sequence, request_error
+from foredraft.engine.sequence import Prompt, Sequence, request_error
 from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.sampler import Sampler
 from foredraft.speculation.speculator import Speculator
+
+# What drafters read in an image's place.
+_FILLER = 0
 
 
 class InputProcessor:
@@ -20,14 +22,16 @@ class InputProcessor:
         limits: RunnerLimits,
         vocabulary: Vocabulary,
         speculator: Speculator,
-        equipment: Equipment,
+        image_encoder: ImageEncoder | None,
+        suppressed_tokens: tuple[int, ...],
     ) -> None:
         self._context_size = context_size
         self._limits = limits
         self._vocabulary = vocabulary
         self._control_tokens = frozenset(vocabulary.control_tokens.values())
         self._speculator = speculator
-        self._equipment = equipment
+        self.image_encoder = image_encoder
+        self._suppressed_tokens = suppressed_tokens
 
     @staticmethod
     def is_slow(request: GenerationRequest) -> bool:
@@ -42,12 +46,12 @@ class InputProcessor:
 
     def _sequences(self, request: GenerationRequest) -> list[Sequence]:
         self._check(request)
-        prompt = expand(request, self._equipment.image_encoder, self._context_size)
+        prompt = _expand(request, self.image_encoder, self._context_size)
         self._check_images(prompt)
         max_tokens = self._room_for_answer(request, prompt)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
-        vocabulary, suppressed = self._vocabulary, self._equipment.suppressed_tokens
+        vocabulary, suppressed = self._vocabulary, self._suppressed_tokens
         constraint = Constraint(request.grammar, vocabulary) if request.grammar else None
         return [
             Sequence(
@@ -101,3 +105,43 @@ class InputProcessor:
         if room < 1:
             raise ContextOverflowError(used, self._context_size)
         return room
+
+
+def _expand(request: GenerationRequest, encoder: ImageEncoder | None, most_cells: int) -> Prompt:
+    """It stops reading images once there are more than `most_cells`."""
+    if not request.images:
+        return Prompt(request.prompt, request.boundaries, request.last_user_end)
+    if encoder is None:
+        raise InvalidRequestError(
+            "This model cannot read images. Its recipe names no checkpoints.mmproj.",
+            request.images[0].param,
+        )
+    tokens: list[int] = []
+    chunks: dict[int, ImageChunk] = {}
+    # Each image's position in the request, and the tokens that it adds.
+    growth: list[tuple[int, int]] = []
+    taken = 0
+    for image in request.images:
+        if not taken <= image.position < len(request.prompt):
+            raise InvalidRequestError("Text must follow a prompt's last image.", image.param)
+        if len(tokens) > most_cells:
+            break
+        tokens += request.prompt[taken : image.position]
+        taken, before = image.position, len(tokens)
+        for part in encoder.split(image, request.cache_salt):
+            if isinstance(part, ImageChunk):
+                chunks[len(tokens)] = part
+                tokens += [_FILLER] * part.cells
+            else:
+                tokens += part
+        growth.append((image.position, len(tokens) - before))
+
+    def moved(end: int) -> int:
+        return end + sum(added for position, added in growth if position < end)
+
+    return Prompt(
+        (*tokens, *request.prompt[taken:]),
+        tuple(map(moved, request.boundaries)),
+        request.last_user_end and moved(request.last_user_end),
+        chunks,
+    )

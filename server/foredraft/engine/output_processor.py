@@ -1,7 +1,7 @@
 """Turns what sequences have done into events, after the step in which they did it."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -9,6 +9,7 @@ from difflib import SequenceMatcher
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import Delta, Event, Failed, Finished, FinishReason, PrefillProgress
 from foredraft.engine.sequence import Sequence, request_error
+from foredraft.engine.step_stats import StepRecord, StepStats
 
 # How long an engine with nothing else to do waits for a diff, before it looks for new commands.
 _IDLE_WAIT_SECONDS = 0.01
@@ -17,32 +18,49 @@ _SHORTEST_RUN = 3
 
 
 class OutputProcessor:
-    def __init__(self) -> None:
+    def __init__(self, step_stats: StepStats) -> None:
+        self.step_stats = step_stats
+        # Where `flush` sends events. None: they wait for `take`.
+        self.sink: Callable[[list[Event]], None] | None = None
+        self._events: list[Event] = []
+        self._last_step: StepRecord | None = None
         # Those with news, in order.
         self._sequences: dict[Sequence, None] = {}
         self._failures: dict[str, Event] = {}
-        # Those whose news could not be made. The engine ends them once no pass is under way.
+        # Those whose news could not be made. The scheduler ends them once no pass is under way.
         self.broken: list[Sequence] = []
         # Comparing a long output with its prediction takes seconds.
         self._differ = ThreadPoolExecutor(1, "prediction")
         self._diffs: list[Future[Finished]] = []
 
     def __bool__(self) -> bool:
-        return bool(self._sequences or self._failures or self._diffs)
+        return bool(self._sequences or self._failures or self.broken or self._diffs)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence] = None
 
-    def announce(self, running: Iterable[Sequence]) -> None:
-        """Tells a client that follows the prefill of its start, before the first chunk is done."""
-        for sequence in running:
-            if sequence.reports_progress and sequence.reported_progress is None:
-                self.add(sequence)
+    def add_step(self, record: StepRecord) -> None:
+        self.step_stats.note_pass(record)
+        self._last_step = record
 
     def fail(self, request_id: str, error: ForedraftError) -> None:
         self._failures.setdefault(request_id, Failed(request_id, error))
 
-    def take(self, *, idle: bool) -> list[Event]:
+    def flush(self, *, idle: bool = False) -> None:
+        if self._last_step:
+            self.step_stats.settle(self._last_step)
+            self._last_step = None
+        events = self._make_events(idle=idle)
+        if events and self.sink:
+            self.sink(events)
+        else:
+            self._events += events
+
+    def take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def _make_events(self, *, idle: bool) -> list[Event]:
         events: list[Event] = []
         for sequence in self._sequences:
             try:

@@ -3,16 +3,16 @@
 import math
 from collections import deque
 
+from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.events import FinishReason
 from foredraft.contracts.images import ImageEncoder
 from foredraft.engine.admission import Admission
-from foredraft.engine.batch import (
-    PrefillChunk,
-    ScheduledSequence,
-    SchedulerOutput,
-    Verified,
-)
+from foredraft.engine.batch import PrefillChunk, ScheduledSequence, SchedulerOutput, StepResults
 from foredraft.engine.entries import EntryBuilder
+from foredraft.engine.output_processor import OutputProcessor
 from foredraft.engine.sequence import Sequence, Status
+from foredraft.engine.step_stats import StepRecord
+from foredraft.engine.timer import StepTimer
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.checkpoints import next_spaced
 from foredraft.kv_cache.prefix_cache import PrefixCache
@@ -32,6 +32,7 @@ class Scheduler:
         self,
         kv_cache: KvCache,
         prefix_cache: PrefixCache,
+        output: OutputProcessor,
         parallel: int,
         curve: CostCurve,
         image_encoder: ImageEncoder | None,
@@ -42,15 +43,23 @@ class Scheduler:
         self._kv_cache = kv_cache
         self._limits = kv_cache.limits
         self._prefix_cache = prefix_cache
+        self._output = output
         self._parallel = parallel
         self._curve = curve
         self._admission = Admission(kv_cache, prefix_cache, self.running)
         self._entries = EntryBuilder(kv_cache, image_encoder)
+        self.timer = StepTimer()
         self.step_seconds = _STEP_SECONDS
         # What a row took in the last pass with a prompt's chunk, all its other costs included.
         self._prefill_row_seconds = math.inf
 
+    def add(self, choices: list[Sequence]) -> None:
+        self.waiting += choices
+        self._finish_if_nothing_is_wanted(choices[0])
+
     def schedule(self) -> SchedulerOutput:
+        while self._output.broken:
+            self._fail_if_broken(self._output.broken.pop())
         if self.waiting and len(self.running) < self._parallel:
             self._admit()
         while True:
@@ -63,7 +72,8 @@ class Scheduler:
         self._prefix_cache.make_room(rows + spare)
         spare = min(spare, self._kv_cache.free_cells - rows)
         candidates = bool(limits.candidates) and all(map(self._takes_candidates, self.running))
-        return SchedulerOutput(sampling, chunks, spare, candidates)
+        self.timer.mark()
+        return SchedulerOutput(sampling, chunks, spare, candidates, self.timer)
 
     def _takes_candidates(self, sequence: Sequence) -> bool:
         """The answer is the same in all its steps, since each change costs llama.cpp a new plan."""
@@ -74,9 +84,33 @@ class Scheduler:
             and (not state.drafters or state.config.draft_max < self._limits.candidate_rows)
         )
 
-    def update(self, batch: SchedulerOutput, results: list[Verified]) -> None:
+    def update(self, results: StepResults) -> None:
+        """Does only what the next schedule and plan depend on. The rest waits for the flush."""
+        batch, entries = results.batch, results.batch.entries
+        self.timer.mark("draft")
+        if self._kv_cache.consumers:
+            self._kv_cache.notify(entries, results.accepted_by_slot)
+            self.timer.mark("feed")
+        self._commit(results)
+        self.timer.mark("commit")
+        times = self.timer.lap(results.output.seconds)
+        self._output.add_step(StepRecord(entries, results.verified, times))
+        if batch.chunks and (rows := sum(e.rows for e in entries)) >= _LEAST_SHARED_CHUNK:
+            self._prefill_row_seconds = times.decode / rows
+        sequences = batch.sequences
+        for sequence in sequences:
+            if not sequence.error:
+                self._output.add(sequence)
+                if sequence.finish_reason:
+                    self.retire(sequence)
+                else:
+                    self._finish_if_nothing_is_wanted(sequence)
+        for sequence in sequences:
+            self._fail_if_broken(sequence)
+
+    def _commit(self, results: StepResults) -> None:
         """Keeps what the pass computed of committed tokens, and takes back the rest."""
-        for result in results:
+        for result in results.verified:
             entries = result.scheduled.entries
             for branch, entry in zip(result.sequence.branches, entries, strict=True):
                 branch.num_computed_tokens = self._kv_cache.commit(entry, result.accepted)
@@ -87,18 +121,39 @@ class Scheduler:
             ):
                 self._prefix_cache.checkpoint(sequence.slot, marked=False)
                 sequence.next_checkpoint = next_spaced(sequence.num_computed_tokens)
-        for chunk in batch.chunks:
+        for chunk in results.batch.chunks:
             branch = next(b for b in chunk.sequence.branches if b.slot == chunk.entry.slot)
             branch.num_computed_tokens = self._kv_cache.commit(chunk.entry)
             if branch.num_computed_tokens in branch.checkpoint_positions:
                 marked = branch.checkpoint_positions.pop(branch.num_computed_tokens)
                 self._prefix_cache.checkpoint(branch.slot, marked=marked)
 
-    def note_prefill(self, rows: int, seconds: float) -> None:
-        if rows >= _LEAST_SHARED_CHUNK:
-            self._prefill_row_seconds = seconds / rows
+    def finish(self, request_id: str, reason: FinishReason) -> None:
+        for sequence in self._sequences_of(request_id):
+            sequence.finish(reason)
+            self._output.add(sequence)
+            self.retire(sequence)
 
-    def sequences_of(self, request_id: str) -> list[Sequence]:
+    def fail(self, request_id: str, error: ForedraftError, *, keep: bool = True) -> None:
+        self._output.fail(request_id, error)
+        for sequence in self._sequences_of(request_id):
+            self.retire(sequence, keep=keep)
+
+    def fail_running(self, error: ForedraftError) -> None:
+        """A pass has failed, so nothing in their slots can be trusted."""
+        for sequence in list(self.running):
+            self.fail(sequence.request.id, error, keep=False)
+
+    def _fail_if_broken(self, sequence: Sequence) -> None:
+        if sequence.error:
+            self.fail(sequence.request.id, sequence.error)
+
+    def _finish_if_nothing_is_wanted(self, sequence: Sequence) -> None:
+        """Choices that want no tokens still wait for the first to score the prompt."""
+        if not sequence.remaining and not sequence.scoring_prompt:
+            self.finish(sequence.request.id, "length")
+
+    def _sequences_of(self, request_id: str) -> list[Sequence]:
         return [s for s in (*self.running, *self.waiting) if s.request.id == request_id]
 
     def retire(self, sequence: Sequence, *, keep: bool = True) -> None:
@@ -133,6 +188,8 @@ class Scheduler:
                 return
             self.waiting.remove(sequence)
             self._admission.start(sequence)
+            if sequence.reports_progress:
+                self._output.add(sequence)
 
     def _fill(self) -> _Filled:
         """A device waits for this between two steps, so the usual case goes the shortest way."""

@@ -2,14 +2,16 @@
 
 import logging
 import time
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError
 from foredraft.contracts.events import CacheTier, FinishReason, Logprobs, Token
+from foredraft.contracts.images import ImageChunk
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.detokenizer import Detokenizer
-from foredraft.engine.prompt import Prompt
 from foredraft.kv_cache.slot_pool import CacheSalt
+from foredraft.kv_cache.tokens import image_cells
 from foredraft.sampling.sampler import Sampler
 from foredraft.speculation.drafter import DraftState
 
@@ -38,6 +40,27 @@ class Status(Enum):
     # It has run, and waits for room in the KV pool again.
     PREEMPTED = auto()
     FINISHED = auto()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """As the model reads it: with each image's cells in its place."""
+
+    tokens: tuple[int, ...]
+    boundaries: tuple[int, ...] = ()
+    last_user_end: int | None = None
+    # By the index of their first cell.
+    images: dict[int, ImageChunk] = field(default_factory=dict)
+
+    def with_image_cells(self, tokens: list[int]) -> list[int]:
+        """Tokens that start with the prompt's, as the cache knows them."""
+        if self.images:
+            tokens = tokens.copy()
+        for start, chunk in self.images.items():
+            tokens[start : start + chunk.cells] = image_cells(
+                chunk.digest, chunk.cells, chunk.positions
+            )
+        return tokens
 
 
 class Branch:

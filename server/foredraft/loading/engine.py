@@ -10,7 +10,6 @@ from foredraft.contracts.model import EngineInfo, ModelSpec
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import RecipeOptions
 from foredraft.engine.engine import Engine
-from foredraft.engine.equipment import Equipment
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.disk import DiskStore
 from foredraft.kv_cache.disk_budget import DiskBudget
@@ -92,9 +91,16 @@ def load_engine(spec: ModelSpec) -> Engine:
     if budget:
         identities = cache_identity(spec, plan, info, target, runner, layout, drafters)
         disk = DiskStore(budget, *identities)
-    projector = _load_projector(spec, model, plan, settings.batch_threads)
-    equipment = Equipment(layout, disk, projector, target.suppressed_tokens())
-    engine = Engine(info, kv_cache, model.vocabulary, speculator, equipment)
+    engine = Engine(
+        info,
+        kv_cache,
+        model.vocabulary,
+        speculator,
+        layout=layout,
+        disk=disk,
+        image_encoder=_load_projector(spec, model, plan, settings.batch_threads),
+        suppressed_tokens=target.suppressed_tokens(),
+    )
     _follow_invariance(engine, target, asked=bool(options.batch_invariant))
     return engine
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from foredraft.contracts.errors import InvalidRequestError, ModelFailedError
 from foredraft.contracts.events import Event, Failed, Finished, FinishReason
-from foredraft.contracts.model import EngineInfo, EngineLoad
+from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
 from foredraft.contracts.pooling import Pooled, Pooler, PoolingRequest, Vectors
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import BatchEntry
@@ -35,7 +35,7 @@ class _Job:
         )  # fmt: skip
 
 
-class PoolingEngine:
+class PoolingEngine(ModelEngine):
     """Requests take turns, so a query waits one pass for a neighbour's thousand documents.
 
     `packed_tokens` is the size up to which inputs share a pass. A longer one runs alone, and in
@@ -80,9 +80,9 @@ class PoolingEngine:
         events, self._events = self._events, []
         return events
 
-    def load(self) -> EngineLoad:
+    def stats(self) -> SchedulerStats:
         running = sum(job.started is not None for job in self._jobs.values())
-        return EngineLoad(running=running, waiting=len(self._jobs) - running, steps=self._steps)
+        return SchedulerStats(running=running, waiting=len(self._jobs) - running, steps=self._steps)
 
     def _schedule(self) -> list[_Job]:
         """A job for each input of the next pass. The first in line always has one."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from foredraft.contracts.recipe import DEFAULT_SAMPLERS, SamplingConfig
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.sampling.processor import LogitsProcessor
+from foredraft.sampling.processors import LogitsProcessor
 from foredraft.sampling.rows import (
     COLDEST,
     HOTTEST,

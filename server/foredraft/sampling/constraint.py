@@ -11,6 +11,7 @@ from foredraft.contracts.requests import Grammar
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.sampling.grammar import LIMITS, compiled, refusal
 from foredraft.sampling.grammar_tokenizer import tokenizer_for
+from foredraft.sampling.processors import Previewing
 from foredraft.sampling.rows import Row
 from foredraft.sampling.trigger import Trigger
 
@@ -22,7 +23,7 @@ _CEILINGS = np.where(
 )
 
 
-class Constraint:
+class Constraint(Previewing):
     """Drafts are tried on copies of the matcher: its errors are permanent, and a draft's must
     not fail the request."""
 

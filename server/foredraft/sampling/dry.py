@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from foredraft.contracts.recipe import SamplingConfig
-from foredraft.sampling.history import History
+from foredraft.sampling.processors import History
 from foredraft.sampling.rows import Row
 
 # A repeat that lies wholly inside the prompt counts up to this length, which bounds the set-up.

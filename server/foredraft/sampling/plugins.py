@@ -13,7 +13,7 @@ import numpy as np
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.sampling.processor import LogitsProcessor
+from foredraft.sampling.processors import LogitsProcessor
 from foredraft.sampling.rows import Row
 
 GROUP = "foredraft.logits_processors"

@@ -13,16 +13,22 @@ from foredraft.contracts.events import Logprobs
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import spread
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.sampling.bias import AllowedTokens, BadWords, LogitBias
 from foredraft.sampling.chain import SamplerChain, uses_chain
 from foredraft.sampling.constraint import Constraint
 from foredraft.sampling.dry import Dry
-from foredraft.sampling.guidance import guide
 from foredraft.sampling.mirostat import Mirostat
 from foredraft.sampling.noise import NoiseSource, key_of
-from foredraft.sampling.penalties import OccurrencePenalty, RepeatPenalty
 from foredraft.sampling.plugins import Plugin, ProcessorContext
-from foredraft.sampling.processor import LogitsProcessor, Previewing
+from foredraft.sampling.processors import (
+    AllowedTokens,
+    BadWords,
+    LogitBias,
+    LogitsProcessor,
+    OccurrencePenalty,
+    Previewing,
+    RepeatPenalty,
+    guide,
+)
 from foredraft.sampling.reasoning import ReasoningBudget
 from foredraft.sampling.rows import COLDEST, HOTTEST, LOWEST, Row, logprobs_of, weights_of
 from foredraft.sampling.truncation import Candidates

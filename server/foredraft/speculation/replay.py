@@ -112,7 +112,7 @@ class Replay:
         spare_rows = _LIMITS.output_rows - 1
         # A live request does not know where its answer will end.
         sequence.remaining = len(coming) + spare_rows
-        (proposal,) = self._speculator.propose([sequence], spare_rows, prefilling=False)
+        (proposal,) = self._speculator.propose_for([sequence], spare_rows, prefilling=False)
         sent, tally = proposal.draft, sequence.draft_state.tally
         accepted: list[int] = []
         for token in coming:

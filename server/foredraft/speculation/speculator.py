@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, Self, TypeVar
 
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.recipe import SpeculativeConfig
@@ -47,6 +48,28 @@ class Proposal:
 
 
 NO_PROPOSAL = Proposal(Draft(), 0, None, {})
+
+
+class Batch(Protocol):
+    """A step's sequences, before anything is drafted."""
+
+    @property
+    def decoding(self) -> Sequence[SequenceView]: ...
+
+    @property
+    def spare_rows(self) -> int: ...
+
+    @property
+    def prefilling(self) -> bool: ...
+
+    def with_proposals(self, proposals: Iterable[Proposal]) -> Self: ...
+
+
+class Results(Protocol):
+    def drafted(self) -> Iterable[tuple[SequenceView, Proposal, VerifiedRows]]: ...
+
+
+_Batch = TypeVar("_Batch", bound=Batch)
 
 
 class Speculator:
@@ -111,7 +134,14 @@ class Speculator:
         rates = AcceptanceRates(self._rates)
         return DraftState(config, drafters, rates, tally, failures=self._failures)
 
-    def propose(
+    def propose(self, batch: _Batch) -> _Batch:
+        decoding = batch.decoding
+        if not any(sequence.draft_state.drafters for sequence in decoding):
+            return batch
+        proposals = self.propose_for(decoding, batch.spare_rows, prefilling=batch.prefilling)
+        return batch.with_proposals(proposals)
+
+    def propose_for(
         self, sequences: Sequence[SequenceView], spare_rows: int, *, prefilling: bool
     ) -> list[Proposal]:
         """`spare_rows` is for all of them together."""
@@ -168,10 +198,10 @@ class Speculator:
                     whole.sequence, whole.config, whole.limit, whole.branching, draft
                 )
 
-    def update(self, sequence: SequenceView, proposal: Proposal, rows: VerifiedRows) -> None:
-        """After every pass that samples for the sequence."""
-        self.learn(sequence, proposal, rows.accepted, rows.committed)
-        self.study(sequence, proposal, rows)
+    def update(self, results: Results) -> None:
+        for sequence, proposal, rows in results.drafted():
+            self.learn(sequence, proposal, rows.accepted, rows.committed)
+            self.study(sequence, proposal, rows)
 
     def work_while_idle(self) -> bool:
         """Does a few milliseconds of work. False once there is none."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from foredraft import platform
-from foredraft.contracts.model import EngineInfo, EngineLoad
+from foredraft.contracts.model import EngineInfo, SchedulerStats
 from foredraft.contracts.recipe import Recipe, Task
 
 _log = logging.getLogger("foredraft.pool")
@@ -24,7 +24,7 @@ class ModelStatus:
     # Known while a process serves the model.
     info: EngineInfo | None = None
     pid: int | None = None
-    load: EngineLoad = EngineLoad()  # noqa: RUF009
+    load: SchedulerStats = SchedulerStats()  # noqa: RUF009
     # Requests running or waiting, those that wait for the load included.
     requests: int = 0
     restarts: int = 0

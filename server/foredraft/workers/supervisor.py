@@ -12,7 +12,7 @@ from foredraft.contracts.errors import (
     ModelLoadError,
     OverloadedError,
 )
-from foredraft.contracts.model import EngineLoad
+from foredraft.contracts.model import SchedulerStats
 from foredraft.contracts.recipe import Task
 from foredraft.workers.generation import Generation
 from foredraft.workers.open_model import OpenModel
@@ -88,7 +88,7 @@ class Supervisor:
             recipe=self.model.given if self.model else None,
             info=process.info if process else None,
             pid=process.pid if process else None,
-            load=process.load if process else EngineLoad(),
+            load=process.load if process else SchedulerStats(),
             requests=self.requests,
             restarts=self._totals.restarts,
             last_used=self.last_used,
@@ -105,7 +105,7 @@ class Supervisor:
         own = {g.request.id for g in (*held, *self._waiting.requests) if caller.sees(g.key)}
         progress = tuple(each for each in status.load.progress if each.request_id in own)
         running = len({each.request_id for each in progress})
-        load = EngineLoad(running=running, cost_curve=status.load.cost_curve, progress=progress)
+        load = SchedulerStats(running=running, cost_curve=status.load.cost_curve, progress=progress)
         return dataclasses.replace(status, load=load, requests=len(own), last_used=None)
 
     def submit(self, model: OpenModel, generation: Generation) -> None:

@@ -9,14 +9,14 @@ import pytest
 from foredraft.children.protocol import FrameReader, frame
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Delta, Failed, Finished
-from foredraft.contracts.model import EngineLoad
+from foredraft.contracts.model import ModelEngine, SchedulerStats
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.workers.process import loop
 from foredraft.workers.process.messages import Accepted, Cancel, Submit
 
 
-class CountingEngine:
+class CountingEngine(ModelEngine):
     info = None
 
     def __init__(self):
@@ -35,8 +35,8 @@ class CountingEngine:
     def step(self):
         return [self.events.pop(0)]
 
-    def load(self):
-        return EngineLoad()
+    def stats(self):
+        return SchedulerStats()
 
 
 class OneRequestChannel:
@@ -54,7 +54,7 @@ class OneRequestChannel:
 
 
 @pytest.mark.parametrize(
-    ("streamed", "sharing", "reports"), [(True, 0, 22), (True, 1e9, 3), (False, 0, 3)]
+    ("streamed", "sharing", "reports"), [(True, 0, 23), (True, 1e9, 4), (False, 0, 4)]
 )
 def test_a_step_sends_one_report_unless_it_can_wait(monkeypatch, streamed, sharing, reports):
     monkeypatch.setattr(loop, "_STATUS_SECONDS", 1e9)
@@ -89,16 +89,6 @@ class SlowToPrepare(CountingEngine):
     def __init__(self, error):
         super().__init__()
         self.error, self.release, self.cancelled = error, threading.Event(), []
-
-    def stream_to(self, sink):
-        pass
-
-    limit_step_seconds = stream_to
-
-    def work_while_idle(self):
-        return False
-
-    close = work_while_idle
 
     def needs_preparing(self, request):
         return request.id == "slow"

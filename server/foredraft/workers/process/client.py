@@ -14,7 +14,7 @@ from foredraft.contracts.errors import (
     ModelFileChangedError,
     ModelLoadError,
 )
-from foredraft.contracts.model import EngineInfo, EngineLoad, ModelSpec
+from foredraft.contracts.model import EngineInfo, ModelSpec, SchedulerStats
 from foredraft.workers.generation import Generation
 from foredraft.workers.open_model import identify
 from foredraft.workers.process.messages import (
@@ -62,7 +62,7 @@ class ModelProcess(asyncio.Protocol):
         on_exit: Callable[[str, list[Generation]], None],
     ) -> None:
         self.spec = spec
-        self.load = EngineLoad()
+        self.load = SchedulerStats()
         self.generations: dict[str, Generation] = {}
         self._name = spec.recipe.model_name
         self._files = identify(spec)
@@ -186,7 +186,7 @@ class ModelProcess(asyncio.Protocol):
                 generation.deliver(unpack(item))
         elif isinstance(item, EngineInfo):
             self._info = item
-        elif isinstance(item, EngineLoad):
+        elif isinstance(item, SchedulerStats):
             self._totals.steps += item.steps - self.load.steps
             self._totals.outside_seconds += item.outside_seconds - self.load.outside_seconds
             self.load = item

@@ -16,7 +16,6 @@ from foredraft.children.protocol import FrameReader, frame
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
 from foredraft.contracts.events import Delta, Event, Failed
 from foredraft.contracts.model import EngineInfo, ModelEngine, ModelSpec
-from foredraft.contracts.overlapping import OverlappingEngine
 from foredraft.contracts.pooling import PoolingRequest
 from foredraft.workers.process.messages import (
     Accepted,
@@ -101,9 +100,7 @@ class StepLoop:
         self._info = engine.info
         self._preparer = ThreadPoolExecutor(2, "prepare")
         self._preparing: dict[str, _Preparing] = {}
-        self._overlapping = engine if isinstance(engine, OverlappingEngine) else None
-        if self._overlapping:
-            self._overlapping.stream_to(self._during_pass)
+        engine.stream_to(self._during_pass)
 
     def run(self) -> None:
         while True:
@@ -119,27 +116,26 @@ class StepLoop:
                 self._status_due = 0.0
             if self._engine.busy:
                 self._step()
-                self._idle_wait = _IDLE_SECONDS if self._overlapping else None
-            elif self._overlapping and not commands and self._idle_wait is not None:
-                self._work_while_idle(self._overlapping)
+                self._idle_wait = _IDLE_SECONDS
+            elif not commands and self._idle_wait is not None:
+                self._work_while_idle()
 
-    def _work_while_idle(self, engine: OverlappingEngine) -> None:
-        self._idle_wait = _IDLE_PAUSE_SECONDS if engine.work_while_idle() else None
+    def _work_while_idle(self) -> None:
+        self._idle_wait = _IDLE_PAUSE_SECONDS if self._engine.work_while_idle() else None
         if self._idle_wait is None:
             self._report(status=True)
 
     def _obey(self, command: Command) -> None:
         if isinstance(command, Shutdown):
-            if self._overlapping:
-                self._overlapping.close()
+            self._engine.close()
             os._exit(0)
         elif isinstance(command, Cancel):
             if preparing := self._preparing.get(command.request_id):
                 preparing.cancelled = True
             self._engine.cancel(command.request_id)
         elif isinstance(command, Submit):
-            if self._overlapping and self._overlapping.needs_preparing(command.request):
-                done = self._preparer.submit(self._overlapping.prepare, command.request)
+            if self._engine.needs_preparing(command.request):
+                done = self._preparer.submit(self._engine.prepare, command.request)
                 self._preparing[command.request.id] = _Preparing(command, done)
                 done.add_done_callback(lambda _: self._channel.wake())
             else:
@@ -203,7 +199,7 @@ class StepLoop:
 
     def _report(self, *, status: bool) -> None:
         if status:
-            self._outbox.insert(0, self._engine.load())
+            self._outbox.insert(0, self._engine.stats())
             self._status_due = time.monotonic() + _STATUS_SECONDS
             if self._engine.info != self._info:
                 self._info = self._engine.info
@@ -247,9 +243,8 @@ def serve(
     except Exception as error:
         channel.send(Fatal(_explain(error, ModelLoadError)))
         return
-    if isinstance(engine, OverlappingEngine):
-        engine.limit_step_seconds(hang_seconds / 4)
-    channel.send(Ready(engine.info, engine.load()))
+    engine.limit_step_seconds(hang_seconds / 4)
+    channel.send(Ready(engine.info, engine.stats()))
     try:
         StepLoop(engine, channel, _SHARING_SECONDS if _fills_every_core(engine.info) else 0).run()
     except ConnectionError:

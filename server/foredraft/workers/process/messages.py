@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import Delta, Event, Failed, Finished, Logprobs, Token
-from foredraft.contracts.model import EngineInfo, EngineLoad
+from foredraft.contracts.model import EngineInfo, SchedulerStats
 from foredraft.contracts.requests import GenerationRequest
 
 
@@ -30,7 +30,7 @@ class Shutdown:
 @dataclass(frozen=True)
 class Ready:
     info: EngineInfo
-    load: EngineLoad
+    load: SchedulerStats
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Accepted:
 
 # A step's report is a list of these. Deltas go as tuples, which pickle without a class lookup.
 PackedDelta: TypeAlias = tuple[str, int, str, list[tuple[int, str, Logprobs | None]]]
-ReportItem: TypeAlias = PackedDelta | Delta | Finished | Failed | Accepted | EngineLoad | EngineInfo
+ReportItem: TypeAlias = (
+    PackedDelta | Delta | Finished | Failed | Accepted | SchedulerStats | EngineInfo
+)
 Command: TypeAlias = Submit | Cancel | Shutdown
 Report: TypeAlias = Ready | Fatal | list[ReportItem]
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.engine.text_stream import TextStream
+from foredraft.engine.detokenizer import TextStream
 
 ALPHABET = "ab é世🙂"
 

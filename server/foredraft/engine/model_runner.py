@@ -1,13 +1,36 @@
-"""Samples from the target's rows. A draft only chooses which row is read next."""
+"""Runs a batch's pass, and samples from its rows. A draft only chooses which row is read next."""
 
 from foredraft.contracts.events import FROM_MODEL, Token
-from foredraft.contracts.runner import ROOT, Logits, PassOutput
-from foredraft.engine.batch import PrefillChunk, ScheduledSequence, SchedulerOutput, Verified
+from foredraft.contracts.runner import ROOT, Logits, PassOutput, PendingPass
+from foredraft.engine.batch import (
+    PrefillChunk,
+    ScheduledSequence,
+    SchedulerOutput,
+    StepResults,
+    Verified,
+)
 from foredraft.engine.sequence import request_error
+from foredraft.kv_cache.cache import KvCache
 from foredraft.sampling.rows import logprobs_of
 
 
-def verify(batch: SchedulerOutput, output: PassOutput) -> list[Verified]:
+class ModelRunner:
+    def __init__(self, kv_cache: KvCache) -> None:
+        self._kv_cache = kv_cache
+
+    def submit(self, batch: SchedulerOutput) -> PendingPass:
+        batch.timer.mark("draft")
+        entries = batch.entries
+        self._kv_cache.prepare(entries)
+        batch.timer.mark("save")
+        pending = self._kv_cache.submit(entries, candidates=batch.candidates)
+        for scheduled in batch.sampling:
+            scheduled.sequence.sampler.prepare()
+        return pending
+
+
+def verify(batch: SchedulerOutput, output: PassOutput) -> StepResults:
+    batch.timer.mark()
     results, first = [], 0
     for scheduled in batch.sampling:
         try:
@@ -23,7 +46,8 @@ def verify(batch: SchedulerOutput, output: PassOutput) -> list[Verified]:
             except Exception as error:
                 chunk.sequence.error = request_error(error)
             first += chunk.entry.rows
-    return results
+    batch.timer.mark("verify")
+    return StepResults(batch, output, results)
 
 
 def _score_prompt(chunk: PrefillChunk, rows: Logits) -> None:

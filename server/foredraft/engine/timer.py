@@ -1,13 +1,10 @@
-"""Times a step's phases from outside, by wrapping the functions that it calls."""
+"""Times a step's phases."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 Phase = Literal["draft", "save", "verify", "feed", "commit"]
 
 
@@ -44,17 +41,6 @@ class StepTimer:
         if phase:
             self._seconds[phase] += now - self._marked
         self._marked = now
-
-    def timed(
-        self, phase: Phase, function: Callable[_Arguments, _Result]
-    ) -> Callable[_Arguments, _Result]:
-        def wrapper(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-            started = time.perf_counter()
-            result = function(*arguments, **keywords)
-            self._seconds[phase] += time.perf_counter() - started
-            return result
-
-        return wrapper
 
     def lap(self, decode_seconds: float) -> StepTimes:
         """Ends a step."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from foredraft.contracts.runner import BatchEntry, RunnerLimits
 from foredraft.engine.batch import Verified
-from foredraft.engine.timing import StepTimes
+from foredraft.engine.timer import StepTimes
 from foredraft.kv_cache.cache import Capabilities
 from foredraft.speculation.planner import Planner
 
@@ -137,9 +137,6 @@ class StepStats:
             state.tally.charge(
                 own, proposal.draft, result.accepted, verify_waste * share, rollback_waste * share
             )
-
-
-Accountant = StepStats
 
 
 def _shape(entries: Sequence[BatchEntry]) -> tuple[int, int, int]:
