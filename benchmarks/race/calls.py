@@ -2,7 +2,8 @@
 
 Answers are greedy and without reasoning, at each server's default settings. A reply is right if it
 makes the expected calls in any order and no other, each valid under its tool's schema. The prompts
-and their expected calls are model-written and model-labelled.
+and their expected calls are model-written and model-labelled. The server "foredraft strict" is
+Foredraft with `strict` set on every tool, so that a grammar holds each call once it has opened.
 """
 
 import itertools
@@ -19,6 +20,7 @@ from benchmarks.race.results import Results
 
 SCRIPT = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
 CONTEXT, MAX_TOKENS = 4096, 160
+STRICT = f"{servers.OURS} strict"
 TYPES = {
     "str": {"type": "string"},
     "int": {"type": "integer"},
@@ -40,9 +42,10 @@ def schema_of(tool):
     return {"type": "object", "properties": properties, "required": required}
 
 
-def request_of(prompt):
+def request_of(prompt, *, strict=False):
     tools = [
         {"name": name, "description": tool["description"], "parameters": schema_of(tool)}
+        | ({"strict": True} if strict else {})
         for name, tool in SCRIPT["tools"][prompt["tools"]].items()
     ]
     return {
@@ -81,8 +84,8 @@ def is_right(prompt, calls):
     )
 
 
-def ask(http, prompt):
-    reply = http.post("/chat/completions", json=request_of(prompt))
+def ask(http, prompt, *, strict):
+    reply = http.post("/chat/completions", json=request_of(prompt, strict=strict))
     if not reply.is_success:
         return {"right": False, "error": reply.text[:300]}
     message = reply.json()["choices"][0]["message"]
@@ -91,7 +94,7 @@ def ask(http, prompt):
 
 
 def serving(name, model, options):
-    if name == servers.OURS:
+    if name in (servers.OURS, STRICT):
         return servers.foredraft(model, options, ctx_size=CONTEXT)
     return servers.peer(name, model, options, "-c", CONTEXT)
 
@@ -112,8 +115,10 @@ def report(results):
 def add_arguments(parser):
     parser.add_argument("results", type=Path, help="JSON Lines; what it holds is not asked again")
     parser.add_argument("models", type=Path, nargs="+")
-    choices = [servers.OURS, *servers.PLAIN]
-    parser.add_argument("--servers", nargs="+", choices=choices, default=[servers.OURS, choices[2]])
+    choices = [servers.OURS, STRICT, *servers.PLAIN]
+    parser.add_argument(
+        "--servers", nargs="+", choices=choices, default=[servers.OURS, "llama-server"]
+    )
 
 
 def run(options):
@@ -126,5 +131,6 @@ def run(options):
         if missing := [key for key in keys if not results.has(key)]:
             with serving(name, model, options) as server, servers.http_client(server) as http:
                 for key in missing:
-                    results.add(key | ask(http, SCRIPT["prompts"][key["prompt"]]))
+                    prompt = SCRIPT["prompts"][key["prompt"]]
+                    results.add(key | ask(http, prompt, strict=name == STRICT))
     print(*report(results.all), sep="\n")

@@ -5,8 +5,16 @@ import json
 import openai
 import pytest
 
-from tests.support.server import serve_model
-from tests.support.tool_server import CITY, TWO_CALLS, says, tool_call, tool_server
+from tests.chat.samples import CHATML, loaded
+from tests.support.server import SCRIPTED_ENGINE, serve_model
+from tests.support.tool_server import (
+    CITY,
+    TWO_CALLS,
+    anthropic_client,
+    says,
+    tool_call,
+    tool_server,
+)
 
 WEATHER = {
     "name": "weather",
@@ -17,9 +25,14 @@ TOOLS = [{"type": "function", "function": WEATHER}]
 
 
 @pytest.fixture(scope="module")
-def chat(tmp_path_factory, small_model):
+def server(tmp_path_factory, small_model):
     with tool_server(tmp_path_factory.mktemp("home"), small_model) as server:
-        yield server.openai().chat.completions
+        yield server
+
+
+@pytest.fixture(scope="module")
+def chat(server):
+    return server.openai().chat.completions
 
 
 def user(text):
@@ -67,11 +80,33 @@ def test_streamed_calls_count_from_zero_and_long_arguments_come_in_pieces(chat):
     assert json.loads("".join(pieces)) == {"city": "far " * 100}
 
 
-def test_a_malformed_call_comes_back_as_text(chat):
-    broken = '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>'
-    choice = chat.create(model="default", messages=user(says(broken)), tools=TOOLS).choices[0]
-    assert (choice.finish_reason, choice.message.content) == ("stop", broken)
-    assert choice.message.tool_calls is None
+@pytest.mark.parametrize(
+    ("name", "written", "returned", "outcome"),
+    [
+        ("weather", '{"city": "Oslo"}', '{"city": "Oslo"}', "parsed"),
+        ("weather", "{'city': 'Oslo'}", '{"city": "Oslo"}', "repaired"),
+        ("weather", '{"city": Oslo}', '(malformed) {"city": Oslo}', "malformed"),
+        ("forecast", '{"city": "Oslo"}', '{"city": "Oslo"}', "malformed"),
+    ],
+)
+def test_every_call_is_returned_as_one_and_counted(server, chat, name, written, returned, outcome):
+    script = says(f'<tool_call>\n{{"name": "{name}", "arguments": {written}}}\n</tool_call>')
+    before = server.metric("foredraft_tool_calls_total", outcome=outcome)
+    choice = chat.create(model="default", messages=user(script), tools=TOOLS).choices[0]
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    [call] = choice.message.tool_calls
+    assert (call.function.name, call.function.arguments) == (name, returned)
+    assert server.metric("foredraft_tool_calls_total", outcome=outcome) == before + 1
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_repaired(tmp_path, small_model):
+    script = says('<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days": 3}}')
+    options = {"chat_template": CHATML}
+    with serve_model(tmp_path, small_model, engine=SCRIPTED_ENGINE, options=options) as server:
+        chat = server.openai().chat.completions
+        reply = chat.create(model="default", messages=user(script), tools=TOOLS, stop=', "days')
+    [call] = reply.choices[0].message.tool_calls
+    assert loaded(call.function.arguments) is None
 
 
 def test_history_with_broken_arguments_is_answered(chat):
@@ -125,3 +160,16 @@ def test_smollm2_makes_a_real_call_which_is_drafted_and_then_cached(tmp_path, la
     assert second.timings["cache_n"] >= first.usage.total_tokens - 1
     assert second.choices[0].finish_reason == "stop"
     assert "7" in second.choices[0].message.content
+
+
+@pytest.mark.parametrize("length", [1, 300])
+def test_anthropics_client_survives_a_call_beyond_repair_and_gets_no_argument(server, length):
+    arguments = f'{{"city": "{"x" * length}", "days": many}}'
+    script = says(f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>')
+    tools = [{"name": "weather", "input_schema": CITY}]
+    request = {"model": "default", "max_tokens": 999, "messages": user(script), "tools": tools}
+    with anthropic_client(server).messages.stream(**request) as events:
+        message = events.get_final_message()
+    [call] = message.content
+    assert (message.stop_reason, call.name) == ("tool_use", "weather")
+    assert "city" not in call.input

@@ -2,19 +2,27 @@
 
 import json
 import re
+from functools import partial
 
 import numpy as np
+import pytest
 
 from foredraft.chat.control_tokens import ControlTokens
 from foredraft.chat.conversation import Conversation, Message, Tool, ToolCall
 from foredraft.chat.formats import NATIVE_FORMATS, TAUGHT_FORMATS
 from foredraft.chat.grammars.reply import reply_grammar
-from foredraft.chat.parsing.parser import ReplyShape
+from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
 from foredraft.chat.reply import assemble
 from foredraft.chat.schema.normal import normalise
 from foredraft.sampling.constraint import Constraint
 
 FORMATS = (*NATIVE_FORMATS, *TAUGHT_FORMATS)
+
+
+def formats(wanted=lambda form: True):
+    """Runs a test for each format of which this holds."""
+    return pytest.mark.parametrize("form", [*filter(wanted, FORMATS)], ids=lambda form: form.name)
+
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
@@ -100,21 +108,34 @@ def written(form, *calls):
     )
 
 
-def parse(parser, *pieces):
+def parser_for(form, tools=SCHEMAS, **shape):
+    return partial(ReplyParser, ReplyShape(form, tools, **shape))
+
+
+def parse(parser, *pieces, is_cut=False):
     """The reasoning, the content, and each call's name and JSON text."""
     parts = [part for piece in pieces for part in parser.feed(piece)]
-    message = assemble([*parts, *parser.finish()])
-    assert parser.calls == len(message.tool_calls)
+    message = assemble([*parts, *parser.finish(is_cut=is_cut)])
+    assert len(parser.outcomes) == len(message.tool_calls)
     return message.reasoning, message.content, [(c.name, c.arguments) for c in message.tool_calls]
 
 
-def parse_at_every_split(new_parser, text):
-    whole = parse(new_parser(), text)
-    assert parse(new_parser(), *text) == whole
-    for cut in range(len(text) + 1):
-        assert parse(new_parser(), text[:cut], text[cut:]) == whole, cut
+def loaded(arguments):
+    """None for arguments that a client would refuse, since they are not JSON."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return None
+
+
+def parse_at_every_split(new_parser, text, outcomes=None, *, is_cut=False):
+    splits = [(text[:cut], text[cut:]) for cut in range(len(text))]
+    whole = parse(parser := new_parser(), text, is_cut=is_cut)
+    assert outcomes is None or parser.outcomes == outcomes, whole
+    for pieces in (text, *splits):
+        assert parse(new_parser(), *pieces, is_cut=is_cut) == whole, pieces
     reasoning, content, calls = whole
-    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
+    return reasoning, content, [(name, loaded(arguments)) for name, arguments in calls]
 
 
 def permits(prompt, vocabulary, text):

@@ -7,6 +7,7 @@ from foredraft.chat.conversation import NamedTool, Tool
 from foredraft.chat.parsing.parser import ReplyParser
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
+from foredraft.sampling.constraint import Constraint
 from tests.chat.samples import (
     FORMATS,
     TOOLS,
@@ -95,7 +96,7 @@ def test_tools_beside_a_response_format_allow_a_call_or_the_answer(form):
 
 def test_under_auto_a_strict_call_without_its_outer_tag_is_held_too(form):
     free = Constrained(form, (tool(count={"type": "integer"}),))
-    for way, rest in ({} if form.channels else form.ways_in).items():
+    for way, rest in ({} if form.channels else form.triggers).items():
         sound, unsound = (
             "So. " + way + rest + written(form, ("f", {"count": value})).removeprefix(form.opening)
             for value in (1, "one")
@@ -103,3 +104,33 @@ def test_under_auto_a_strict_call_without_its_outer_tag_is_held_too(form):
         assert free.permits_text(sound)
         assert parse(ReplyParser(free.shape), sound)[1:] == ("So.", [("f", '{"count": 1}')])
         assert not free.permits_text(unsound)
+
+
+@pytest.mark.parametrize("markers_are_tokens", [True, False])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("after", ["\n", "\n\n", "\nThat should do.", "\n<output>"])
+def test_what_follows_a_call_never_commits_the_model_to_another(
+    form, after, choice, markers_are_tokens
+):
+    held = Constrained(
+        form, (tool(n={"enum": [1]}),), tool_choice=choice, markers_are_tokens=markers_are_tokens
+    )
+    text = written(form, ("f", {"n": 1}))
+    constraint = Constraint(held.grammar, held.vocabulary)
+    for end in range(len(after) + 1):
+        tokens = held.vocabulary.encode(text + after[:end], special=True)
+        if constraint.permitted(tokens) == len(tokens):
+            assert held.permits_text(text + after[:end])
+
+
+@pytest.mark.parametrize("markers_are_tokens", [True, False])
+def test_under_auto_a_quoted_call_or_a_mention_is_left_alone(form, markers_are_tokens):
+    if not form.trigger or form.channels:
+        return
+    held = Constrained(form, (tool(n={"enum": [1]}),), markers_are_tokens=markers_are_tokens)
+    valid, invalid = (written(form, ("f", {"n": n})) for n in (1, 2))
+    for prose in (f"So:\n```\n{invalid}\n```\nSee?", f"I use {form.trigger} for it."):
+        assert held.permits_text(prose)
+        assert parse(ReplyParser(held.shape), prose) == ("", prose, [])
+        assert held.permits_text(f"{prose}\n{valid}")
+        assert not held.permits_text(f"{prose}\n{invalid}")

@@ -1,5 +1,4 @@
 import json
-from functools import partial
 
 import pytest
 from hypothesis import given
@@ -17,23 +16,18 @@ from foredraft.chat.formats import (
     smollm,
 )
 from foredraft.chat.formats.qwen_xml import QWEN_XML
-from foredraft.chat.parsing.outbox import HELD_CHARACTERS
-from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
+from foredraft.chat.parsing.output import BUFFERED_CHARACTERS
 from foredraft.chat.reply import CallArguments, CallStart, ContentText
 from foredraft.chat.schema.normal import normalise
-from tests.chat.samples import FORMATS, SCHEMAS, parse, parse_at_every_split, written
+from tests.chat.samples import SCHEMAS, formats, parse, parse_at_every_split, parser_for, written
 from tests.fuzz.fuzz_reply import check_reply, markup_of
 
 THINK = REASONING_TAGS[0]
-every_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
-
-
-def parser_for(form=hermes.HERMES, tools=SCHEMAS, **shape):
-    return partial(ReplyParser, ReplyShape(form, tools, **shape))
+every_format = formats()
 
 
 def test_plain_text_passes_at_once_and_unchanged():
-    parser = parser_for(tools={})()
+    parser = parser_for(hermes.HERMES, tools={})()
     for piece in (" a", " <tool_call>", "\n"):
         assert parser.feed(piece) == [ContentText(piece)]
     assert parser.finish() == []
@@ -41,7 +35,7 @@ def test_plain_text_passes_at_once_and_unchanged():
 
 def test_text_that_only_begins_like_a_call_is_kept_whole():
     text = " a <tool b\n<tool_cal"
-    assert parse_at_every_split(parser_for(), text) == ("", text, [])
+    assert parse_at_every_split(parser_for(hermes.HERMES), text) == ("", text, [])
 
 
 @pytest.mark.parametrize(
@@ -56,7 +50,7 @@ def test_text_that_only_begins_like_a_call_is_kept_whole():
     ],
 )
 def test_reasoning_is_told_from_the_answer(opened, text, reasoning, content):
-    new = parser_for(reasoning=THINK, in_reasoning=opened)
+    new = parser_for(hermes.HERMES, reasoning=THINK, in_reasoning=opened)
     assert parse_at_every_split(new, text) == (reasoning, content, [])
 
 
@@ -77,24 +71,8 @@ def test_any_mix_of_markup_reads_the_same_at_any_split(form, data):
 
 
 @every_format
-def test_a_call_cut_short_comes_back_as_text(form):
-    text = written(form, ("edit", {"path": "some/file.py"}))
-    text = text[: text.index("file.py")]
-    _, content, calls = parse_at_every_split(parser_for(form), text)
-    assert calls == []
-    assert content == text or (form.channels and content.endswith('edit {"path":"some/'))
-
-
-@every_format
-def test_a_call_to_an_unknown_tool_comes_back_as_text(form):
-    _, content, calls = parse_at_every_split(parser_for(form), written(form, ("rm", {"a": "b"})))
-    assert calls == []
-    assert "rm" in content
-
-
-@every_format
 def test_long_arguments_stream_as_they_arrive(form):
-    text = written(form, ("edit", {"content": "x" * HELD_CHARACTERS + "yz"}))
+    text = written(form, ("edit", {"content": "x" * BUFFERED_CHARACTERS + "yz"}))
     before, after = text.split("y" + "z")
     parser = parser_for(form)()
     start, _ = parser.feed(before)
@@ -105,7 +83,7 @@ def test_long_arguments_stream_as_they_arrive(form):
 
 
 def test_parallel_calls_count_from_zero_and_have_distinct_ids():
-    parts = parser_for()().feed(written(hermes.HERMES, *[("now", {})] * 3))
+    parts = parser_for(hermes.HERMES)().feed(written(hermes.HERMES, *[("now", {})] * 3))
     starts = [part for part in parts if isinstance(part, CallStart)]
     assert [start.index for start in starts] == [0, 1, 2]
     assert len({start.id for start in starts}) == 3
@@ -133,26 +111,6 @@ def test_without_parallel_calls_only_the_first_is_kept(form):
 def test_the_usual_variations_of_a_json_call_are_read(form, body, arguments):
     text = f"Sure.\n<tool_call>{body}</tool_call>\n"
     assert parse_at_every_split(parser_for(form), text) == ("", "Sure.", [("edit", arguments)])
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        '{"name": "edit", "arguments": {"path": }}',
-        '{"name": "edit", "arguments": {"line": NaN}}',
-        '{"name": "edit", "arguments": {"line": 1e999}}',
-        '{"name": "edit", "arguments": [1]}',
-        '{"name": ["edit"], "arguments": {}}',
-        '{"arguments": {}}',
-        "{'name': 'edit'}",
-        "edit(path)",
-        "",
-    ],
-)
-def test_a_malformed_call_is_text_and_a_later_one_is_still_read(body):
-    broken = f"<tool_call>\n{body}\n</tool_call>"
-    text = broken + "\n" + written(hermes.HERMES, ("now", {}))
-    assert parse_at_every_split(parser_for(), text) == ("", broken, [("now", {})])
 
 
 @pytest.mark.parametrize("form", [hermes.HERMES, gemma.GEMMA_4])
@@ -184,12 +142,6 @@ def test_an_unquoted_value_takes_its_type_from_the_schema(schema, spelled, value
     assert parse_at_every_split(parser_for(QWEN_XML, tools), text)[2] == [("f", {"a": value})]
 
 
-def test_qwen_may_call_without_closing_its_reasoning():
-    new = parser_for(QWEN_XML, reasoning=THINK, in_reasoning=True)
-    text = "Use <tool_call> now.\n" + written(QWEN_XML, ("now", {}))
-    assert parse_at_every_split(new, text) == ("Use <tool_call> now.", "", [("now", {})])
-
-
 def test_a_json_answer_from_llama_is_not_a_call():
     for text in ('{"name": "Ada", "age": 36}', '{"age": 36}', 'See {"name": "now"}'):
         assert parse_at_every_split(parser_for(llama.LLAMA_3), text) == ("", text, [])
@@ -202,7 +154,9 @@ def test_smollm_says_that_it_needs_no_tool_with_an_empty_list():
 
 def test_the_id_that_mistral_wrote_ends_the_call_id():
     form = mistral.MISTRAL_WITH_IDS
-    assert parser_for(form)().feed(written(form, ("now", {})))[0].id.endswith("abcDEF123")
+    parser = parser_for(form)()
+    start, _ = [*parser.feed(written(form, ("now", {}))), *parser.finish()]
+    assert start.id.endswith("abcDEF123")
 
 
 @pytest.mark.parametrize(
@@ -233,8 +187,15 @@ def test_nothing_after_the_calls_is_returned(form):
 
 def test_a_call_that_rests_on_an_invented_result_is_dropped():
     first, second = (written(hermes.HERMES, each) for each in [("now", {}), ("edit", {})])
-    assert len(parse(parser_for()(), f"{first}\nAnd also:\n{second}")[2]) == 2
-    assert len(parse(parser_for()(), f"{first}<tool_response>noon</tool_response>{second}")[2]) == 1
+    assert len(parse(parser_for(hermes.HERMES)(), f"{first}\nAnd also:\n{second}")[2]) == 2
+    assert (
+        len(
+            parse(
+                parser_for(hermes.HERMES)(), f"{first}<tool_response>noon</tool_response>{second}"
+            )[2]
+        )
+        == 1
+    )
 
 
 @pytest.mark.parametrize("closing", ["", "\n</tool_call>\n"])
@@ -267,8 +228,8 @@ def test_granite_may_open_its_reply_with_an_untagged_call(text, is_call):
     ],
 )
 def test_python_calls_are_read_with_or_without_escapes(spelled, value):
-    text = f"<|tool_call_start|>[edit(content={spelled}, line=1), now()]<|tool_call_end|>"
-    calls = [("edit", {"content": value, "line": 1}), ("now", {})]
+    text = f"<|tool_call_start|>[edit(content={spelled}, path='a'), now()]<|tool_call_end|>"
+    calls = [("edit", {"content": value, "path": "a"}), ("now", {})]
     assert parse_at_every_split(parser_for(lfm.LFM2), text) == ("", "", calls)
 
 
@@ -276,4 +237,5 @@ def test_granite_may_leave_out_the_name_of_the_only_tool_that_fits():
     text = '<|tool_call|>[{"arguments": {"path": "a"}}]'
     assert parse(parser_for(granite.GRANITE_3_1)(), text)[2] == [("edit", '{"path": "a"}')]
     twins = dict.fromkeys(("edit", "wipe"), SCHEMAS["edit"])
-    assert parse(parser_for(granite.GRANITE_3_1, twins)(), text)[2] == []
+    new = parser_for(granite.GRANITE_3_1, twins)
+    assert parse_at_every_split(new, text, ["malformed"])[2] == [("malformed_call", None)]

@@ -1,6 +1,5 @@
 """Fuzzes the reply parsers: `python -m tests.fuzz.fuzz_reply -max_total_time=30`, with atheris."""
 
-import json
 import sys
 from dataclasses import astuple
 
@@ -21,9 +20,9 @@ def markup_of(form):
 
 def check_reply(form, pieces, *, in_reasoning):
     from foredraft.chat.formats import REASONING_TAGS
-    from foredraft.chat.parsing.outbox import HELD_CHARACTERS
     from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
     from foredraft.chat.reply import assemble
+    from foredraft.chat.schema import load_arguments
 
     tags = form.channels.reasoning if form.channels else REASONING_TAGS[0]
 
@@ -32,15 +31,16 @@ def check_reply(form, pieces, *, in_reasoning):
         reply = assemble(
             [*(part for text in split for part in parser.feed(text)), *parser.finish()]
         )
-        return reply.reasoning, reply.content, [(c.name, c.arguments) for c in reply.tool_calls]
+        calls = zip(reply.tool_calls, parser.outcomes, strict=True)
+        return reply.reasoning, reply.content, [(c.name, c.arguments, how) for c, how in calls]
 
     text = "".join(pieces)
     reasoning, content, calls = whole = read([text])
     assert read(pieces) == whole
     assert read(text) == whole
-    for name, arguments in calls:
-        assert name in SCHEMAS
-        assert len(arguments) > HELD_CHARACTERS or isinstance(json.loads(arguments), dict)
+    for name, arguments, outcome in calls:
+        is_usable = name in SCHEMAS and "raw" not in load_arguments(arguments)
+        assert is_usable == (outcome != "malformed")
     if not calls and not form.channels:
         assert (reasoning + content).count("é") == text.count("é"), "text was lost"
 

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from foredraft.api.serving.figures import overhead_by_phase
 from foredraft.api.settings import ServerSettings
+from foredraft.chat.reply import CallOutcome
 from foredraft.contracts.events import CacheTier
 from foredraft.contracts.speculation_stats import DraftStats
 from foredraft.workers.pool import ModelPool
@@ -113,6 +114,7 @@ class Metrics(Collector):
                 counter.add_metric([model], count_of(total))
             yield counter
         yield from (self._finishes(), self._failures(), self._tiers(), self._http_requests())
+        yield self._tool_calls()
         yield from self._usage_by_key()
         yield from self._speculation(statuses)
         for histogram in (*self._histograms.values(), self._gaps):
@@ -141,6 +143,13 @@ class Metrics(Collector):
         for model, total in self._pool.activity.totals.items():
             for tier in get_args(CacheTier):
                 counter.add_metric([model, tier], total.cached_tokens_by_tier[tier])
+        return counter
+
+    def _tool_calls(self) -> Metric:
+        counter = self._counter("tool_calls", "Tool calls returned, by how they read.", "outcome")
+        for model, total in self._pool.activity.totals.items():
+            for outcome in get_args(CallOutcome):
+                counter.add_metric([model, outcome], total.tool_calls[outcome])
         return counter
 
     def _http_requests(self) -> Metric:

@@ -9,7 +9,7 @@ from foredraft.chat import thinking
 from foredraft.chat.control_tokens import ControlTokens, split_at_images, unguard
 from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool, omission_notes
 from foredraft.chat.formatter import ChatFormatter
-from foredraft.chat.grammars.reply import constrains_calls, reply_grammar
+from foredraft.chat.grammars.reply import reply_grammar
 from foredraft.chat.hints import call_hints
 from foredraft.chat.history import guarded
 from foredraft.chat.images import readable_images
@@ -173,7 +173,7 @@ class Prompter:
             shape,
             tools={tool.name: schemas[tool.name] for tool in callable_tools},
             parallel=conversation.parallel_tool_calls,
-            has_strict_calls=constrains_calls(conversation),
+            strict=frozenset(tool.name for tool in callable_tools if tool.strict),
         )
         is_off = variables.get("enable_thinking") is False and not traits.format.channels
         return _Rendered(

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from foredraft.chat.conversation import Message, ToolCall
+
+# A malformed call names no tool that was offered, or is beyond repair.
+CallOutcome = Literal["parsed", "repaired", "malformed"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class CallStart:
     index: int
     id: str
     name: str
+    # False if the call is beyond repair: its arguments then come in one piece, as written.
+    is_json: bool = True
 
 
 @dataclass(frozen=True)

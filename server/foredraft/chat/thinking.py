@@ -101,7 +101,7 @@ def engine_reasoning(
     closing = before + tags.close + ("" if has_grammar else after)
     return requests.Reasoning(
         start="" if shape.in_reasoning else tags.open.strip(),
-        ends=shape.reasoning_ends,
+        ends=(tags.close,),
         budget=budget,
         closing=tuple(control.encode_continuation(closing)),
     )

@@ -1,31 +1,55 @@
 """Watches the output for the text after which a grammar starts."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from foredraft.contracts.vocabulary import Vocabulary
+
+# An opening quotation mark, or the start of inline code.
+_QUOTING = re.compile(rb"""[ \t\n(](?:["']|`[^`\s]{0,32})\Z""")
+# How many bytes before a tag decide whether it is quoted.
+QUOTE_BYTES = 34
+
+
+def is_quoted(before: str | bytes) -> bool:
+    """Whether a closing tag after this text is only mentioned. The parser, the budget and a
+    grammar all ask, so that they agree on where the reasoning ends."""
+    tail = before[-QUOTE_BYTES:]
+    return bool(_QUOTING.search(tail.encode(errors="replace") if isinstance(tail, str) else tail))
+
+
+def past_unquoted(tag: bytes, text: bytes, new: int) -> int | None:
+    """The end of the first `tag` that is not quoted, and that the last `new` bytes complete."""
+    at = text.find(tag, max(0, len(text) - new - len(tag) + 1))
+    while at >= 0 and is_quoted(text[:at]):
+        at = text.find(tag, at + 1)
+    return at + len(tag) if at >= 0 else None
 
 
 @dataclass(frozen=True)
 class Trigger:
     text: bytes
     vocabulary: Vocabulary
-    # The longest start of `text` that the output ends with.
+    # The end of the output.
     written: bytes = b""
 
     def after(self, token: int) -> tuple["Trigger | None", bytes]:
         """The next state; or, if the token completes the text, None and its remaining bytes."""
-        tail = self.written + self.vocabulary.pieces[token]
-        _, found, rest = tail.partition(self.text)
-        if found:
-            return None, rest
-        while not self.text.startswith(tail):
-            tail = tail[1:]
-        return Trigger(self.text, self.vocabulary, tail), b""
+        piece = self.vocabulary.pieces[token]
+        tail = self.written + piece
+        if (end := past_unquoted(self.text, tail, len(piece))) is not None:
+            return None, tail[end:]
+        return replace(self, written=tail[-len(self.text) - QUOTE_BYTES :]), b""
 
     def overshoots(self) -> tuple[tuple[int, bytes], ...]:
         """The tokens that would complete the text and go on, each with what it goes on with."""
-        return _overshoots(self)
+        begun = self.written[-len(self.text) :]
+        while begun == self.text or not self.text.startswith(begun):
+            begun = begun[1:]
+        if is_quoted(self.written[: len(self.written) - len(begun)]):
+            return ()
+        return _overshoots(replace(self, written=begun))
 
 
 @lru_cache(maxsize=256)

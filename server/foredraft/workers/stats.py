@@ -116,6 +116,8 @@ class ModelTotals:
     # HTTP requests for this model that ended in an error, by the error's code.
     failures: Counter[str] = field(default_factory=Counter)
     load_failures: int = 0
+    # By outcome.
+    tool_calls: Counter[str] = field(default_factory=Counter)
 
 
 class Activity:

@@ -13,7 +13,7 @@ from foredraft.chat.reply import (
     JsonEvent,
     ReasoningText,
 )
-from foredraft.chat.schema import load_arguments
+from foredraft.chat.schema import dump_json, load_arguments
 
 # Clients keep a thinking block only if it is signed. Nothing here checks the signature.
 _SIGNATURE = "unsigned"
@@ -66,6 +66,9 @@ class MessageWriter(BlockWriter):
 
     def grew(self, block: Block, text: str) -> Iterator[JsonEvent]:
         kind, key = _DELTAS[type(block.first)]
+        if isinstance(block.first, CallStart) and not block.first.is_json:
+            # Anthropic's clients raise on input that is not JSON, which would end the agent's run.
+            text = dump_json(load_arguments(text))
         yield _delta(block, {"type": kind, key: text})
 
     def closed(self, block: Block) -> Iterator[JsonEvent]:

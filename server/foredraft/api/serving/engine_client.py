@@ -117,7 +117,8 @@ async def start(
     for generation in generations:
         if generation.error is not None:
             raise generation.error
-    return Reply(call.id, model, [prompt for prompt, _ in prepared], generations, inbox)
+    counts = services.pool.activity.totals_of(model.name).tool_calls
+    return Reply(call.id, model, [prompt for prompt, _ in prepared], generations, inbox, counts)
 
 
 def context_size(request: Request, model: OpenModel) -> int | None:

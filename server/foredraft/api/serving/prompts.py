@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft.chat.prompter import ChatPrompt
-from foredraft.chat.reply import ContentText, ReplyPart
+from foredraft.chat.reply import CallOutcome, ContentText, ReplyPart
 from foredraft.contracts.requests import Grammar, Image, Reasoning
 
 
 class VerbatimParser:
-    calls = 0
+    outcomes: Sequence[CallOutcome] = ()
 
     def feed(self, text: str) -> list[ReplyPart]:
         return [ContentText(text)] if text else []
 
-    def finish(self) -> list[ReplyPart]:
+    def finish(self, *, is_cut: bool = False) -> list[ReplyPart]:
         return []
 
 

@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -54,6 +55,7 @@ class Reply:
         prompts: Sequence[Prompt],
         generations: Sequence[Generation],
         inbox: Inbox,
+        call_counts: Counter[str],
     ) -> None:
         self.id = call_id
         self.model = model.name
@@ -71,6 +73,7 @@ class Reply:
         self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
         self._generations = generations
         self._inbox = inbox
+        self._call_counts = call_counts
         self.choices = self.unfinished = len(self.prompts)
 
     @property
@@ -110,10 +113,12 @@ class Reply:
         if event.reason == "cancelled":
             raise RequestCancelledError("The request was cancelled.")
         self.unfinished -= 1
-        parts = parser.finish()
-        self._parts[choice] += parts
-        finish: Finish = "tool_calls" if parser.calls and event.reason == "stop" else event.reason
         stop = None if event.stop in self.prompts[choice].stop else event.stop
+        parts = parser.finish(is_cut=event.reason == "length" or stop is not None)
+        self._parts[choice] += parts
+        self._call_counts.update(parser.outcomes)
+        ends_with_calls = bool(parser.outcomes) and event.reason == "stop"
+        finish: Finish = "tool_calls" if ends_with_calls else event.reason
         return ReplyStep(choice, parts, (), finish, stop)
 
     async def collect(self) -> list[WholeChoice]:

@@ -46,8 +46,8 @@ REASONING_TAGS = (
     Reasoning("<think>", "</think>"),
     Reasoning("<|channel>thought\n", "<channel|>"),
     Reasoning("[THINK]", "[/THINK]"),
-    Reasoning("<|inner_prefix|>", "<|inner_suffix|>", holds_calls=True),
-    Reasoning("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]", holds_calls=True),
+    Reasoning("<|inner_prefix|>", "<|inner_suffix|>"),
+    Reasoning("Here are my reasoning steps:\n", "[BEGIN FINAL RESPONSE]"),
 )
 
 # Tags that a template asks the model to put around its answer, by the words that ask.

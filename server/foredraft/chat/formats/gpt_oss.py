@@ -18,8 +18,9 @@ GPT_OSS = ToolFormat(
     channels=Channels(
         header_close="<|message|>",
         reasoning=Reasoning("<|channel|>analysis<|message|>", "<|end|>"),
-        recipient=r"to=(?:functions\.)?([^\s<]+)",
+        recipient=r"(?:to=+(?:functions\.)?|functions\.)([^\s<]+)",
         reasoning_channel="<|channel|>analysis",
+        call_openings=("<|channel|>commentary to=", "<|start|>assistant"),
     ),
     text_joins_reasoning=True,
     # The template names the tool before the channel; the model does it either way.

@@ -10,6 +10,8 @@ _TAG = r"(?:<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\])"
 TAG = re.compile(_TAG)
 # A tag, or two around a word, as in Kimi's `<|close|>think<|sep|>`.
 MARKER = re.compile(rf"{_TAG}(?:\w+{_TAG})?")
+# What follows a tag that a sentence only names.
+MENTION = re.compile(r"""[`'".,;)]| [A-Za-z]""")
 
 
 def fill(markup: str, values: dict[str, str]) -> str:

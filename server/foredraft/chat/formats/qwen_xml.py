@@ -12,5 +12,4 @@ QWEN_XML = ToolFormat(
     ),
     call_close="\n</tool_call>",
     separator="\n",
-    interrupts_reasoning=True,
 )

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from foredraft.chat.formats.markup import ID, INDEX, MARKER, NAME, TAG, fill
+from foredraft.chat.formats.markup import ID, INDEX, MARKER, MENTION, NAME, TAG, fill
 from foredraft.chat.formats.syntax import JsonArguments, Syntax
 from foredraft.chat.schema import dump_json
 
@@ -17,8 +17,6 @@ from foredraft.chat.schema import dump_json
 class Reasoning:
     open: str
     close: str
-    # The model may begin a call without closing it.
-    holds_calls: bool = False
     # The white space that the template writes before and after `close`.
     gaps: tuple[str, str] = ("", "")
 
@@ -49,6 +47,8 @@ class Channels:
     # Matches a header that names a tool, and captures the name.
     recipient: str
     reasoning_channel: str
+    # How a call's header begins, where the model has not closed the message before it.
+    call_openings: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +74,6 @@ class ToolFormat:
     result_markers: tuple[str, ...] = ("<tool_response>",)
     layout: Layout = Layout()
     channels: Channels | None = None
-    # The model may begin a call without closing its reasoning.
-    interrupts_reasoning: bool = False
     # What the model may write in place of the first tag.
     other_triggers: tuple[str, ...] = ()
     # The model may leave out the tag before calls that open its reply.
@@ -112,7 +110,7 @@ class ToolFormat:
         return "" if self.layout.answer_open else opening.partition("\n")[0]
 
     @property
-    def ways_in(self) -> dict[str, str]:
+    def triggers(self) -> dict[str, str]:
         """Each text that leads from text into calls, with what is left to write before a name."""
         if not (trigger := self.trigger):
             unclosed = self.layout.restart and not self.layout.text_closes
@@ -123,6 +121,10 @@ class ToolFormat:
         if inner.startswith("<") and not self.envelope and not inner.startswith(trigger):
             ways[inner] = ""
         return ways
+
+    def can_mention(self, trigger: str) -> bool:
+        """Whether prose after this trigger can be told from a call at once."""
+        return bool(TAG.fullmatch(trigger)) and not MENTION.match(self.triggers[trigger] + "a")
 
     @property
     def markup(self) -> str:

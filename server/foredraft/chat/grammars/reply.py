@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from foredraft.chat.control_tokens import ControlTokens
 from foredraft.chat.conversation import Conversation, NamedTool, Tool
-from foredraft.chat.formats.markup import NAME, fill
+from foredraft.chat.formats.markup import MENTION, NAME, fill
 from foredraft.chat.formats.spec import ToolFormat
 from foredraft.chat.grammars.answer import checked, relaxed, usable_answer
 from foredraft.chat.grammars.arguments import argument_grammar
@@ -66,7 +66,9 @@ class _ReplyGrammar:
         self._layout = shape.format.layout
         # Each tool's head, and a rule for the rest of its call.
         self._bodies: list[tuple[str, str]] = []
-        self._more = ""
+        self._is_parallel = False
+        # The rule for free text, once it is needed.
+        self._text = ""
 
     def lead(self, *, is_free: bool) -> str:
         lark, shape, tags = self.lark, self._shape, self._shape.reasoning
@@ -105,8 +107,7 @@ class _ReplyGrammar:
             if tool.name in shape.tools:
                 schema = self._usable_schema(tool, index, notes)
                 self._bodies.append(_call(lark, form, tool, schema))
-        if shape.parallel and form.parallel and not isinstance(choice, NamedTool):
-            self._more = f"{self._one_call(form.separator + form.call_open)}*"
+        self._is_parallel = shape.parallel and form.parallel and not isinstance(choice, NamedTool)
         calls = self._calls(form.opening)
         if self._layout.answer_open and self._layout.text_closes:
             # Some models write a message of text before their calls, even an empty one.
@@ -114,33 +115,54 @@ class _ReplyGrammar:
             calls = closed if shape.in_answer else f"{calls} | {self._text_open()} {closed}"
         if choice != "auto":
             return calls
-        return f"{calls} | {self.json_answer(answer) if answer else self._free_text()}"
+        return f"{calls} | {self.json_answer(answer) if answer else self._free_answer()}"
+
+    def _free_answer(self) -> str:
+        layout = self._layout
+        if not (self._form.trigger or layout.answer_open):
+            return r"/\s*[^{\s](?s:.*)/"
+        if self._shape.in_answer or not layout.answer_open:
+            return self._free_text()
+        return f"({' | '.join(map(self.lark.literal, layout.text_opens))}) {self._free_text()}"
 
     def _free_text(self) -> str:
-        """Any text, in which every way into a call that the parser knows leads to a sound one."""
+        """Any text, in which each trigger outside a code fence leads to a valid call."""
+        if self._text:
+            return self._text
         lark, form, layout = self.lark, self._form, self._layout
-        if not (form.trigger or layout.answer_open):
-            return r"/\s*[^{\s](?s:.*)/"
-        ways = {} if form.channels else form.ways_in
-        options = [
-            f"{lark.text_then(ANY_TEXT, way)} {self._calls(rest)}" for way, rest in ways.items()
-        ]
-        text = lark.reserve()
+        self._text = text = lark.reserve()
+        options = [ANY_TEXT]
+        for trigger, rest in ({} if form.channels else form.triggers).items():
+            prose = f" | /{MENTION.pattern}/ {text}" if form.can_mention(trigger) else ""
+            options.append(f"{lark.text_then(ANY_TEXT, trigger)} ({self._calls(rest)}{prose})")
         for closer in layout.text_closes:
             later = [self._calls(layout.restart + form.opening)]
             later += [f"{lark.literal(layout.restart + each)} {text}" for each in layout.text_opens]
             options.append(f"{lark.text_then(ANY_TEXT, closer)} ({' | '.join(later)})?")
-        lark.rule(" | ".join((ANY_TEXT, *options)), text)
-        if self._shape.in_answer or not layout.answer_open:
-            return text
-        return f"({' | '.join(map(lark.literal, layout.text_opens))}) {text}"
+        if not any("```" in each for each in form.triggers):
+            options.append(f"{lark.text_then(ANY_TEXT, '```')} {self._fenced_text(text)}")
+        return lark.rule(" | ".join(options), text)
+
+    def _fenced_text(self, after: str) -> str:
+        lark, code = self.lark, self.lark.reserve()
+        options = [ANY_TEXT, f"{lark.text_then(ANY_TEXT, '```')} {after}"]
+        for token in dict.fromkeys(self._control.found_in(self._form.markup)):
+            options.append(f"{lark.text_then(ANY_TEXT, self._control.spelling(token))} {code}")
+        return lark.rule(" | ".join(options), code)
 
     def _text_open(self) -> str:
         return self.lark.literal("" if self._shape.in_answer else self._layout.answer_open)
 
     def _calls(self, before: str) -> str:
-        closing = self.lark.literal(self._form.calls_close)
-        return f"{self._one_call(before)} {self._more} {closing}"
+        """White space after a call must not commit the model to another."""
+        form, first = self._form, self._one_call(before)
+        if not self._is_parallel:
+            return f"{first} {self.lark.literal(form.calls_close)}"
+        if form.trigger and not (form.calls_open or form.calls_close or form.separator.strip()):
+            return f"{first} {self._free_text()}"
+        gaps = sorted({"", form.separator if form.separator.isspace() else ""})
+        closing = " | ".join(self.lark.literal(gap + form.calls_close) for gap in gaps)
+        return f"{first} {self._one_call(form.separator + form.call_open)}* ({closing})"
 
     def _one_call(self, before: str) -> str:
         """What precedes a name is one literal with it, since llguidance's lexer never backs up."""

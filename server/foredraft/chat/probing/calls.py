@@ -57,7 +57,8 @@ def derive_format(
     parser = ReplyParser(ReplyShape(form, dict.fromkeys(NAMES, {})))  # noqa: RUF024
     calls = assemble([*parser.feed(written), *parser.finish()]).tool_calls
     expected = [(name, ARGUMENTS) for name in NAMES[: 1 + form.parallel]]
-    read = [(call.name, load_arguments(call.arguments)) for call in calls]
+    # The text goes on into the first result, which may name its tool.
+    read = [(call.name, load_arguments(call.arguments)) for call in calls[: len(expected)]]
     return (form, marks) if read == expected else None
 
 
@@ -173,9 +174,6 @@ def as_known(form: ToolFormat) -> ToolFormat:
         for known in NATIVE_FORMATS:
             if compared(beginning(known)) == compared(beginning(form)):
                 return replace(
-                    form,
-                    name=known.name,
-                    interrupts_reasoning=known.interrupts_reasoning,
-                    text_joins_reasoning=known.text_joins_reasoning,
+                    form, name=known.name, text_joins_reasoning=known.text_joins_reasoning
                 )
     return form

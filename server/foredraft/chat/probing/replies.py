@@ -107,9 +107,8 @@ class Replies:
         ends = (rest[:end] for end in range(len(rest), 0, -1))
         restart = next((each for each in ends if TAG.match(each) and head.endswith(each)), "")
         text_open = rest.removeprefix(restart)
-        holds_calls = any(tags.holds_calls for tags in REASONING_TAGS if tags.close == close)
         layout = Layout(restart=restart, text_opens=(text_open,) if text_open.strip() else ())
-        return Reasoning(opening, close, holds_calls), layout
+        return Reasoning(opening, close), layout
 
     def _reasoning_open(self, before: str, close: str) -> str:
         rests = [past(before, prompt) for prompt in self._prompts]
