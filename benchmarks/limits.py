@@ -25,7 +25,7 @@ import psutil
 
 from benchmarks.soak.client import Client, Json
 from benchmarks.soak.questions import CHAT, MAIN, write_models
-from foredraft.api.pooling import running
+from foredraft.api.pooling.inputs import MAX_INPUTS
 from foredraft.api.serving import limits
 from foredraft.api.settings import ServerSettings
 from foredraft.chat import images
@@ -172,13 +172,11 @@ def stated_limits() -> Iterator[Limit]:
         "image bytes", CHAT, images.MAX_IMAGE_BYTES, lambda n: pictures(black_png(1, n)), _SLACK
     )
     yield Limit("image pixels", CHAT, images.MAX_PIXELS, lambda n: pictures(black_png(n)))
-    yield Limit(
-        "inputs to embed", "/v1/embeddings", running.MAX_INPUTS, lambda n: embed(["ba"] * n)
-    )
+    yield Limit("inputs to embed", "/v1/embeddings", MAX_INPUTS, lambda n: embed(["ba"] * n))
     yield Limit(
         "documents",
         "/v1/rerank",
-        running.MAX_INPUTS,
+        MAX_INPUTS,
         lambda n: {"model": "reranker", "query": "ba", "documents": ["be"] * n},
     )
 

@@ -79,3 +79,10 @@ def test_a_request_takes_as_many_dry_breakers_as_a_recipe(server):
     assert asked["sampling"]["dry_sequence_breakers"] == breakers
     response = server.http.post(CHAT, json=saying("hi", dry_sequence_breakers=[*breakers, "x"]))
     assert str(MAX_DRY_BREAKERS) in refusal(response)["message"]
+
+
+def test_dry_breakers_may_come_as_json_text(server):
+    asked = engine_request(server, dry_sequence_breakers=r'["\n", "\""]', max_tokens=None)
+    assert asked["sampling"]["dry_sequence_breakers"] == ["\n", '"']
+    response = server.http.post(CHAT, json=saying("hi", dry_sequence_breakers="a, b"))
+    assert refusal(response)["param"] == "dry_sequence_breakers"

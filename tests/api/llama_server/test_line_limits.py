@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from foredraft.api.llama_server.line_limits import LineLimits
+from foredraft.api.llama_server.results import LineLimits
 
 
 def expected(text, indent):

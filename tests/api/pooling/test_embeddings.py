@@ -68,6 +68,12 @@ def test_a_long_input_is_cut_only_on_request(retrieval):
     assert np.allclose(embed(retrieval, LONG, truncate=True), embed(retrieval, "word " * 510))
 
 
+@pytest.mark.parametrize(("tokens", "words"), [(7, 5), (-1, 510), (9000, 510)])
+def test_vllms_field_cuts_an_input_to_a_length_that_counts_its_markers(retrieval, tokens, words):
+    cut = embed(retrieval, LONG, truncate_prompt_tokens=tokens)
+    assert np.allclose(cut, embed(retrieval, "word " * words))
+
+
 def test_llama_servers_route_gives_a_matrix_for_each_input(retrieval):
     pooled = post(retrieval, "/embeddings", content=["a", "b c"]).json()
     assert [np.shape(each["embedding"]) for each in pooled] == [(1, 384), (1, 384)]

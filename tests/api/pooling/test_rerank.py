@@ -48,6 +48,7 @@ def test_a_long_document_is_cut_only_on_request(retrieval):
     assert refusal(rerank(retrieval, **asked))["param"] == "documents[0]"
     assert rerank(retrieval, **asked, truncate=True).json()["usage"]["total_tokens"] == 512
     assert rerank(retrieval, **asked, max_tokens_per_doc=6).json()["usage"]["total_tokens"] == 10
+    assert rerank(retrieval, **asked, truncate_prompt_tokens=9).json()["usage"]["total_tokens"] == 9
 
 
 @pytest.mark.parametrize(

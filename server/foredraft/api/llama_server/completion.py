@@ -10,15 +10,11 @@ from pydantic import BaseModel, ValidationError
 
 from foredraft.api.http.call import Call
 from foredraft.api.http.sse import EventStream, json_pieces, json_response
-from foredraft.api.llama_server.request import (
-    InfillRequest,
-    Json,
-    NativeCompletionRequest,
-    NativeFields,
-)
+from foredraft.api.llama_server.request import InfillRequest, NativeCompletionRequest, NativeFields
 from foredraft.api.llama_server.results import Results
 from foredraft.api.openai.completions import CompletionRequest, create_completion
 from foredraft.api.serving import engine_client
+from foredraft.api.serving.fields import Json
 from foredraft.api.serving.prompts import PlainPrompt, Prompts
 from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
 from foredraft.workers.open_model import OpenModel

@@ -4,10 +4,10 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Request
 
-from foredraft.api.llama_server.request import Json
 from foredraft.api.llama_server.results import sampling_params
 from foredraft.api.services import Services
 from foredraft.api.serving import engine_client
+from foredraft.api.serving.fields import Json
 from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.raw_prompts import MEDIA_MARKER
 from foredraft.contracts.errors import OverloadedError

@@ -1,7 +1,6 @@
 """The bodies of /completion and /infill."""
 
 import dataclasses
-from typing import Any
 
 from pydantic import AliasChoices, ConfigDict, Field, StrictInt, field_validator
 
@@ -16,8 +15,6 @@ from foredraft.api.serving.raw_prompts import (
     Snippet,
     split_prompts,
 )
-
-Json = dict[str, Any]
 
 _RANDOM_SEEDS = (-1, 2**32 - 1)
 

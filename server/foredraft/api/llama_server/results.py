@@ -3,19 +3,61 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncGenerator, Iterator, Sequence
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from foredraft.api.llama_server.line_limits import LineLimits
-from foredraft.api.llama_server.request import Json, NativeFields
-from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.serving.fields import ignored_settings
+from foredraft.api.llama_server.request import NativeFields
+from foredraft.api.openai.logprobs import LogprobsFormatter
+from foredraft.api.serving.fields import Json, ignored_settings
 from foredraft.api.serving.figures import figures, prompt_progress
 from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.chat.reply import ContentText
 from foredraft.contracts.events import Token
 from foredraft.contracts.recipe import DEFAULT_SAMPLERS, SamplingConfig
 from foredraft.workers.generation import Generation
+
+
+class LineLimits:
+    """Follows one choice's text, and ends it after a line break. No limit applies to line one."""
+
+    def __init__(
+        self, indent: int, seconds: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.reached = False
+        self._indent = indent
+        self._seconds = seconds
+        self._clock = clock
+        self._began: float | None = None
+        # The line's white space, held back while nothing else is known of it. None in mid-line.
+        self._margin: str | None = None
+
+    def feed(self, text: str) -> str:
+        """The part that may be sent now."""
+        if self._indent <= 0 and self._seconds <= 0:
+            return text
+        now = self._clock()
+        self._began = now if self._began is None else self._began
+        late = 0 < self._seconds < now - self._began
+        passed = ""
+        for character in text:
+            if self.reached:
+                break
+            if self._margin is not None and character in " \t":
+                self._margin += character
+                continue
+            blank = character in "\r\n"
+            if self._margin is not None and not blank and len(self._margin) < self._indent:
+                self._margin, self.reached = None, True
+                break
+            passed += (self._margin or "") + character
+            self._margin = "" if character == "\n" else None
+            self.reached = late and character == "\n"
+        return passed
+
+    def finish(self) -> str:
+        margin, self._margin = self._margin, None
+        return margin or ""
 
 
 @dataclass
@@ -47,7 +89,7 @@ class Results:
         self._body = body
         self._generations = generations
         self._truncated = truncated
-        self._details = TokenDetails(reply.pieces)
+        self._formatter = LogprobsFormatter(reply.pieces)
         seconds = (body.t_max_predict_ms or 0) / 1000
         self._choices = [
             _Choice(LineLimits(body.n_indent or 0, seconds)) for _ in range(reply.choices)
@@ -172,7 +214,7 @@ class Results:
         return self._probability(token.id, token.logprobs.chosen) | {name: rivals}
 
     def _probability(self, token: int, logprob: float) -> Json:
-        entry = {"id": token, **self._details.entry(token, logprob)}
+        entry = {"id": token, **self._formatter.entry(token, logprob)}
         if self._body.post_sampling_probs:
             entry["prob"] = math.exp(entry.pop("logprob"))
         return entry

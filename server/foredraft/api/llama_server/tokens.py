@@ -4,10 +4,9 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from foredraft.api.http.sse import json_response
-from foredraft.api.llama_server.request import Json
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.serving import chat, engine_client, limits
-from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.fields import Body, Items, Json
 from foredraft.api.serving.raw_prompts import RawTokenizer, starts_with_text
 
 router = APIRouter(tags=["llama-server"])

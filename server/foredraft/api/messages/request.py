@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.openai.reasoning import ReasoningFields
+from foredraft.api.openai.options import ReasoningFields
 from foredraft.api.serving.fields import Body, GenerationFields, Items
 from foredraft.chat import conversation as chat
 from foredraft.chat.schema import dump_json

@@ -14,8 +14,8 @@ from foredraft.api.ollama.request import (
     model_id,
 )
 from foredraft.api.ollama.writer import Writer, nanoseconds
-from foredraft.api.pooling import running
 from foredraft.api.pooling.embeddings import EmbeddingRequest, embed, numbers
+from foredraft.api.pooling.inputs import open_pooling_model
 from foredraft.api.services import Services
 from foredraft.api.serving import engine_client
 from foredraft.api.serving.chat import start_reply
@@ -75,7 +75,7 @@ async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
     """Without input it loads the model."""
     began, name = time.monotonic(), await model_id(request, body.model)
     if not body.input:
-        model = await running.open_pooling_model(request, name, "embed")
+        model = await open_pooling_model(request, name, "embed")
         await Services.of(request).pool.load(model.name, Call.of(request.scope).caller)
         return json_response({"model": body.model, "embeddings": []})
     asked = EmbeddingRequest(

@@ -14,11 +14,11 @@ from gguf import LlamaFileType
 from pydantic import AliasChoices, Field
 
 from foredraft.api.http.call import Call
-from foredraft.api.ollama.request import Json, model_id
+from foredraft.api.ollama.request import model_id
 from foredraft.api.ollama.writer import timestamp
 from foredraft.api.services import Services
 from foredraft.api.serving import engine_client
-from foredraft.api.serving.fields import Body
+from foredraft.api.serving.fields import Body, Json
 from foredraft.api.serving.model_facts import context_in_force, downloaded_models
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_model_header

@@ -12,13 +12,11 @@ from foredraft.api.openai.chat_request import ChatTool
 from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import ReplyOptions
-from foredraft.api.serving.fields import Body, GenerationFields, Items
+from foredraft.api.serving.fields import Body, GenerationFields, Items, Json, refused
 from foredraft.chat.conversation import Conversation, Image, Message, ToolCall
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
 from foredraft.contracts.requests import Grammar
-
-Json = dict[str, Any]
 
 
 async def model_id(request: Request, name: str) -> str:
@@ -73,13 +71,8 @@ class OllamaFields(Body):
         )
 
     def constraint(self) -> Grammar | None:
-        if not self.format:
-            return None
-        grammar = json_answer(
-            {"type": "object"} if self.format == "json" else self.format, "format"
-        )
-        limits.check(len(grammar.source), limits.SCHEMA_BYTES, "bytes of schema", "format")
-        return grammar
+        schema = self.format if isinstance(self.format, dict) else {"type": "object"}
+        return json_answer(schema, "format") if self.format else None
 
     def _conversation(self, messages: Sequence[Message], tools: Sequence[ChatTool]) -> Conversation:
         thinking: Json = {} if self.think is None else {"enable_thinking": bool(self.think)}
@@ -153,13 +146,10 @@ class OllamaGenerateRequest(OllamaFields):
     system: str | None = None
     images: Items[str] | None = Field(None, description="Base64.")
     raw: bool | None = Field(None, description="No template is applied.")
-    template: str | None = Field(None, description="Refused: only a recipe may set a template.")
+    template: Any = refused("Set the template in the recipe, or send 'raw': true")
     context: Any = Field(None, description="Refused: use /api/chat.")
 
     def check(self) -> None:
-        if self.template:
-            message = "A request cannot set 'template'. Set it in the recipe, or send 'raw': true."
-            raise InvalidRequestError(message, "template")
         if self.context:
             message = "'context' is not supported. Send the earlier messages to /api/chat."
             raise InvalidRequestError(message, "context")

@@ -8,9 +8,9 @@ from starlette.responses import Response
 
 from foredraft.api.http.faults import ollama_error
 from foredraft.api.http.sse import EventStream, json_pieces, json_response
-from foredraft.api.ollama.request import Json, OllamaChatRequest, OllamaFields
-from foredraft.api.openai.token_details import TokenDetails
-from foredraft.api.serving.fields import ignored_settings
+from foredraft.api.ollama.request import OllamaChatRequest, OllamaFields
+from foredraft.api.openai.logprobs import LogprobsFormatter
+from foredraft.api.serving.fields import Json, ignored_settings
 from foredraft.api.serving.figures import speculation
 from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import ToolCall
@@ -81,7 +81,7 @@ class Writer:
     def _logprobs(self, reply: Reply, tokens: Sequence[Token]) -> Json:
         if not (self._body.logprobs and tokens):
             return {}
-        return {"logprobs": TokenDetails(reply.pieces).chat_logprobs(tokens)["content"]}
+        return {"logprobs": LogprobsFormatter(reply.pieces).chat_logprobs(tokens)["content"]}
 
     def _end(self, reply: Reply, finish: str) -> Json:
         summary, options = reply.summary, self._body.options

@@ -6,11 +6,11 @@ from itertools import starmap
 from fastapi import APIRouter, Request, Response
 
 from foredraft.api.http.sse import EventStream, compact_json
-from foredraft.api.openai import envelope
+from foredraft.api.openai import response
 from foredraft.api.openai.chat_request import ChatCompletionRequest
-from foredraft.api.openai.envelope import Json
-from foredraft.api.openai.token_details import TokenDetails
+from foredraft.api.openai.logprobs import LogprobsFormatter
 from foredraft.api.serving.chat import start_reply
+from foredraft.api.serving.fields import Json
 from foredraft.api.serving.reply import Reply, ReplyStep, WholeChoice
 from foredraft.api.serving.text_tools import arguments_as_text
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, ReplyPart
@@ -27,14 +27,14 @@ async def create_chat_completion(request: Request, body: ChatCompletionRequest) 
     choices = _Choices(reply, body)
     once = {"prompt_token_ids": reply.prompts[0].tokens} if body.return_token_ids else {}
     if not body.stream:
-        head = envelope.header(reply, "chatcmpl", "chat.completion")
+        head = response.header(reply, "chatcmpl", "chat.completion")
         wholes = starmap(choices.whole, enumerate(await reply.collect()))
-        return envelope.whole(reply, head | once, wholes)
-    head = envelope.header(reply, "chatcmpl", "chat.completion.chunk")
+        return response.whole(reply, head | once, wholes)
+    head = response.header(reply, "chatcmpl", "chat.completion.chunk")
     opening: list[Json] = [{"choices": [choices.opening(i)]} for i in range(reply.choices)]
     opening[0] |= once
     return EventStream(
-        envelope.chunks(reply, head, opening, choices.step, include_usage=body.includes_usage)
+        response.chunks(reply, head, opening, choices.step, include_usage=body.includes_usage)
     )
 
 
@@ -43,7 +43,7 @@ class _Choices:
         self._logprobs = bool(body.logprobs)
         self._sources = bool(body.token_sources)
         self._ids = bool(body.return_token_ids)
-        self._details = [TokenDetails(reply.pieces) for _ in range(reply.choices)]
+        self._formatters = [LogprobsFormatter(reply.pieces) for _ in range(reply.choices)]
         self._text_tools = body.text_tools()
         # By choice: a call to a custom tool, whose text is known only once its JSON is whole.
         self._held: dict[int, list[ReplyPart]] = {}
@@ -80,9 +80,9 @@ class _Choices:
     ) -> Json:
         choice: Json = {"index": index, key: said, "logprobs": None, "finish_reason": finish}
         if self._logprobs and (tokens or key == "message"):
-            choice["logprobs"] = self._details[index].chat_logprobs(tokens)
+            choice["logprobs"] = self._formatters[index].chat_logprobs(tokens)
         if self._sources:
-            choice["token_sources"] = self._details[index].sources(tokens)
+            choice["token_sources"] = self._formatters[index].sources(tokens)
         if self._ids:
             choice["token_ids"] = [token.id for token in tokens]
         return choice

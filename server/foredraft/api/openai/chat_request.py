@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from foredraft.api.openai.options import OpenAIFields
-from foredraft.api.openai.reasoning import ReasoningFields
+from foredraft.api.openai.options import OpenAIFields, ReasoningFields
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import ReplyOptions
-from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.fields import Body, Items, refused
 from foredraft.api.serving.text_tools import text_as_arguments, text_tool
 from foredraft.chat.conversation import (
     Conversation,
@@ -191,8 +190,8 @@ class ChatCompletionRequest(OpenAIFields, ReasoningFields):
     add_generation_prompt: bool | None = Field(
         None, description="False ends the prompt with the last message."
     )
-    chat_template: Any = Field(None, description="Refused: only a recipe may set a template.")
-    functions: Any = Field(None, description="Refused: use `tools`.")
+    chat_template: Any = refused("Set the template in the recipe")
+    functions: Any = refused("Use 'tools'")
 
     def reply_options(self) -> ReplyOptions:
         if self.top_logprobs and not self.logprobs:
@@ -201,7 +200,7 @@ class ChatCompletionRequest(OpenAIFields, ReasoningFields):
         return self.options(self.max_completion_tokens or self.max_tokens, top_logprobs)
 
     def conversation(self) -> Conversation:
-        self._refuse_what_would_be_ignored()
+        self._check_continuation()
         tools, choice = self._tools()
         omitted = (o for at, each in enumerate(self.messages) for o in each.omitted(at))
         return Conversation(
@@ -222,12 +221,7 @@ class ChatCompletionRequest(OpenAIFields, ReasoningFields):
             each.custom.name for each in self.tools or () if each.custom and each.type == "custom"
         }
 
-    def _refuse_what_would_be_ignored(self) -> None:
-        if self.chat_template:
-            message = "A request cannot set 'chat_template'. Set it in the recipe."
-            raise InvalidRequestError(message, "chat_template")
-        if self.functions:
-            raise InvalidRequestError("'functions' is not supported. Use 'tools'.", "functions")
+    def _check_continuation(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:
             message = "Cannot set both add_generation_prompt and continue_final_message to true."
             raise InvalidRequestError(message, "add_generation_prompt")

@@ -9,13 +9,12 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from foredraft.api.http.sse import EventStream
-from foredraft.api.openai import envelope
-from foredraft.api.openai.envelope import Json
+from foredraft.api.openai import response
+from foredraft.api.openai.logprobs import LogprobsFormatter
 from foredraft.api.openai.options import OpenAIFields
-from foredraft.api.openai.token_details import TokenDetails
 from foredraft.api.serving import engine_client, limits
 from foredraft.api.serving.engine_client import ReplyOptions
-from foredraft.api.serving.fields import Items
+from foredraft.api.serving.fields import Items, Json
 from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
 from foredraft.api.serving.reply import Reply, ReplyStep
@@ -73,11 +72,11 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
     if body.truncate_prompt_tokens:
         raw = [prompt.tokens for prompt in reply.prompts[:: body.n or 1]]
     choices = _Choices(reply, body, raw)
-    head = envelope.header(reply, "cmpl", "text_completion")
+    head = response.header(reply, "cmpl", "text_completion")
     if not body.stream:
-        return envelope.whole(reply, head, await choices.collect())
+        return response.whole(reply, head, await choices.collect())
     return EventStream(
-        envelope.chunks(reply, head, (), choices.step, include_usage=body.includes_usage)
+        response.chunks(reply, head, (), choices.step, include_usage=body.includes_usage)
     )
 
 
@@ -101,7 +100,7 @@ class _Choices:
         self._sources = bool(body.token_sources)
         self._ids = bool(body.return_token_ids)
         self._unintroduced = set(range(reply.choices) if self._ids else ())
-        self._details = [TokenDetails(reply.pieces) for _ in range(reply.choices)]
+        self._formatters = [LogprobsFormatter(reply.pieces) for _ in range(reply.choices)]
         self._each = each = body.n or 1
         self._unechoed = {i: raw[i // each] for i in range(reply.choices)} if body.echo else {}
         # By prompt, for each of its tokens but the first.
@@ -137,10 +136,10 @@ class _Choices:
         return step.progress is not None or step.prompt_logprobs is not None
 
     def _choice(self, index: int, text: str, tokens: Sequence[Token], finish: str | None) -> Json:
-        details = self._details[index]
+        formatter = self._formatters[index]
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": finish}
         if self._sources:
-            choice["token_sources"] = details.sources(tokens)
+            choice["token_sources"] = formatter.sources(tokens)
         if self._ids:
             choice["token_ids"] = [token.id for token in tokens]
         if index in self._unintroduced:
@@ -151,7 +150,7 @@ class _Choices:
             choice["text"] = prompt_text + text
             tokens = [*echoed, *tokens]
         if self._logprobs:
-            choice["logprobs"] = details.legacy_logprobs(tokens)
+            choice["logprobs"] = formatter.legacy_logprobs(tokens)
         return choice
 
     def _echo(self, index: int) -> tuple[str, list[Token]]:

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.serving import limits
-from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.fields import Body, Items, refused
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.chat.grammars.strings import slashed, unanchored
 from foredraft.chat.schema import load_json
@@ -52,7 +51,7 @@ class StructuredOutputs(Body):
     choice: Items[str] | None = Field(None, min_length=1)
     grammar: str | None = None
     json_object: bool | None = None
-    structural_tag: Any = Field(None, description="Refused.")
+    structural_tag: Any = refused("Use 'tools'")
 
 
 class ConstraintFields(Body):
@@ -74,10 +73,7 @@ class ConstraintFields(Body):
         if len({each.source for each in given}) > 1:
             first, second = given[0].param, given[-1].param
             raise InvalidRequestError(f"Give '{second}' or '{first}', not both.", second)
-        if not given:
-            return None
-        limits.check(len(given[0].source), limits.SCHEMA_BYTES, "bytes of schema", given[0].param)
-        return given[0]
+        return given[0] if given else None
 
     def _given(self) -> Iterator[Grammar]:
         if self.response_format and (grammar := self.response_format.grammar()):
@@ -92,9 +88,6 @@ class ConstraintFields(Body):
         )
         if (outputs := self.structured_outputs) is None:
             return
-        if outputs.structural_tag:
-            param = "structured_outputs.structural_tag"
-            raise InvalidRequestError(f"'{param}' is not supported. Use 'tools'.", param)
         yield from _constraints(
             "structured_outputs.",
             json=outputs.json_schema,

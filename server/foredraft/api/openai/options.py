@@ -1,4 +1,4 @@
-"""The request fields that chat completions and completions share."""
+"""The request fields that OpenAI's routes share, with other servers' additions to them."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -8,21 +8,12 @@ from pydantic import Field, StrictInt
 from foredraft.api.openai.constraints import ConstraintFields
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import ReplyOptions
-from foredraft.api.serving.fields import Body, GenerationFields, Items
-from foredraft.contracts.errors import InvalidRequestError
+from foredraft.api.serving.fields import Body, Count, GenerationFields, Items, refused
 
 # llama-server's `false` forbids a token.
 Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
 _Pairs = Items[tuple[StrictInt | str, Bias]]
 _Word = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
-# Going on without one of these would give an answer that the caller did not ask for.
-_REFUSED = {
-    "use_beam_search": "Use 'n'.",
-    "prompt_logprobs": "Use 'echo' and 'logprobs' on /v1/completions.",
-    "logits_processors": "Name them in the recipe's sampling.processors.",
-    "lora": "Adapters are chosen by the recipe: give each mix a recipe of its own.",
-    "grammar_lazy": "Use 'tools' on /v1/chat/completions.",
-}
 
 
 class TextPart(Body):
@@ -72,11 +63,11 @@ class OpenAIFields(GenerationFields, ConstraintFields):
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, description="Keeps this many of the prompt's last tokens. -1: as many as fit."
     )
-    use_beam_search: Any = Field(None, description="Refused.")
-    prompt_logprobs: Any = Field(None, description="Refused.")
-    logits_processors: Any = Field(None, description="Refused.")
-    lora: Any = Field(None, description="Refused.")
-    grammar_lazy: Any = Field(None, description="Refused.")
+    use_beam_search: Any = refused("Use 'n'")
+    prompt_logprobs: Any = refused("Use 'echo' and 'logprobs' on /v1/completions")
+    logits_processors: Any = refused("Name them in the recipe's sampling.processors")
+    lora: Any = refused("Adapters are chosen by the recipe: give each mix a recipe of its own")
+    grammar_lazy: Any = refused("Use 'tools' on /v1/chat/completions")
 
     @property
     def includes_usage(self) -> bool:
@@ -84,9 +75,6 @@ class OpenAIFields(GenerationFields, ConstraintFields):
 
     def options(self, max_tokens: int | None, top_logprobs: int | None) -> ReplyOptions:
         """`n_predict` takes the place of `max_tokens`, as in llama-server."""
-        for name, advice in _REFUSED.items():
-            if getattr(self, name):
-                raise InvalidRequestError(f"'{name}' is not supported. {advice}", name)
         return ReplyOptions(
             max_tokens=max_tokens if self.n_predict is None else self.n_predict,
             choices=self.n or 1,
@@ -114,3 +102,52 @@ class OpenAIFields(GenerationFields, ConstraintFields):
 def _token_or_text(key: str) -> int | str:
     digits = key.removeprefix("-")
     return int(key) if digits.isascii() and digits.isdigit() and len(digits) < 20 else key
+
+
+class Thinking(Body):
+    """Anthropic's field, which DeepSeek's and Z.ai's chat completions have too."""
+
+    type: str = "adaptive"
+    budget_tokens: Count | None = None
+
+    @property
+    def enabled(self) -> bool | None:
+        """None leaves it to the recipe, and then to the template."""
+        return {"enabled": True, "disabled": False}.get(self.type)
+
+
+class ReasoningOptions(Body):
+    """OpenAI's field, with OpenRouter's additions."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: Count | None = None
+
+
+class ReasoningFields(Body):
+    """Where two disagree, the one that is listed first wins."""
+
+    chat_template_kwargs: dict[str, Any] | None = None
+    enable_thinking: bool | None = None
+    thinking: Thinking | bool | None = None
+    reasoning_effort: str | None = None
+    reasoning: ReasoningOptions | bool | None = None
+
+    def template_kwargs(self) -> dict[str, Any]:
+        given = (self.enable_thinking, self.thinking, self.reasoning)
+        switches = [each.enabled if isinstance(each, Body) else each for each in given]
+        variables = {
+            "enable_thinking": next((each for each in switches if each is not None), None),
+            "reasoning_effort": self.effort() or None,
+        }
+        asked = {name: value for name, value in variables.items() if value is not None}
+        return asked | (self.chat_template_kwargs or {})
+
+    def effort(self) -> str | None:
+        nested = self.reasoning.effort if isinstance(self.reasoning, ReasoningOptions) else None
+        return self.reasoning_effort or nested
+
+    def thinking_budget(self) -> int | None:
+        if isinstance(self.thinking, Thinking) and self.thinking.budget_tokens is not None:
+            return self.thinking.budget_tokens
+        return self.reasoning.max_tokens if isinstance(self.reasoning, ReasoningOptions) else None

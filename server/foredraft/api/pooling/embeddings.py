@@ -12,10 +12,16 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from foredraft.api.http.sse import json_response
-from foredraft.api.pooling import running
-from foredraft.api.pooling.running import PooledInputs
+from foredraft.api.pooling.inputs import (
+    MAX_INPUTS,
+    PooledInputs,
+    PoolingFields,
+    check_length,
+    encode_inputs,
+    open_pooling_model,
+    run_inputs,
+)
 from foredraft.api.serving import limits
-from foredraft.api.serving.fields import Body
 from foredraft.api.serving.raw_prompts import (
     AnyPrompts,
     RawPrompt,
@@ -33,13 +39,11 @@ router = APIRouter(tags=["Embeddings"])
 MAX_UNPOOLED_TOKENS = 8192
 
 
-class EmbeddingRequest(Body):
-    model: str = Field("default", max_length=512)
+class EmbeddingRequest(PoolingFields):
     input: AnyPrompts | None = Field(None, description="A text or token ids, or a list of them.")
     content: AnyPrompts | None = Field(None, description="llama-server's name for `input`.")
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1, description="Keeps the first so many.")
-    truncate: bool | None = Field(None, description="Cuts the end off an input that is too long.")
     embd_normalize: int = Field(
         2, ge=-1, le=8, description="The norm that becomes 1. -1: none. 0: scaled to fill 16 bits."
     )
@@ -82,17 +86,15 @@ async def embed(
 ) -> tuple[OpenModel, PooledInputs]:
     """`by_token` says that the caller can take a row for each token."""
     inputs = body.inputs()
-    limits.check(len(inputs), running.MAX_INPUTS, "inputs", "input")
-    model = await running.open_pooling_model(request, body.model, "embed")
+    limits.check(len(inputs), MAX_INPUTS, "inputs", "input")
+    model = await open_pooling_model(request, body.model, "embed")
     if _is_unpooled(model) and not by_token:
         raise InvalidRequestError(
             f"'{model.name}' has the pooling 'none', so it gives a vector for each token. Use "
             "/embedding, or set recipe_options.pooling.",
             "model",
         )
-    result = await running.run_inputs(
-        request, model, lambda: _tokenize(request, model, inputs, bool(body.truncate))
-    )
+    result = await run_inputs(request, model, lambda: _tokenize(request, model, inputs, body))
     width = result.vectors.shape[1]
     if body.dimensions and body.dimensions > width:
         message = f"'dimensions' is {body.dimensions}, but '{model.name}' has only {width}."
@@ -109,19 +111,20 @@ def numbers(vector: Vectors) -> bytes:
 
 
 def _tokenize(
-    request: Request, model: OpenModel, inputs: Sequence[RawPrompt], truncate: bool
+    request: Request, model: OpenModel, inputs: Sequence[RawPrompt], body: PoolingFields
 ) -> list[list[int]]:
     tokenizer, vocabulary = RawTokenizer(request, model), model.vocabulary
-    encoded = running.encode_inputs(tokenizer, inputs, "input", truncate)
+    cut = body.cut_length(tokenizer.context_size)
+    encoded = encode_inputs(tokenizer, inputs, "input", cut is not None)
     tokenized = []
     for index, raw in enumerate(inputs):
         opening, closing = vocabulary.opening, vocabulary.closing
         if not starts_with_text(raw):
             _check_vocabulary(request, encoded[index], opening, closing, f"input[{index}]")
             opening = closing = ()
-        room = max(0, tokenizer.context_size - len(opening) - len(closing))
-        tokens = [*opening, *encoded[index][: room if truncate else None], *closing]
-        running.check_length(tokens, tokenizer.context_size, f"input[{index}]")
+        room = cut and max(0, cut - len(opening) - len(closing))
+        tokens = [*opening, *encoded[index][:room], *closing]
+        check_length(tokens, tokenizer.context_size, f"input[{index}]")
         tokenized.append(tokens)
     if _is_unpooled(model):
         limits.check(sum(map(len, tokenized)), MAX_UNPOOLED_TOKENS, "unpooled tokens", "input")

@@ -8,9 +8,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from foredraft.api.http.sse import json_response
-from foredraft.api.pooling import running
+from foredraft.api.pooling.inputs import (
+    MAX_INPUTS,
+    PoolingFields,
+    check_length,
+    encode_inputs,
+    open_pooling_model,
+    run_inputs,
+)
 from foredraft.api.serving import limits
-from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.fields import Items
 from foredraft.api.serving.raw_prompts import RawTokenizer, TextPart
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.workers.open_model import OpenModel
@@ -20,15 +27,13 @@ router = APIRouter(tags=["Embeddings"])
 _PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 
 
-class RerankRequest(Body):
-    model: str = Field("default", max_length=512)
+class RerankRequest(PoolingFields):
     query: str
     documents: Items[str | TextPart] | None = None
     texts: Items[str] | None = Field(None, description="TEI's name. The answer has TEI's shape.")
     top_n: int | None = Field(None, ge=0)
     return_documents: bool | None = None
     return_text: bool | None = Field(None, description="TEI's `return_documents`.")
-    truncate: bool | None = Field(None, description="Cuts the end off a document that is too long.")
     max_tokens_per_doc: int | None = Field(None, ge=1, description="Cuts documents to this length.")
 
 
@@ -40,10 +45,10 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
     given = body.documents if body.texts is None else body.texts
     if not given:
         raise InvalidRequestError(f"'{param}' must hold at least one text.", param)
-    limits.check(len(given), running.MAX_INPUTS, "documents", param)
+    limits.check(len(given), MAX_INPUTS, "documents", param)
     texts = [each if isinstance(each, str) else each.text for each in given]
-    model = await running.open_pooling_model(request, body.model, "rerank")
-    result = await running.run_inputs(
+    model = await open_pooling_model(request, body.model, "rerank")
+    result = await run_inputs(
         request, model, lambda: _pairs(RawTokenizer(request, model), model, body, texts, param)
     )
     scores = result.vectors[:, 0].tolist()
@@ -70,17 +75,17 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
 def _pairs(
     tokenizer: RawTokenizer, model: OpenModel, body: RerankRequest, texts: Sequence[str], param: str
 ) -> list[list[int]]:
-    size, cuts = tokenizer.context_size, bool(body.truncate or body.max_tokens_per_doc)
-    (query,) = running.encode_inputs(tokenizer, [body.query], "query", False)
+    size = tokenizer.context_size
+    cut = body.cut_length(size)
+    cuts = bool(cut or body.max_tokens_per_doc)
+    (query,) = encode_inputs(tokenizer, [body.query], "query", False)
     pair_with = _layout(tokenizer, model, query)
-    running.check_length(pair_with([0]), size, "query")
-    room = size - len(pair_with([]))
+    check_length(pair_with([0]), cut or size, "query")
+    room = cut and cut - len(pair_with([]))
     pairs = []
-    for index, tokens in enumerate(running.encode_inputs(tokenizer, texts, param, cuts)):
-        pairs.append(
-            pair_with(tokens[: body.max_tokens_per_doc][: room if body.truncate else None])
-        )
-        running.check_length(pairs[-1], size, f"{param}[{index}]")
+    for index, tokens in enumerate(encode_inputs(tokenizer, texts, param, cuts)):
+        pairs.append(pair_with(tokens[: body.max_tokens_per_doc][:room]))
+        check_length(pairs[-1], size, f"{param}[{index}]")
     return pairs
 
 

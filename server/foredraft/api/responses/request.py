@@ -5,21 +5,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from foredraft.api.openai.reasoning import ReasoningFields
+from foredraft.api.openai.options import ReasoningFields
 from foredraft.api.responses.items import TRIGGER, InputItem, Located, messages_of
 from foredraft.api.responses.tools import OfferedTool, ResponsesTool, flat_name, offer
-from foredraft.api.serving.fields import Body, GenerationFields, Items
+from foredraft.api.serving.fields import Body, GenerationFields, Items, refused
 from foredraft.chat import conversation as chat
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 
-# Each with the field to use in its place.
-_REFUSED = {
-    "conversation": "previous_response_id",
-    "prompt": "instructions",
-    "background": "stream",
-}
 # The tools stay in the prompt, so that the cache covers the whole history. The reply is begun for
 # the model, so that it neither reasons in what little room is left nor goes on with the task.
 _SUMMARY_TURNS = (
@@ -62,9 +56,9 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
     metadata: dict[str, str] | None = None
     store: bool | None = None
     previous_response_id: str | None = None
-    conversation: Any = Field(None, description="Refused: use `previous_response_id`.")
-    prompt: Any = Field(None, description="Refused: use `instructions`.")
-    background: bool | None = Field(None, description="Refused: use `stream`.")
+    conversation: Any = refused("Use 'previous_response_id'")
+    prompt: Any = refused("Use 'instructions'")
+    background: Any = refused("Use 'stream'")
 
     @property
     def compacts(self) -> bool:
@@ -72,9 +66,6 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
 
     def read(self, items: Located) -> tuple[chat.Conversation, dict[str, OfferedTool]]:
         """The conversation, and its tools by the names that the model sees."""
-        for param, other in _REFUSED.items():
-            if getattr(self, param):
-                raise InvalidRequestError(f"'{param}' is not supported. Use '{other}'.", param)
         omitted: list[chat.Omitted] = []
         tools = self._offered_tools(items, omitted)
         system = [chat.Message("system", self.instructions)] if self.instructions else []

@@ -3,15 +3,29 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import from_json
 
 from foredraft.contracts.recipe import MAX_DRY_BREAKERS, SamplingConfig, WatermarkConfig
 
 T = TypeVar("T")
+Json = dict[str, Any]
 # Without `fail_fast`, a long list of bad items would build an error for each.
 Items = Annotated[list[T], Field(fail_fast=True)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 Count = Annotated[int, Field(ge=-1, lt=2**31)]
+
+
+def refused(advice: str) -> Any:
+    """A field that is a 400, since ignoring it would give an answer that was not asked for."""
+
+    def check(value: object) -> None:
+        if value:
+            raise ValueError(f"it is not supported. {advice}")
+
+    field: Any = Field(None, description=f"Refused. {advice}.")
+    field.metadata.append(AfterValidator(check))
+    return field
 
 
 class Body(BaseModel):
@@ -92,6 +106,12 @@ class GenerationFields(Body):
     @classmethod
     def _default_model(cls, value: object) -> object:
         return "default" if value is None else value
+
+    @field_validator("dry_sequence_breakers", mode="before")
+    @classmethod
+    def _read_json_text(cls, value: object) -> object:
+        """SillyTavern sends the list as JSON text."""
+        return from_json(value or "null") if isinstance(value, str) else value
 
     def sampling_overrides(self) -> dict[str, Any]:
         names = SamplingConfig.model_fields.keys() & GenerationFields.model_fields.keys()

@@ -12,7 +12,7 @@ _LEAST_LOGPROB = -9999.0
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class TokenDetails:
+class LogprobsFormatter:
     """Follows one choice. A character whose bytes span tokens counts as the last one's text.
 
     Its arrays are iterators, for `json_pieces`. Write each before asking for the next.

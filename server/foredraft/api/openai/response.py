@@ -2,15 +2,13 @@
 
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from importlib.metadata import version
-from typing import Any
 
 from starlette.responses import Response
 
 from foredraft.api.http.sse import compact_json, json_pieces, json_response
+from foredraft.api.serving.fields import Json
 from foredraft.api.serving.figures import figures, prompt_progress
 from foredraft.api.serving.reply import Reply, ReplyStep
-
-Json = dict[str, Any]
 
 _FINGERPRINT = f"foredraft-{version('foredraft')}"
 

@@ -1,4 +1,4 @@
-"""What the embedding and reranking routes share: choosing the model, and running its inputs."""
+"""What the embedding and reranking routes share: choosing the model, and encoding its inputs."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -7,11 +7,13 @@ from itertools import chain
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 from starlette.requests import Request
 
 from foredraft.api.http.call import Call
 from foredraft.api.services import Services
 from foredraft.api.serving import engine_client
+from foredraft.api.serving.fields import Body, Count
 from foredraft.api.serving.raw_prompts import MOST_CHARACTERS_A_TOKEN, RawPrompt, RawTokenizer
 from foredraft.contracts.errors import (
     ContextOverflowError,
@@ -35,6 +37,20 @@ MAX_TOKENS = 1 << 20
 
 _NAMES = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a reranking model"}
 _STARTERS = {"embed": "all-minilm-l6-v2", "rerank": "ms-marco-minilm-l6-v2"}
+
+
+class PoolingFields(Body):
+    model: str = Field("default", max_length=512)
+    truncate: bool | None = Field(None, description="Cuts the end off a text that is too long.")
+    truncate_prompt_tokens: Count | None = Field(
+        None, description="vLLM's field: cuts each input to this many tokens. -1: as many as fit."
+    )
+
+    def cut_length(self, context_size: int) -> int | None:
+        """The length to which an input is cut, with the tokens that the model puts around it."""
+        if (asked := self.truncate_prompt_tokens or 0) > 0:
+            return min(asked, context_size)
+        return context_size if self.truncate or asked else None
 
 
 @dataclass(frozen=True)
