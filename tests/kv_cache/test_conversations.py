@@ -59,6 +59,13 @@ def test_a_document_is_mostly_found_at_once_and_wholly_after_prompts_have_parted
     assert found[2] >= length - 16
 
 
+def test_a_raw_prompt_that_grows_while_its_last_tokens_change_is_computed_once(engine):
+    prompt = ()
+    for _ in range(4):
+        earlier, prompt = len(prompt), (*prompt[:-2], *text(900))
+        assert earlier - cached(engine, plain(prompt)) <= 64
+
+
 def test_a_long_answer_has_checkpoints_of_its_own(engine):
     first = replace(plain(text(200)), max_tokens=500)
     answer = generate(engine, first).ids

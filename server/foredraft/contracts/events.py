@@ -16,6 +16,8 @@ from foredraft.contracts.speculation_stats import SpeculationStats
 FinishReason = Literal["stop", "length", "cancelled"]
 # The KV pool itself, host memory, or the disk.
 CacheTier = Literal["device", "host", "disk"]
+# The prompt differs; the cache lost it; it had no state to resume from; a setting ruled it out.
+MissReason = Literal["changed", "evicted", "no_checkpoint", "settings"]
 
 # The `source` of a token that no drafter had proposed.
 FROM_MODEL = "model"
@@ -77,6 +79,17 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class CacheMiss:
+    """Why `tokens` of a conversation that the same cache salt sent before were computed again."""
+
+    reason: MissReason
+    tokens: int
+    # The index of the first token that differs from that conversation, and the field that holds it.
+    token: int
+    where: str = "prompt"
+
+
+@dataclass(frozen=True)
 class Finished:
     request_id: str
     choice: int
@@ -95,6 +108,8 @@ class Finished:
     rejected_prediction_tokens: int = 0
     # Where the cached tokens were found.
     cache_tier: CacheTier = "device"
+    # Only for the first choice.
+    cache_miss: CacheMiss | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A model as the layers around the engine see it: what to load, and how it is doing."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -88,6 +88,7 @@ class SchedulerStats:
     # The share of the KV pool that running requests hold, from 0 to 1.
     kv_usage: float = 0.0
     cached_conversations: int = 0
+    cache_bytes: Mapping[CacheTier, int] = field(default_factory=dict)
     # (rows, seconds) of one pass at the current context length.
     cost_curve: tuple[tuple[int, float], ...] = ()
     # Totals since the load: steps, and their time outside llama.cpp.

@@ -91,6 +91,8 @@ class GenerationRequest:
     top_logprobs: int | None = None
     # The output's logprobs are those that were sampled from, after processors and truncation.
     processed_logprobs: bool = False
+    # Where each of the request's fields starts in the prompt, ascending, with its name.
+    field_starts: tuple[tuple[int, str], ...] = ()
     # Like `top_logprobs`, for the prompt's tokens. The whole prompt is then computed.
     prompt_logprobs: int | None = None
     # Control tokens that are spelled out in the text, for a parser. The others add no text.

@@ -1,6 +1,7 @@
 """When a waiting sequence may start, and what it finds computed when it does."""
 
 import time
+from dataclasses import replace
 
 from foredraft.engine.sequence import Branch, Sequence, Status
 from foredraft.kv_cache.cache import KvCache
@@ -81,10 +82,23 @@ class Admission:
         if resumed:
             return
         sequence.cached_tokens, sequence.cache_tier = sequence.num_computed_tokens, acquired[0].tier
+        if sequence.choice == 0:
+            self._explain_miss(sequence, acquired[0].common)
         if not self._kv_cache.capabilities.can_trim:
             _plan_checkpoints(sequence, acquired[0].common)
         for drafter in sequence.draft_state.drafters:
             drafter.begin(sequence)
+
+    def _explain_miss(self, sequence: Sequence, stored: int) -> None:
+        request = sequence.request
+        miss = self._prefix_cache.history.miss(
+            request.cache_salt,
+            sequence.cache_tokens,
+            cached=sequence.cached_tokens,
+            stored=stored,
+            usable=_most_reused(sequence, sequence) if request.cache_prompt else 0,
+        )
+        sequence.cache_miss = miss and replace(miss, where=sequence.prompt.field_at(miss.token))
 
 
 def _most_reused(sequence: Sequence, branch: Branch) -> int:

@@ -117,6 +117,7 @@ class Engine(ModelEngine):
             waiting=len(self.scheduler.waiting),
             kv_usage=used_cells / self.kv_cache.limits.cells,
             cached_conversations=self.prefix_cache.idle_conversations,
+            cache_bytes=self.prefix_cache.bytes_by_tier,
             cost_curve=self.speculator.cost_model.points(context),
             steps=self.output.step_stats.steps,
             outside_seconds=self.output.step_stats.outside_seconds,

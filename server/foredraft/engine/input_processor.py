@@ -110,7 +110,9 @@ class InputProcessor:
 def _expand(request: GenerationRequest, encoder: ImageEncoder | None, most_cells: int) -> Prompt:
     """It stops reading images once there are more than `most_cells`."""
     if not request.images:
-        return Prompt(request.prompt, request.boundaries, request.last_user_end)
+        return Prompt(
+            request.prompt, request.boundaries, request.last_user_end, request.field_starts
+        )
     if encoder is None:
         raise InvalidRequestError(
             "This model cannot read images. Its recipe names no checkpoints.mmproj.",
@@ -143,5 +145,6 @@ def _expand(request: GenerationRequest, encoder: ImageEncoder | None, most_cells
         (*tokens, *request.prompt[taken:]),
         tuple(map(moved, request.boundaries)),
         request.last_user_end and moved(request.last_user_end),
+        tuple((moved(start), name) for start, name in request.field_starts),
         chunks,
     )

@@ -127,6 +127,7 @@ def _finished(sequence: Sequence, reason: FinishReason) -> Finished:
         decode_seconds=finished_at - first_token_at,
         speculation=sequence.draft_state.tally.stats(),
         cache_tier=sequence.cache_tier,
+        cache_miss=sequence.cache_miss,
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError
-from foredraft.contracts.events import CacheTier, FinishReason, Logprobs, Token
+from foredraft.contracts.events import CacheMiss, CacheTier, FinishReason, Logprobs, Token
 from foredraft.contracts.images import ImageChunk
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.detokenizer import Detokenizer
@@ -49,8 +49,12 @@ class Prompt:
     tokens: tuple[int, ...]
     boundaries: tuple[int, ...] = ()
     last_user_end: int | None = None
+    field_starts: tuple[tuple[int, str], ...] = ()
     # By the index of their first cell.
     images: dict[int, ImageChunk] = field(default_factory=dict)
+
+    def field_at(self, token: int) -> str:
+        return next((name for start, name in self.field_starts[::-1] if start <= token), "prompt")
 
     def with_image_cells(self, tokens: list[int]) -> list[int]:
         """Tokens that start with the prompt's, as the cache knows them."""
@@ -111,6 +115,7 @@ class Sequence(Branch):
         self.generated = 0
         self.cached_tokens = 0
         self.cache_tier: CacheTier = "device"
+        self.cache_miss: CacheMiss | None = None
         private = not request.cache_prompt
         self.salt = CacheSalt(request.cache_salt + f"\0{request.id}" * private, private)
         # The length at which the answer should have its next checkpoint. None: it needs none.

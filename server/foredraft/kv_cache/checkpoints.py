@@ -30,6 +30,9 @@ def plan_checkpoints(
     if start + _NEAR < common < last:
         marks.append(max([common - _MARGIN, *(end for end in ends if end <= common)]))
     plan = {last: False} | dict.fromkeys(marks, True)
+    # Where no message ends, the last tokens may be a template's or may merge with what is added.
+    if last not in ends and start + _NEAR < length - _NEAR:
+        plan.setdefault(length - _NEAR, False)
     # The latest messages are the likeliest to be edited.
     for end in reversed(ends[-2:]):
         if all(abs(end - at) > _NEAR for at in (start, *plan)):

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -40,6 +40,8 @@ class DiskStore:
         self.budget = budget
         self._folder = budget.folder
         self._blocks: dict[str, KvBlock] = {}
+        # The bytes of those blocks.
+        self.used = 0
         self._writer = ThreadPoolExecutor(1, "disk cache")
         self._writes: deque[tuple[KvBlock, Future[None]]] = deque()
         self._queued: dict[KvBlock, tuple[State, ...]] = {}
@@ -54,15 +56,20 @@ class DiskStore:
     def _identity_of(self, block: KvBlock) -> bytes:
         return self._whole_identity if block.kind is BlockKind.WHOLE else self.identity
 
-    def scan(self) -> list[KvBlock]:
-        """The blocks of this identity, the oldest first. Another recipe may want the others."""
+    def scan(self) -> dict[bytes, list[KvBlock]]:
+        """The files' blocks by identity, the oldest first. Another recipe may want the others."""
+        found = defaultdict(list)
         for file in sorted(cache_files(self._folder), key=lambda file: file.mtime_ns):
             with contextlib.suppress(UnreadableError):
                 identity, block = read_block(file.path, with_states=False)
+                block.used_ns = file.mtime_ns
                 if identity == self._identity_of(block):
-                    block.used_ns = file.mtime_ns
                     self._blocks[file.name] = block
-        return list(self._blocks.values())
+                    self.used += block.size
+                    found[self.identity].append(block)
+                elif block.kind is BlockKind.CELLS:
+                    found[identity].append(block)
+        return found
 
     def read(self, block: KvBlock) -> tuple[State, ...]:
         """Raises `UnreadableError`."""
@@ -103,6 +110,7 @@ class DiskStore:
         self.stamp()
         block.on_disk = True
         block.used_ns = block.used_ns or self._now(protected=False)
+        self.used += block.size * (name_of(block) not in self._blocks)
         self._blocks[name_of(block)] = block
         self._queued_bytes += block.size * (block not in self._queued)
         self._queued[block] = states
@@ -139,7 +147,7 @@ class DiskStore:
 
     def _forget(self, block: KvBlock) -> None:
         block.on_disk = False
-        del self._blocks[name_of(block)]
+        self.used -= self._blocks.pop(name_of(block)).size
         self._touched.discard(block)
 
     def touch(self, blocks: Iterable[KvBlock], *, protect: bool) -> None:

@@ -8,6 +8,7 @@ from foredraft.contracts.cell_layout import CellLayout
 from foredraft.contracts.events import CacheTier
 from foredraft.kv_cache.cache import KvCache, SavedSlot
 from foredraft.kv_cache.disk import DiskStore
+from foredraft.kv_cache.history import SAME_CONVERSATION, History
 from foredraft.kv_cache.prefix_index import KvBlock
 from foredraft.kv_cache.prefix_store import (
     COPY_BYTES_PER_SECOND,
@@ -21,15 +22,13 @@ from foredraft.kv_cache.tokens import before_image, common_prefix
 
 # No model computes a token quicker, whatever a noisy timing says.
 _LEAST_TOKEN_SECONDS = 2e-5
-# Where a prompt parts this near the end of an earlier one, only the old answer differs.
-_SAME_CONVERSATION = 8
 
 
 @dataclass(frozen=True)
 class Acquired:
     slot: int
     tier: CacheTier
-    # How far the prompt agrees with any earlier one, which may be more than the slot holds.
+    # How far the prompt agrees with any cached one, which may be more than the slot holds.
     common: int
 
 
@@ -62,9 +61,11 @@ class PrefixCache:
         self._token_seconds = token_seconds
         self._layout = layout
         self.tiers = Tiers(budget_bytes, disk)
+        files = disk.scan() if disk else {}
+        self.tiers.adopt(files.get(self.tiers.identity, []))
+        self.history = History(self.tiers.identity, files)
         self._store = PrefixStore(kv_cache, self.tiers, layout)
         self._pool = SlotPool(kv_cache, self._store)
-        self.release = self._pool.release
         self.make_room = self._pool.make_room
         self._reader = ThreadPoolExecutor(1, "disk cache reader")
         self._reading: tuple[Match, Future[SavedSlot]] | None = None
@@ -78,6 +79,15 @@ class PrefixCache:
     @property
     def swapped_bytes(self) -> int:
         return self.tiers.host.used
+
+    @property
+    def bytes_by_tier(self) -> dict[CacheTier, int]:
+        """`device` leaves out the states of a recurrent model and the cells of a sliding window."""
+        return {
+            "device": self._kv_cache.used_cells() * self._store.cell_bytes,
+            "host": self.swapped_bytes,
+            "disk": self.tiers.disk.used if self.tiers.disk else 0,
+        }
 
     @property
     def warnings(self) -> list[str]:
@@ -122,6 +132,13 @@ class PrefixCache:
             while self._pool.evict_one():
                 pass
         return Acquired(sequence.slot, source.match.tier if source.match else "device", common)
+
+    def release(self, slot: int, *, keep: bool, preempted: bool) -> None:
+        sequence = self._pool.sequences[slot]
+        if keep and not (preempted or sequence.salt.private):
+            tokens = self._kv_cache.tokens[slot]
+            self.history.add(sequence.salt.value, tokens, sequence.prompt_length)
+        self._pool.release(slot, keep=keep, preempted=preempted)
 
     def checkpoint(self, slot: int, *, marked: bool) -> None:
         """Lets later prompts come back to the end of this running slot."""
@@ -178,7 +195,7 @@ class PrefixCache:
             sequence.slot = pool.take_slot()
             return
         checkpoint = self._store.read_checkpoint(source.checkpoint) if source.checkpoint else None
-        continues = source.common >= min(other.prompt_length - _SAME_CONVERSATION, len(tokens) - 1)
+        continues = source.common >= min(other.prompt_length - SAME_CONVERSATION, len(tokens) - 1)
         grown = len(tokens) > other.prompt_length > 64
         if not other.running and (continues or not self._can_fork(other)):
             if not continues:

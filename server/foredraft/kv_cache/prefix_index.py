@@ -34,6 +34,11 @@ def key_of(parent: bytes, kind: int, tokens: bytes) -> bytes:
     return hashlib.blake2b(parent + bytes([kind]) + tokens, digest_size=KEY_BYTES).digest()
 
 
+def root_key(identity: bytes, salt: str) -> bytes:
+    """The key of the empty prefix, from which all of a cache salt's keys are made."""
+    return key_of(identity, 0, salt.encode(errors="surrogatepass"))
+
+
 @dataclass(eq=False, slots=True)
 class KvBlock:
     kind: BlockKind

@@ -11,7 +11,7 @@ from foredraft.contracts.runner import State
 from foredraft.kv_cache.block_file import UnreadableError
 from foredraft.kv_cache.cache import Checkpoint, KvCache, SavedSlot
 from foredraft.kv_cache.checkpoints import surplus
-from foredraft.kv_cache.prefix_index import BLOCK, BlockHashes, BlockKind, KvBlock, key_of
+from foredraft.kv_cache.prefix_index import BLOCK, BlockHashes, BlockKind, KvBlock, root_key
 from foredraft.kv_cache.tiers import Tiers
 from foredraft.kv_cache.tokens import before_image
 
@@ -63,10 +63,9 @@ class PrefixStore:
         self._index = tiers.index
         self._layout = layout
         self.cell_bytes = layout.cell_bytes if layout else 0
-        self._root = tiers.disk.identity if tiers.disk else b""
 
     def path(self, tokens: Sequence[int], salt: str) -> BlockHashes:
-        return BlockHashes(key_of(self._root, 0, salt.encode(errors="surrogatepass")), tokens)
+        return BlockHashes(root_key(self._tiers.identity, salt), tokens)
 
     def match(self, path: BlockHashes, tokens: Sequence[int], most: int) -> Match:
         chain, common = self._index.chain(path)

@@ -17,14 +17,14 @@ class Tiers:
         self.index = PrefixIndex()
         self.host: SegmentedLru[KvBlock] = SegmentedLru(host_budget)
         self.disk = disk
+        self.identity = disk.identity if disk else b""
         # Those that belong on the disk and are not there yet, the oldest first.
         self._unwritten: dict[KvBlock, None] = {}
         # The last block of each conversation.
         self.ends: set[KvBlock] = set()
-        if disk:
-            self._adopt(disk.scan())
 
-    def _adopt(self, blocks: list[KvBlock]) -> None:
+    def adopt(self, blocks: list[KvBlock]) -> None:
+        """Those that the disk had at the load."""
         by_key = {block.key: block for block in blocks if block.kind is BlockKind.CELLS}
         parents = {block.parent for block in by_key.values()}
         self.ends = {block for key, block in by_key.items() if key not in parents}
