@@ -8,6 +8,7 @@ import pytest
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.recipe_folders import load_recipe
 from tests.catalog.mock_hub import MockHub
+from tests.catalog.stores import use_user_folder
 
 
 @pytest.fixture
@@ -28,6 +29,7 @@ def hub(monkeypatch):
 def catalog(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("FOREDRAFT_HOME", str(tmp_path / "home"))
+    use_user_folder(monkeypatch, tmp_path / "user")
     return Catalog()
 
 

@@ -91,3 +91,37 @@ def test_a_path_is_made_absolute(text, expected):
 def test_other_text_is_refused_with_the_known_forms(text):
     with pytest.raises(ValueError, match="org/repo:QUANT"):
         parse_checkpoint(text)
+
+
+@pytest.mark.parametrize(
+    ("address", "meant"),
+    [
+        ("https://huggingface.co/org/repo/", "org/repo"),
+        ("huggingface.co/org/repo/tree/main", "org/repo"),
+        ("https://huggingface.co/org/repo/tree/main/UD-Q4_K_XL", "org/repo:UD-Q4_K_XL"),
+        ("https://huggingface.co/org/repo?show_file_info=m.gguf", "org/repo:m.gguf"),
+        ("https://huggingface.co/org/repo/blob/main/a/m%201.gguf", "org/repo:a/m 1.gguf"),
+        ("https://hf.co/org/repo/resolve/main/m.gguf?download=true", "org/repo:m.gguf"),
+        ("hf.co/org/repo:q4_0", "org/repo:Q4_0"),
+        ("hf.co/org/repo:latest", "org/repo"),
+        ("hf://org/repo/m.gguf", "org/repo:m.gguf"),
+        ("file:///models/a%20b.gguf", "/models/a b.gguf"),
+    ],
+)
+def test_an_address_is_a_checkpoint(address, meant):
+    assert str(parse_checkpoint(address)) == meant
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://example.com/org/repo/m.gguf",
+        "https://huggingface.co/datasets/org/repo",
+        "https://huggingface.co/org",
+        "https://huggingface.co/org/repo/blob/v2/m.gguf",
+        "hf.co/org/repo/blob/main/../m.gguf",
+    ],
+)
+def test_an_address_of_anything_else_is_refused(address):
+    with pytest.raises(ValueError, match="Write"):
+        parse_checkpoint(address)

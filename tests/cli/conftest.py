@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from foredraft.cli.main import main
+from tests.catalog.stores import use_user_folder
 
 
 @pytest.fixture
@@ -10,6 +11,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("FOREDRAFT_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    use_user_folder(monkeypatch, tmp_path / "user")
     monkeypatch.chdir(tmp_path)
 
     def run_command(*arguments):

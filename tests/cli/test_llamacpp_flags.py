@@ -67,3 +67,28 @@ def test_llama_servers_command_line_serves_a_real_model(tmp_path, small_model):
     assert (reply.usage.completion_tokens, model["info"]["context_size"]) == (3, 512)
     assert any("--override-kv" in note for note in model["info"]["degraded"])
     assert "--override-kv" in server.log
+
+
+def test_variables_are_flags_under_the_command_lines(run, monkeypatch):
+    given = {"CTX_SIZE": "64", "N_PARALLEL": "2", "TOP_K": "5", "NO_MMAP": "1", "MLOCK": "0"}
+    for name, value in (given | {"ALIAS": "old", "API_PREFIX": "/x"}).items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    _, output, errors = run("check", "smollm2-135m", "--top-k", "7", "-a", "new")
+    recipe = json.loads(output)
+    options = [recipe["recipe_options"][key] for key in ("ctx_size", "parallel", "mmap", "mlock")]
+    assert options == [64, 2, False, False]
+    assert (recipe["sampling"]["top_k"], recipe["aliases"]) == (7, ["new"])
+    assert "--api-prefix" in errors
+
+
+def test_variables_name_the_model_the_port_and_the_key(run, monkeypatch, small_model):
+    given = {"LLAMA_ARG_MODEL": str(small_model), "LLAMA_ARG_PORT": "9", "LLAMA_API_KEY": "k"}
+    monkeypatch.setattr(os, "environ", dict(os.environ) | given)
+    started = []
+    monkeypatch.setattr("foredraft.api.server.run_server", lambda *a, **_: started.extend(a))
+    run("serve", "--models-max", "3")
+    models, settings, _ = started
+    assert (models, settings.port, list(settings.callers)) == ([str(small_model)], 9, ["k"])
+    assert settings.max_loaded_models == 3
+    os.environ["LLAMA_ARG_SSL_KEY_FILE"] = "key.pem"
+    assert "plain HTTP" in run("serve")[2]

@@ -1,6 +1,7 @@
 """The commands run, ps, stop and rm, against a real server."""
 
 import io
+import json
 import socket
 from urllib.parse import urlsplit
 
@@ -56,6 +57,17 @@ def test_a_chat_keeps_its_history_until_cleared_and_outlives_an_error(run, serve
     assert second > first == cleared
 
 
+def test_a_chats_commands_change_its_requests(run, server, monkeypatch):
+    lines = ["/help", "/set temperature hot", "/set parameter temperature 0.25", "/set stop END"]
+    lines += ["/think off", "/sett", '"""two', 'lines [describe]"""', "/bye", "<<Never>>"]
+    monkeypatch.setattr("sys.stdin", Keyboard("\n".join(lines)))
+    status, output, errors = run("run", "small")
+    request = json.loads(output[output.index("{") : output.rindex("}") + 1])
+    assert (status, request["sampling"]["temperature"], request["stop"]) == (0, 0.25, ["END"])
+    assert (errors.count("error: "), errors.count(" tokens/s; ")) == (2, 1)
+    assert "/clear" in errors
+
+
 def test_ps_lists_a_model_until_it_is_stopped(run, server):
     run("run", "small", "<<Hi>>")
     assert run("ps")[1].splitlines()[1].split()[:2] == ["small", "ready"]
@@ -91,10 +103,9 @@ def test_ps_says_where_it_found_no_server(run, no_server):
 
 
 def test_run_starts_a_server_for_a_real_model_and_stops_it(run, no_server, tmp_path, small_model):
-    recipe = write_recipe(
-        tmp_path, "own", small_model, sampling={"temperature": 0, "max_tokens": 12}
-    )
+    recipe = write_recipe(tmp_path, "own", small_model)
     before = set(psutil.Process().children())
-    status, output, _ = run("run", recipe, "What is the capital of France?")
-    assert (status, "Paris" in output) == (0, True)
+    flags = ("--temp", "0", "-n", "7")
+    status, output, errors = run("run", recipe, *flags, "What is the capital of France?")
+    assert (status, "Paris" in output, "\n7 tokens at" in errors) == (0, True, True)
     assert set(psutil.Process().children()) <= before

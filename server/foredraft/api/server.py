@@ -51,7 +51,10 @@ def run_server(
     configure_logging(settings)
     if keys := [each.name + " (admin)" * each.is_admin for each in settings.callers.values()]:
         _log.info("API keys: %s", ", ".join(keys))
-    entries = [catalog.resolve(model) for model in models] or [catalog.starter()]
+    entries = [catalog.resolve(model) for model in models or catalog.startup_models()]
+    if not entries:
+        meaning = f"; `default` means {catalog.default_name}" if catalog.default_name else ""
+        _log.info("Models on disk load at their first request%s", meaning)
     for entry in entries:
         for warning in entry.warnings:
             _log.warning("%s: %s", entry.path or entry.id, warning)

@@ -21,6 +21,7 @@ def _split_commas(given: Any) -> list[str]:
 
 Texts = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split_commas)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_ALL_MODELS = 10_000
 _LOWER = BeforeValidator(str.lower)
 
 
@@ -36,7 +37,8 @@ class ServerSettings(BaseSettings):
     allowed_origins: Texts = ()
     open_metrics: bool = False
     metrics_prefix: str = Field("foredraft_", pattern=r"^[A-Za-z_][A-Za-z0-9_:]*$")
-    max_loaded_models: int = Field(PoolSettings.max_loaded_models, ge=1)
+    # As in llama-server, 0 is no limit.
+    max_loaded_models: int = Field(PoolSettings.max_loaded_models, ge=0)
     max_queue: int = Field(PoolSettings.max_queue, ge=1)
     max_body_mb: float = Field(32, gt=0, allow_inf_nan=False)
     hang_timeout: Seconds = PoolSettings.hang_seconds
@@ -79,7 +81,7 @@ class ServerSettings(BaseSettings):
     def pool(self, engine_factory: str) -> PoolSettings:
         return PoolSettings(
             engine_factory=engine_factory,
-            max_loaded_models=self.max_loaded_models,
+            max_loaded_models=self.max_loaded_models or _ALL_MODELS,
             max_queue=self.max_queue,
             hang_seconds=self.hang_timeout,
             load_seconds=self.load_timeout,

@@ -28,6 +28,7 @@ _STOP_SECONDS = 10
 def child_server(
     model: str,
     recipe_folders: Sequence[Path] = (),
+    flags: Sequence[str] = (),
     *,
     detached: bool = False,
     program: Sequence[str] = _SERVE,
@@ -36,7 +37,7 @@ def child_server(
     the conversations that earlier ones saved. `program` takes `serve`'s flags."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [*program, "--host=127.0.0.1", f"--port={port}"]
+    command = [*program, "--host=127.0.0.1", f"--port={port}", *flags]
     command += [*(f"--recipes={folder}" for folder in recipe_folders), "--", model]
     # With a key of its own, nobody else's request can land in a measurement.
     key = _lasting_key() if detached else secrets.token_hex(16)

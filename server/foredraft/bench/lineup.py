@@ -59,12 +59,14 @@ class Lineup:
         self._extras = parse_extras(extras, dict.fromkeys([*self.labels, *models, *addresses]))
 
     @contextmanager
-    def running(self, recipe_folders: Sequence[Path] = ()) -> Iterator[list[Target]]:
+    def running(
+        self, recipe_folders: Sequence[Path] = (), flags: Sequence[str] = ()
+    ) -> Iterator[list[Target]]:
         """Starts a server for each model, and stops them afterwards."""
         with ExitStack() as stack:
             servers = dict(self._remote)
             for label, model in self._models.items():
-                servers[label] = stack.enter_context(child_server(model, recipe_folders))
+                servers[label] = stack.enter_context(child_server(model, recipe_folders, flags))
             yield [self._target(entry, servers[entry.source]) for entry in self._entries]
 
     def _target(self, entry: _Entry, server: Server) -> Target:

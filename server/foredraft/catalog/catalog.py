@@ -1,149 +1,35 @@
-"""The recipes that this machine knows, and their model files."""
+"""The models that this machine knows: their files, and changes to their recipes."""
 
 import copy
-import os
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
-from foredraft.catalog.checkpoint import (
-    FORMS,
-    HubCheckpoint,
-    absolute_path,
-    is_model_file,
-    model_id_of,
-)
-from foredraft.catalog.files.model_files import (
-    ModelFiles,
-    named_checkpoints,
-    parsed,
-    running_checkpoints,
-)
+from foredraft.catalog.checkpoint import HubCheckpoint
+from foredraft.catalog.files.model_files import named_checkpoints, parsed, running_checkpoints
 from foredraft.catalog.files.removal import Removal, carry_out, plan_removal, size_of
-from foredraft.catalog.files.store import LocalGguf, Store, hub_cache_folder
+from foredraft.catalog.files.store import LocalGguf
 from foredraft.catalog.formats.layers import Layer
-from foredraft.catalog.formats.llamacpp_args import Flag, map_command_line
+from foredraft.catalog.index import STARTER, ModelIndex, default_home
 from foredraft.catalog.progress import OnProgress
 from foredraft.catalog.recipe_edit import Edit, edit_lock, edited
 from foredraft.catalog.recipe_file import check_values
-from foredraft.catalog.recipe_folders import (
-    BrokenRecipe,
-    as_recipe_error,
-    load_recipe,
-    scan,
-    unused_path,
-    with_flags,
-)
-from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe
-from foredraft.catalog.validation import FieldError, nearest, shown
-from foredraft.contracts.bundled import bundled_folder
-from foredraft.contracts.errors import InvalidRequestError, RecipeError, UnknownModelError
+from foredraft.catalog.recipe_folders import as_recipe_error, load_recipe, scan, unused_path
+from foredraft.catalog.recipe_reader import Entry, Origin
+from foredraft.catalog.validation import shown
+from foredraft.contracts.errors import InvalidRequestError, RecipeError
 from foredraft.contracts.model import ModelSpec
-from foredraft.contracts.recipe import ANY_MODEL, Recipe
+from foredraft.contracts.recipe import Recipe
 from foredraft.platform.atomic import write_atomically
 
-__all__ = ["STARTER", "BrokenRecipe", "Catalog", "Entry", "LocalGguf", "Removal", "default_home"]
-
-STARTER = "smollm2-1.7b"
+__all__ = ["STARTER", "Catalog", "Entry", "Removal", "default_home"]
 
 
-def default_home() -> Path:
-    home = os.environ.get("FOREDRAFT_HOME")
-    return Path(home) if home else platformdirs.user_data_path("foredraft", appauthor=False)
-
-
-class Catalog:
-    """Reads the folders anew at each call, so edits need no restart. Safe across threads."""
-
-    def __init__(self, home: Path | None = None, recipe_folders: Iterable[Path] = ()) -> None:
-        self.home = absolute_path(str(home or default_home()), Path())
-        self._folders = tuple(absolute_path(str(folder), Path()) for folder in recipe_folders)
-        for folder in self._folders:
-            if not folder.is_dir():
-                raise RecipeError(f"{folder} is not a folder of recipes.")
-        self._user_folder = self.home / "recipes"
-        self._store = Store(self.home / "models", hub_cache_folder())
-        self._files = ModelFiles(self._store, self.home)
-        self._arguments: dict[str, Entry] = {}
-        # llama-server's flags for each model that the command line named, by id.
-        self._flags: dict[str, Layer] = {}
-
-    def entries(self) -> list[Entry]:
-        return sorted(self._known().values(), key=lambda entry: entry.id.lower())
-
-    def faults(self) -> list[BrokenRecipe]:
-        return self._in_force()[1]
-
-    def find(self, model_id: str) -> Entry:
-        """By id or alias. Letter case and Lemonade's `user.` prefix may differ."""
-        known = self._known()
-        if entry := self._named(known, model_id):
-            return entry
-        raise _unknown(known, model_id)
-
-    def get(self, model_id: str) -> Entry | None:
-        return self._named(self._known(), model_id)
-
-    def answering(self, model_id: str) -> Entry:
-        """The model for a request: as `find`, or else the one whose aliases hold "*"."""
-        known = self._known()
-        entry = _by_id(known, model_id)
-        # An alias may be the very name of a bundled recipe that the user never pulled.
-        if entry is None or (entry.origin == "bundled" and not self.is_downloaded(entry.recipe)):
-            entry = _by_alias(known, model_id, self._flags) or entry
-        if entry := entry or _by_alias(known, ANY_MODEL, self._flags):
-            return entry
-        raise _unknown(known, model_id)
-
-    def starter(self) -> Entry:
-        return self.resolve(STARTER)
-
-    def resolve(self, model: str, flags: Sequence[Flag] = ()) -> Entry:
-        """Any MODEL of the command line. The result is known by its id from then on.
-
-        `flags` are llama-server's, as (flag, values). They win over the recipe from then on too.
-        """
-        entry = self._resolve(model)
-        try:
-            layer = map_command_line(flags) if flags else self._flags.get(entry.id, Layer())
-        except FieldError as fault:
-            raise RecipeError(str(fault)) from None
-        entry = with_flags(entry, layer)
-        self._flags = self._flags | {entry.id: layer}
-        return entry
-
-    def _resolve(self, model: str) -> Entry:
-        entries, broken = self._scan()
-        entries |= self._arguments
-        entry = _by_id(entries, model)
-        for fault in broken:
-            if fault.path.stem == model and (entry is None or entry.origin == "bundled"):
-                raise RecipeError(fault.message)
-        if entry is not None:
-            return entry
-        path = absolute_path(model, Path())
-        is_file = os.path.isfile(path)  # noqa: PTH113
-        if model.lower().endswith(".json") or (is_file and not is_model_file(path)):
-            entry = load_recipe(path)
-        elif is_file:
-            entry = self._for_checkpoint(str(path))
-        else:
-            entry = _by_alias(entries, model, self._flags) or self._for_checkpoint(model)
-        if entry.origin == "argument":
-            earlier = self._arguments.setdefault(entry.id, entry)
-            if earlier.recipe != entry.recipe:
-                raise RecipeError(
-                    f"{model} and {earlier.path or earlier.recipe.checkpoints.main} would both "
-                    f"have the id {shown(entry.id)}. Give one a recipe with another model_name."
-                )
-        return entry
-
+class Catalog(ModelIndex):
     def resolve_remote(self, model: str) -> Entry:
         """A MODEL named over HTTP: an id, a Hub checkpoint, or a GGUF in the configured folders."""
-        if entry := self._named(self._known(), model):
+        if entry := self.get(model):
             return entry
         if "/" not in model and not model.lower().endswith(".gguf"):
             return self.find(model)
@@ -158,10 +44,12 @@ class Catalog:
         path = parsed(checkpoint)
         if isinstance(path, HubCheckpoint):
             return
-        folders = (self.home, self._store.hub_cache, *self._folders)
+        folders = (self.home, self._store.hub_cache, *self._model_folders)
         if path.suffix.lower() == ".gguf" and any(map(path.is_relative_to, folders)):
             return
-        if not any(str(path) in named_checkpoints(entry.recipe) for entry in self.entries()):
+        if not any(
+            str(path) in named_checkpoints(entry.recipe) for entry in self._known().values()
+        ):
             raise InvalidRequestError(
                 f"{shown(checkpoint)} is not a GGUF in the server's model folders. Put it in "
                 "`models` under FOREDRAFT_HOME, or in a --recipes folder."
@@ -205,7 +93,12 @@ class Catalog:
         return self._files.fetch_checkpoint(checkpoint, on_progress)
 
     def local_ggufs(self) -> list[LocalGguf]:
-        return self._store.ggufs(self._folders)
+        files = {file.path: file for file in self._store.ggufs(self._model_folders)}
+        for entry in self._known().values():
+            main = entry.recipe.checkpoints.main
+            if entry.source and (path := self.locate_checkpoint(main)) and path not in files:
+                files[path] = LocalGguf(main, path, round((entry.size_gb or 0) * 1e9), entry.id)
+        return list(files.values())
 
     def document(self, model_id: str) -> dict[str, Any]:
         """The recipe as its file spells it."""
@@ -223,45 +116,86 @@ class Catalog:
         with edit_lock(self.home):
             edit = self._edited(model_id, changes)
             entry = edit.entry
-            assert entry.path is not None
-            try:
-                write_atomically(entry.path.resolve(), edit.data)
-            except OSError as error:
-                raise RecipeError(f"{entry.path}: cannot be saved: {error.strerror}.") from error
-            if entry.origin == "argument":
+            _write(edit)
+            if entry.origin == "argument" and entry.path:
                 self._arguments[entry.id] = load_recipe(entry.path)
             else:
                 self._arguments.pop(entry.id, None)
-            if entry.id in self._flags:
-                self._flags[entry.id] = edit.flags
+            if self._flags_of(entry.id) != edit.flags:
+                self._flags = self._flags | {entry.id: edit.flags}
         return entry
+
+    def add(
+        self,
+        name: str,
+        base: Entry,
+        changes: Mapping[str, Any],
+        *,
+        overwrite: bool = False,
+        is_remote: bool = False,
+    ) -> Entry:
+        """Saves a copy of `base` under a new name, with a merge patch and without its aliases.
+
+        A request that `is_remote` can name only the files that it could in `save`.
+        """
+        with edit_lock(self.home), as_recipe_error(shown(name)):
+            check_values({"model_name": name, "changes": dict(changes)})
+            saved = self._scan()[0].get(name)
+            own = saved.path if saved and saved.origin == "user" else None
+            path = own or unused_path(self._user_folder, name)
+            edit = edited(base, name, {"aliases": None, **changes}, path, Layer())
+            if saved and own and not overwrite and saved.recipe != edit.entry.recipe:
+                raise RecipeError(f"{own} already has the name {shown(name)}. Choose another.")
+            for checkpoint in edit.new_checkpoints if is_remote else ():
+                self.check_remote_checkpoint(checkpoint)
+            _write(edit)
+        return replace(edit.entry, origin="user")
 
     def removal(self, model_id: str) -> Removal:
         """What `remove` would do, deleting nothing."""
         entry = self.find(model_id)
         folders = self._recipe_folders()
-        visible = [other for other in self._known().values() if other.id != entry.id]
+        visible = [other for other in self.entries() if other.id != entry.id]
         # What this recipe hides comes back. Only a bundled one does not lay claim to its files.
         hidden = [scan(some)[0].get(entry.id) for some in (folders, folders[:-1])]
         others = [e for e in hidden if e and e.origin != "bundled" and e.path != entry.path]
-        return plan_removal(entry, visible + others, self.faults(), self._files)
+        found = self._discover(self._scan()[0] | self._arguments)[0].get(entry.id)
+        return plan_removal(entry, found, visible + others, self._scan()[1], self._files)
 
     def remove(self, model_id: str) -> Removal:
-        """Deletes a user's recipe, and the files that Foredraft fetched for a recipe alone."""
+        """Deletes a user's recipe, and the files that Foredraft fetched for a recipe alone.
+
+        A discovered model whose file stays is hidden.
+        """
         with edit_lock(self.home):
             removal = self.removal(model_id)
+            if removal.hidden:
+                self._discovery.set_hidden(self.hidden() | {removal.id: removal.hidden})
             carry_out(removal)
             self._arguments.pop(removal.id, None)
             self._flags = {name: kept for name, kept in self._flags.items() if name != removal.id}
         return removal
 
+    def hidden(self) -> dict[str, str]:
+        """The checkpoint of each discovered model that was removed."""
+        return self._discovery.hidden()
+
+    def unhide(self, model_id: str) -> None:
+        if name := self._discovery.hidden_as(model_id):
+            with edit_lock(self.home):
+                self._discovery.set_hidden({k: v for k, v in self.hidden().items() if k != name})
+
+    @property
+    def _model_folders(self) -> tuple[Path, ...]:
+        return (*self._folders, *filter(None, [self.sources.models_dir]))
+
     def _edited(self, model_id: str, changes: Mapping[str, Any]) -> Edit:
-        current = self._named(self._known(), model_id)
+        current = self.get(model_id)
         model_id = current.id if current else model_id
         with as_recipe_error(shown(model_id)):
             check_values({"model_name": model_id, "changes": dict(changes)})
             origin, path = self._destination(model_id, current)
-            edit = edited(current, model_id, changes, path, self._flags.get(model_id, Layer()))
+            edit = edited(current, model_id, changes, path, self._flags_of(model_id))
         for checkpoint in edit.new_checkpoints:
             self.check_remote_checkpoint(checkpoint)
         return replace(edit, entry=replace(edit.entry, origin=origin))
@@ -278,69 +212,10 @@ class Catalog:
             )
         return "user", saved.path
 
-    def _for_checkpoint(self, model: str) -> Entry:
-        if "/" not in model and not model.lower().endswith(".gguf"):
-            try:
-                return self.find(model)
-            except UnknownModelError as error:
-                raise UnknownModelError(f"{error} A model can also be {FORMS}.") from None
-        checkpoint = parsed(model)
-        if isinstance(checkpoint, Path) and not os.path.exists(checkpoint):  # noqa: PTH110
-            raise UnknownModelError(f"{checkpoint} does not exist.")
-        with as_recipe_error(model):
-            name = model_id_of(checkpoint) if isinstance(checkpoint, Path) else model
-            entry = read_recipe(
-                {"model_name": name, "checkpoints": {"main": str(checkpoint)}}, Path(), name
-            )
-        # Settings that were saved for this very checkpoint still hold.
-        saved = self._scan()[0].get(entry.id)
-        is_same = saved and saved.recipe.checkpoints.main == entry.recipe.checkpoints.main
-        return saved if saved and is_same else entry
 
-    def _named(self, known: Mapping[str, Entry], name: str) -> Entry | None:
-        return _by_id(known, name) or _by_alias(known, name, self._flags)
-
-    def _known(self) -> dict[str, Entry]:
-        return self._in_force()[0]
-
-    def _in_force(self) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
-        """A later edit can set a recipe against its flags. Then only that recipe is broken."""
-        (entries, broken), flags = self._scan(), self._flags
-        entries |= self._arguments
-        for name in flags.keys() & entries.keys():
-            try:
-                entries[name] = with_flags(entries[name], flags[name])
-            except RecipeError as error:
-                broken.append(BrokenRecipe(entries.pop(name).path or Path(name), str(error)))
-        return entries, broken
-
-    def _scan(self) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
-        return scan(self._recipe_folders())
-
-    def _recipe_folders(self) -> list[tuple[Origin, Path]]:
-        folders: list[tuple[Origin, Path]] = [("bundled", bundled_folder("recipes"))]
-        folders += [("folder", folder) for folder in self._folders if folder != self._user_folder]
-        return [*folders, ("user", self._user_folder)]
-
-
-def _by_id(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
-    """Letter case and Lemonade's `user.` prefix may differ."""
-    if model_id in entries:
-        return entries[model_id]
-    wanted = model_id.lower().removeprefix("user.")
-    alike = [
-        entry for name, entry in entries.items() if name.lower().removeprefix("user.") == wanted
-    ]
-    return alike[0] if len(alike) == 1 else None
-
-
-def _by_alias(entries: Mapping[str, Entry], alias: str, preferred: Container[str]) -> Entry | None:
-    """Among several, one of the `preferred` ids wins, and then the latest folder's."""
-    claiming = [e for e in entries.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
-    return max(reversed(claiming), key=lambda entry: entry.id in preferred, default=None)
-
-
-def _unknown(entries: Mapping[str, Entry], model_id: str) -> UnknownModelError:
-    close = nearest(model_id, entries, 0.6)
-    hint = f"Did you mean {shown(close)}?" if close else "`foredraft list` shows the recipes."
-    return UnknownModelError(f"The model {shown(model_id)} does not exist. {hint}")
+def _write(edit: Edit) -> None:
+    assert edit.entry.path is not None
+    try:
+        write_atomically(edit.entry.path.resolve(), edit.data)
+    except OSError as error:
+        raise RecipeError(f"{edit.entry.path}: cannot be saved: {error.strerror}.") from error

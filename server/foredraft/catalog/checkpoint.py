@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from foredraft.catalog.validation import FieldError, text_of
 from foredraft.contracts.errors import DownloadError
@@ -12,11 +13,18 @@ from foredraft.contracts.gguf_header import parts, unsplit
 
 DEFAULT_QUANT = "Q4_K_M"
 ANY_QUANT = "*"
-FORMS = "org/repo:QUANT, org/repo:file.gguf or the path of a .gguf file"
+FORMS = "org/repo:QUANT, org/repo:file.gguf, a Hugging Face URL or the path of a .gguf file"
 
 _NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _HUB = re.compile(rf"({_NAME}/{_NAME})(?::(.+))?")
 _QUANT = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*|\*")
+_HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://", re.IGNORECASE)
+_PATH = re.compile(r"/|\.\.?/|~|[A-Za-z]:/")
+_TYPE_IN_NAME = re.compile(
+    r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3}(?![a-z0-9]))*|B?FP?(?:16|32)"
+    r"|(?:MX|NV)FP4(?:_MOE)?)(?![a-z0-9])",
+    re.IGNORECASE,
+)
 
 # Publishers put projectors and draft heads beside a model, under the same tags.
 PROJECTOR = "mmproj"
@@ -116,6 +124,11 @@ def absolute_path(text: str, folder: Path) -> Path:
 
 def parse_checkpoint(text: str, folder: Path = Path()) -> HubCheckpoint | Path:
     """A relative path starts at `folder`. Raises ValueError for text of no known form."""
+    url = _HUB_URL.match(text)
+    if text.startswith("file://"):
+        text = re.sub(r"^/(?=[A-Za-z]:)", "", unquote(urlsplit(text).path))
+    elif url and len(text) <= 4096:
+        text = _short_form(text[url.end() :])
     if not text.isprintable() or len(text) > 4096 or "://" in text:
         raise ValueError(f"{text[:200]!r} is not a checkpoint. Write {FORMS}.")
     hub = _HUB.fullmatch(text)
@@ -127,9 +140,29 @@ def parse_checkpoint(text: str, folder: Path = Path()) -> HubCheckpoint | Path:
             return HubCheckpoint(repo, file=variant)
         if _QUANT.fullmatch(variant):
             return HubCheckpoint(repo, quant=variant.upper())
-    elif is_gguf(text) or text.replace("\\", "/").startswith(("/", "./", "../", "~")):
+    elif not url and (is_gguf(text) or _PATH.match(text.replace("\\", "/"))):
         return Path(parts(str(absolute_path(text, folder)))[0])
     raise ValueError(f"{text[:200]!r} is not a checkpoint. Write {FORMS}.")
+
+
+def _short_form(address: str) -> str:
+    """ORG/REPO:VARIANT, from what follows the Hub's host in the address of a page or a file."""
+    url = urlsplit(f"/{address}")
+    path, _, tag = unquote(url.path).strip("/").partition(":")
+    steps = path.split("/")
+    repo, rest = "/".join(steps[:2]), steps[2:]
+    if len(steps) < 2 or steps[0] in ("datasets", "spaces", "collections") or is_gguf(repo):
+        raise ValueError(f"{address[:200]!r} is not a model on Hugging Face. Write {FORMS}.")
+    if rest[:1] in (["blob"], ["resolve"], ["raw"], ["tree"]):
+        if rest[1:2] not in ([], ["main"]):
+            raise ValueError(
+                f"{address[:200]!r} names the revision {rest[1][:50]!r}, and only main is fetched. "
+                "Write main in its place, or download the file and give its path."
+            )
+        rest = rest[2:]
+    inner = parse_qs(url.query).get("show_file_info", ["/".join(rest)])[0]
+    variant = inner if is_gguf(inner) else quantization_of(inner) or tag
+    return f"{repo}:{variant}" if variant not in ("", "latest") else repo
 
 
 def checkpoint_at(value: object, key: str, folder: Path) -> str:
@@ -143,6 +176,18 @@ def checkpoint_at(value: object, key: str, folder: Path) -> str:
 def model_id_of(path: Path) -> str:
     """The file's stem, less the numbering of a split GGUF."""
     return Path(unsplit(path.name)).stem
+
+
+def quantization_of(name: str) -> str | None:
+    found = _TYPE_IN_NAME.findall(unsplit(name))
+    return str(found[-1]).upper() if found else None
+
+
+def model_words(name: str) -> frozenset[str]:
+    """What a file's name says of its model, less its type and its kind."""
+    stem = _TYPE_IN_NAME.sub("", model_id_of(Path(name))).lower()
+    words = re.split(r"[-_ ]|(?<!\d)\.|\.(?!\d)", stem)
+    return frozenset(words) - {"", "model", "ggml", "draft", "head", PROJECTOR, *HEADS}
 
 
 def companion_kind(name: str) -> str | None:
@@ -161,11 +206,6 @@ def companion_of(model: str, kinds: Sequence[str], sizes: Mapping[str, int]) -> 
     def size(name: str) -> int:
         return sum(sizes.get(part, 0) for part in parts(name))
 
-    def distance(name: str) -> tuple[int, int, str]:
-        words, types = _words(name), _TYPES[kind]
-        rank = next((rank for rank, tag in enumerate(types) if tag in words), len(types))
-        return -len(words & _words(model)), rank, name
-
     if companion_kind(model):
         return None
     for kind in kinds:
@@ -173,8 +213,17 @@ def companion_of(model: str, kinds: Sequence[str], sizes: Mapping[str, int]) -> 
         # A folder named MTP may as well hold whole models that have MTP layers.
         found = [name for name in found if kind == PROJECTOR or 2 * size(name) < size(model)]
         if found:
-            return min(found, key=distance)
+            return closest_companion(model, kind, found)
     return None
+
+
+def closest_companion(model: str, kind: str, names: Iterable[str]) -> str | None:
+    def distance(name: str) -> tuple[int, int, str]:
+        words, types = _words(name), _TYPES[kind]
+        rank = next((rank for rank, tag in enumerate(types) if tag in words), len(types))
+        return -len(words & _words(model)), rank, name
+
+    return min(names, key=distance, default=None)
 
 
 def _words(name: str) -> set[str]:

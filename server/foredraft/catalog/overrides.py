@@ -13,8 +13,8 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 _SECTION = "speculative_config"
 _FIXED_AT_LOAD = ("draft_model", "draft_device", "draft_gpu_layers")
 # Processors run installed code, which only the recipe may choose. Each dialect has its own
-# name and rules for max_tokens.
-_REQUEST_SAMPLING = frozenset(SamplingConfig.model_fields) - {"processors", "max_tokens"}
+# name and rules for max_tokens and stop.
+_REQUEST_SAMPLING = frozenset(SamplingConfig.model_fields) - {"processors", "max_tokens", "stop"}
 
 
 def override_speculation(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.validation import FieldError, shown
-from foredraft.contracts.text import undecodable
+from foredraft.contracts.text import decode_text, undecodable
 
 LARGEST_FILE = 1 << 20
 _DEEPEST = 32
@@ -20,7 +20,6 @@ _HINTS = (
 
 
 def read_bytes(path: Path) -> bytes:
-    """A recipe's or a template's."""
     try:
         if path.exists() and not path.is_file():
             raise FieldError("", "is not a file.")
@@ -30,9 +29,16 @@ def read_bytes(path: Path) -> bytes:
         raise FieldError("", f"cannot be read: {error.strerror}.") from None
 
 
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(read_bytes(path))
+    except ValueError as error:
+        raise FieldError("", str(error)) from None
+
+
 def within_limit(data: bytes) -> bytes:
     if len(data) > LARGEST_FILE:
-        raise FieldError("", "is over 1 MB, which is too large for a recipe or a template.")
+        raise FieldError("", "is over 1 MB, which is too large for settings or a template.")
     return data
 
 

@@ -27,7 +27,7 @@ def as_recipe_error(source: object) -> Iterator[None]:
     try:
         yield
     except FieldError as fault:
-        raise RecipeError(f"{source}: {fault}") from None
+        raise RecipeError(f"{source}: {fault}" if source else str(fault)) from None
 
 
 def load_document(path: Path) -> dict[str, Any]:
@@ -49,7 +49,11 @@ def with_flags(entry: Entry, flags: Layer) -> Entry:
     folder = entry.path.parent if entry.path else Path()
     with as_recipe_error(entry.id):
         flagged = with_template_text(read_recipe(entry.document, folder, entry.id, flags))
-    return replace(flagged, origin=entry.origin, path=entry.path)
+    if entry.origin != "discovered":
+        return replace(flagged, origin=entry.origin, path=entry.path)
+    dropped = (*entry.recipe.dropped, *flagged.recipe.dropped)
+    recipe = flagged.recipe.model_copy(update={"dropped": dropped})
+    return replace(entry, recipe=recipe, warnings=(*entry.warnings, *flagged.warnings))
 
 
 def scan(folders: Sequence[tuple[Origin, Path]]) -> tuple[dict[str, Entry], list[BrokenRecipe]]:

@@ -20,7 +20,7 @@ from foredraft.catalog.formats.speculation import (
     place_flag_bounds,
     read_speculation,
 )
-from foredraft.catalog.recipe_file import read_bytes
+from foredraft.catalog.recipe_file import read_text
 from foredraft.catalog.validation import (
     FieldError,
     UnknownFieldError,
@@ -38,9 +38,11 @@ from foredraft.contracts.recipe import (
     SpeculativeConfig,
     WatermarkConfig,
 )
-from foredraft.contracts.text import decode_text
 
-Origin = Literal["bundled", "folder", "user", "argument"]
+Origin = Literal["bundled", "folder", "user", "argument", "discovered"]
+Source = Literal[
+    "foredraft", "models-dir", "preset", "huggingface", "llama.cpp", "lmstudio", "ollama"
+]
 
 _OWN_KEYS = [name for name, info in Recipe.model_fields.items() if not info.exclude]
 TOP_KEYS = (*_OWN_KEYS, "$schema", "description", *lemonade.TOP_KEYS)
@@ -64,6 +66,8 @@ class Entry:
     warnings: tuple[str, ...] = ()
     description: str = ""
     size_gb: float | None = None
+    # Whose folder a discovered model lies in.
+    source: Source | None = None
     # The recipe as it was written.
     document: dict[str, Any] = field(default_factory=dict, compare=False)
 
@@ -98,8 +102,8 @@ def with_template_text(entry: Entry) -> Entry:
     if path is None:
         return entry
     try:
-        text = decode_text(read_bytes(path))
-    except (FieldError, ValueError) as fault:
+        text = read_text(path)
+    except FieldError as fault:
         problem = f"{path} {fault} Give a Jinja template, the path of one, or chatml."
         raise FieldError("recipe_options.chat_template", problem) from None
     options = entry.recipe.recipe_options.model_copy(update={"chat_template": text})
@@ -129,7 +133,7 @@ def _read(document: dict[str, Any], folder: Path, default_name: str, flags: Laye
     name, labels = _name(top, default_name), _labels(top.get("labels"))
     try:
         _normalize_checkpoints(fields["checkpoints"], folder)
-        is_bare = name.lower() == fields["checkpoints"]["main"].lower()
+        is_bare = name.lower().removeprefix("hf.co/") == fields["checkpoints"]["main"].lower()
         normalize_options(fields["recipe_options"], folder, labels, is_bare=is_bare)
         warnings += _normalize_speculation(fields["speculative_config"], labels, folder)
         warnings += _normalize_bounds(fields["speculative_config"], layer)
@@ -169,8 +173,7 @@ def _layers(top: dict[str, Any], folder: Path) -> Layer:
         "sampling": _sampling(top.get("sampling")),
         "speculative_config": speculation,
     }
-    if "aliases" in top:
-        own["aliases"] = top["aliases"]
+    own |= {key: top[key] for key in ("aliases", "system") if key in top}
     args = map_llamacpp_args(options.get("llamacpp_args"))
     return lemonade.ignored(top, options).under(args).under(replace(Layer.of(own), warnings=vllm))
 

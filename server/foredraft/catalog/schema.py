@@ -16,6 +16,7 @@ def recipe_schema() -> dict[str, Any]:
     _widen_speculation(parts["SpeculativeConfig"]["properties"])
     for key in ("max_tokens", "reasoning_budget"):
         parts["SamplingConfig"]["properties"][key]["anyOf"].append({"const": -1})
+    parts["SamplingConfig"]["properties"]["stop"]["type"] = ["array", "string"]
     del schema["required"], parts["Checkpoints"]["required"]
     parts["Checkpoints"]["properties"] |= {
         "draft": _text("The same as speculative_config.draft_model."),

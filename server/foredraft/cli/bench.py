@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foredraft.bench.errors import BenchError
+from foredraft.cli.llamacpp_flags import check_flags_have_a_server, resolve, typed_words
 from foredraft.cli.models import RecipeFolders
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ CostCurve = Annotated[
 
 
 def bench(
+    context: typer.Context,
     models: Models = None,
     configs: Configs = None,
     urls: Urls = None,
@@ -126,8 +128,10 @@ def bench(
     from foredraft.bench.workloads import load_prompts, select
 
     _check_outputs([json_file, chart_file, record], inputs=[replay, *(prompt_files or ())])
+    flags = typed_words(context)
+    check_flags_have_a_server(flags, urls and not models)
     if replay:
-        if urls or extras or prompt_files or record or rate or concurrency > 1:
+        if flags or urls or extras or prompt_files or record or rate or concurrency > 1:
             raise BenchError("--replay sends no requests. For a server's costs, use --cost-curve.")
         from foredraft.bench.traces import read_traces
 
@@ -142,17 +146,19 @@ def bench(
             raise BenchError("--temperature and --rate must be finite numbers.")
         settings = Settings(max_tokens, temperature, seed, repeats, concurrency, rate)
         prompts = select(load_prompts(prompt_files or ()), workloads or (), limit)
-        served = _fetched(models or (), recipes or ()) if models or not urls else {}
+        served = _fetched(context, models or (), recipes or ()) if models or not urls else {}
         lineup = Lineup(served, urls or (), configs or (), extras or (), api_keys or ())
         baseline = baseline_among(lineup.labels, baseline)
         # The servers must be stopped however the run ends.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with lineup.running(recipes or ()) as targets:
+        with lineup.running(recipes or (), flags) as targets:
             outcome = measure(targets, prompts, settings, baseline, _tell, record=bool(record))
     _deliver(outcome, json_file, chart_file, record)
 
 
-def _fetched(models: Sequence[str], folders: Sequence[Path]) -> dict[str, str]:
+def _fetched(
+    context: typer.Context, models: Sequence[str], folders: Sequence[Path]
+) -> dict[str, str]:
     """Downloads here, where the progress shows. Returns each MODEL by its label."""
     from foredraft.catalog.catalog import Catalog
     from foredraft.cli.progress import progress_bars
@@ -160,7 +166,7 @@ def _fetched(models: Sequence[str], folders: Sequence[Path]) -> dict[str, str]:
     catalog = Catalog(recipe_folders=folders)
     served = {}
     for model in models or [catalog.starter().id]:
-        entry = Catalog(recipe_folders=folders).resolve(model)
+        (entry,) = resolve(context, Catalog(recipe_folders=folders), [model])
         with progress_bars() as on_progress:
             catalog.fetch(entry.recipe, on_progress)
         served[model if entry.id in served else entry.id] = model
@@ -179,7 +185,7 @@ def _replayed(
     from foredraft.bench.replay import DEFAULT_CONFIGS, choose_curve, replay_report
     from foredraft.bench.session import Outcome
     from foredraft.bench.targets import baseline_among, parse_configs
-    from foredraft.cli.vocabulary import vocabulary_of
+    from foredraft.cli.models import vocabulary_of
 
     if models and len(models) > 1:
         raise BenchError("--replay takes one MODEL at most: the one that wrote the traces.")

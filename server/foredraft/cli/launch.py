@@ -9,18 +9,20 @@ import typer
 
 from foredraft.cli.agents import AGENTS
 from foredraft.cli.agents.settings import Agent, Endpoint
+from foredraft.cli.llamacpp_flags import check_flags_have_a_server, typed_words
 from foredraft.cli.models import RecipeFolders
 from foredraft.contracts.errors import ForedraftError, InvalidRequestError
 
 
 def launch(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="AGENT", help=f"One of {', '.join(AGENTS)}.")],
     arguments: Annotated[
         list[str] | None,
         typer.Argument(metavar="[-- ARGUMENTS]", help="They go to the agent.", show_default=False),
     ] = None,
     model: Annotated[str | None, typer.Option(
-        envvar="FOREDRAFT_MODEL", metavar="MODEL", show_default="the server's, or the starter",
+        envvar="FOREDRAFT_MODEL", metavar="MODEL", show_default="as for `serve`",
         help="A recipe's name. If no server runs, also a file or a Hugging Face checkpoint.",
     )] = None,
     url: Annotated[str | None, typer.Option(
@@ -44,18 +46,20 @@ def launch(
         raise ForedraftError(f"{agent.program} is not on PATH. Install it with: {agent.install}")
     extra, folders = arguments or (), recipes or ()
     server = serving.named_server(url, api_key)
-    found = bool(url) or serving.is_running(server)
+    flags = typed_words(context)
+    check_flags_have_a_server(flags, url)
+    found = bool(url) or (not flags and serving.is_running(server))
     if print_only:
         if found:
             endpoint = serving.endpoint_of(server, model, load=False)
         else:
-            endpoint = serving.planned_endpoint(server, model, folders)
-            serve = shlex.join(["foredraft", "serve", model or endpoint.model])
-            typer.echo(f"No server is running yet. Start it with: {serve}", err=True)
+            endpoint = serving.planned_endpoint(context, server, model, folders)
+            serve = shlex.join(["foredraft", "serve", model or endpoint.model, *flags])
+            typer.echo(f"Its server is not running yet. Start it with: {serve}", err=True)
         _warn_of_small_context(agent, endpoint)
         typer.echo(running.as_script(agent.program, agent.settings(endpoint), extra))
         return
-    with nullcontext(server) if found else serving.own_server(model, folders) as server:
+    with nullcontext(server) if found else serving.own_server(context, model, folders) as server:
         endpoint = serving.endpoint_of(server, model if found else None, load=True)
         _warn_of_small_context(agent, endpoint)
         status = running.run(agent.program, agent.settings(endpoint), extra, endpoint.root)

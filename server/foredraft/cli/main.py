@@ -8,18 +8,18 @@ import typer
 
 from foredraft.cli import (
     bench,
-    devices,
     doctor,
     launch,
-    loaded,
     models,
     plan,
+    remote,
     run,
     serve,
+    service,
     train_heads,
     watermark,
 )
-from foredraft.cli.llamacpp_flags import EPILOG, WithLlamacppFlags
+from foredraft.cli.llamacpp_flags import EPILOG, WithLlamacppFlags, adopt_variables
 from foredraft.contracts.errors import (
     ForedraftError,
     InvalidRequestError,
@@ -29,19 +29,21 @@ from foredraft.contracts.errors import (
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command(cls=WithLlamacppFlags, epilog=EPILOG)(serve.serve)
-app.command()(run.run)
+app.command(cls=WithLlamacppFlags, epilog=EPILOG)(run.run)
 app.command()(models.pull)
+app.command()(models.add)
 app.command("list")(models.list_recipes)
-app.command()(loaded.ps)
-app.command()(loaded.stop)
-app.command()(loaded.rm)
+app.command()(remote.ps)
+app.command()(remote.stop)
+app.command()(remote.rm)
 app.command(cls=WithLlamacppFlags, epilog=EPILOG)(models.check)
 app.command(cls=WithLlamacppFlags, epilog=EPILOG)(plan.plan)
-app.command()(bench.bench)
+app.command(cls=WithLlamacppFlags, epilog=EPILOG)(bench.bench)
 app.command("score-watermark")(watermark.score_watermark)
-app.command()(launch.launch)
-app.command()(devices.devices)
+app.command(cls=WithLlamacppFlags, epilog=EPILOG)(launch.launch)
+app.command()(plan.devices)
 app.command()(doctor.doctor)
+app.add_typer(service.app, name="service")
 app.command("train-heads")(train_heads.train_heads)
 
 
@@ -59,6 +61,7 @@ def _options(
     ] = False,
 ) -> None:
     """An OpenAI-compatible server for GGUF models, with speculative decoding on by default."""
+    adopt_variables()
 
 
 def main() -> None:

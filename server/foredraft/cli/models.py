@@ -1,12 +1,17 @@
-"""The commands pull, list and check."""
+"""The commands pull, add, list and check."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from foredraft.cli.llamacpp_flags import resolve
+from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
+
+if TYPE_CHECKING:
+    from foredraft.contracts.recipe import Recipe
+    from foredraft.contracts.vocabulary import Vocabulary
 
 RecipeFolders = Annotated[
     list[Path] | None,
@@ -22,7 +27,7 @@ RecipeFolders = Annotated[
 def pull(
     model: Annotated[
         str,
-        typer.Argument(help="A recipe's name or file, org/repo:QUANT or org/repo:file.gguf."),
+        typer.Argument(help="A recipe's name or file, org/repo:QUANT or a Hugging Face URL."),
     ],
     recipes: RecipeFolders = None,
 ) -> None:
@@ -31,16 +36,43 @@ def pull(
     from foredraft.cli.progress import progress_bars
 
     catalog = Catalog(recipe_folders=recipes or ())
+    catalog.unhide(model)
     entry = catalog.resolve(model)
-    warn(f"{entry.path}: {warning}" for warning in entry.warnings)
+    warn(f"{entry.path or entry.id}: {warning}" for warning in entry.warnings)
     with progress_bars() as on_progress:
         spec = catalog.fetch(entry.recipe, on_progress)
     warn(note for note in spec.notes if note not in entry.warnings)
     typer.echo(spec.main_path)
 
 
+def add(
+    path: Annotated[
+        Path, typer.Argument(help="A GGUF, a Modelfile, a recipe or Lemonade's user_models.json.")
+    ],
+    name: Annotated[str | None, typer.Option(help="The model's id. Default: the file's.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace your recipe of that name.")
+    ] = False,
+    recipes: RecipeFolders = None,
+) -> None:
+    """Make a recipe of a file, so that every server lists its model. Copies no weights."""
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.catalog.imports import read_imports
+
+    catalog = Catalog(recipe_folders=recipes or ())
+    imports, warnings = read_imports(path, catalog)
+    if name is not None and len(imports) > 1:
+        raise InvalidRequestError(f"--name names one model, but {path} holds {len(imports)}.")
+    warn(f"{path}: {warning}" for warning in warnings)
+    for each in imports:
+        entry = catalog.add(name or each.name, each.base, each.changes, overwrite=overwrite)
+        missing = (f"{file} does not exist." for file in catalog.missing_files(entry.recipe))
+        warn(f"{entry.id}: {warning}" for warning in (*entry.warnings, *missing))
+        typer.echo(f"Added {entry.id} as {entry.path}")
+
+
 def list_recipes(recipes: RecipeFolders = None) -> None:
-    """List the recipes, whether each is downloaded and where, and its speculation mode."""
+    """List the models, whether each is downloaded and where, and its speculation mode."""
     from foredraft.catalog.catalog import Catalog
 
     catalog = Catalog(recipe_folders=recipes or ())
@@ -51,10 +83,13 @@ def list_recipes(recipes: RecipeFolders = None) -> None:
         if mode == "auto" and speculation.draft_model:
             mode = "auto+draft"
         downloaded = "yes" if catalog.is_downloaded(entry.recipe) else "no"
+        if downloaded == "no" and catalog.unfinished_bytes(entry.recipe) is not None:
+            downloaded = "partly"
         size = f"{entry.size_gb:.1f} GB" if entry.size_gb else "-"
         untested = ", untested" if "untested" in entry.recipe.labels else ""
         path = catalog.locate_checkpoint(entry.recipe.checkpoints.main) or "-"
-        rows.append((entry.id, downloaded, mode, size, entry.origin + untested, str(path)))
+        source = (entry.source or entry.origin) + untested
+        rows.append((entry.id, downloaded, mode, size, source, str(path)))
     print_columns(rows)
     warn(f"skipped {fault.message}" for fault in catalog.faults())
 
@@ -77,6 +112,21 @@ def check(
         if Path(checkpoint).is_absolute() and not catalog.locate_checkpoint(checkpoint)
     )
     typer.echo(entry.recipe.model_dump_json(indent=2))
+
+
+def vocabulary_of(model: str | None, folders: Sequence[Path]) -> tuple["Recipe", "Vocabulary"]:
+    """For the commands that need no weights. None means the starter. Nothing is downloaded."""
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.llama.vocabulary import LlamaVocabulary
+
+    catalog = Catalog(recipe_folders=folders)
+    entry = catalog.resolve(model) if model else catalog.starter()
+    path = catalog.locate_checkpoint(entry.recipe.checkpoints.main)
+    if path is None:
+        raise UnknownModelError(
+            f"{entry.id} is not on this machine. Run: foredraft pull {model or entry.id}"
+        )
+    return entry.recipe, LlamaVocabulary.open(path)
 
 
 def print_columns(rows: Sequence[Sequence[str]]) -> None:

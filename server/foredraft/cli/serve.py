@@ -1,14 +1,19 @@
 """`foredraft serve`. Defaults and FOREDRAFT_* variables are read by `ServerSettings`."""
 
 import os
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft.cli.llamacpp_flags import resolve
-from foredraft.cli.models import RecipeFolders
+from foredraft.cli.llamacpp_flags import models_and_flags, resolve
+from foredraft.cli.models import RecipeFolders, warn
+from foredraft.contracts.errors import InvalidRequestError
 from foredraft.platform import SINGLE_THREADED_BLAS, lasting_imports
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
+
+if TYPE_CHECKING:
+    from foredraft.api.settings import ServerSettings
+    from foredraft.catalog.catalog import Catalog
 
 
 def _option(panel: str, metavar: str | None, default: str | bool, text: str, *names: str) -> Any:
@@ -27,11 +32,20 @@ def serve(
         typer.Argument(
             metavar="MODEL",
             envvar="FOREDRAFT_MODELS",
-            show_default="the starter recipe",
+            show_default="those on disk, or else the starter recipe",
             help="A recipe's name, a recipe file, a GGUF path or a Hugging Face checkpoint.",
         ),
     ] = None,
     recipes: RecipeFolders = None,
+    models_dir: Annotated[str | None, typer.Option(
+        metavar="DIR", help="A folder of GGUFs to serve, as in llama-server.",
+    )] = None,
+    models_preset: Annotated[str | None, typer.Option(
+        metavar="FILE", help="llama-server's INI file of models and their flags.",
+    )] = None,
+    no_discovery: Annotated[bool, typer.Option(
+        "--no-discovery", help="Leave the model folders of Ollama, LM Studio and others alone.",
+    )] = False,
     offline: Annotated[bool, typer.Option(
         "--offline", envvar="FOREDRAFT_OFFLINE", help="Download nothing, as HF_HUB_OFFLINE=1 does.",
     )] = False,
@@ -61,6 +75,7 @@ def serve(
     )] = None,
     max_loaded_models: Annotated[int | None, _option(
         _LIMITS, "N", "2", "For each of chat, embedding and reranking. Past it, one is unloaded.",
+        "--max-loaded-models", "--models-max",
     )] = None,
     max_queue: Annotated[int | None, _option(
         _LIMITS, "N", "128", "Requests that one model holds, running or waiting.",
@@ -105,15 +120,34 @@ def serve(
         os.environ.setdefault(name, value)
     with lasting_imports():
         from foredraft.api.server import run_server
-        from foredraft.api.settings import ServerSettings
-        from foredraft.catalog.catalog import STARTER, Catalog
         from foredraft.cli.progress import progress_bars
 
+    names, settings, catalog = read_arguments(context)
+    run_server(names, settings, catalog, engine_factory=engine_factory, progress=progress_bars)
+
+
+def read_arguments(context: typer.Context) -> tuple[list[str], "ServerSettings", "Catalog"]:
+    """The models to load at startup, and a catalog that has llama-server's flags in force."""
+    from foredraft.api.settings import ServerSettings
+    from foredraft.catalog.catalog import Catalog
+    from foredraft.catalog.discovery.models import Sources
+    from foredraft.catalog.formats.llamacpp_flags import is_for_one_model
+
+    given = context.params
     # A list option that was not given arrives empty, and must not hide its variable.
-    given = {name: context.params[name] for name in ServerSettings.model_fields}
-    flags = {name: flag for name, flag in given.items() if flag not in ((), [])}
-    settings, catalog = ServerSettings.read(**flags), Catalog(recipe_folders=recipes or ())
-    resolve(context, catalog, models or [STARTER])
-    run_server(
-        models or (), settings, catalog, engine_factory=engine_factory, progress=progress_bars
-    )
+    own = {name: given[name] for name in ServerSettings.model_fields if given[name] not in ((), [])}
+    settings = ServerSettings.read(**own)
+    sources = Sources.read(given["no_discovery"], given["models_dir"], given["models_preset"])
+    catalog = Catalog(recipe_folders=given["recipes"] or (), sources=sources)
+    inherited, flags = models_and_flags(context)
+    if variables := [name for name in sorted(os.environ) if name.startswith("LLAMA_ARG_")]:
+        typer.echo(f"Reading llama-server's variables: {', '.join(variables)}", err=True)
+    names = list(given["models"] or inherited or catalog.startup_models())
+    resolve(context, catalog, names)
+    if not names or sources.models_dir or sources.preset:
+        for flag, _ in flags:
+            if is_for_one_model(flag) and not names:
+                raise InvalidRequestError(f"{flag} belongs to one model. Name that model too.")
+        warnings = catalog.share_flags([each for each in flags if not is_for_one_model(each[0])])
+        warn(() if names else warnings)
+    return names, settings, catalog

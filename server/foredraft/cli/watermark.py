@@ -35,7 +35,7 @@ def score_watermark(
     recipes: RecipeFolders = None,
 ) -> None:
     """Score a text for the SynthID-Text watermark."""
-    from foredraft.cli.vocabulary import vocabulary_of
+    from foredraft.cli.models import vocabulary_of
     from foredraft.contracts.text import decode_text
     from foredraft.sampling.watermark import score
 

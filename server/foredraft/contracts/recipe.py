@@ -322,6 +322,10 @@ class SamplingConfig(Section):
     """Makes sampling repeatable."""
     max_tokens: int | None = Field(None, ge=1, le=_INT32)
     """The most tokens of a reply whose request sets no limit. Absent or -1: no limit."""
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(
+        (), max_length=256
+    )
+    """The stop strings of a request that has none."""
     reasoning_budget: int | None = Field(None, ge=0, le=_INT32)
     """The reasoning is closed after this many tokens. Absent or -1: no limit."""
     dry_multiplier: float = Field(0.0, ge=0)
@@ -346,6 +350,11 @@ class SamplingConfig(Section):
     """Marks the output."""
     processors: tuple[ProcessorConfig, ...] = ()
     """Your own logits processors, in order."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: object) -> object:
+        return (value,) if isinstance(value, str) else value
 
     @field_validator("max_tokens", "reasoning_budget", mode="before")
     @classmethod
@@ -382,6 +391,8 @@ class Recipe(Section):
     """Other ids. "*" answers to every unknown id."""
     labels: tuple[str, ...] = ()
     """Free tags. mtp and dflash also select those drafters; embeddings and reranking, the task."""
+    system: str | None = None
+    """The system message of a chat that has none."""
     recipe_options: RecipeOptions = RecipeOptions()
     sampling: SamplingConfig = SamplingConfig()
     speculative_config: SpeculativeConfig = SpeculativeConfig()

@@ -73,7 +73,7 @@ def _listing(catalog: Catalog) -> list[dict[str, Any]]:
     return [
         {
             "checkpoint": file.checkpoint,
-            "file": file.path.name,
+            "file": file.label or file.path.name,
             "size": file.size,
             "kind": facts_of(file.path, brief=True).kind,
             "used_by": users[file.path.resolve()],

@@ -116,6 +116,7 @@ async def delete(request: Request, body: DeleteRequest) -> Json:
         deleted=[str(path) for path in removal.deleted],
         kept=removal.kept,
         size=removal.size,
+        hidden=removal.hidden is not None,
     )
 
 

@@ -78,7 +78,8 @@ async def list_downloads(request: Request) -> Json:
     catalog, listed = services.catalog, services.downloads.listed()
 
     def unfinished() -> list[Json | None]:
-        return [incomplete(catalog, each) for each in catalog.entries() if each.id not in listed]
+        entries = catalog.entries(each.recipe for each in listed.values() if not each.error)
+        return [incomplete(catalog, each) for each in entries if each.id not in listed]
 
     data = [each.described() for each in listed.values()]
     return {"object": "list", "data": [*data, *filter(None, await asyncio.to_thread(unfinished))]}
@@ -109,8 +110,9 @@ async def start_pull(request: Request, name: str, changes: Json) -> tuple[Downlo
     # With a checkpoint, the name is one to give, and `default` is refused as that.
     if not changes.keys() & {"checkpoint", "checkpoints"}:
         name = services.pool.canonical(name)
+    Call.of(request.scope).manage("pull", name)
+    await asyncio.to_thread(catalog.unhide, name)
     wanted = await asyncio.to_thread(find_wanted, catalog, name, changes)
-    Call.of(request.scope).manage("pull", wanted.name)
     download = services.downloads.start(wanted.recipe)
     if wanted.is_new:
         download.then += [refuse_unfit_files, lambda _: catalog.save(wanted.name, wanted.changes)]

@@ -29,15 +29,15 @@ async def list_recipes(request: Request) -> Json:
 
     def listing() -> Json:
         # The fault of a broken file may quote any of it.
-        faults = catalog.faults() if Call.of(request.scope).caller.is_admin else ()
-        entries = {entry.id: entry for entry in catalog.entries()}
-        for name, download in downloads.items():
-            if not download.error:
-                entries.setdefault(name, Entry(download.recipe, "user"))
+        faults = catalog.faults() if (is_admin := Call.of(request.scope).caller.is_admin) else ()
+        pending = [each.recipe for each in downloads.values() if not each.error]
+        entries = {recipe.model_name: Entry(recipe, "user") for recipe in pending}
+        entries |= {entry.id: entry for entry in catalog.entries(pending)}
         cards = [_card(catalog, e, downloads.get(e.id), brief=True) for e in entries.values()]
         return {
             "object": "list",
             "data": cards,
+            "hidden": list(catalog.hidden()) if is_admin else [],
             "broken": [{"path": str(f.path), "message": f.message} for f in faults],
         }
 
@@ -69,6 +69,7 @@ def _card(catalog: Catalog, entry: Entry, download: Download | None, brief: bool
         **recipe.model_dump(mode="json", exclude=_WITHHELD),
         "explicit": {key: sorted(getattr(entry.recipe, key).model_fields_set) for key in sections},
         "origin": entry.origin,
+        "source": entry.source,
         "description": entry.description,
         "size": entry.size_gb,
         "downloaded": spec is not None,

@@ -41,7 +41,7 @@ async def stats(
         "time": time.time(),
         "key": {"name": caller.name or None, "admin": caller.is_admin},
         "phase": services.phase,
-        "default_model": pool.default_name,
+        "default_model": pool.default_name or services.catalog.default_name,
         "max_loaded_models": pool.max_loaded_models,
         "models": [model_stats(pool, status.name, caller) for status in statuses],
         "downloads": [each.described() for each in services.downloads.listed().values()],

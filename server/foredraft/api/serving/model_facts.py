@@ -29,6 +29,10 @@ async def downloaded_models(services: Services) -> dict[str, ModelSpec]:
 
     def locate() -> dict[str, ModelSpec]:
         recipes = pool.served | {each.id: each.recipe for each in catalog.entries()} | loaded
-        return {name: spec for name, each in recipes.items() if (spec := catalog.locate(each))}
+        return {
+            name: spec
+            for name, each in recipes.items()
+            if (spec := catalog.locate(each, brief=True))
+        }
 
     return await asyncio.to_thread(locate)

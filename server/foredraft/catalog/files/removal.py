@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import HubCheckpoint
@@ -33,9 +33,32 @@ class Removal:
     kept: tuple[str, ...]
     # Among `deleted`. It may hold other programs' files, which stay.
     cache_folder: Path | None = None
+    # The checkpoint of a discovered model that is only hidden.
+    hidden: str | None = None
 
 
 def plan_removal(
+    entry: Entry,
+    found: Entry | None,
+    others: Sequence[Entry],
+    broken: Sequence[BrokenRecipe],
+    files: ModelFiles,
+) -> Removal:
+    """`found` is the discovered model of that id: the entry itself, or one that it stands over."""
+    main = files.locate_checkpoint(entry.recipe.checkpoints.main)
+    is_ours = entry.source == "huggingface" and (main is None or files.store.is_ours(main))
+    if entry.origin == "discovered" and not is_ours:
+        kept = f"{main} stays, since Foredraft has no record of fetching it."
+        removal = Removal(entry.id, (), 0, (kept,) if main else ())
+    else:
+        removal = _plan(entry, others, broken, files)
+    if found is None or files.locate_checkpoint(found.recipe.checkpoints.main) != main:
+        return removal
+    comes_back = found.source != "huggingface" or (main and main not in removal.deleted)
+    return replace(removal, hidden=found.recipe.checkpoints.main) if comes_back else removal
+
+
+def _plan(
     entry: Entry, others: Sequence[Entry], broken: Sequence[BrokenRecipe], files: ModelFiles
 ) -> Removal:
     if entry.origin == "folder":
@@ -87,9 +110,12 @@ def carry_out(removal: Removal) -> None:
 
 def _holds_files(other: Entry, removed: Entry, files: ModelFiles) -> bool:
     """Bundled recipes cannot be deleted, so two of them would hold each other's files for good."""
+    main = other.recipe.checkpoints.main
+    if other.origin == "discovered":
+        # It may be nothing but the removed recipe's own file.
+        return files.locate_checkpoint(main) not in _files(removed.recipe, files)
     if other.origin != "bundled":
         return True
-    main = other.recipe.checkpoints.main
     is_variant = removed.origin == "bundled" and main == removed.recipe.checkpoints.main
     return not is_variant and files.locate_checkpoint(main) is not None
 

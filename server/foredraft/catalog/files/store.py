@@ -2,14 +2,27 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock
 
-from foredraft.catalog.checkpoint import HubCheckpoint, absolute_path, companion_of, is_gguf
+from foredraft.catalog.checkpoint import (
+    HEADS,
+    PROJECTOR,
+    HubCheckpoint,
+    absolute_path,
+    closest_companion,
+    companion_kind,
+    companion_of,
+    is_gguf,
+    model_words,
+)
+from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
 from foredraft.platform.atomic import write_atomically
@@ -36,6 +49,8 @@ class LocalGguf:
     checkpoint: str
     path: Path
     size: int
+    # For a file whose own name may say nothing, as Ollama's.
+    label: str | None = None
 
 
 def hub_cache_folder() -> Path:
@@ -59,7 +74,7 @@ class Store:
     hub_cache: Path
 
     def locate(self, checkpoint: HubCheckpoint | Path) -> Path | None:
-        return next(filter(_is_whole, self.candidates(checkpoint)), None)
+        return next(filter(is_whole, self.candidates(checkpoint)), None)
 
     def candidates(self, checkpoint: HubCheckpoint | Path) -> Iterator[Path]:
         """Where it may lie, best first, whether or not the file is there and whole."""
@@ -94,10 +109,10 @@ class Store:
             document = {"version": _RECEIPT_VERSION, **asdict(receipt)}
             write_atomically(path, json.dumps(document).encode())
 
-    def companion(self, model: Path, kinds: Sequence[str]) -> HubCheckpoint | None:
-        """What was published beside a downloaded model, whether or not it is on disk."""
+    def companion(self, model: Path, kinds: Sequence[str]) -> HubCheckpoint | Path | None:
+        """What lies beside a model, or was published beside it whether or not it is on disk."""
         if (snapshot := self._snapshot_of(model)) is None:
-            return None
+            return _beside(model, kinds) if kinds else None
         sizes = self._receipt(snapshot).published or _sizes(snapshot)
         name = companion_of(model.relative_to(snapshot).as_posix(), kinds, sizes)
         return HubCheckpoint(_repo_of(snapshot.parent.parent), file=name) if name else None
@@ -135,7 +150,7 @@ class Store:
         return list(dict.fromkeys(found))
 
     def conversions(self, repo: str) -> list[Path]:
-        return _ggufs(self.models / "converted" / repo)
+        return find_ggufs(self.models / "converted" / repo)
 
     def conversion_inputs(self, repo: str) -> list[Path]:
         """What was downloaded to convert it, and what killed conversions left."""
@@ -161,21 +176,36 @@ class Store:
             going[file] = None
         return [path for path in going if os.path.lexists(path)]
 
-    def ggufs(self, folders: tuple[Path, ...] = ()) -> list[LocalGguf]:
-        names = {path: str(path) for folder in (self.models, *folders) for path in _ggufs(folder)}
-        for path in (self.models / "converted").glob("*/*/*.gguf"):
+    def conversions_by_name(self) -> dict[str, Path]:
+        found = {}
+        for path in sorted((self.models / "converted").glob("*/*/*.gguf")):
             repo, prefix = f"{path.parent.parent.name}/{path.parent.name}", f"{path.parent.name}-"
             if path.stem.startswith(prefix):
-                names[path] = f"{repo}:{path.stem.removeprefix(prefix)}"
-        for folder in self.hub_cache.glob("models--*--*"):
-            repo = _repo_of(folder)
-            for snapshot in reversed(self._snapshots(repo)):
-                for path in _ggufs(snapshot):
-                    names[path] = f"{repo}:{path.relative_to(snapshot).as_posix()}"
+                found[f"{repo}:{path.stem.removeprefix(prefix)}"] = path
+        return found
+
+    def hub_files(self) -> dict[str, dict[str, Path]]:
+        """Each repository's GGUFs by name, with those whose download was only begun."""
+        found: dict[str, dict[str, Path]] = {}
+        for repo in sorted(map(_repo_of, self.hub_cache.glob("models--*--*"))):
+            files, snapshots = found.setdefault(repo, {}), self._snapshots(repo)[::-1]
+            for each in snapshots:
+                files |= {
+                    name: each / name for name in self._receipt(each).started if is_gguf(name)
+                }
+            for each in snapshots:
+                files |= {path.relative_to(each).as_posix(): path for path in find_ggufs(each)}
+        return found
+
+    def ggufs(self, folders: tuple[Path, ...] = ()) -> list[LocalGguf]:
+        names = {path: str(path) for each in (self.models, *folders) for path in find_ggufs(each)}
+        names |= {path: name for name, path in self.conversions_by_name().items()}
+        for repo, files in self.hub_files().items():
+            names |= {path: f"{repo}:{name}" for name, path in files.items()}
         found = {
             name: LocalGguf(name, path, sum(Path(part).stat().st_size for part in parts(str(path))))
             for path, name in names.items()
-            if parts(path.name)[0] == path.name and _is_whole(path)
+            if parts(path.name)[0] == path.name and is_whole(path)
         }
         return [found[name] for name in sorted(found)]
 
@@ -232,17 +262,58 @@ def _repo_of(folder: Path) -> str:
 
 
 def _sizes(snapshot: Path) -> dict[str, int]:
-    return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in _ggufs(snapshot)}
+    return {
+        path.relative_to(snapshot).as_posix(): path.stat().st_size for path in find_ggufs(snapshot)
+    }
 
 
-def _ggufs(folder: Path) -> list[Path]:
-    found = []
-    for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(root, name) for name in files if is_gguf(name) and name[0] != "."]
-    return [path for path in found if path.is_file()]
+def find_ggufs(folder: Path, depth: int = 6) -> list[Path]:
+    """Through links too, but in no folder twice."""
+    found, seen = [], set()
+    for root, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(root)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        is_last = len(Path(root).parts) - len(folder.parts) >= depth
+        folders[:] = [] if is_last else sorted(name for name in folders if name[0] != ".")
+        found += [Path(root, name) for name in sorted(files) if is_gguf(name) and name[0] != "."]
+    return list(filter(os.path.isfile, found))
 
 
-def _is_whole(path: Path) -> bool:
+def _beside(model: Path, kinds: Sequence[str]) -> Path | None:
+    """One that is named for the model, or for no model in a folder that holds no other."""
+    try:
+        # Not every file system marks a folder that has changed.
+        version = model.parent.stat().st_mtime_ns, int(time.monotonic())
+    except OSError:
+        return None
+    companions, model_count = _companions_in(model.parent, version)
+    own = model_words(model.name)
+    for kind in kinds:
+        names = [
+            name
+            for name, words in companions.items()
+            if kind in name.lower() and (words <= own if words else model_count == 1)
+        ]
+        if name := closest_companion(model.name, kind, names):
+            return model.with_name(name)
+    return None
+
+
+@lru_cache(maxsize=64)
+def _companions_in(folder: Path, _version: object) -> tuple[dict[str, frozenset[str]], int]:
+    """Its projectors and heads, and how many models it holds apart from their quantizations."""
+    companions, models = {}, set()
+    for path in find_ggufs(folder, depth=0):
+        is_named = any(kind in path.name.lower() for kind in (PROJECTOR, *HEADS))
+        if is_named and facts_of(path, brief=True).kind in ("projector", "head"):
+            companions[path.name] = model_words(path.name)
+        elif not companion_kind(path.name):
+            models.add(model_words(path.name))
+    return companions, len(models)
+
+
+def is_whole(path: Path) -> bool:
     # Unlike Path.is_file, this does not raise for a name that is too long.
     return all(os.path.isfile(part) for part in parts(str(path)))  # noqa: PTH113

@@ -17,7 +17,7 @@ _TOP = {
     "hf_load": "Foredraft downloads the files itself",
     "image_defaults": "no images are generated",
     "cloud_provider": "models run on this machine",
-    "system_prompt": "a system prompt comes with each request",
+    "system_prompt": 'a recipe calls it "system"',
     **dict.fromkeys(("components", "models", "routing", "version"), _COLLECTIONS),
 }
 _OPTIONS = {

@@ -16,7 +16,7 @@ MODEL_DRAFTERS = "draft-*"
 
 _ONE_VALUE: dict[Key, dict[str, str]] = {
     (): {"aliases": "-a --alias"},
-    ("checkpoints",): {"mmproj": "-mm --mmproj"},
+    ("checkpoints",): {"mmproj": "-mm --mmproj -mmu --mmproj-url"},
     (_SAMPLING,): {
         "temperature": "--temp --temperature",
         "top_p": "--top-p",
@@ -187,3 +187,16 @@ SWITCH_WORDS = {
     **dict.fromkeys(("off", "false", "disabled", "0"), False),
     **dict.fromkeys(("auto", "-1"), None),
 }
+PATH_FLAGS = ("-m", "--model", "-mu", "--model-url")
+REPO_FLAGS, FILE_FLAGS = ("-hf", "-hfr", "--hf-repo"), ("-hff", "--hf-file")
+# How many values each known flag takes.
+VALUE_COUNTS = {
+    **HARMLESS,
+    **UNSUPPORTED,
+    **dict.fromkeys(SWITCHES, 0),
+    **dict.fromkeys((*FLAGS, *PATH_FLAGS, *REPO_FLAGS, *FILE_FLAGS), 1),
+}
+
+
+def is_for_one_model(flag: str) -> bool:
+    return FLAGS.get(flag, ("",))[-1] in ("aliases", "mmproj", "lora", "draft_model")

@@ -14,8 +14,9 @@ from foredraft.api.settings import ServerSettings
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
 from foredraft.bench.reply import read_reply
-from foredraft.catalog.catalog import Catalog
+from foredraft.catalog.catalog import STARTER, Catalog
 from foredraft.cli.agents.settings import Endpoint
+from foredraft.cli.llamacpp_flags import resolve, typed_words
 from foredraft.cli.progress import progress_bars
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.gguf_header import read_header
@@ -55,10 +56,12 @@ def endpoint_of(server: Server, model: str | None, *, load: bool) -> Endpoint:
     return _endpoint(server, card["id"], card.get("max_model_len"))
 
 
-def planned_endpoint(server: Server, model: str | None, folders: Sequence[Path]) -> Endpoint:
+def planned_endpoint(
+    context: typer.Context, server: Server, model: str | None, folders: Sequence[Path]
+) -> Endpoint:
     """What `foredraft serve MODEL` would offer. It loads and downloads nothing."""
     catalog = Catalog(recipe_folders=folders)
-    recipe = _recipe(catalog, model)
+    recipe = _recipe(context, catalog, model)
     size = recipe.recipe_options.ctx_size
     if not size and (spec := catalog.locate(recipe)):
         header = read_header(spec.main_path)
@@ -67,19 +70,24 @@ def planned_endpoint(server: Server, model: str | None, folders: Sequence[Path])
 
 
 @contextmanager
-def own_server(model: str | None, folders: Sequence[Path]) -> Iterator[Server]:
+def own_server(
+    context: typer.Context, model: str | None, folders: Sequence[Path]
+) -> Iterator[Server]:
     """It has a port and a key of its own, so no other client comes to depend on it."""
     catalog = Catalog(recipe_folders=folders)
-    recipe = _recipe(catalog, model)
+    recipe = _recipe(context, catalog, model)
     with progress_bars() as on_progress:
         catalog.fetch(recipe, on_progress)
     typer.echo(f"Starting a server for {recipe.model_name}...", err=True)
-    with child_server(model or recipe.model_name, folders, detached=True) as server:
+    with child_server(
+        model or recipe.model_name, folders, typed_words(context), detached=True
+    ) as server:
         yield server
 
 
-def _recipe(catalog: Catalog, model: str | None) -> Recipe:
-    return (catalog.resolve(model) if model else catalog.starter()).recipe
+def _recipe(context: typer.Context, catalog: Catalog, model: str | None) -> Recipe:
+    name = model or next(iter(catalog.startup_models()), catalog.default_name or STARTER)
+    return resolve(context, catalog, [name])[0].recipe
 
 
 def _card(server: Server, model: str) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The commands ps, stop and rm."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from foredraft.cli.models import RecipeFolders, print_columns, warn
 from foredraft.contracts.errors import ForedraftError
+
+if TYPE_CHECKING:
+    from foredraft.cli.client import Client
 
 Url = Annotated[str | None, typer.Option(
     "--url", envvar="FOREDRAFT_URL", metavar="URL", show_default="where `serve` listens",
@@ -18,12 +21,17 @@ ApiKey = Annotated[str | None, typer.Option(
 
 
 def ps(url: Url = None, api_key: ApiKey = None) -> None:
-    """List the models that the running server has loaded."""
+    """List the models that the running server has loaded or is downloading."""
     from foredraft.cli.client import Client
 
-    models = Client.required(url, api_key).get("/stats?recent=0")["models"]
+    stats = Client.required(url, api_key).get("/stats?recent=0")
+    models, downloads = stats["models"], stats.get("downloads", ())
     rows = [_row(model) for model in models if model["state"] != "unloaded"]
+    for each in downloads:
+        state = "failed" if each["error"] else f"downloading {each['percent']}%"
+        rows.append((each["model_name"], state, *"-----"))
     print_columns([("NAME", "STATE", "DEVICE", "CONTEXT", "DRAFTERS", "RUNNING", "PID"), *rows])
+    warn(f"{each['model_name']}: {each['error']}" for each in downloads if each["error"])
     for model in models:
         notes = model["info"]["degraded"] if model["info"] else filter(None, [model["reason"]])
         warn(f"{model['model_name']}: {note}" for note in notes)
@@ -34,10 +42,14 @@ def stop(
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
-    """Unload a model once its requests have ended. The next request loads it again."""
+    """Unload a model once its requests have ended, or pause its download."""
     from foredraft.cli.client import Client
 
-    unloaded = Client.required(url, api_key).post("/unload", {"model_name": model})["unloaded"]
+    client = Client.required(url, api_key)
+    if _pause(client, client.get("/stats?recent=0"), model):
+        typer.echo(f"Paused the download of {model}. `foredraft pull` goes on with it.")
+        return
+    unloaded = client.post("/unload", {"model_name": model})["unloaded"]
     typer.echo(f"Unloaded {unloaded[0]}." if unloaded else f"{model} was not loaded.")
 
 
@@ -47,23 +59,27 @@ def rm(
     recipes: RecipeFolders = None,
     api_key: ApiKey = None,
 ) -> None:
-    """Remove your recipe, and the files that Foredraft fetched for that recipe alone."""
+    """Remove a recipe and the files fetched for it alone. Another program's model is hidden."""
     from rich.filesize import decimal
 
     from foredraft.catalog.catalog import Catalog
 
     catalog = Catalog(recipe_folders=recipes or ())
     removal = catalog.removal(catalog.resolve(model).id)
-    if removal.deleted and not dry_run:
+    if (removal.deleted or removal.hidden) and not dry_run:
         _unload(removal.id, api_key)
         removal = catalog.remove(removal.id)
     for path in removal.deleted:
         typer.echo(f"{'Would delete' if dry_run else 'Deleted'} {path}")
     for sentence in removal.kept:
         typer.echo(sentence)
-    if not removal.deleted:
+    if removal.hidden:
+        done = "would be hidden" if dry_run else "is hidden"
+        typer.echo(f"{removal.id} {done}. `foredraft pull {removal.id}` lists it again.")
+    elif not removal.deleted:
         raise ForedraftError(f"There is nothing of {removal.id} for Foredraft to delete.")
-    typer.echo(f"{'It would free' if dry_run else 'Freed'} {decimal(removal.size)}.")
+    if removal.deleted:
+        typer.echo(f"{'It would free' if dry_run else 'Freed'} {decimal(removal.size)}.")
 
 
 def _unload(name: str, api_key: str | None) -> None:
@@ -72,11 +88,19 @@ def _unload(name: str, api_key: str | None) -> None:
 
     try:
         if client := Client.found(None, api_key):
-            models = client.get("/stats?recent=0")["models"]
-            if any(model["model_name"] == name for model in models):
+            stats = client.get("/stats?recent=0")
+            _pause(client, stats, name)
+            if any(model["model_name"] == name for model in stats["models"]):
                 client.post("/unload", {"model_name": name})
     except ForedraftError as error:
         warn([f"the running server may still have {name} loaded: {error}"])
+
+
+def _pause(client: "Client", stats: dict[str, Any], name: str) -> bool:
+    downloads = stats.get("downloads", ())
+    if is_running := any(each["model_name"] == name and not each["error"] for each in downloads):
+        client.post("/downloads/control", {"model_name": name, "action": "pause"})
+    return is_running
 
 
 def _row(model: dict[str, Any]) -> tuple[str, ...]:

@@ -1,0 +1,1 @@
+"""Models that are on disk without a recipe. Other programs' files are only ever read."""
