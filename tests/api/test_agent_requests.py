@@ -97,9 +97,9 @@ def test_a_tool_that_the_clients_search_found_is_offered_and_called(server):
     ]
     text, notes = rendered(server, RESPONSES, {"input": items, "tools": [SEARCH]})
     tools, _, history = text.partition("<|im_end|>")
-    assert "Finds tools." in tools and "sky__weather" in tools and not notes
+    assert "Finds tools." in tools and "sky__weather" not in tools and not notes
     assert f"assistant\n{tool_call('tool_search', query='rain')}" in history
-    assert "<tool_response>\nThese tools can be called now: sky__weather" in history
+    assert "<tool_response>\nThese tools can be called now:" in history
     [call] = responses.create(input=items, tools=[SEARCH], **QUICK).output
     assert (call.type, call.namespace, call.name) == ("function_call", "sky", "weather")
 
@@ -114,7 +114,7 @@ def history_to_compact(*reply):
 
 
 def test_a_trigger_gets_one_compaction_item_that_stands_for_the_history(server):
-    items = history_to_compact("Six are counted.", tool_call("weather", city="Hull"))
+    items = history_to_compact("Six are counted.")
     body = {"input": items, "tools": [WEATHER]}
     before, _ = posted(server, RESPONSES, body | {"input": items[:-1], "max_output_tokens": 1})
     with server.http.stream("POST", RESPONSES, json=body | {"stream": True}) as stream:
@@ -136,11 +136,11 @@ def test_a_trigger_gets_one_compaction_item_that_stands_for_the_history(server):
         )
     }
     assert text.index("Count the buoys.") < text.index("Six are counted.") < text.index("Go on.")
-    assert "A long log." not in text and "Hull" not in text and not notes
+    assert "A long log." not in text and not notes
 
 
 def test_a_compaction_without_a_summary_fails_and_so_replaces_nothing(server):
-    items = history_to_compact(tool_call("weather", city="Hull"))
+    items = history_to_compact()
     with pytest.raises(openai.InternalServerError, match="no summary"):
         server.openai().responses.create(model="default", input=items, tools=[WEATHER])
 
@@ -283,3 +283,54 @@ IMAGE_ITEM = user([{"type": "input_image", "image_url": DATA}])
 def test_a_file_beside_a_tools_result_is_a_note_for_a_model_that_reads_text(server, route, turns):
     body = {"input" if route == RESPONSES else "messages": [user("Look."), *turns], "stream": False}
     assert "left out: this model reads only text" in posted(server, route, body)[1]
+
+
+def test_a_deferred_tool_is_defined_where_claude_code_loads_it(server):
+    search = {"name": "ToolSearch", "description": "Loads tools. " * 100, "input_schema": CITY}
+    weather = {"name": "weather", "input_schema": CITY, "defer_loading": True}
+    create = anthropic_client(server).messages.create
+    turns = [user(says(tool_call("ToolSearch", city="any")))]
+    first = create(model="default", max_tokens=99, messages=turns, tools=[search])
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    result = {"type": "tool_result", "tool_use_id": first.content[0].id, "content": found}
+    turns += [{"role": "assistant", "content": first.content}, user([result])]
+    weather["description"] = says("Defined here.")
+    second = create(model="default", max_tokens=99, messages=turns, tools=[search, weather])
+    assert second.content[0].text == "Defined here."
+    assert second.usage.cache_read_input_tokens > 0.9 * first.usage.input_tokens
+
+
+def test_a_deferred_tool_is_listed_if_only_anthropic_could_load_it(server):
+    weather = {"name": "weather", "description": says("Listed."), "defer_loading": True}
+    body = {"messages": [user("Hello.")], "tools": [{"name": "read"}, weather]}
+    assert posted(server, MESSAGES, body)[0]["content"][0]["text"] == "ok"
+    body["tools"].append({"type": "tool_search_tool_regex_20251119", "name": "search"})
+    assert posted(server, MESSAGES, body)[0]["content"][0]["text"] == "Listed."
+
+
+def test_tools_that_are_added_later_are_defined_in_their_place(server):
+    def added(name):
+        return {
+            "type": "additional_tools",
+            "role": "developer",
+            "tools": [WEATHER | {"name": name}],
+        }
+
+    items = [added("early"), user("Hello."), {"role": "assistant", "content": "Well."}]
+    before, _ = rendered(server, RESPONSES, {"input": items[:2]})
+    text, notes = rendered(server, RESPONSES, {"input": [*items, added("late"), user("Go on.")]})
+    assert "early" in before and text.startswith(before.removesuffix("<think>")) and not notes
+    assert text.index("Well.") < text.index('"late"') < text.index("Go on.")
+
+
+@pytest.mark.parametrize("allows_other", [False, True])
+def test_a_narrower_tool_choice_keeps_the_cache_and_holds_the_model(server, allows_other):
+    tools = [WEATHER, WEATHER | {"name": "other"}]
+    choice = {"type": "allowed_tools", "tools": tools[1:]} if allows_other else "none"
+    body = {"input": says(tool_call("weather", city="Hull")), "tools": tools, **QUICK}
+    free, _ = posted(server, RESPONSES, body)
+    held, _ = posted(server, RESPONSES, body | {"tool_choice": choice, "max_output_tokens": 40})
+    assert [each.get("name") for each in free["output"]] == ["weather"]
+    assert "weather" not in [each.get("name") for each in held["output"]]
+    cached = held["usage"]["input_tokens_details"]["cached_tokens"]
+    assert cached == free["usage"]["input_tokens"] - 1

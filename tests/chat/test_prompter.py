@@ -128,9 +128,9 @@ def test_a_template_without_tools_is_taught_a_format_and_keeps_its_prefix(commen
     assert "Saved." in second
 
 
-def test_tool_choice_none_neither_shows_nor_reads_tools(chatml):
+def test_tool_choice_none_shows_the_tools_and_reads_no_call(chatml):
     prompt = chatml.prompt(ask(tools=TOOLS, tool_choice="none"))
-    assert (prompt.tokens, prompt.hints) == (chatml.prompt(ask()).tokens, ())
+    assert (prompt.tokens, prompt.hints) == (chatml.prompt(ask(tools=TOOLS)).tokens, ())
     text = written(chatml.traits.format, ("now", {}))
     assert parse(prompt.new_parser(), text) == ("", text, [])
 

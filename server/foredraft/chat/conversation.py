@@ -1,5 +1,6 @@
 """A conversation, whichever dialect it came in."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,8 @@ class Message:
     tool_call_id: str | None = None
     name: str | None = None
     images: tuple[Image, ...] = ()
+    # The request field that it came from, such as `system` or `input[7]`.
+    param: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class Tool:
     param: str | None = None
     # What the client asked of its calls that no schema can say, for the log.
     unenforced: str = ""
+    # It is not listed at the top of the prompt, which then stays cached when the tool is loaded.
+    # The message that loads it holds its `definitions`.
+    deferred: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,8 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[Tool, ...] = ()
     tool_choice: ToolChoice = "auto"
+    # The names of the only tools that may be called. The others stay in the prompt.
+    allowed_tools: frozenset[str] | None = None
     parallel_tool_calls: bool = True
     # Laid over the recipe's: `enable_thinking`, `reasoning_effort` and the like.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -95,6 +103,14 @@ class Conversation:
     reasoning_is_opt_in: bool = False
     # What the request holds that the model is not shown, for the log.
     omitted: tuple[Omitted, ...] = ()
+    # The time that the template is told it is, in seconds since the epoch. None: the present.
+    began: float | None = None
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        """Before a named choice narrows them."""
+        allowed = () if self.tool_choice == "none" else self.allowed_tools
+        return [tool for tool in self.tools if allowed is None or tool.name in allowed]
 
 
 def omission_notes(omitted: Iterable[Omitted]) -> list[str]:
@@ -107,6 +123,18 @@ def omission_notes(omitted: Iterable[Omitted]) -> list[str]:
         f"{first}{f' and {len(more)} more' if more else ''}: left out: its type is {kind}"
         for kind, (first, *more) in by_kind.items()
     ]
+
+
+def definitions(tools: Iterable[Tool]) -> str:
+    """What a model reads of tools that are loaded in mid-conversation."""
+    lines = [
+        json.dumps(
+            {"name": tool.name, "description": tool.description, "parameters": tool.parameters},
+            ensure_ascii=False,
+        )
+        for tool in tools
+    ]
+    return "\n".join(["These tools can be called now:", *lines]) if lines else "No tool was found."
 
 
 def placeholder(kind: str, reason: str) -> str:

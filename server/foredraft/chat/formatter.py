@@ -1,5 +1,6 @@
 """A conversation as a template's text, in the first form of it that the template takes."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,11 @@ from foredraft.chat.schema.plain import plain, with_nesting_described
 from foredraft.chat.template import TemplateError
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
+# Claude Code's billing header and countdown. They differ in each request, so nothing after them
+# would ever be cached. Proxies carry them into the other dialects.
+_COUNTERS = re.compile(
+    r"(?m)(^x-anthropic-billing-header.*|<total_tokens>\d[^<\n]*</total_tokens>)\s*"
+)
 
 
 class ChatFormatter:
@@ -34,7 +40,7 @@ class ChatFormatter:
         generation: bool,
     ) -> str:
         """Each tool comes with its schema's normal form."""
-        errors = []
+        errors, messages = [], list(self._without_counters(messages))
         for traits, listed, given, note in self._forms(tools, variables):
             turns = template_messages(messages, listed, traits, self._guard)
             try:
@@ -46,6 +52,16 @@ class ChatFormatter:
             self._notes += [note] * bool(note)
             return text
         raise errors[0]
+
+    def _without_counters(self, messages: Sequence[Message]) -> Iterator[Message]:
+        note = "system: a counter that changes with each request is left out"
+        for message in messages:
+            if message.role != "system" or not _COUNTERS.search(message.content):
+                yield message
+                continue
+            self._notes += [note] * (note not in self._notes)
+            if text := _COUNTERS.sub("", message.content).rstrip():
+                yield replace(message, content=text)
 
     def _forms(
         self, tools: Sequence[tuple[Tool, Schema]], variables: Turn

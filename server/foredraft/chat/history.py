@@ -31,7 +31,10 @@ def template_messages(
         shaped = list(_lone_results_as_user(shaped, traits.format))
     if traits.needs_question and _lacks_question(shaped):
         shaped.insert(0, Message("user", _FILLER))
-    system = [message.content for message in opening]
+    # Many templates list the tools after the first system message. Joined to that one, a second
+    # that names the agent's folder would keep the tools out of the cache.
+    apart = opening[1:] if tools and traits.keeps_later_system else []
+    system = [message.content for message in opening[: len(opening) - len(apart)]]
     if tools and not traits.lists_tools:
         system.append(_instructions(traits.format, tools))
 
@@ -44,7 +47,7 @@ def template_messages(
     if traits.format.text_joins_reasoning:
         shaped = [_text_as_reasoning(message) for message in shaped]
     if system:
-        shaped.insert(0, Message("system" if traits.takes_system else "user", _join(system)))
+        shaped[:0] = [Message("system" if traits.takes_system else "user", _join(system)), *apart]
     if traits.must_alternate:
         shaped = list(_alternating(shaped))
 

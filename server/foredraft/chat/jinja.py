@@ -5,6 +5,7 @@ change lists, as Kimi's templates do, since it gets copies.
 """
 
 import json
+import time
 from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
@@ -15,6 +16,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
+# The variable that sets the time. No template can spell its name.
+NOW = "@now"
 # The output may be this much longer than the input: indented JSON grows, and templates add text.
 _GROWTH = 16
 _OWN_TEXT = 1 << 20
@@ -79,10 +82,7 @@ def compiled(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationTag]
     )
     environment.filters.update(tojson=to_json, from_json=json.loads, fromjson=json.loads)
-    environment.globals.update(
-        raise_exception=raise_exception,
-        strftime_now=lambda pattern: datetime.now().strftime(pattern),
-    )
+    environment.globals["raise_exception"] = raise_exception
     return environment.from_string(source)
 
 
@@ -92,6 +92,12 @@ def _render(source: str, variables: dict[str, Any], max_length: int) -> str:
             function = call["function"]
             function["arguments"] = WrittenArguments(function["arguments"])
             function["arguments"].text = function.pop("arguments_text")
+    now = datetime.fromtimestamp(variables.pop(NOW, None) or time.time())
+    variables["strftime_now"] = lambda pattern: now.strftime(pattern)
+    # Without it, Llama 3's templates tell the model that it is July 2024.
+    variables.setdefault("date_string", f"{now:%d %b %Y}")
+    # FireFunction's form of the date, less the time.
+    variables.setdefault("datetime", f"{now:%b %d %Y}")
     pieces, length = [], 0
     for piece in compiled(source).generate(variables):
         length += len(piece)

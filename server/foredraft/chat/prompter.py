@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from foredraft.chat import thinking
+from foredraft.chat import jinja, thinking
 from foredraft.chat.control_tokens import ControlTokens, split_at_images, unguard
 from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool, omission_notes
 from foredraft.chat.formatter import ChatFormatter
@@ -153,10 +153,12 @@ class Prompter:
         conversation = replace(conversation, continue_last=continues)
 
         callable_tools = _callable_tools(conversation)
-        shown = conversation.tools if conversation.tool_choice != "none" else ()
-        schemas = {tool.name: _normal(tool, index, notes) for index, tool in enumerate(shown)}
+        tools = conversation.tools
+        # A template explains how to call only beside its list of tools.
+        listed = [tool for tool in tools if not tool.deferred] or tools
+        schemas = {tool.name: _normal(tool, index, notes) for index, tool in enumerate(tools)}
         notes += [
-            f"{tool.param}: not enforced: {tool.unenforced}" for tool in shown if tool.unenforced
+            f"{t.param}: not enforced: {t.unenforced}" for t in callable_tools if t.unenforced
         ]
         requested = guard(conversation.template_kwargs)
         variables = thinking.template_variables(
@@ -164,8 +166,8 @@ class Prompter:
         )
         text = ChatFormatter(self._renderer, traits, guard, notes).text(
             messages[:-1] if continues else messages,
-            [(tool, schemas[tool.name]) for tool in shown],
-            variables,
+            [(tool, schemas[tool.name]) for tool in listed],
+            variables | {jinja.NOW: conversation.began},
             generation=continues or conversation.add_generation_prompt,
         )
         added, shape = thinking.opening(text, conversation, variables, traits)
@@ -225,18 +227,18 @@ def _normal(tool: Tool, index: int, notes: list[str]) -> Schema:
 
 
 def _callable_tools(conversation: Conversation) -> Sequence[Tool]:
-    choice = conversation.tool_choice
+    choice, tools = conversation.tool_choice, conversation.callable_tools
     if isinstance(choice, NamedTool):
-        if named := [tool for tool in conversation.tools if tool.name == choice.name]:
+        if named := [tool for tool in tools if tool.name == choice.name]:
             return named
         raise InvalidRequestError(
             f"tool_choice names '{choice.name}', which is not among the tools.", "tool_choice"
         )
-    if choice == "required" and not conversation.tools:
+    if choice == "required" and not tools:
         raise InvalidRequestError(
             "tool_choice requires a call, but no tool is given.", "tool_choice"
         )
-    return () if choice == "none" else conversation.tools
+    return tools
 
 
 class EstimatedOverflowError(ContextOverflowError):

@@ -1,7 +1,7 @@
 """The body of `/v1/messages`, and the conversation that it holds."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,8 +14,6 @@ from foredraft.chat.schema import dump_json
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 
-# Claude Code's first system block. It differs in each request, which would ruin the prefix cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
 _REMINDER = "<system-reminder>"
 _MEDIA = ("image", "document")
 # The kinds of block that each role's message shows to the model.
@@ -24,6 +22,8 @@ _READ = {
     "user": ("text", "search_result", "tool_result", *_MEDIA),
     "assistant": ("text", "thinking", "tool_use", "compaction"),
 }
+
+Tools = Mapping[str, chat.Tool]
 
 
 class ContentBlock(Body):
@@ -42,18 +42,20 @@ class ContentBlock(Body):
     title: str | None = None
     tool_name: str = ""
 
-    def parts(self, param: str) -> Iterator[str | chat.Image]:
+    def parts(self, param: str, tools: Tools) -> Iterator[str | chat.Image]:
         """Nothing for a block that is neither text nor media."""
         source = self.source if isinstance(self.source, dict) else {}
         if self.type == "text":
             yield self.text
         elif self.type == "tool_reference":
-            yield f"The tool {self.tool_name} can be called now."
+            tool = tools.get(self.tool_name)
+            loaded = f"The tool {self.tool_name} can be called now."
+            yield chat.definitions([tool]) if tool and tool.deferred else loaded
         elif self.type == "compaction":
-            yield from self.inner_parts(param)
+            yield from self.inner_parts(param, tools)
         elif self.type == "search_result":
             yield "\n".join(str(line) for line in (self.title, self.source) if line)
-            yield from self.inner_parts(param)
+            yield from self.inner_parts(param, tools)
         elif self.type == "document" and source.get("type") == "text":
             yield str(source.get("data", ""))
         elif self.type == "document" and source.get("type") == "content":
@@ -65,13 +67,13 @@ class ContentBlock(Body):
             data = source.get("data") or source.get("url")
             yield chat.Image(data if isinstance(data, str) else "", param, kind=self.type)
 
-    def inner_parts(self, param: str) -> Iterator[str | chat.Image]:
+    def inner_parts(self, param: str, tools: Tools) -> Iterator[str | chat.Image]:
         if isinstance(self.content, dict):
             yield dump_json(self.content)
             return
         for index, block in enumerate(_blocks(self.content or [])):
             where = f"{param}.content[{index}]"
-            yield from list(block.parts(where)) or [chat.Image("", where, kind=block.type)]
+            yield from list(block.parts(where, tools)) or [chat.Image("", where, kind=block.type)]
 
 
 class InputMessage(Body):
@@ -85,6 +87,7 @@ class MessagesTool(Body):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
     @property
     def is_clients(self) -> bool:
@@ -118,9 +121,13 @@ class MessagesRequest(GenerationFields, ReasoningFields):
     mcp_servers: Any = Field(None, description="Left out: the server connects to nothing.")
 
     def conversation(self) -> chat.Conversation:
-        messages = list(_system(_blocks(self.system or [])))
+        tools = tuple(self._tools())
+        by_name = {tool.name: tool for tool in tools}
+        messages = [replace(each, param="system") for each in _system(_blocks(self.system or []))]
         for index, message in enumerate(self.messages):
-            messages += _messages(message, f"messages[{index}].content")
+            param = f"messages[{index}]"
+            turns = _messages(message, f"{param}.content", by_name)
+            messages += [replace(each, param=param) for each in turns]
         choice = self.tool_choice or MessagesToolChoice()
         choices: dict[str, chat.ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
         answer = None
@@ -129,7 +136,7 @@ class MessagesRequest(GenerationFields, ReasoningFields):
             answer = Grammar("json_schema", schema, "output_config.format")
         return chat.Conversation(
             messages=tuple(messages),
-            tools=tuple(self._tools()),
+            tools=tools,
             tool_choice=choices.get(choice.type) or chat.NamedTool(choice.name),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             template_kwargs=self.template_kwargs(),
@@ -161,6 +168,8 @@ class MessagesRequest(GenerationFields, ReasoningFields):
                     yield chat.Omitted(f"{param}[{index}]", block.type)
 
     def _tools(self) -> Iterator[chat.Tool]:
+        # Anthropic's own search does not run here, so it would never load a deferred tool.
+        can_load = not any((t.type or "").startswith("tool_search") for t in self.tools or ())
         for index, tool in enumerate(self.tools or ()):
             if tool.is_clients:
                 if not tool.name:
@@ -171,6 +180,7 @@ class MessagesRequest(GenerationFields, ReasoningFields):
                     tool.input_schema or {},
                     bool(tool.strict),
                     f"tools[{index}].input_schema",
+                    deferred=can_load and bool(tool.defer_loading),
                 )
 
 
@@ -179,24 +189,17 @@ def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
 
 
 def _system(blocks: list[ContentBlock]) -> Iterator[chat.Message]:
-    texts = [
-        # A proxy may have joined the blocks, so only the header's own line goes.
-        block.text.partition("\n")[2].lstrip()
-        if block.text.startswith(_BILLING_HEADER)
-        else block.text
-        for block in blocks
-    ]
-    if text := "\n\n".join(filter(None, texts)):
+    if text := "\n\n".join(block.text for block in blocks if block.text):
         yield chat.Message("system", text)
 
 
-def _messages(message: InputMessage, param: str) -> list[chat.Message]:
+def _messages(message: InputMessage, param: str, tools: Tools) -> list[chat.Message]:
     blocks = _blocks(message.content)
     if message.role == "system":
         return list(_system(blocks))
     read = _READ[message.role]
     located = [(each, f"{param}[{at}]") for at, each in enumerate(blocks) if each.type in read]
-    parts = [part for block, where in located for part in block.parts(where)]
+    parts = [part for block, where in located for part in block.parts(where, tools)]
     texts = [part for part in parts if isinstance(part, str)]
     if message.role == "assistant":
         calls = tuple(
@@ -206,7 +209,9 @@ def _messages(message: InputMessage, param: str) -> list[chat.Message]:
         )
         reasoning = "".join(block.thinking for block in blocks)
         return [chat.Message("assistant", "".join(texts), reasoning, calls)]
-    results = [_result(block, where) for block, where in located if block.type == "tool_result"]
+    results = [
+        _result(block, where, tools) for block, where in located if block.type == "tool_result"
+    ]
     if results and texts == parts and all(text.lstrip().startswith(_REMINDER) for text in texts):
         # As a user's turn, a reminder would make templates drop the tool loop's reasoning.
         last = results.pop()
@@ -214,8 +219,8 @@ def _messages(message: InputMessage, param: str) -> list[chat.Message]:
     return [*results, chat.message_of("user", parts)]
 
 
-def _result(block: ContentBlock, param: str) -> chat.Message:
-    parts = list(block.inner_parts(param))
+def _result(block: ContentBlock, param: str, tools: Tools) -> chat.Message:
+    parts = list(block.inner_parts(param, tools))
     if block.is_error:
         first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
         parts.insert(0, f"Error: {first}")

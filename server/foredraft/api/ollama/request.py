@@ -135,6 +135,7 @@ class OllamaChatRequest(OllamaFields):
                     answered.id if answered else given.tool_call_id,
                     given.tool_name or (answered.name if answered else None),
                     images=_images(given.images, f"messages[{index}].images"),
+                    param=f"messages[{index}]",
                 )
             )
         return self._conversation(messages, self.tools or ())
@@ -157,8 +158,10 @@ class OllamaGenerateRequest(OllamaFields):
             raise InvalidRequestError("'images' cannot go with 'raw' or 'suffix'.", "images")
 
     def conversation(self) -> Conversation:
-        system = [Message("system", self.system)] if self.system else []
-        user = Message("user", self.prompt or "", images=_images(self.images, "images"))
+        system = [Message("system", self.system, param="system")] if self.system else []
+        user = Message(
+            "user", self.prompt or "", images=_images(self.images, "images"), param="prompt"
+        )
         return self._conversation([*system, user], ())
 
 

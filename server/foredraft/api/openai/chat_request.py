@@ -129,6 +129,7 @@ class ChatMessage(Body):
             tool_calls=tuple(each.call(f"{param}.tool_calls[{at}]") for at, each in calls),
             tool_call_id=self.tool_call_id,
             name=self.name,
+            param=param,
         )
 
 
@@ -201,12 +202,13 @@ class ChatCompletionRequest(OpenAIFields, ReasoningFields):
 
     def conversation(self) -> Conversation:
         self._check_continuation()
-        tools, choice = self._tools()
+        choice, allowed = self._tool_choice()
         omitted = (o for at, each in enumerate(self.messages) for o in each.omitted(at))
         return Conversation(
             messages=tuple(each.message(index) for index, each in enumerate(self.messages)),
-            tools=tools,
+            tools=tuple(each.tool(f"tools[{at}]") for at, each in enumerate(self.tools or ())),
             tool_choice=choice,
+            allowed_tools=allowed,
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_kwargs=self.template_kwargs(),
             response_format=self.constraint(),
@@ -229,12 +231,11 @@ class ChatCompletionRequest(OpenAIFields, ReasoningFields):
             message = "'continue_final_message' needs a last message from the assistant."
             raise InvalidRequestError(message, "continue_final_message")
 
-    def _tools(self) -> tuple[tuple[Tool, ...], ToolChoice]:
-        tools = tuple(each.tool(f"tools[{at}]") for at, each in enumerate(self.tools or ()))
+    def _tool_choice(self) -> tuple[ToolChoice, frozenset[str] | None]:
         choice = self.tool_choice or "auto"
         if isinstance(choice, ChatTool):
-            return tools, NamedTool(choice.tool("tool_choice").name)
+            return NamedTool(choice.tool("tool_choice").name), None
         if isinstance(choice, AllowedToolsChoice):
-            allowed = {each.tool("tool_choice").name for each in choice.allowed_tools.tools}
-            return tuple(tool for tool in tools if tool.name in allowed), choice.allowed_tools.mode
-        return tools, choice
+            allowed = choice.allowed_tools
+            return allowed.mode, frozenset(each.tool("tool_choice").name for each in allowed.tools)
+        return choice, None

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal
 
@@ -18,8 +19,8 @@ _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _SUMMARIES = ("compaction", "compaction_summary", "context_compaction")
 _MESSAGES = ("message", "agent_message")
-_SHOWN = (*_CALLS, *_OUTPUTS, *_SUMMARIES, *_MESSAGES, "reasoning", "tool_search_output")
 _WITH_TOOLS = ("additional_tools", "tool_search_output")
+_SHOWN = (*_CALLS, *_OUTPUTS, *_SUMMARIES, *_MESSAGES, *_WITH_TOOLS, "reasoning")
 TRIGGER = "compaction_trigger"
 # Clients store a compaction, so its text begins with the version of its format.
 SUMMARY_PREFIX = "foredraft-summary-1:"
@@ -68,7 +69,7 @@ class InputItem(Body):
     @classmethod
     def _only_the_type_if_unknown(cls, given: Any) -> Any:
         """Its fields may have these names and other shapes."""
-        if isinstance(given, dict) and given.get("type", "message") not in (*_SHOWN, *_WITH_TOOLS):
+        if isinstance(given, dict) and given.get("type", "message") not in _SHOWN:
             return {"type": given["type"], "id": given.get("id")}
         return given
 
@@ -96,13 +97,15 @@ def messages_of(items: Located, omitted: list[chat.Omitted]) -> Iterator[chat.Me
     for item, param in _compacted(items):
         if item.type in _SHOWN:
             shown.append((item, param))
-        elif not item.adds_tools:
+        else:
             omitted.append(chat.Omitted(param, item.type))
     for is_assistants, group in groupby(shown, lambda pair: pair[0].is_assistants):
         if is_assistants:
             yield _assistant_message(list(group), omitted)
         else:
-            yield from (_message(item, param, omitted) for item, param in group)
+            yield from (
+                replace(_message(item, param, omitted), param=param) for item, param in group
+            )
 
 
 def _compacted(items: Located) -> Located:
@@ -112,7 +115,7 @@ def _compacted(items: Located) -> Located:
             asked = [
                 (item, param)
                 for item, param in items[:index]
-                if item.type in _MESSAGES and not item.is_assistants
+                if item.type in (*_MESSAGES, "additional_tools") and not item.is_assistants
             ]
             return [*asked, *items[index + 1 :]]
     return items
@@ -124,9 +127,9 @@ def _message(item: InputItem, param: str, omitted: list[chat.Omitted]) -> chat.M
         parts = _parts(output, f"{param}.output", omitted)
         return chat.message_of("tool", parts, tool_call_id=item.call_id)
     if item.type == "tool_search_output":
-        found = ", ".join(offer(item.tools or (), f"{param}.tools", []))
-        text = f"These tools can be called now: {found}" if found else "No tool was found."
-        return chat.Message("tool", text, tool_call_id=item.call_id)
+        return chat.Message("tool", _definitions(item, param), tool_call_id=item.call_id)
+    if item.type == "additional_tools":
+        return chat.Message("developer", _definitions(item, param))
     if item.type in _SUMMARIES:
         return chat.Message("user", _summary(item, param, omitted))
     parts = _parts(item.content, f"{param}.content", omitted)
@@ -136,6 +139,11 @@ def _message(item: InputItem, param: str, omitted: list[chat.Omitted]) -> chat.M
     if item.role is None:
         raise InvalidRequestError(f"'{param}.role' is required.", f"{param}.role")
     return chat.message_of(item.role, parts)
+
+
+def _definitions(item: InputItem, param: str) -> str:
+    offered = offer(item.tools or (), f"{param}.tools", [])
+    return chat.definitions(tool.function for tool in offered.values())
 
 
 def _summary(item: InputItem, param: str, omitted: list[chat.Omitted]) -> str:
@@ -157,7 +165,8 @@ def _assistant_message(items: Located, omitted: list[chat.Omitted]) -> chat.Mess
                 omitted.append(chat.Omitted(param, item.type))
         else:
             content.append(_text(item.content, param, omitted))
-    return chat.Message("assistant", "".join(content), "".join(reasoning), tuple(calls))
+    text, thought = "".join(content), "".join(reasoning)
+    return chat.Message("assistant", text, thought, tuple(calls), param=items[0][1])
 
 
 def _call(item: InputItem) -> chat.ToolCall:

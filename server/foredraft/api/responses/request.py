@@ -1,5 +1,6 @@
 """The body of `/v1/responses`, and the conversation that it holds."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -14,8 +15,8 @@ from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 
-# The tools stay in the prompt, so that the cache covers the whole history. The reply is begun for
-# the model, so that it neither reasons in what little room is left nor goes on with the task.
+# The reply is begun for the model, so that it neither reasons in what little room is left nor goes
+# on with the task.
 _SUMMARY_TURNS = (
     chat.Message(
         "user",
@@ -67,13 +68,19 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
     def read(self, items: Located) -> tuple[chat.Conversation, dict[str, OfferedTool]]:
         """The conversation, and its tools by the names that the model sees."""
         omitted: list[chat.Omitted] = []
-        tools = self._offered_tools(items, omitted)
-        system = [chat.Message("system", self.instructions)] if self.instructions else []
+        listed, items = _split_listed(items)
+        tools = self._offered_tools(listed, items, omitted)
+        system = (
+            [chat.Message("system", self.instructions, param="instructions")]
+            if self.instructions
+            else []
+        )
         messages = (*system, *messages_of(items[:-1] if self.compacts else items, omitted))
         conversation = chat.Conversation(
             messages=messages,
             tools=tuple(tool.function for tool in tools.values()),
             tool_choice=self._tool_choice(),
+            allowed_tools=self._allowed_tools(tools),
             parallel_tool_calls=self.parallel_tool_calls is not False,
             template_kwargs=self.template_kwargs(),
             response_format=self._response_format(),
@@ -88,20 +95,28 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
             raise InvalidRequestError("'input' is required.", "input")
         return [InputItem(role="user", content=given)] if isinstance(given, str) else given or []
 
-    def _offered_tools(self, items: Located, omitted: list[chat.Omitted]) -> dict[str, OfferedTool]:
+    def _offered_tools(
+        self, listed: Located, items: Located, omitted: list[chat.Omitted]
+    ) -> dict[str, OfferedTool]:
         offered = offer(self.tools or (), "tools", omitted)
+        for item, param in listed:
+            offered |= offer(item.tools or (), f"{param}.tools", omitted)
+        loaded: dict[str, OfferedTool] = {}
         for item, param in items:
-            if item.adds_tools:
-                offered |= offer(item.tools or (), f"{param}.tools", omitted)
+            loaded |= offer(item.tools or (), f"{param}.tools", omitted) if item.adds_tools else {}
+        return offered | {
+            name: replace(tool, function=replace(tool.function, deferred=name not in offered))
+            for name, tool in loaded.items()
+        }
+
+    def _allowed_tools(self, tools: Mapping[str, OfferedTool]) -> frozenset[str] | None:
         choice = self.tool_choice
-        if isinstance(choice, ResponsesToolChoice) and choice.type == "allowed_tools":
-            allowed = {tool.name or tool.type for tool in choice.tools}
-            return {
-                name: tool
-                for name, tool in offered.items()
-                if tool.name in allowed or tool.namespace in allowed
-            }
-        return offered
+        if not (isinstance(choice, ResponsesToolChoice) and choice.type == "allowed_tools"):
+            return None
+        allowed = {tool.name or tool.type for tool in choice.tools}
+        return frozenset(
+            name for name, tool in tools.items() if allowed & {tool.name, tool.namespace}
+        )
 
     def _tool_choice(self) -> chat.ToolChoice:
         choice = self.tool_choice
@@ -121,11 +136,23 @@ class ResponsesRequest(GenerationFields, ReasoningFields):
         return json_answer(schema, "text.format", strict=bool(wanted.strict))
 
 
+def _split_listed(items: Located) -> tuple[Located, Located]:
+    """The items whose tools come before any reply, and so are listed, and then the others."""
+    listed, others, has_replied = [], [], False
+    for item, param in items:
+        has_replied |= item.is_assistants
+        if item.type == "additional_tools" and not has_replied:
+            listed.append((item, param))
+        else:
+            others.append((item, param))
+    return listed, others
+
+
 def _summarizing(conversation: chat.Conversation) -> chat.Conversation:
     return replace(
         conversation,
         messages=(*conversation.messages, *_SUMMARY_TURNS),
-        tool_choice="none" if conversation.tool_choice == "none" else "auto",
+        tool_choice="none",
         response_format=None,
         continue_last=True,
     )

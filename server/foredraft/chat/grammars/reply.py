@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from foredraft.chat.control_tokens import ControlTokens
@@ -29,10 +30,10 @@ def is_constrained(conversation: Conversation) -> bool:
 def constrains_calls(conversation: Conversation) -> bool:
     if conversation.tool_choice != "auto":
         return conversation.tool_choice != "none"
-    answer = conversation.response_format
+    answer, tools = conversation.response_format, conversation.callable_tools
     if answer:
-        return bool(conversation.tools) and answer.kind == "json_schema"
-    return any(tool.strict for tool in conversation.tools)
+        return bool(tools) and answer.kind == "json_schema"
+    return any(tool.strict for tool in tools) or 0 < len(tools) < len(conversation.tools)
 
 
 def reply_grammar(
@@ -50,9 +51,11 @@ def reply_grammar(
     elif answer:
         # A client's own grammar cannot be wrapped, so it waits for the answer's header.
         return replace(answer, starts_after=after and (layout.answer_open.strip() or after))
+    elif conversation.tools and not conversation.callable_tools:
+        options, param = writer.text_without_calls(conversation.tools), "tool_choice"
     else:
         return None
-    is_free = conversation.tool_choice == "auto" and not answer
+    is_free = conversation.tool_choice in ("auto", "none") and not answer
     source = writer.lark.source(f"{writer.lead(is_free=is_free)} ({options})")
     return checked(Grammar("lark", source, param, after))
 
@@ -116,6 +119,19 @@ class _ReplyGrammar:
         if choice != "auto":
             return calls
         return f"{calls} | {self.json_answer(answer) if answer else self._free_answer()}"
+
+    def text_without_calls(self, tools: Sequence[Tool]) -> str:
+        """No text matches a control token, so only triggers that are plain text are excluded."""
+        lark, form, layout = self.lark, self._form, self._layout
+        starts = [*form.triggers] if form.trigger else []
+        if not (form.trigger or layout.answer_open):
+            starts = [form.head(lark.guard(tool.name)).rstrip() for tool in tools]
+        plain = " | ".join(lark.literal(s) for s in starts if not self._control.found_in(s))
+        unless = f" & ~({ANY_TEXT} ({plain}) {ANY_TEXT})" if plain else ""
+        text = lark.terminal(ANY_TEXT + unless)
+        opens = [f"({lark.literal(each)})?" for each in layout.text_opens[:1] if layout.optional]
+        closes = [f"({lark.literal(each)})?" for each in layout.text_closes[:1]]
+        return " ".join((self._text_open(), *opens, text, *closes))
 
     def _free_answer(self) -> str:
         layout = self._layout

@@ -1,7 +1,6 @@
 """Gives a template its messages and variables in the form that it insists on."""
 
 from collections.abc import Mapping, Sequence
-from datetime import date
 from typing import Any
 
 from foredraft.chat.schema import dump_json
@@ -57,13 +56,8 @@ class Renderer:
         if tools:
             fixed[self.tools_variable] = list(tools)
         if "functions" in self._habits:
-            functions = dump_json([tool["function"] for tool in tools])
-            # FireFunction's form of the date, less the time, which would defeat the cache.
-            fixed |= {"functions": functions, "datetime": f"{date.today():%b %d %Y}"}
-        # Without it, Llama 3's templates tell the model that it is July 2024.
-        return self._template.render(
-            {"date_string": f"{date.today():%d %b %Y}", **variables, **fixed}
-        )
+            fixed["functions"] = dump_json([tool["function"] for tool in tools])
+        return self._template.render({**variables, **fixed})
 
     def attempt(
         self,
