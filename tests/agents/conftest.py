@@ -28,7 +28,7 @@ class Isolation:
         path.write_text(text)
         return path
 
-    def launch(self, agent, *arguments, **variables):
+    def launch(self, agent, *arguments, seconds=_SECONDS, **variables):
         programs = filter(None, map(shutil.which, (agent, "node")))
         environment = {
             "PATH": os.pathsep.join([*(str(Path(each).parent) for each in programs), os.defpath]),
@@ -47,7 +47,7 @@ class Isolation:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=_SECONDS,
+            timeout=seconds,
         )
         print(run.stdout, run.stderr)
         assert run.returncode == 0

@@ -1,6 +1,6 @@
 """What runs inside the namespace: `foredraft launch ARGUMENTS`.
 
-With SCRIPTED_REPLIES set, it first serves the recipe `small` with the scripted model, and leaves
+With RECIPE set, it first serves that recipe, through the engine that ENGINE may name, and leaves
 that server's record of requests in the home folder.
 """
 
@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tests.support.server import SCRIPTED_ENGINE, Server
+from tests.support.server import Server
 
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
@@ -36,9 +36,10 @@ def main():
     # As process 1 it would ignore the signal, and keep the whole namespace alive.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
     raise_loopback()
-    if "SCRIPTED_REPLIES" not in os.environ:
+    if "RECIPE" not in os.environ:
         return launch()
-    with Server(os.environ["FOREDRAFT_HOME"], "small", engine=SCRIPTED_ENGINE, api_key="k") as run:
+    home, recipe = os.environ["FOREDRAFT_HOME"], os.environ["RECIPE"]
+    with Server(home, recipe, engine=os.getenv("ENGINE"), api_key="k") as run:
         status = launch(FOREDRAFT_PORT=str(urlsplit(run.url).port), FOREDRAFT_API_KEY="k")
         (Path.home() / "stats.json").write_text(run.http.get("/v1/stats").text)
     return status
