@@ -35,6 +35,7 @@ _LISTS = (
     "rpc_servers",
     "lora",
     "dry_sequence_breakers",
+    "stop",
 )
 # For mmap and mlock.
 _LOAD_MODES = {
@@ -170,9 +171,9 @@ def _value(flag: str, name: str, word: str, where: str) -> Any:
 def _items(flag: str, name: str, word: str, where: str) -> list[Any]:
     if name == "spec_type":
         return drafters_named(word.split(","), where)
-    if name == "dry_sequence_breakers":
+    if name in ("dry_sequence_breakers", "stop"):
         text = re.sub(r"\\.", lambda found: _ESCAPES.get(found[0], found[0]), word)
-        return [] if word == "none" else [text]
+        return [] if word == "none" and name != "stop" else [text]
     if flag == "--lora-scaled":
         pairs = [item.rpartition(":") for item in listed(word)]
         if not all(path for path, _, _ in pairs):

@@ -37,6 +37,7 @@ _ONE_VALUE: dict[Key, dict[str, str]] = {
         "repeat_last_n": "--repeat-last-n",
         "seed": "-s --seed",
         "max_tokens": "-n --predict --n-predict",
+        "stop": "-r --reverse-prompt",
         "reasoning_budget": "--reasoning-budget",
         "dry_multiplier": "--dry-multiplier",
         "dry_base": "--dry-base",
@@ -175,7 +176,7 @@ UNSUPPORTED = _counted(
     "--no-mmproj-offload --spm-infill -sp --special --prefill-assistant --skip-chat-parsing "
     "--lora-init-without-apply -cmoed --cpu-moe-draft --spec-draft-cpu-moe",
     "-l --logit-bias --grammar --grammar-file -j --json-schema -jf "
-    "--json-schema-file -r --reverse-prompt --override-kv --control-vector "
+    "--json-schema-file --override-kv --control-vector "
     "--control-vector-scaled --reasoning-format --reasoning-budget-message --attention "
     "--image-min-tokens --image-max-tokens -mmdev --mmproj-device -ncffn --n-cpu-ffn "
     "--moe-cache-mib -fitc --fit-ctx -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd "
