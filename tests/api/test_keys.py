@@ -9,7 +9,7 @@ from fastapi.testclient import TestClient
 from foredraft.api import app
 from foredraft.api.http.keys import named_keys
 from foredraft.api.services import Services
-from foredraft.api.serving.tokenizers import Tokenizing
+from foredraft.api.serving.tokenizers import TokenizerPool
 from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import SettingsError
@@ -43,7 +43,7 @@ def refused_routes(home, headers, **keys):
     """Calls every route of the app, also those that its OpenAPI document leaves out."""
     catalog = Catalog(home)
     pool = ModelPool(catalog, PoolSettings())
-    services = Services(ServerSettings.read(**keys), catalog, pool, Tokenizing(1))
+    services = Services(ServerSettings.read(**keys), catalog, pool, TokenizerPool(1))
     routes = [route for router in app._ROUTERS for route in router.routes]
     with TestClient(app.create_app(services), "http://localhost", headers=headers) as client:
         assert client.get("/v1/none").status_code == 404

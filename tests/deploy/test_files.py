@@ -16,6 +16,8 @@ from starlette.testclient import TestClient
 from foredraft.api.http.call import CallMiddleware
 from foredraft.api.http.guard import GuardMiddleware
 from foredraft.api.settings import ServerSettings
+from foredraft.workers.pool import ModelPool
+from foredraft.workers.settings import PoolSettings
 from tests.support.server import PUPPET_ENGINE, serve_model
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -80,6 +82,7 @@ def test_each_replica_admits_the_name_that_the_router_calls_it_by(replicas):
     urls, allowed = replicas()
     settings = ServerSettings(host="0.0.0.0", api_key="k", allowed_hosts=allowed)
     # The application is called in this process; no name is resolved.
-    client = TestClient(CallMiddleware(GuardMiddleware(Response(), settings)))
+    pool = ModelPool(None, PoolSettings())
+    client = TestClient(CallMiddleware(GuardMiddleware(Response(), settings), pool))
     for url in urls:
         assert client.get(f"{url}/v1/models", headers={"x-api-key": "k"}).status_code == 200

@@ -105,7 +105,7 @@ def test_a_restart_keeps_the_conversation_and_every_token(model, engine, tmp_pat
     # The pool's size and the number of slots are no part of the key.
     after = load_with_disk(model, tmp_path, ctx_size=3072, parallel=2)
     retried = generate(after, last)
-    assert retried.finished.cache_tier == "disk"
+    assert retried.finished.cached_by_tier["disk"]
     assert retried.finished.cached_tokens >= 0.99 * len(last.prompt)
     assert exact(retried) == exact(generate(engine, without_speculation(last)))
     agent.user()

@@ -49,7 +49,7 @@ def test_a_side_request_copies_a_hybrid_models_prefix_and_leaves_the_conversatio
     server.answer(SYSTEM + text(1, 200), ANSWER, boundaries=ends)
     assert server.answer(SYSTEM + text(2), ANSWER, boundaries=ends).finished.cached_tokens == 100
     finished = server.answer(SYSTEM + text(1, 200), ANSWER, boundaries=ends).finished
-    assert (finished.cached_tokens, finished.cache_tier) == (299, "device")
+    assert finished.cached_by_tier == {"device": 299}
 
 
 def test_nothing_is_reused_without_cache_prompt_or_across_salts():

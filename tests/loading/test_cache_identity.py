@@ -144,7 +144,7 @@ def test_neutral_options_change_no_bit_with_the_stock_kernels_either(tmp_path, l
                 continue
             cold = replace(REQUEST, cache_salt=f"{name} {value}")
             generate(engine, cold)
-            assert saved.finished.cache_tier == "disk"
+            assert saved.finished.cached_by_tier["disk"]
             assert exact(saved) == exact(generate(engine, cold)), name
 
 

@@ -14,14 +14,14 @@ import re
 import resource
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 from pydantic_core import to_json
 
 from foredraft.contracts.errors import InvalidRequestError, ModelLoadError
-from foredraft.contracts.events import Delta, Finished, Logprobs, Token
+from foredraft.contracts.events import ChoiceProgress, Delta, Finished, Logprobs, Token
 from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
-from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.llama.vocabulary import LlamaVocabulary
 
 
@@ -47,6 +47,7 @@ class PuppetEngine(ModelEngine):
             time.sleep(0.02)
         self._vocabulary = LlamaVocabulary.open(spec.main_path)
         self._choices = {}
+        self._written = Counter()
         self._cancelled = set()
         self._steps = 0
         self.info = EngineInfo(
@@ -87,12 +88,16 @@ class PuppetEngine(ModelEngine):
         self._steps += 1
         events = [next(writing) for writing in self._choices.values()]
         for event in events:
+            key = event.request_id, event.choice
+            self._written[key] += 1
             if isinstance(event, Finished):
-                del self._choices[event.request_id, event.choice]
+                del self._choices[key], self._written[key]
         return events
 
     def stats(self):
-        return SchedulerStats(running=len({key[0] for key in self._choices}), steps=self._steps)
+        progress = [ChoiceProgress(*key, completion_tokens=n) for key, n in self._written.items()]
+        running = len({key[0] for key in self._choices})
+        return SchedulerStats(running=running, steps=self._steps, progress=tuple(progress))
 
     def _write(self, request, choice, prompt):
         replies = re.findall(r"<<(.*?)>>(?!>)", prompt, re.DOTALL) or ["Hello there."]
@@ -112,8 +117,9 @@ class PuppetEngine(ModelEngine):
             written += 1
             self._misbehave(prompt)
         yield Finished(
-            request.id, choice, reason, None, len(request.prompt), 0, written, 0.0, 0.01,
-            0.01 * written, SpeculationStats(),
+            request.id, choice, reason, prompt_tokens=len(request.prompt),
+            completion_tokens=written, decoded_tokens=max(0, written - 1), prefill_seconds=0.01,
+            decode_seconds=0.01 * written,
         )  # fmt: skip
 
     def _misbehave(self, prompt):

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import time
 
 import psutil
 import uvloop
@@ -37,7 +38,9 @@ def on_a_loop(test):
 async def ask(pool, name, text, caller=OPERATOR, **fields):
     model, inbox = await pool.open(name), Inbox()
     request = GenerationRequest(next(_IDS), tuple(model.vocabulary.encode(text)), **fields)
-    return pool.generate(model, request, inbox, caller, streamed=True), inbox
+    return pool.generate(
+        model, request, inbox, caller, streamed=True, arrived=time.monotonic()
+    ), inbox
 
 
 async def answer(asked):

@@ -10,7 +10,7 @@ from tests.workers.pools import answer, ask, on_a_loop, states, until
 
 @on_a_loop
 async def test_the_least_recently_used_idle_model_makes_room_and_no_reply_is_cut(new_pool):
-    pool = new_pool(max_loaded_models=2, turn_seconds=0.1)
+    pool = new_pool(max_loaded_models=2, slice_seconds=0.1)
     await asyncio.gather(pool.load("a"), pool.load("b"))
     await answer(await ask(pool, "a", "hi"))
     await pool.load("c")
@@ -20,14 +20,14 @@ async def test_the_least_recently_used_idle_model_makes_room_and_no_reply_is_cut
     waiting = await ask(pool, "b", "<<at last>>")
     await until(lambda: pool.status("b").reason)
     assert "--max-loaded-models" in pool.status("b").reason
-    busy[1].cancel()
+    pool.abort(busy[1])
     assert await answer(waiting) == "at last"
     assert states(pool) == {"a": "ready", "b": "ready", "c": "unloaded"}
 
 
 @on_a_loop
 async def test_a_third_model_gets_a_turn_while_two_are_never_idle(new_pool):
-    pool = new_pool(max_loaded_models=2, turn_seconds=0.1)
+    pool = new_pool(max_loaded_models=2, slice_seconds=0.1)
     await asyncio.gather(pool.load("a"), pool.load("b"))
     endless, _ = await ask(pool, "a", "[slow] [endless]")
     answered = asyncio.Event()
@@ -89,11 +89,11 @@ async def test_an_embedding_model_evicts_only_another(new_pool, tmp_path, small_
 
 @on_a_loop
 async def test_a_model_in_steady_use_outlasts_one_that_came_for_a_request(new_pool, tmp_path):
-    pool = new_pool(max_loaded_models=2, turn_seconds=600)
+    pool = new_pool(max_loaded_models=2, slice_seconds=600)
     await pool.load("a")
-    pool._supervisors["a"].turn_ends = 0
+    pool._supervisors["a"].slice_ends = 0
     visiting = await ask(pool, "gate", "hi")
-    await until(lambda: pool._supervisors["gate"].place)
+    await until(lambda: pool._supervisors["gate"].slot)
     returning = await ask(pool, "b", "<<back>>")
     (tmp_path / "gate").touch()
     await answer(visiting)

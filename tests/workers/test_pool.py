@@ -14,6 +14,7 @@ from foredraft.contracts.errors import (
     UnknownModelError,
 )
 from foredraft.contracts.recipe import RecipeOptions, SamplingConfig, SpeculativeConfig
+from foredraft.workers.stats import Caller
 from tests.support.server import write_recipe
 from tests.workers.pools import answer, ask, on_a_loop, states, until
 
@@ -29,7 +30,7 @@ async def test_a_first_request_loads_its_model_and_totals_outlive_an_unload(new_
     assert await answer(asked) == "one two three"
     assert not psutil.pid_exists(pid)
     assert not await pool.unload("a")
-    assert pool.activity.totals["a"].completion_tokens == 3
+    assert pool.activity.totals["a"].stats.completion_tokens == 3
     assert [summary.outcome for summary in pool.activity.recent] == ["stop"]
 
 
@@ -85,7 +86,7 @@ async def test_a_load_can_be_left_stopped_or_timed_out(new_pool):
     pool = new_pool()
     leaver, _ = await ask(pool, "gate", "hi")
     stayer = await ask(pool, "gate", "hi")
-    leaver.cancel()
+    pool.abort(leaver)
     assert leaver.summary.outcome == "cancelled"
     await asyncio.sleep(0.05)
     await pool.unload("gate")
@@ -236,6 +237,27 @@ async def test_an_alias_reaches_the_loaded_model_and_the_wildcard_only_answers_r
     with pytest.raises(UnknownModelError):
         await pool.load("gpt-9")
     assert states(pool) == {"a": "ready"}
+
+
+@on_a_loop
+async def test_keep_alive_replaces_the_idle_time_until_the_model_is_unloaded(new_pool):
+    pool = new_pool()
+    running = await ask(pool, "a", "[slow] <<one two three four five six>>")
+    pool.keep_alive("a", 0)
+    assert (await answer(running)).endswith("six")
+    await until(lambda: states(pool) == {"a": "unloaded"})
+    assert (await pool.load("a")).expires_at is None
+    pool.keep_alive("a", 600)
+    assert pool.status("a").expires_at == pool.status("a").last_used + 600
+
+
+@on_a_loop
+async def test_a_key_that_fills_its_queue_shuts_no_other_out(new_pool):
+    pool, greedy = new_pool(max_queue=1), Caller("greedy", is_admin=True)
+    await ask(pool, "a", "[slow] [endless]", greedy)
+    with pytest.raises(OverloadedError, match="--max-queue"):
+        await ask(pool, "a", "hi", greedy)
+    assert await answer(await ask(pool, "a", "<<in>>", Caller("other", is_admin=False))) == "in"
 
 
 def test_a_process_starts_and_stops_as_on_windows(new_pool, monkeypatch):

@@ -22,6 +22,7 @@ from foredraft.api.openai import chat, completions, models
 from foredraft.api.pooling import embeddings, rerank
 from foredraft.api.services import Services
 from foredraft.api.settings import ServerSettings
+from foredraft.workers.pool import ModelPool
 
 # They are tried in turn, and an embedding is short enough for that to show.
 _ROUTERS: tuple[APIRouter, ...] = (
@@ -56,7 +57,7 @@ def create_app(services: Services) -> FastAPI:
         version="1",
         redoc_url=None,
         redirect_slashes=False,
-        middleware=_middleware(services.settings),
+        middleware=_middleware(services.settings, services.pool),
         # FastAPI would answer these two in its own shape. Other errors reach CallMiddleware.
         exception_handlers={HTTPException: _answer, RequestValidationError: _answer},
     )
@@ -67,11 +68,11 @@ def create_app(services: Services) -> FastAPI:
     return app
 
 
-def _middleware(settings: ServerSettings) -> list[Middleware]:
+def _middleware(settings: ServerSettings, pool: ModelPool) -> list[Middleware]:
     """Outermost first. All are plain ASGI, so a streamed chunk crosses no task or queue."""
     stack = [
         Middleware(PathMiddleware, bool(settings.callers)),
-        Middleware(CallMiddleware),
+        Middleware(CallMiddleware, pool),
         Middleware(GuardMiddleware, settings),
         Middleware(BodyMiddleware, int(settings.max_body_mb * 2**20), settings.client_timeout),
     ]

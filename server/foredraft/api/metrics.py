@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from foredraft.api.serving.figures import overhead_by_phase
 from foredraft.api.settings import ServerSettings
 from foredraft.chat.reply import CallOutcome
-from foredraft.contracts.events import CacheTier
+from foredraft.contracts.events import CacheTier, RequestStats
 from foredraft.contracts.speculation_stats import DraftStats
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.stats import ModelTotals, RequestSummary
@@ -49,18 +49,19 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float], Callable[[RequestSummary], fl
 }  # fmt: skip
 
 _COUNTERS: dict[str, tuple[str, Callable[[ModelTotals], float]]] = {
-    "prompt_tokens": ("Prompt tokens, cached ones included.", lambda t: t.prompt_tokens),
-    "generation_tokens": ("Tokens written.", lambda t: t.completion_tokens),
-    "prefix_cache_queries": ("Prompt tokens looked for in the cache.", lambda t: t.prompt_tokens),
-    "prefix_cache_hits": ("Prompt tokens found in the cache.", lambda t: t.cached_tokens),
+    "prompt_tokens": ("Prompt tokens, cached ones included.", lambda t: t.stats.prompt_tokens),
+    "generation_tokens": ("Tokens written.", lambda t: t.stats.completion_tokens),
+    "prefix_cache_queries": (
+        "Prompt tokens looked for in the cache.", lambda t: t.stats.prompt_tokens),
+    "prefix_cache_hits": ("Prompt tokens found in the cache.", lambda t: t.stats.cached_tokens),
     "request_failures": ("Requests that ended in an error.", lambda t: t.failures.total()),
     "model_load_failures": ("Loads and restarts that failed.", lambda t: t.load_failures),
     "model_restarts": ("Restarts after a crash or a hang.", lambda t: t.restarts),
     "spec_decode_decode_seconds": (
-        "Time of requests' decode steps.", lambda t: t.speculation.decode_seconds),
+        "Time of requests' decode steps.", lambda t: t.stats.speculation.decode_seconds),
     "spec_decode_plain_seconds": (
         "Estimated time of the same tokens without speculation.",
-        lambda t: t.speculation.plain_seconds),
+        lambda t: t.stats.speculation.plain_seconds),
     "engine_steps": ("Steps of the engine.", lambda t: t.steps),
     "engine_outside_seconds": ("Time of steps outside llama.cpp.", lambda t: t.outside_seconds),
 }  # fmt: skip
@@ -142,7 +143,7 @@ class Metrics(Collector):
         counter = self._counter("prefix_cache_hits_by_tier", "Cached tokens, by place.", "tier")
         for model, total in self._pool.activity.totals.items():
             for tier in get_args(CacheTier):
-                counter.add_metric([model, tier], total.cached_tokens_by_tier[tier])
+                counter.add_metric([model, tier], total.stats.cached_by_tier.get(tier, 0))
         return counter
 
     def _tool_calls(self) -> Metric:
@@ -168,10 +169,11 @@ class Metrics(Collector):
         )
         for key in self._keys:
             totals = self._pool.activity.key_totals[key].values()
+            stats = RequestStats.total([each.stats for each in totals])
             requests.add_metric([key], sum(each.requests.total() for each in totals))
-            tokens.add_metric([key, "prompt"], sum(each.prompt_tokens for each in totals))
-            tokens.add_metric([key, "cached"], sum(each.cached_tokens for each in totals))
-            tokens.add_metric([key, "completion"], sum(each.completion_tokens for each in totals))
+            tokens.add_metric([key, "prompt"], stats.prompt_tokens)
+            tokens.add_metric([key, "cached"], stats.cached_tokens)
+            tokens.add_metric([key, "completion"], stats.completion_tokens)
         yield from (requests, tokens)
 
     def _speculation(self, statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
@@ -179,7 +181,7 @@ class Metrics(Collector):
         for status in statuses:
             for drafter in status.info.drafters if status.info else ():
                 records[status.name, drafter] = DraftStats()
-            speculation = self._pool.activity.totals_of(status.name).speculation
+            speculation = self._pool.activity.totals_of(status.name).stats.speculation
             records |= {(status.name, name): each for name, each in speculation.by_drafter.items()}
         for name, (text, count_of) in _DRAFT_COUNTERS.items():
             counter = self._counter(name, text, "drafter")
@@ -202,7 +204,7 @@ class Metrics(Collector):
         yield from (positions, overhead)
 
     def _observe(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
-        if not summary.completion_tokens:
+        if not summary.completion_tokens or summary.outcome == "error":
             return
         for name, (_, _, value_of) in _HISTOGRAMS.items():
             if (value := value_of(summary)) is not None:

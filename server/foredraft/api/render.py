@@ -10,7 +10,9 @@ from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.openai.completions import CompletionRequest, tokenize_prompts
 from foredraft.api.responses.request import ResponsesRequest
 from foredraft.api.responses.routes import tokens_of
-from foredraft.api.serving import chat, engine_client
+from foredraft.api.serving import chat
+from foredraft.api.serving.engine_client import EngineClient
+from foredraft.api.serving.raw_prompts import RawTokenizer
 
 router = APIRouter(tags=["Routers"])
 
@@ -31,8 +33,8 @@ async def render_response(request: Request, body: ResponsesRequest) -> Response:
 @router.post("/v1/completions/render")
 async def render_completion(request: Request, body: CompletionRequest) -> Response:
     """A list with one `{"token_ids": [...]}` for each prompt."""
-    model = await engine_client.open_model(request, body.model)
-    prompts = await engine_client.in_thread(request, lambda: tokenize_prompts(request, model, body))
+    client = await EngineClient.open(request, body.model)
+    prompts = await client.run(tokenize_prompts, RawTokenizer(client), body)
     return _json([{"token_ids": tokens} for tokens in prompts])
 
 

@@ -14,10 +14,9 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from foredraft.api.app import create_app
-from foredraft.api.http.call import CountingMiddleware
 from foredraft.api.logs import configure_logging
 from foredraft.api.services import Services
-from foredraft.api.serving.tokenizers import Tokenizing
+from foredraft.api.serving.tokenizers import TokenizerPool
 from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.progress import OnProgress
@@ -60,10 +59,10 @@ def run_server(
             _log.warning("%s: %s", entry.path or entry.id, warning)
     for broken in catalog.faults():
         _log.warning("Skipping a recipe: %s", broken.message)
-    tokenizing, served = Tokenizing(settings.max_queue), [entry.recipe for entry in entries]
-    pool = ModelPool(catalog, settings.pool(engine_factory), served, tokenizing.describe)
-    services = Services(settings, catalog, pool, tokenizing)
-    with _listen(settings) as listener, contextlib.closing(tokenizing):
+    tokenizers, served = TokenizerPool(settings.max_queue), [entry.recipe for entry in entries]
+    pool = ModelPool(catalog, settings.pool(engine_factory), served, tokenizers.describe)
+    services = Services(settings, catalog, pool, tokenizers)
+    with _listen(settings) as listener, contextlib.closing(tokenizers):
         event_loop.run(_Run(services, progress).main(listener))
 
 
@@ -119,7 +118,7 @@ class _Run:
 
     def _config(self) -> uvicorn.Config:
         return uvicorn.Config(
-            CountingMiddleware(create_app(self._services), self._services.pool.activity),
+            create_app(self._services),
             http=dropping_stalled_clients(self._services.settings.client_timeout),
             ws="none",
             lifespan="off",
@@ -167,7 +166,8 @@ class _Run:
         deadline = time.monotonic() + limit
 
         def running() -> int:
-            return services.tokenizing.queued + sum(s.requests for s in services.pool.statuses())
+            held = sum(status.requests for status in services.pool.statuses())
+            return held + services.tokenizers.queued.total()
 
         if was_serving and running():
             _log.info("Draining %d requests for up to %g s; signal again to stop", running(), limit)

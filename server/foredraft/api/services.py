@@ -6,9 +6,9 @@ from typing import Literal
 
 from starlette.requests import Request
 
-from foredraft.api.http.call import count_for_model
+from foredraft.api.http.call import Call
 from foredraft.api.management.downloads import Downloads
-from foredraft.api.serving.tokenizers import Tokenizing
+from foredraft.api.serving.tokenizers import TokenizerPool
 from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import ModelLoadError, NotDownloadedError, OverloadedError
@@ -21,7 +21,7 @@ class Services:
     settings: ServerSettings
     catalog: Catalog
     pool: ModelPool
-    tokenizing: Tokenizing
+    tokenizers: TokenizerPool
     # `starting` lasts until the models named at startup are downloaded and loaded.
     phase: Literal["starting", "serving", "draining"] = "starting"
 
@@ -48,7 +48,7 @@ class Services:
                 raise OverloadedError(f"Model '{name}' is still being downloaded.") from None
             raise
         except ModelLoadError:
-            count_for_model(request.scope, name)
+            Call.of(request.scope).model = name
             raise
-        count_for_model(request.scope, name)
+        Call.of(request.scope).model = name
         return model

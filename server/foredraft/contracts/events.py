@@ -5,8 +5,9 @@ A `Failed` ends the whole request in their place.
 """
 
 import struct
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Literal
 
@@ -89,27 +90,83 @@ class CacheMiss:
     where: str = "prompt"
 
 
-@dataclass(frozen=True)
-class Finished:
-    request_id: str
-    choice: int
-    reason: FinishReason
-    # The stop string that ended the text, if one did.
-    stop: str | None
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    # Submitted to admitted, admitted to the first token, and the first token to the last.
-    queue_seconds: float
-    prefill_seconds: float
-    decode_seconds: float
-    speculation: SpeculationStats
+@dataclass(frozen=True, kw_only=True)
+class RequestStats:
+    """Counts and times: of a choice, of a request, or of many requests added up."""
+
+    prompt_tokens: int = 0
+    # Those of them that were in the cache, by where they were found.
+    cached_by_tier: Mapping[CacheTier, int] = field(default_factory=dict)
+    completion_tokens: int = 0
+    # The tokens that `decode_seconds` paid for: each choice's first comes with the prefill.
+    decoded_tokens: int = 0
+    # Arrival to admission, admission to the first token, and the first token to the last.
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    speculation: SpeculationStats = field(default_factory=SpeculationStats)
     accepted_prediction_tokens: int = 0
     rejected_prediction_tokens: int = 0
-    # Where the cached tokens were found.
-    cache_tier: CacheTier = "device"
-    # Only for the first choice.
+    # Of several parts, the first that there is.
     cache_miss: CacheMiss | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.cached_by_tier.values())
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.queue_seconds + self.prefill_seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0.0
+
+    @property
+    def prompt_tokens_per_second(self) -> float:
+        computed = self.prompt_tokens - self.cached_tokens
+        return computed / self.prefill_seconds if self.prefill_seconds else 0.0
+
+    @staticmethod
+    def total(parts: Sequence["RequestStats"]) -> "RequestStats":
+        return RequestStats(
+            prompt_tokens=sum(part.prompt_tokens for part in parts),
+            cached_by_tier=sum((Counter(part.cached_by_tier) for part in parts), Counter()),
+            completion_tokens=sum(part.completion_tokens for part in parts),
+            decoded_tokens=sum(part.decoded_tokens for part in parts),
+            queue_seconds=sum(part.queue_seconds for part in parts),
+            prefill_seconds=sum(part.prefill_seconds for part in parts),
+            decode_seconds=sum(part.decode_seconds for part in parts),
+            speculation=SpeculationStats.combined(part.speculation for part in parts),
+            accepted_prediction_tokens=sum(part.accepted_prediction_tokens for part in parts),
+            rejected_prediction_tokens=sum(part.rejected_prediction_tokens for part in parts),
+            cache_miss=next((part.cache_miss for part in parts if part.cache_miss), None),
+        )
+
+    @staticmethod
+    def side_by_side(parts: Sequence["RequestStats"]) -> "RequestStats":
+        """Of several prompts that ran at the same time."""
+        return replace(
+            RequestStats.total(parts),
+            queue_seconds=min(part.queue_seconds for part in parts),
+            prefill_seconds=max(part.prefill_seconds for part in parts),
+            decode_seconds=max(part.decode_seconds for part in parts),
+        )
+
+
+@dataclass(frozen=True)
+class ChoiceProgress(RequestStats):
+    """A running choice so far. Its `prompt_tokens` are those in the KV cache by now."""
+
+    request_id: str
+    choice: int
+
+
+@dataclass(frozen=True)
+class Finished(ChoiceProgress):
+    reason: FinishReason
+    # The stop string that ended the text, if one did.
+    stop: str | None = None
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from foredraft.contracts.events import CacheTier, Event
+from foredraft.contracts.events import ChoiceProgress, Event
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.speculation_stats import SpeculationStats
 
 
 @dataclass(frozen=True)
@@ -63,20 +62,6 @@ class EngineInfo:
     # How the template writes tool calls. The server fills it in, since an engine sees only tokens.
     tool_format: str | None = None
     placement: Placement | None = None
-
-
-@dataclass(frozen=True)
-class ChoiceProgress:
-    """A running choice's counts so far. Its `Finished` repeats them, and never with less."""
-
-    request_id: str
-    choice: int
-    # The prompt's tokens that are in the KV cache by now, the cached ones included.
-    prompt_tokens: int
-    cached_tokens: int
-    cache_tier: CacheTier
-    completion_tokens: int
-    speculation: SpeculationStats
 
 
 @dataclass(frozen=True)

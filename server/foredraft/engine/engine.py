@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from foredraft.contracts.cell_layout import CellLayout
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.events import Event
+from foredraft.contracts.events import ChoiceProgress, Event
 from foredraft.contracts.images import ImageEncoder
-from foredraft.contracts.model import ChoiceProgress, EngineInfo, ModelEngine, SchedulerStats
+from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.input_processor import InputProcessor
@@ -134,12 +134,6 @@ class Engine(ModelEngine):
 
 
 def _progress(sequence: Sequence) -> ChoiceProgress:
-    return ChoiceProgress(
-        sequence.request.id,
-        sequence.choice,
-        min(sequence.num_computed_tokens, sequence.prompt_length),
-        sequence.cached_tokens,
-        sequence.cache_tier,
-        sequence.generated,
-        sequence.draft_state.tally.stats(),
-    )
+    computed = min(sequence.num_computed_tokens, sequence.prompt_length)
+    stats = replace(sequence.stats(), prompt_tokens=computed)
+    return ChoiceProgress(sequence.request.id, sequence.choice, **vars(stats))

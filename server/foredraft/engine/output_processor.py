@@ -111,24 +111,8 @@ def _prompt_news(sequence: Sequence) -> Iterator[Delta]:
 
 
 def _finished(sequence: Sequence, reason: FinishReason) -> Finished:
-    finished_at = sequence.finished_at or time.perf_counter()
-    admitted_at = sequence.admitted_at or finished_at
-    first_token_at = sequence.first_token_at or finished_at
-    return Finished(
-        request_id=sequence.request.id,
-        choice=sequence.choice,
-        reason=reason,
-        stop=sequence.detokenizer.stop,
-        prompt_tokens=sequence.prompt_length,
-        cached_tokens=sequence.cached_tokens,
-        completion_tokens=sequence.generated,
-        queue_seconds=admitted_at - sequence.submitted_at,
-        prefill_seconds=first_token_at - admitted_at,
-        decode_seconds=finished_at - first_token_at,
-        speculation=sequence.draft_state.tally.stats(),
-        cache_tier=sequence.cache_tier,
-        cache_miss=sequence.cache_miss,
-    )
+    stop = sequence.detokenizer.stop
+    return Finished(sequence.request.id, sequence.choice, reason, stop, **vars(sequence.stats()))
 
 
 def predicted_tokens(prediction: tuple[int, ...], output: list[int]) -> int:

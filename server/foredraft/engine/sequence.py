@@ -6,7 +6,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from foredraft.contracts.errors import ForedraftError, ModelFailedError
-from foredraft.contracts.events import CacheMiss, CacheTier, FinishReason, Logprobs, Token
+from foredraft.contracts.events import (
+    CacheMiss,
+    CacheTier,
+    FinishReason,
+    Logprobs,
+    RequestStats,
+    Token,
+)
 from foredraft.contracts.images import ImageChunk
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.engine.detokenizer import Detokenizer
@@ -163,3 +170,19 @@ class Sequence(Branch):
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason, self.finished_at = reason, time.perf_counter()
+
+    def stats(self) -> RequestStats:
+        """So far, if it has not finished."""
+        end = self.finished_at or time.perf_counter()
+        admitted_at, first_token_at = self.admitted_at or end, self.first_token_at or end
+        return RequestStats(
+            prompt_tokens=self.prompt_length,
+            cached_by_tier={self.cache_tier: self.cached_tokens},
+            completion_tokens=self.generated,
+            decoded_tokens=max(0, self.generated - 1),
+            queue_seconds=admitted_at - self.submitted_at,
+            prefill_seconds=first_token_at - admitted_at,
+            decode_seconds=end - first_token_at,
+            speculation=self.draft_state.tally.stats(),
+            cache_miss=self.cache_miss,
+        )

@@ -13,7 +13,6 @@ from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
 from foredraft.contracts.pooling import Pooled, Pooler, PoolingRequest, Vectors
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import BatchEntry
-from foredraft.contracts.speculation_stats import SpeculationStats
 
 
 @dataclass(eq=False)
@@ -30,8 +29,8 @@ class _Job:
         started = self.started or now
         computed = sum(self.request.input_lengths[: len(self.vectors)])
         return Finished(
-            self.request.id, 0, reason, None, computed, 0, 0, started - self.submitted,
-            now - started, 0.0, SpeculationStats(),
+            self.request.id, 0, reason, prompt_tokens=computed,
+            queue_seconds=started - self.submitted, prefill_seconds=now - started,
         )  # fmt: skip
 
 

@@ -8,19 +8,18 @@ from collections.abc import Callable, Coroutine, Sequence
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import (
     ModelLoadError,
-    NotDownloadedError,
     OverloadedError,
     UnknownModelError,
 )
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.eviction import Room
+from foredraft.workers.eviction import ModelSlots
 from foredraft.workers.generation import Generation, Inbox
-from foredraft.workers.open_model import FileIdentity, OpenModel, open_model
+from foredraft.workers.open_model import FileIdentity, OpenModel
 from foredraft.workers.process.client import ModelProcess
-from foredraft.workers.process.launcher import Describe, Starter
+from foredraft.workers.process.launcher import Describe, Launcher
 from foredraft.workers.settings import PoolSettings
-from foredraft.workers.stats import OPERATOR, Activity, Caller, ModelTotals, RequestSummary
+from foredraft.workers.stats import OPERATOR, Activity, Caller, ModelTotals
 from foredraft.workers.status import ModelStatus
 from foredraft.workers.supervisor import Supervisor
 
@@ -44,15 +43,12 @@ class ModelPool:
         self.max_loaded_models = max(settings.max_loaded_models, len(self.served))
         self._catalog = catalog
         self._settings = settings
-        self._describe = describe
+        self._launcher = Launcher(catalog, settings, describe)
         self._supervisors: dict[str, Supervisor] = {}
-        self._room = Room(self._supervisors.values(), self.max_loaded_models, settings)
+        self._slots = ModelSlots(self._supervisors.values(), self.max_loaded_models, settings)
         # What was loaded in place of a saved recipe. It outlasts a swap and an idle unload, until
         # the recipe's file is written.
         self._unsaved: dict[str, tuple[FileIdentity | None, Recipe]] = {}
-        # Counting tokens needs no weights, so one vocabulary is kept beside the loaded ones.
-        self._last_opened: OpenModel | None = None
-        self._opening = asyncio.Lock()
         # The served models that are yet to be loaded, each with its download or load once begun.
         self._starting: dict[str, asyncio.Task[object] | None] = dict.fromkeys(self.served)
         self._closed = False
@@ -97,7 +93,7 @@ class ModelPool:
         if (model := self._in_use(recipe.model_name)) is None:
             return await self._open(recipe)
         if self._supervisors[model.name].state != "ready":
-            return await self._refresh(model)
+            return await self._launcher.refresh(model)
         if model.overwritten:
             return await self._replace(recipe)
         return model
@@ -148,8 +144,8 @@ class ModelPool:
 
     async def trial(self, recipe: Recipe) -> None:
         """Raises unless the recipe loads beside the loaded models. It changes no status."""
-        opened = await self._open_files(recipe)
-        process = ModelProcess(opened.spec, self._settings, ModelTotals(), lambda *_: None)
+        opened = await self._launcher.open(recipe)
+        process = ModelProcess(opened.spec, self._settings, ModelTotals())
         await process.start()
         await process.stop()
 
@@ -162,8 +158,8 @@ class ModelPool:
         supervisor = self._supervisors.get(name)
         if supervisor is None or supervisor.state == "unloaded":
             return False
-        if self._last_opened is not None and self._last_opened.name == name:
-            self._last_opened = None
+        if (opened := self._launcher.last_opened) and opened.name == name:
+            self._launcher.last_opened = None
         await asyncio.shield(supervisor.unload())
         return True
 
@@ -175,9 +171,16 @@ class ModelPool:
         if name in self._supervisors and self._supervisors[name].idle:
             del self._supervisors[name], self.activity.totals[name]
 
-    def check_queue(self, name: str, arriving: int) -> None:
-        supervisor = self._supervisors.get(name)
-        if (supervisor.requests if supervisor else 0) + arriving > self._settings.max_queue:
+    def keep_alive(self, name: str, seconds: float) -> None:
+        """Until the model is unloaded, this replaces its `idle_unload_seconds`. 0 means at once."""
+        if self._in_use(name):
+            self._supervisors[name].keep_alive = seconds
+            self._supervisors[name].touch()
+
+    def check_queue(self, name: str, caller: Caller, arriving: int = 1) -> None:
+        """Each key has a queue of its own, so that none can shut the others out."""
+        held = self._supervisors[name].generations if name in self._supervisors else ()
+        if sum(each.key == caller.name for each in held) + arriving > self._settings.max_queue:
             raise OverloadedError(
                 f"The queue of model '{name}' is full: the limit is {self._settings.max_queue} "
                 "requests (--max-queue). Try again shortly."
@@ -191,16 +194,22 @@ class ModelPool:
         caller: Caller,
         *,
         streamed: bool,
+        arrived: float,
     ) -> Generation:
         """Queues the request, loading the model if need be. Its events arrive in `inbox`."""
-        self.check_queue(model.name, 1)
-        supervisor, key = self._admit(model, caller), caller.name
-        accounts = self.activity.accounts(model.name, key)
+        self.check_queue(model.name, caller)
         generation = Generation(
-            model.name, request, inbox, key, accounts, streamed=streamed, on_end=self._record
-        )
-        supervisor.submit(model, generation)
+            model.name, request, inbox, caller.name, self.activity, streamed=streamed,
+            arrived=arrived,
+        )  # fmt: skip
+        self._admit(model, caller).submit(model, generation)
         return generation
+
+    def abort(self, generation: Generation) -> None:
+        """It ends a step later, with its counts so far."""
+        if not generation.aborted and generation.summary is None:
+            generation.aborted = True
+            self._supervisors[generation.model].abort(generation)
 
     async def close(self) -> None:
         """Fails every request at once, and waits while the models write their disk caches."""
@@ -214,17 +223,13 @@ class ModelPool:
             supervisor.kill()
 
     def _admit(self, model: OpenModel, caller: Caller) -> Supervisor:
-        """Raises if the model would need a place that the caller may not take."""
+        """Raises if the model would need a slot that the caller may not take."""
         if self._in_use(model.name) is None:
             protected = caller.is_admin or model.name in self.served
             if not protected:
-                self._room.check(model.name, model.task)
+                self._slots.check(model.name, model.task)
             self._supervisor(model.name).protected = protected
         return self._supervisor(model.name)
-
-    def _record(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
-        self._supervisors[summary.model].touch()
-        self.activity.record(summary, gaps)
 
     def _in_use(self, name: str) -> OpenModel | None:
         return self._supervisors[name].model if name in self._supervisors else None
@@ -250,7 +255,7 @@ class ModelPool:
     async def _open(self, recipe: Recipe) -> OpenModel:
         """A file that cannot be opened counts as a failed load."""
         try:
-            return await self._open_files(recipe)
+            return await self._launcher.open(recipe)
         except ModelLoadError as error:
             supervisor = self._supervisor(recipe.model_name)
             self.activity.totals_of(supervisor.name).load_failures += 1
@@ -258,37 +263,12 @@ class ModelPool:
                 supervisor.give_up(error)
             raise
 
-    async def _refresh(self, model: OpenModel) -> OpenModel:
-        """The same settings, with the files that have those names now."""
-        if not model.changed_on_disk:
-            return model
-        try:
-            return await self._open_files(model.given)
-        except NotDownloadedError:
-            gone = next((file for file in model.files if not file.path.exists()), model.files[0])
-            raise ModelLoadError(f"Cannot read {gone.path}: it no longer exists.") from None
-
-    async def _open_files(self, recipe: Recipe) -> OpenModel:
-        def locate_and_open(known: list[OpenModel]) -> OpenModel:
-            if spec := self._catalog.locate(recipe):
-                return open_model(spec, known, recipe)
-            name = recipe.model_name
-            raise NotDownloadedError(
-                f"Model '{name}' is not downloaded. Run `foredraft pull {name}`, or use /v1/pull."
-            )
-
-        async with self._opening:
-            held = [self._last_opened, *(each.model for each in self._supervisors.values())]
-            self._last_opened = await asyncio.to_thread(locate_and_open, list(filter(None, held)))
-            return self._last_opened
-
     def _supervisor(self, name: str) -> Supervisor:
         if self._closed:
             raise OverloadedError("The server is shutting down.")
         if name not in self._supervisors:
             totals = self.activity.totals_of(name)
-            starter = Starter(self._settings, totals, self._refresh, self._describe)
             self._supervisors[name] = Supervisor(
-                name, self._settings, totals, self._room.make, starter
+                name, self._settings, totals, self._slots, self._launcher
             )
         return self._supervisors[name]

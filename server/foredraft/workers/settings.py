@@ -17,7 +17,7 @@ class PoolSettings:
     engine_factory: str = DEFAULT_ENGINE_FACTORY
     # For each task: generating, embedding and reranking.
     max_loaded_models: int = 2
-    # Requests that one model holds at once, running or waiting.
+    # Requests of one key that one model holds at once, running or waiting.
     max_queue: int = 128
     hang_seconds: float = 300.0
     load_seconds: float = 1800.0
@@ -26,8 +26,8 @@ class PoolSettings:
     longest_backoff_seconds: float = 60.0
     # How long a process that is told to exit may take to write its disk cache.
     flush_seconds: float = 60.0
-    # A busy model keeps its place for this long, or for as long as its load took.
-    turn_seconds: float = 5.0
+    # A busy model keeps its slot for this long, or for as long as its load took.
+    slice_seconds: float = 5.0
 
     def factory_for(self, recipe: "Recipe") -> str:
         generates = recipe.recipe_options.task == "generate"

@@ -28,9 +28,11 @@ class ModelStatus:
     # Requests running or waiting, those that wait for the load included.
     requests: int = 0
     restarts: int = 0
-    # Both in seconds since the epoch.
+    # These three are in seconds since the epoch.
     last_used: float | None = None
     failed_at: float | None = None
+    # When it is unloaded if no request comes.
+    expires_at: float | None = None
     task: Task | None = None
 
     @property

@@ -3,12 +3,13 @@
 import asyncio
 import dataclasses
 import logging
+import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING
 
 from foredraft.contracts.errors import (
     ForedraftError,
-    ModelFailedError,
     ModelLoadError,
     OverloadedError,
 )
@@ -18,14 +19,17 @@ from foredraft.workers.generation import Generation
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.preflight import needs_reload
 from foredraft.workers.process.client import ModelProcess
-from foredraft.workers.process.launcher import Starter
+from foredraft.workers.process.launcher import Launcher
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.stats import Caller, ModelTotals
 from foredraft.workers.status import ModelState, ModelStatus, announce
 
+if TYPE_CHECKING:
+    from foredraft.workers.eviction import ModelSlots
+
 _log = logging.getLogger("foredraft.pool")
 
-Undo = Callable[[], None] | None
+_EXPIRY_POLL_SECONDS = 0.1
 
 
 class Supervisor:
@@ -36,8 +40,8 @@ class Supervisor:
         name: str,
         settings: PoolSettings,
         totals: ModelTotals,
-        make_room: Callable[["Supervisor", OpenModel], Awaitable[Undo]],
-        starter: Starter,
+        slots: "ModelSlots",
+        launcher: Launcher,
     ) -> None:
         self.name = name
         self.state: ModelState = "unloaded"
@@ -45,31 +49,50 @@ class Supervisor:
         # None while the model is unloaded or has failed, so that its vocabulary is freed.
         self.model: OpenModel | None = None
         # The task whose limit on loaded models it counts against.
-        self.place: Task | None = None
+        self.slot: Task | None = None
         # It was named at startup, or an admin loaded it. It makes way only for another such model.
         self.protected = False
-        self.last_used = time.time()
+        # Seconds of idleness, in place of the recipe's `idle_unload_seconds`.
+        self.keep_alive: float | None = None
+        # Those that made way for the load under way. They come back if it fails.
+        self.evicted: dict[Supervisor, OpenModel] = {}
         # On the monotonic clock: until then it is not unloaded for another while it is busy.
-        self.turn_ends = float("inf")
-        self.starter = starter
+        self.slice_ends = float("inf")
+        self._touched_at = time.time()
+        self._launcher = launcher
         self._settings = settings
         self._totals = totals
-        self._make_room = make_room
+        self._slots = slots
         self._process: ModelProcess | None = None
-        self._waiting = Waiting()
+        # The requests that wait, each with the model that it was tokenized for; and the loads.
+        self._held: dict[Generation, OpenModel] = {}
+        self._loads: list[asyncio.Future[None]] = []
         self._holding = self._closed = False
         self._transition = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._undo_eviction: Undo = None
+        # The files and recipe whose load failed after another model had made way; why; until when.
+        self._wasted_eviction: tuple[object, str, float] = (None, "", 0.0)
         self._ready_at = 0.0
         self._backoff = settings.first_backoff_seconds
         self._failed_at: float | None = None
 
     @property
-    def requests(self) -> int:
-        running = len(self._process.generations) if self._process else 0
-        return running + len(self._waiting.requests)
+    def generations(self) -> list[Generation]:
+        return [*(self._process.generations.values() if self._process else ()), *self._held]
+
+    @property
+    def last_used(self) -> float:
+        return max(self._touched_at, self._totals.last_ended_at)
+
+    @property
+    def expires_at(self) -> float | None:
+        if self.model is None:
+            return None
+        seconds = self.keep_alive
+        if seconds is None:
+            seconds = self.model.recipe.recipe_options.idle_unload_seconds or math.inf
+        return self.last_used + seconds if seconds < math.inf else None
 
     @property
     def drained(self) -> bool:
@@ -77,7 +100,7 @@ class Supervisor:
 
     @property
     def idle(self) -> bool:
-        return self.drained and not self._waiting
+        return self.drained and not (self._held or self._loads)
 
     def status(self) -> ModelStatus:
         process = self._process
@@ -89,9 +112,10 @@ class Supervisor:
             info=process.info if process else None,
             pid=process.pid if process else None,
             load=process.load if process else SchedulerStats(),
-            requests=self.requests,
+            requests=len(self.generations),
             restarts=self._totals.restarts,
             last_used=self.last_used,
+            expires_at=self.expires_at,
             task=self.model.task if self.model else None,
             failed_at=self._failed_at if self.state == "failed" else None,
         )
@@ -101,36 +125,47 @@ class Supervisor:
         status = self.status()
         if caller.is_admin:
             return status
-        held = [*(self._process.generations.values() if self._process else ())]
-        own = {g.request.id for g in (*held, *self._waiting.requests) if caller.sees(g.key)}
+        own = {each.request.id for each in self.generations if caller.sees(each.key)}
         progress = tuple(each for each in status.load.progress if each.request_id in own)
         running = len({each.request_id for each in progress})
         load = SchedulerStats(running=running, cost_curve=status.load.cost_curve, progress=progress)
-        return dataclasses.replace(status, load=load, requests=len(own), last_used=None)
+        return dataclasses.replace(
+            status, load=load, requests=len(own), last_used=None, expires_at=None
+        )
 
     def submit(self, model: OpenModel, generation: Generation) -> None:
-        self.last_used = time.time()
+        self._touched_at = time.time()
         if self.state == "ready" and not self._holding:
             self._hand_over(model, generation)
             return
-        self._waiting.add_request(model, generation)
+        self._held[generation] = model
         if self.state != "ready":
             self._load_soon(model)
 
     async def load(self, model: OpenModel) -> None:
         self.touch()
         if self.state != "ready":
-            loaded = self._waiting.add_load()
+            self._loads.append(loaded := asyncio.get_running_loop().create_future())
             self._load_soon(model)
             await loaded
 
+    def abort(self, generation: Generation) -> None:
+        if self._held.pop(generation, None):
+            generation.end_unstarted()
+        elif self._process is not None:
+            self._process.abort(generation)
+
     def touch(self) -> None:
         """The model was used, so its idle time starts again."""
-        self.last_used = time.time()
-        if self._idle_timer is not None:
-            self._idle_timer.cancel()
-        if self.model and (seconds := self.model.recipe.recipe_options.idle_unload_seconds):
-            self._idle_timer = asyncio.get_running_loop().call_later(seconds, self._unload_if_idle)
+        self._touched_at = time.time()
+        self._check_expiry()
+
+    async def check(self, model: OpenModel) -> None:
+        """Raises if loading the model is sure to fail, or has just cost another its slot."""
+        attempt, reason, until = self._wasted_eviction
+        if attempt == (model.files, model.given) and time.monotonic() < until:
+            raise ModelLoadError(reason)
+        await self._launcher.check(model)
 
     async def replace(self, model: OpenModel) -> None:
         """The old process ends first: beside it, the new one would be fitted to less memory."""
@@ -138,7 +173,7 @@ class Supervisor:
             return
         if self.state == "ready":
             try:
-                await self.starter.check(model)
+                await self.check(model)
             except ForedraftError:
                 self._totals.load_failures += 1
                 raise
@@ -157,7 +192,7 @@ class Supervisor:
             raise error
 
     async def unload(self) -> None:
-        self._waiting.fail(OverloadedError(f"Model '{self.name}' was unloaded as it was loading."))
+        self._release(OverloadedError(f"Model '{self.name}' was unloaded as it was loading."))
         await self.make_way()
 
     async def make_way(self) -> None:
@@ -168,9 +203,10 @@ class Supervisor:
             try:
                 await self._retire()
             finally:
-                self.state, self.model, self.place, self._holding = "unloaded", None, None, False
+                self.state, self.model, self.slot, self._holding = "unloaded", None, None, False
         _log.info("Unloaded %s", self.name)
-        if self._waiting and model is not None:
+        self.keep_alive = None
+        if (self._held or self._loads) and model is not None:
             self.bring_back(model)
 
     def bring_back(self, model: OpenModel) -> None:
@@ -180,20 +216,20 @@ class Supervisor:
     def hold_new_requests(self, holding: bool) -> None:
         self._holding = holding
         if not holding and self.state == "ready":
-            self._waiting.release(self._hand_over)
+            self._release()
 
     def give_up(self, error: ForedraftError) -> None:
-        self.state, self.reason, self.model, self.place = "failed", str(error), None, None
+        self.state, self.reason, self.model, self.slot = "failed", str(error), None, None
         self._failed_at = time.time()
-        self._waiting.fail(error)
-        undo, self._undo_eviction = self._undo_eviction, None
-        if undo is not None:
-            undo()
+        self._release(error)
+        evicted, self.evicted = self.evicted, {}
+        for other, model in evicted.items():
+            other.bring_back(model)
 
     async def close(self, error: ForedraftError) -> None:
         """Ends every request with `error` at once, and then waits for the disk cache."""
         tasks = self._cancel_tasks()
-        self._waiting.fail(error)
+        self._release(error)
         self.state, self._closed = "unloaded", True
         if self._process is not None:
             await self._process.shut_down(error)
@@ -215,11 +251,19 @@ class Supervisor:
         self.touch()
         return True
 
-    def _unload_if_idle(self) -> None:
-        if self.idle and self.state in ("ready", "restarting"):
-            _log.info("%s has been idle for its idle_unload_seconds", self.name)
+    def _check_expiry(self) -> None:
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        if (expires_at := self.expires_at) is None:
+            return
+        left = expires_at - time.time()
+        if left <= 0 and self.idle and self.state in ("ready", "restarting"):
+            _log.info("%s has been idle for as long as it is kept", self.name)
             # It is not among the tasks that a load or an unload cancels.
             self._unloading = asyncio.create_task(self.make_way())
+        else:
+            delay = max(left, _EXPIRY_POLL_SECONDS)
+            self._idle_timer = asyncio.get_running_loop().call_later(delay, self._check_expiry)
 
     def _load_soon(self, model: OpenModel) -> None:
         if self._closed:
@@ -242,44 +286,51 @@ class Supervisor:
     ) -> ForedraftError | None:
         if self._closed:
             return OverloadedError("The server is shutting down.")
-        self.state, self.model, self.turn_ends = state, model, float("inf")
+        self.state, self.model, self.slice_ends = state, model, float("inf")
         try:
-            if self.place != model.task:
-                self.place = None
-                self._undo_eviction = await self._make_room(self, model)
+            if self.slot != model.task:
+                self.slot = None
+                await self._slots.acquire(self, model)
             if state == "loading":
                 self.reason = None
             _log.info("Loading %s", self.name)
             began = time.monotonic()
-            self.model, process = await self.starter.start(model, self._restart_soon)
+            self.model, process = await self._launcher.start(model, self._totals)
         except Exception as cause:
             # Were any to escape, the model would be loading or restarting for good.
             error = cause if isinstance(cause, ForedraftError) else ModelLoadError(repr(cause))
             _log.error("Cannot load %s: %s", self.name, error, exc_info=error is not cause)
             self._totals.load_failures += 1
-            self.turn_ends = 0.0
-            if self._undo_eviction is not None:
-                self.starter.note_wasted_eviction(model, error)
+            self.slice_ends = 0.0
+            if self.evicted:
+                until = time.monotonic() + self._settings.longest_backoff_seconds
+                self._wasted_eviction = (model.files, model.given), str(error), until
             return error
-        self._process, self.state, self.reason, self._undo_eviction = process, "ready", None, None
+        self._process, self.state, self.reason, self.evicted = process, "ready", None, {}
+        self._supervising = asyncio.create_task(self._supervise(process))
         self._ready_at = time.monotonic()
-        self.turn_ends = self._ready_at + max(self._settings.turn_seconds, self._ready_at - began)
+        self.slice_ends = self._ready_at + max(self._settings.slice_seconds, self._ready_at - began)
         announce(self.status(), self._ready_at - began)
         self.touch()
-        self._waiting.release(self._hand_over)
+        self._release()
         return None
 
-    def _restart_soon(self, cause: str, unread: list[Generation]) -> None:
-        _log.error("%s", cause)
-        if self.state != "ready" or self.model is None:
-            for generation in unread:
-                generation.fail(ModelFailedError(cause))
+    async def _supervise(self, process: ModelProcess) -> None:
+        """Restarts a process that ends unasked. The next one gets the requests it had not read."""
+        cause = await process.exit()
+        if not process.stopped:
+            _log.error("%s", cause)
+        model = self.model if self.state == "ready" and not process.stopped else None
+        for generation in process.take_requests():
+            if model and generation.may_retry:
+                self._held[generation] = model
+            else:
+                generation.fail(cause)
+        if model is None:
             return
-        for generation in unread:
-            self._waiting.add_request(self.model, generation)
         if time.monotonic() - self._ready_at > self._settings.longest_backoff_seconds:
             self._backoff = self._settings.first_backoff_seconds
-        self._process, self.state, self.reason = None, "restarting", cause
+        self._process, self.state, self.reason = None, "restarting", str(cause)
         self._spawn(self._restart())
 
     async def _restart(self) -> None:
@@ -291,7 +342,7 @@ class Supervisor:
             async with self._transition:
                 if error := await self._attempt(self.model, "restarting"):
                     self.reason = str(error)
-                    self._waiting.fail(error)
+                    self._release(error)
 
     async def _retire(self) -> None:
         if (process := self._process) is None:
@@ -302,6 +353,20 @@ class Supervisor:
         finally:
             self._process = None
             await process.stop()
+
+    def _release(self, error: ForedraftError | None = None) -> None:
+        """Lets all that waited for the model go on, or fails them."""
+        held, loads, self._held, self._loads = self._held, self._loads, {}, []
+        for generation, model in held.items():
+            if error is None:
+                self._hand_over(model, generation)
+            else:
+                generation.fail(error)
+        for load in loads:
+            if error is not None and not load.done():
+                load.set_exception(ModelLoadError(str(error)))
+            elif not load.done():
+                load.set_result(None)
 
     def _hand_over(self, tokenized_for: OpenModel, generation: Generation) -> None:
         assert self._process is not None and self.model is not None
@@ -324,44 +389,3 @@ class Supervisor:
         for task in tasks:
             task.cancel()
         return tasks
-
-
-class Waiting:
-    def __init__(self) -> None:
-        # Each request, with the model that it was tokenized for.
-        self.requests: dict[Generation, OpenModel] = {}
-        self.loads: list[asyncio.Future[None]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self.requests or self.loads)
-
-    def add_request(self, model: OpenModel, generation: Generation) -> None:
-        self.requests[generation] = model
-        generation.withdraw = self._withdraw
-
-    def add_load(self) -> asyncio.Future[None]:
-        self.loads.append(asyncio.get_running_loop().create_future())
-        return self.loads[-1]
-
-    def release(self, hand_over: Callable[[OpenModel, Generation], None]) -> None:
-        requests, loads = self._take()
-        for generation, model in requests.items():
-            hand_over(model, generation)
-        for load in loads:
-            load.set_result(None)
-
-    def fail(self, error: ForedraftError) -> None:
-        requests, loads = self._take()
-        for generation in requests:
-            generation.fail(error)
-        for load in loads:
-            load.set_exception(ModelLoadError(str(error)))
-
-    def _take(self) -> tuple[dict[Generation, OpenModel], list[asyncio.Future[None]]]:
-        requests, loads = self.requests, [load for load in self.loads if not load.done()]
-        self.requests, self.loads = {}, []
-        return requests, loads
-
-    def _withdraw(self, generation: Generation) -> None:
-        del self.requests[generation]
-        generation.end_unstarted()

@@ -15,7 +15,7 @@ def test_a_server_that_was_stopped_past_the_hang_timeout_keeps_its_model(tmp_pat
         ThreadPoolExecutor(1) as client,
     ):
         reply = client.submit(server.http.post, "/v1/completions", json=body)
-        wait_until(lambda: server.metric("foredraft_generation_tokens_total"))
+        wait_until(lambda: server.metric("foredraft_num_requests_running"))
         paused = [psutil.Process(server.process.pid), *server.model_processes()]
         for process in reversed(paused):
             process.suspend()

@@ -11,7 +11,6 @@ from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Delta, Failed, Finished
 from foredraft.contracts.model import ModelEngine, SchedulerStats
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.workers.process import loop
 from foredraft.workers.process.messages import Accepted, Cancel, Submit
 
@@ -28,9 +27,7 @@ class CountingEngine(ModelEngine):
 
     def submit(self, request):
         self.events = [Delta(request.id, 0, str(number), ()) for number in range(20)]
-        self.events += [
-            Finished(request.id, 0, "stop", None, 1, 0, 20, 0, 0, 0, SpeculationStats())
-        ]
+        self.events += [Finished(request.id, 0, "stop")]
 
     def step(self):
         return [self.events.pop(0)]

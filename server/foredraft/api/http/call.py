@@ -13,8 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.api.http.faults import Fault, fault_of, fault_response
 from foredraft.contracts.errors import ForbiddenError
+from foredraft.contracts.events import RequestStats
 from foredraft.workers.generation import Generation
-from foredraft.workers.stats import Activity, Caller, RequestSummary
+from foredraft.workers.pool import ModelPool
+from foredraft.workers.stats import Caller, gravest
 
 _log = logging.getLogger("foredraft.request")
 
@@ -32,6 +34,10 @@ class Call:
     log_id: str
     # Sends past the framework's wrappers, which care only about the start of a response.
     send_body: Send
+    pool: ModelPool
+    arrived: float = field(default_factory=time.monotonic)
+    # The model for which an error counts as a failed request.
+    model: str | None = None
     # A digest of the caller's API key. Caches are shared only within it.
     cache_scope: str = ""
     caller: Caller = _UNKNOWN
@@ -48,12 +54,6 @@ class Call:
     def of(scope: Scope) -> "Call":
         call: Call = scope[_KEY]
         return call
-
-    def adopt(self, generation: Generation) -> None:
-        """The generation is cancelled when the client leaves or the handler ends."""
-        self.generations.append(generation)
-        if self.client_left:
-            generation.cancel()
 
     def manage(self, action: str, model: str) -> None:
         """Call it before a change to a model. It refuses all but an admin, and logs who asked."""
@@ -78,21 +78,23 @@ class Call:
 
     def cancel(self) -> None:
         for generation in self.generations:
-            generation.cancel()
+            self.pool.abort(generation)
 
 
 class CallMiddleware:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, pool: ModelPool) -> None:
         self._app = app
+        self._pool = pool
+        self._paths: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        began = time.monotonic()
         unique = secrets.token_hex(12)
         given = Headers(scope=scope).get("x-request-id", "")
-        call = scope[_KEY] = Call(unique, given if _CLIENT_ID.fullmatch(given) else unique, send)
+        log_id = given if _CLIENT_ID.fullmatch(given) else unique
+        call = scope[_KEY] = Call(unique, log_id, send, self._pool)
 
         def send_with_id(message: Message) -> Any:
             if message["type"] == "http.response.start":
@@ -114,10 +116,22 @@ class CallMiddleware:
             call.cancel()
         # A cancelled generation reports its counts a step later.
         await asyncio.gather(*(generation.ended.wait() for generation in call.generations))
-        _log_call(call, scope, time.monotonic() - began)
+        _log_call(call, scope)
+        activity = self._pool.activity
+        activity.http_requests[self._route(scope), call.status] += 1
+        if call.model is not None and call.error_code not in (None, "cancelled"):
+            activity.totals_of(call.model).failures[str(call.error_code)] += 1
+
+    def _route(self, scope: Scope) -> str:
+        """The route's pattern, so that no client's text becomes a label."""
+        if (route := scope.get("route")) is not None:
+            self._paths.add(route.path_format)
+            return str(route.path_format)
+        # An unknown path, or a request that was refused before its route was looked up.
+        return str(scope["path"]) if scope["path"] in self._paths else "other"
 
 
-def _log_call(call: Call, scope: Scope, seconds: float) -> None:
+def _log_call(call: Call, scope: Scope) -> None:
     # Probes, scrapes and the UI's polling would drown everything else.
     routine = scope["method"] in ("GET", "HEAD") and call.error_code is None
     level = logging.DEBUG if routine else logging.INFO
@@ -128,7 +142,7 @@ def _log_call(call: Call, scope: Scope, seconds: float) -> None:
         "method": scope["method"],
         "path": scope["path"][:200],
         "status": call.status,
-        "duration_ms": round(1000 * seconds),
+        "duration_ms": round(1000 * (time.monotonic() - call.arrived)),
     }
     if call.error_code is not None:
         # The message may quote the request, so only its code is logged.
@@ -136,55 +150,21 @@ def _log_call(call: Call, scope: Scope, seconds: float) -> None:
     if call.notes:
         fields["notes"] = "; ".join(call.notes[:_MAX_NOTES])
     if summaries := [each.summary for each in call.generations if each.summary is not None]:
-        fields |= _summary_fields(RequestSummary.combined(summaries))
+        outcome = gravest([each.outcome for each in summaries])
+        fields |= {"model": summaries[0].model, "outcome": outcome}
+        fields |= _stats_fields(RequestStats.side_by_side(summaries))
     _log.log(level, "request", extra={"fields": fields})
 
 
-def _summary_fields(summary: RequestSummary) -> dict[str, Any]:
-    rate = summary.speculation.total.acceptance_rate
+def _stats_fields(stats: RequestStats) -> dict[str, Any]:
+    rate = stats.speculation.total.acceptance_rate
     return {
-        "model": summary.model,
-        "outcome": summary.outcome,
-        "prompt_tokens": summary.prompt_tokens,
-        "cached_tokens": summary.cached_tokens,
-        "completion_tokens": summary.completion_tokens,
-        "first_token_ms": round(1000 * summary.first_token_seconds),
-        "tokens_per_second": round(summary.tokens_per_second, 1),
+        "prompt_tokens": stats.prompt_tokens,
+        "cached_tokens": stats.cached_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "first_token_ms": round(1000 * stats.first_token_seconds),
+        "tokens_per_second": round(stats.tokens_per_second, 1),
         "acceptance_rate": None if rate is None else round(rate, 3),
-        "overhead_ratio": round(summary.speculation.overhead_ratio, 3),
-        "estimated_speedup": round(summary.speculation.estimated_speedup, 2),
+        "overhead_ratio": round(stats.speculation.overhead_ratio, 3),
+        "estimated_speedup": round(stats.speculation.estimated_speedup, 2),
     }
-
-
-_MODEL = "foredraft.model"
-# An unknown path, or a request that was refused before its route was looked up.
-_NO_ROUTE = "other"
-
-
-def count_for_model(scope: Scope, name: str) -> None:
-    scope[_MODEL] = name
-
-
-class CountingMiddleware:
-    def __init__(self, app: ASGIApp, activity: Activity) -> None:
-        self._app = app
-        self._activity = activity
-        self._paths: set[str] = set()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
-        try:
-            call = Call.of(scope)
-        except KeyError:
-            # A CORS preflight is answered before it becomes a call.
-            return
-        self._activity.http_requests[self._route(scope), call.status] += 1
-        if _MODEL in scope and call.error_code not in (None, "cancelled"):
-            self._activity.totals_of(scope[_MODEL]).failures[str(call.error_code)] += 1
-
-    def _route(self, scope: Scope) -> str:
-        """The route's pattern, so that no client's text becomes a label."""
-        if (route := scope.get("route")) is not None:
-            self._paths.add(route.path_format)
-            return str(route.path_format)
-        return str(scope["path"]) if scope["path"] in self._paths else _NO_ROUTE

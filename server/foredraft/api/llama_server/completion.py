@@ -1,23 +1,21 @@
 """POST /completion and /infill."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator
 from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Body, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from foredraft.api.http.call import Call
 from foredraft.api.http.sse import EventStream, json_pieces, json_response
 from foredraft.api.llama_server.request import InfillRequest, NativeCompletionRequest, NativeFields
 from foredraft.api.llama_server.results import Results
 from foredraft.api.openai.completions import CompletionRequest, create_completion
-from foredraft.api.serving import engine_client
+from foredraft.api.serving.engine_client import EngineClient
 from foredraft.api.serving.fields import Json
-from foredraft.api.serving.prompts import PlainPrompt, Prompts
+from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
-from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["llama-server"])
 
@@ -26,23 +24,11 @@ Model = TypeVar("Model", bound=BaseModel)
 # What other files leave free for an answer of no stated length.
 _ANSWER_TOKENS = 128
 
-# The prompts, and whether context was left out of them.
-_Tokenized = tuple[Sequence[tuple[int, ...] | PlainPrompt], bool]
-_Tokenize = Callable[[RawTokenizer], _Tokenized]
-
 
 @router.post("/completion")
 async def create_native_completion(request: Request, body: NativeCompletionRequest) -> Response:
-    raws, images = body.prompts(), body.images()
-
-    def tokenize(tokenizer: RawTokenizer) -> _Tokenized:
-        prompts = [
-            tokenizer.with_images(str(raws[index]), images[index]) if index in images else tokens
-            for index, tokens in enumerate(tokenizer.prompts(raws))
-        ]
-        return prompts, False
-
-    return await _answer(request, body, tokenize)
+    client = await EngineClient.open_to_generate(request, body.model)
+    return await _answer(client, body, await client.run(_prompts, RawTokenizer(client), body))
 
 
 @router.post("/completions")
@@ -55,36 +41,41 @@ async def create_either_completion(request: Request, body: Annotated[Json, Body(
 
 @router.post("/infill")
 async def create_infill(request: Request, body: InfillRequest) -> Response:
+    client = await EngineClient.open_to_generate(request, body.model)
+    return await _answer(client, body, *await client.run(_infill, RawTokenizer(client), body))
+
+
+def _prompts(tokenizer: RawTokenizer, body: NativeCompletionRequest) -> Prompts:
+    raws, images = body.prompts(), body.images()
+    prompts = [
+        tokenizer.with_images(str(raws[index]), images[index]) if index in images else tokens
+        for index, tokens in enumerate(tokenizer.prompts(raws))
+    ]
+    return plain_prompts(tokenizer, body, prompts, body.constraint())
+
+
+def _infill(tokenizer: RawTokenizer, body: InfillRequest) -> tuple[Prompts, bool]:
+    """The prompt, and whether context was left out of it."""
     extra = body.input_extra or []
     answer_tokens = body.reply_options().max_tokens or -1
     answer_tokens = _ANSWER_TOKENS if answer_tokens < 0 else answer_tokens
-
-    def tokenize(tokenizer: RawTokenizer) -> _Tokenized:
-        given = [body.input_prefix, body.prompt or "", body.input_suffix]
-        before, begun, suffix = tokenizer.encode(given, "input_prefix")
-        prefix = before + begun
-        needed = len(tokenizer.infill(prefix, suffix, "input_suffix", [])) + answer_tokens
-        snippets = tokenizer.last_snippets(extra, tokenizer.context_size - needed)
-        prompt = tokenizer.infill(prefix, suffix, "input_suffix", snippets)
-        return [prompt], len(snippets) < len(extra)
-
-    return await _answer(request, body, tokenize)
+    given = [body.input_prefix, body.prompt or "", body.input_suffix]
+    before, begun, suffix = tokenizer.encode(given, "input_prefix")
+    prefix = before + begun
+    needed = len(tokenizer.infill(prefix, suffix, "input_suffix", [])) + answer_tokens
+    snippets = tokenizer.last_snippets(extra, tokenizer.context_size - needed)
+    prompt = tokenizer.infill(prefix, suffix, "input_suffix", snippets)
+    return plain_prompts(tokenizer, body, [prompt], body.constraint()), len(snippets) < len(extra)
 
 
-async def _answer(request: Request, body: NativeFields, tokenize: _Tokenize) -> Response:
-    options, grammar, truncated = body.reply_options(), body.constraint(), False
-
-    def prompts(model: OpenModel) -> Prompts:
-        nonlocal truncated
-        tokenizer = RawTokenizer(request, model)
-        tokens, truncated = tokenize(tokenizer)
-        return plain_prompts(tokenizer, body, tokens, grammar)
-
+async def _answer(
+    client: EngineClient, body: NativeFields, prompts: Prompts, truncated: bool = False
+) -> Response:
     # The limits on lines must see the text as it is written.
     live = body.n_indent or body.t_max_predict_ms
     fields = body.model_copy(update={"stream": True}) if live else body
-    reply = await engine_client.start(request, fields, options, prompts)
-    results = Results(reply, body, Call.of(request.scope).generations, truncated)
+    reply = await client.generate(fields, body.reply_options(), prompts)
+    results = Results(reply, body, client.call.generations, truncated)
     if body.stream:
         return EventStream(_events(results))
     return json_response(await results.whole())

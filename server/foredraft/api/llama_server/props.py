@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request
 
 from foredraft.api.llama_server.results import sampling_params
 from foredraft.api.services import Services
-from foredraft.api.serving import engine_client
 from foredraft.api.serving.fields import Json
 from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.raw_prompts import MEDIA_MARKER
@@ -21,7 +20,7 @@ _BUILD = f"foredraft-{version('foredraft')}"
 async def props(request: Request, model: str = "default") -> Json:
     """A model's settings. It loads nothing."""
     pool = Services.of(request).pool
-    opened = await engine_client.open_model(request, model)
+    opened = await Services.of(request).open_model(request, model)
     recipe, vocabulary, info = opened.recipe, opened.vocabulary, pool.status(opened.name).info
     bos, eos = (
         "" if token is None else vocabulary.decode([token])

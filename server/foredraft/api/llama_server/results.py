@@ -1,6 +1,5 @@
 """A reply as llama-server's results: partial ones as it is written, and a last for each choice."""
 
-import asyncio
 import contextlib
 import math
 import time
@@ -117,9 +116,7 @@ class Results:
             if all(choice.stop_type for choice in self._choices):
                 break
         # The engine knows nothing of the limits on lines, and reports its counts when cancelled.
-        for generation in self._generations:
-            generation.cancel()
-        await asyncio.gather(*(generation.ended.wait() for generation in self._generations))
+        await self._reply.abort()
 
     def _take(self, step: ReplyStep) -> list[Json]:
         if step.progress is not None:

@@ -5,7 +5,8 @@ from pydantic import Field, StrictInt
 
 from foredraft.api.http.sse import json_response
 from foredraft.api.openai.chat_request import ChatCompletionRequest
-from foredraft.api.serving import chat, engine_client, limits
+from foredraft.api.serving import chat, limits
+from foredraft.api.serving.engine_client import EngineClient, check_tokens
 from foredraft.api.serving.fields import Body, Items, Json
 from foredraft.api.serving.raw_prompts import RawTokenizer, starts_with_text
 
@@ -33,35 +34,15 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
     items = [body.content] if isinstance(body.content, str) else body.content
     length = sum(len(item) for item in items if isinstance(item, str))
     limits.check(length, MAX_CHARACTERS, "characters", "content")
-    model = await engine_client.open_model(request, body.model)
-    vocabulary = model.vocabulary
-
-    def work() -> Response:
-        (tokens,) = RawTokenizer(request, model).encode(
-            [body.content], "content", special=body.parse_special, fit=False
-        )
-        if body.add_special and starts_with_text(body.content):
-            tokens = [*vocabulary.opening, *tokens, *vocabulary.closing]
-        if not body.with_pieces:
-            return json_response({"tokens": tokens})
-        # One object for each token of the vocabulary, however long the text.
-        pieces = {
-            each: {"id": each, "piece": _piece(vocabulary.pieces[each])} for each in {*tokens}
-        }
-        return json_response({"tokens": map(pieces.get, tokens)})
-
-    return await engine_client.in_thread(request, work)
+    client = await EngineClient.open(request, body.model)
+    return await client.run(_tokenized, client, body)
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request, body: DetokenizeRequest) -> Json:
-    model = await engine_client.open_model(request, body.model)
-
-    def work() -> str:
-        engine_client.check_tokens(body.tokens, model, "tokens")
-        return model.vocabulary.decode(body.tokens)
-
-    return {"content": await engine_client.in_thread(request, work)}
+    client = await EngineClient.open(request, body.model)
+    await client.run(check_tokens, body.tokens, client.model, "tokens")
+    return {"content": await client.run(client.model.vocabulary.decode, body.tokens)}
 
 
 @router.post("/apply-template")
@@ -74,6 +55,20 @@ async def apply_template(request: Request, body: ChatCompletionRequest) -> Json:
 async def count_chat_tokens(request: Request, body: ChatCompletionRequest) -> Json:
     tokens = await chat.prompt_tokens(request, body.model, body.conversation())
     return {"object": "response.input_tokens", "input_tokens": len(tokens)}
+
+
+def _tokenized(client: EngineClient, body: TokenizeRequest) -> Response:
+    vocabulary = client.model.vocabulary
+    (tokens,) = RawTokenizer(client).encode(
+        [body.content], "content", special=body.parse_special, fit=False
+    )
+    if body.add_special and starts_with_text(body.content):
+        tokens = [*vocabulary.opening, *tokens, *vocabulary.closing]
+    if not body.with_pieces:
+        return json_response({"tokens": tokens})
+    # One object for each token of the vocabulary, however long the text.
+    pieces = {each: {"id": each, "piece": _piece(vocabulary.pieces[each])} for each in {*tokens}}
+    return json_response({"tokens": map(pieces.get, tokens)})
 
 
 def _piece(piece: bytes) -> str | list[int]:

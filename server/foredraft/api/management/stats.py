@@ -11,6 +11,7 @@ from foredraft.api.http.sse import compact_json
 from foredraft.api.management.changes import Json
 from foredraft.api.services import Services
 from foredraft.api.serving.figures import figures, speculation
+from foredraft.contracts.events import RequestStats
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.stats import Caller, ModelTotals, RequestSummary
 from foredraft.workers.status import ModelStatus
@@ -30,7 +31,7 @@ async def stats(
     services = Services.of(request)
     pool, caller = services.pool, Call.of(request.scope).caller
     ended, statuses = pool.activity.recent_seen_by(caller), pool.statuses(caller)
-    last = ended[-1] if ended else RequestSummary("", "", "stop", 0.0)
+    last = ended[-1] if ended else RequestStats()
     body = {
         "time_to_first_token": last.first_token_seconds,
         "tokens_per_second": last.tokens_per_second,
@@ -78,32 +79,21 @@ def _load(status: ModelStatus) -> Json:
 
 def _running(status: ModelStatus) -> list[Json]:
     """The figures so far of each running choice, in the shape of an ended request's."""
-    summaries = [
-        RequestSummary(
-            choice.request_id,
-            status.name,
-            "stop",
-            0.0,
-            prompt_tokens=choice.prompt_tokens,
-            cached_tokens=choice.cached_tokens,
-            completion_tokens=choice.completion_tokens,
-            decode_seconds=choice.speculation.decode_seconds,
-            speculation=choice.speculation,
-        )
+    return [
+        {"id": choice.request_id, "model_name": status.name, **figures(choice)}
         for choice in (status.load.progress if status.requests else ())
     ]
-    return [{"id": each.id, "model_name": each.model, **figures(each)} for each in summaries]
 
 
 def _totals(totals: ModelTotals) -> Json:
-    seconds = totals.decode_seconds
+    stats = totals.stats
     return {
         "requests": totals.requests.total(),
-        "prompt_tokens": totals.prompt_tokens,
-        "cached_tokens": totals.cached_tokens,
-        "completion_tokens": totals.completion_tokens,
-        "tokens_per_second": totals.decoded_tokens / seconds if seconds else 0.0,
-        "speculation": speculation(totals.speculation),
+        "prompt_tokens": stats.prompt_tokens,
+        "cached_tokens": stats.cached_tokens,
+        "completion_tokens": stats.completion_tokens,
+        "tokens_per_second": stats.tokens_per_second,
+        "speculation": speculation(stats.speculation),
     }
 
 

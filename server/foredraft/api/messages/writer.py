@@ -47,17 +47,17 @@ class MessageWriter(BlockWriter):
             self._ending = {"stop_reason": "stop_sequence", "stop_sequence": step.stop}
         limit = self._reply.max_tokens
         if step.finish == "length" and (
-            limit is None or self._reply.summary.completion_tokens < limit
+            limit is None or self._reply.stats.completion_tokens < limit
         ):
             self._ending["stop_reason"] = "model_context_window_exceeded"
-        measured = figures(self._reply.summary)
+        measured = figures(self._reply.stats)
         yield {"type": "message_delta", "delta": self._ending, "usage": self._usage(), **measured}
         # The figures go with the usage, and on the last event as in the other dialects.
         yield {"type": "message_stop", **measured}
 
     def whole(self) -> dict[str, Any]:
         content = [_content(block, block.text) for block in self.blocks]
-        measured = figures(self._reply.summary)
+        measured = figures(self._reply.stats)
         return {**self._head(), "content": content, "usage": self._usage(), **measured}
 
     def opened(self, block: Block) -> Iterator[JsonEvent]:
@@ -87,7 +87,7 @@ class MessageWriter(BlockWriter):
 
     def _usage(self) -> dict[str, Any]:
         """Unlike OpenAI's count, `input_tokens` leaves out what came from the cache."""
-        summary = self._reply.summary
+        summary = self._reply.stats
         return {
             "input_tokens": summary.prompt_tokens - summary.cached_tokens,
             "cache_read_input_tokens": summary.cached_tokens,

@@ -17,12 +17,11 @@ from foredraft.api.ollama.writer import Writer, nanoseconds
 from foredraft.api.pooling.embeddings import EmbeddingRequest, embed, numbers
 from foredraft.api.pooling.inputs import open_pooling_model
 from foredraft.api.services import Services
-from foredraft.api.serving import engine_client
 from foredraft.api.serving.chat import start_reply
-from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.engine_client import EngineClient
+from foredraft.api.serving.fields import Body, GenerationFields, Items
 from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
-from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["Ollama"])
 
@@ -61,13 +60,17 @@ async def generate(request: Request, body: OllamaGenerateRequest) -> Response:
         return await writer.respond(
             await start_reply(request, fields, body.conversation(), options)
         )
+    client = await EngineClient.open_to_generate(request, name)
+    prompts = await client.run(_raw_prompts, RawTokenizer(client), body, fields)
+    return await writer.respond(await client.generate(fields, options, prompts))
 
-    def tokenize(model: OpenModel) -> Prompts:
-        tokenizer, raw = RawTokenizer(request, model), [body.prompt or ""]
-        tokens = tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
-        return plain_prompts(tokenizer, fields, tokens, body.constraint())
 
-    return await writer.respond(await engine_client.start(request, fields, options, tokenize))
+def _raw_prompts(
+    tokenizer: RawTokenizer, body: OllamaGenerateRequest, fields: GenerationFields
+) -> Prompts:
+    raw = [body.prompt or ""]
+    tokens = tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
+    return plain_prompts(tokenizer, fields, tokens, body.constraint())
 
 
 @router.post("/api/embed")
@@ -75,7 +78,7 @@ async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
     """Without input it loads the model."""
     began, name = time.monotonic(), await model_id(request, body.model)
     if not body.input:
-        model = await open_pooling_model(request, name, "embed")
+        model = (await open_pooling_model(request, name, "embed")).model
         await Services.of(request).pool.load(model.name, Call.of(request.scope).caller)
         return json_response({"model": body.model, "embeddings": []})
     asked = EmbeddingRequest(
@@ -87,7 +90,7 @@ async def embed_inputs(request: Request, body: OllamaEmbedRequest) -> Response:
     _, result = await embed(request, asked)
     counts = {
         "total_duration": nanoseconds(time.monotonic() - began),
-        "load_duration": nanoseconds(result.summary.queue_seconds),
+        "load_duration": nanoseconds(result.stats.queue_seconds),
         "prompt_eval_count": sum(result.input_lengths),
     }
     return json_response(
@@ -111,5 +114,5 @@ async def _load_or_unload(request: Request, name: str, body: OllamaFields) -> st
         call.manage("unload", name)
         await pool.unload(name)
         return "unload"
-    await pool.load((await engine_client.open_model(request, name)).name, call.caller)
+    await pool.load((await EngineClient.open(request, name)).model.name, call.caller)
     return "load"

@@ -17,13 +17,12 @@ from foredraft.api.http.call import Call
 from foredraft.api.ollama.request import model_id
 from foredraft.api.ollama.writer import timestamp
 from foredraft.api.services import Services
-from foredraft.api.serving import engine_client
+from foredraft.api.serving.engine_client import EngineClient
 from foredraft.api.serving.fields import Body, Json
-from foredraft.api.serving.model_facts import context_in_force, downloaded_models
+from foredraft.api.serving.model_facts import downloaded_models
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
-from foredraft.workers.open_model import OpenModel
 from foredraft.workers.status import ModelStatus
 
 router = APIRouter(tags=["Ollama"])
@@ -71,13 +70,11 @@ async def list_running(request: Request) -> Json:
 
 @router.post("/api/show")
 async def show(request: Request, body: ShowRequest) -> Json:
-    services = Services.of(request)
-    model = await engine_client.open_model(request, await model_id(request, body.model))
+    client = await EngineClient.open(request, await model_id(request, body.model))
+    model, context = client.model, client.context_size
     recipe, vocabulary = model.recipe, model.vocabulary
-    context = context_in_force(services.pool, model)
-    file, capabilities = await engine_client.in_thread(
-        request, lambda: (_describe(model.spec.main_path), _capabilities(services, model))
-    )
+    file = await client.run(_describe, model.spec.main_path)
+    capabilities = await client.run(_capabilities, client)
     changed = recipe.sampling.model_dump(exclude_defaults=True).items()
     parameters = {"num_ctx": context} | {k: v for k, v in changed if isinstance(v, int | float)}
     return {
@@ -92,13 +89,14 @@ async def show(request: Request, body: ShowRequest) -> Json:
     }
 
 
-def _capabilities(services: Services, model: OpenModel) -> list[str]:
+def _capabilities(client: EngineClient) -> list[str]:
+    model = client.model
     if model.task != "generate":
         return ["embedding" if model.task == "embed" else "reranking"]
     optional = {
         "vision": model.spec.mmproj_path,
         "insert": model.vocabulary.infill_tokens,
-        "thinking": services.tokenizing.prompter(model).traits.reasoning,
+        "thinking": client.process.traits.reasoning,
     }
     return ["completion", "tools", *(name for name, has in optional.items() if has)]
 

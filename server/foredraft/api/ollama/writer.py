@@ -84,7 +84,7 @@ class Writer:
         return {"logprobs": LogprobsFormatter(reply.pieces).chat_logprobs(tokens)["content"]}
 
     def _end(self, reply: Reply, finish: str) -> Json:
-        summary, options = reply.summary, self._body.options
+        summary, options = reply.stats, self._body.options
         ignored = ignored_settings(options.model_extra if options else None)
         if self._body.keep_alive is not None:
             ignored.setdefault("ignored", []).append("keep_alive")

@@ -12,10 +12,9 @@ from foredraft.api.http.sse import EventStream
 from foredraft.api.openai import response
 from foredraft.api.openai.logprobs import LogprobsFormatter
 from foredraft.api.openai.options import OpenAIFields
-from foredraft.api.serving import engine_client, limits
-from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import EngineClient, ReplyOptions
 from foredraft.api.serving.fields import Items, Json
-from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
 from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.chat.reply import ContentText
@@ -62,13 +61,11 @@ class CompletionRequest(OpenAIFields):
 @router.post("/v1/completions")
 async def create_completion(request: Request, body: CompletionRequest) -> Response:
     raw, grammar = body.prompts(), body.constraint()
-    options = body.reply_options(await engine_client.open_model(request, body.model))
-
-    def tokenize(model: OpenModel) -> Prompts:
-        tokenized = tokenize_prompts(request, model, body)
-        return plain_prompts(RawTokenizer(request, model), body, tokenized, grammar)
-
-    reply = await engine_client.start(request, body, options, tokenize)
+    client = await EngineClient.open_to_generate(request, body.model)
+    tokenizer = RawTokenizer(client)
+    tokens = await client.run(tokenize_prompts, tokenizer, body)
+    prompts = await client.run(plain_prompts, tokenizer, body, tokens, grammar)
+    reply = await client.generate(body, body.reply_options(client.model), prompts)
     if body.truncate_prompt_tokens:
         raw = [prompt.tokens for prompt in reply.prompts[:: body.n or 1]]
     choices = _Choices(reply, body, raw)
@@ -80,11 +77,8 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
     )
 
 
-def tokenize_prompts(
-    request: Request, model: OpenModel, body: CompletionRequest
-) -> list[tuple[int, ...]]:
+def tokenize_prompts(tokenizer: RawTokenizer, body: CompletionRequest) -> list[tuple[int, ...]]:
     """Blocks."""
-    tokenizer = RawTokenizer(request, model)
     raw = body.prompts()
     if body.suffix:
         return tokenizer.between(raw, body.suffix)

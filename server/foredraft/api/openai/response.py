@@ -24,7 +24,7 @@ def header(reply: Reply, id_prefix: str, kind: str) -> Json:
 
 
 def usage(reply: Reply) -> Json:
-    summary = reply.summary
+    summary = reply.stats
     return {
         "prompt_tokens": summary.prompt_tokens,
         "completion_tokens": summary.completion_tokens,
@@ -39,7 +39,7 @@ def usage(reply: Reply) -> Json:
 
 
 def whole(reply: Reply, head: Json, choices: Iterator[Json]) -> Response:
-    body = {**head, "choices": choices, "usage": usage(reply), **figures(reply.summary)}
+    body = {**head, "choices": choices, "usage": usage(reply), **figures(reply.stats)}
     return json_response(body)
 
 
@@ -69,11 +69,11 @@ async def chunks(
         if step.progress:
             end = end_with(no_usage | {"prompt_progress": prompt_progress(step.progress)})
         elif not reply.unfinished and not include_usage:
-            end = end_with(figures(reply.summary))
+            end = end_with(figures(reply.stats))
         elif choice is None:
             continue
         for piece in json_pieces(choice or b"", start, end):
             yield piece
     if include_usage:
-        yield (start + end_with({"usage": usage(reply), **figures(reply.summary)})).encode()
+        yield (start + end_with({"usage": usage(reply), **figures(reply.stats)})).encode()
     yield b"data: [DONE]\n\n"

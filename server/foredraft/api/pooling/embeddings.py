@@ -19,9 +19,11 @@ from foredraft.api.pooling.inputs import (
     check_length,
     encode_inputs,
     open_pooling_model,
+    pooling_request,
     run_inputs,
 )
 from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import EngineClient
 from foredraft.api.serving.raw_prompts import (
     AnyPrompts,
     RawPrompt,
@@ -30,7 +32,7 @@ from foredraft.api.serving.raw_prompts import (
     starts_with_text,
 )
 from foredraft.contracts.errors import InvalidRequestError
-from foredraft.contracts.pooling import Vectors
+from foredraft.contracts.pooling import PoolingRequest, Vectors
 from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["Embeddings"])
@@ -87,14 +89,15 @@ async def embed(
     """`by_token` says that the caller can take a row for each token."""
     inputs = body.inputs()
     limits.check(len(inputs), MAX_INPUTS, "inputs", "input")
-    model = await open_pooling_model(request, body.model, "embed")
+    client = await open_pooling_model(request, body.model, "embed")
+    model = client.model
     if _is_unpooled(model) and not by_token:
         raise InvalidRequestError(
             f"'{model.name}' has the pooling 'none', so it gives a vector for each token. Use "
             "/embedding, or set recipe_options.pooling.",
             "model",
         )
-    result = await run_inputs(request, model, lambda: _tokenize(request, model, inputs, body))
+    result = await run_inputs(client, await client.run(_tokenize, request, client, inputs, body))
     width = result.vectors.shape[1]
     if body.dimensions and body.dimensions > width:
         message = f"'dimensions' is {body.dimensions}, but '{model.name}' has only {width}."
@@ -111,9 +114,9 @@ def numbers(vector: Vectors) -> bytes:
 
 
 def _tokenize(
-    request: Request, model: OpenModel, inputs: Sequence[RawPrompt], body: PoolingFields
-) -> list[list[int]]:
-    tokenizer, vocabulary = RawTokenizer(request, model), model.vocabulary
+    request: Request, client: EngineClient, inputs: Sequence[RawPrompt], body: PoolingFields
+) -> PoolingRequest:
+    tokenizer, vocabulary = RawTokenizer(client), client.model.vocabulary
     cut = body.cut_length(tokenizer.context_size)
     encoded = encode_inputs(tokenizer, inputs, "input", cut is not None)
     tokenized = []
@@ -126,9 +129,9 @@ def _tokenize(
         tokens = [*opening, *encoded[index][:room], *closing]
         check_length(tokens, tokenizer.context_size, f"input[{index}]")
         tokenized.append(tokens)
-    if _is_unpooled(model):
+    if _is_unpooled(client.model):
         limits.check(sum(map(len, tokenized)), MAX_UNPOOLED_TOKENS, "unpooled tokens", "input")
-    return tokenized
+    return pooling_request(client, tokenized)
 
 
 def _check_vocabulary(

@@ -1,7 +1,7 @@
 """What the embedding and reranking routes share: choosing the model, and encoding its inputs."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -10,9 +10,8 @@ import numpy as np
 from pydantic import Field
 from starlette.requests import Request
 
-from foredraft.api.http.call import Call
 from foredraft.api.services import Services
-from foredraft.api.serving import engine_client
+from foredraft.api.serving.engine_client import EngineClient
 from foredraft.api.serving.fields import Body, Count
 from foredraft.api.serving.raw_prompts import MOST_CHARACTERS_A_TOKEN, RawPrompt, RawTokenizer
 from foredraft.contracts.errors import (
@@ -22,12 +21,10 @@ from foredraft.contracts.errors import (
     RequestCancelledError,
     UnknownModelError,
 )
-from foredraft.contracts.events import Failed
+from foredraft.contracts.events import Failed, RequestStats
 from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors
 from foredraft.workers.generation import Inbox
-from foredraft.workers.open_model import OpenModel
 from foredraft.workers.pool import DEFAULT_MODEL
-from foredraft.workers.stats import RequestSummary
 
 Task = Literal["embed", "rerank"]
 
@@ -57,7 +54,7 @@ class PoolingFields(Body):
 class PooledInputs:
     vectors: Vectors
     input_lengths: tuple[int, ...]
-    summary: RequestSummary
+    stats: RequestStats
 
     @property
     def usage(self) -> dict[str, int]:
@@ -65,22 +62,24 @@ class PooledInputs:
         return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
-async def open_pooling_model(request: Request, name: str, task: Task) -> OpenModel:
+async def open_pooling_model(request: Request, name: str, task: Task) -> EngineClient:
     """`default`, and an id that only the alias `*` answers to, mean a model for this task."""
     services = Services.of(request)
     if name == DEFAULT_MODEL or await _only_wildcard_knows(services, name):
         name = await _first_for(services, task) or name
     hint = f"`foredraft pull {_STARTERS[task]}` fetches one."
     try:
-        model = await engine_client.open_model(request, name)
+        client = await EngineClient.open(request, name)
     except UnknownModelError:
         if name != DEFAULT_MODEL:
             raise
         raise UnknownModelError(f"Name {_NAMES[task]} in 'model'. {hint}") from None
+    model = client.model
     if (actual := model.task) != task:
         message = f"'{model.name}' is {_NAMES[actual]}, and this route needs {_NAMES[task]}. {hint}"
         raise InvalidRequestError(message, "model")
-    return model
+    client.check_queue()
+    return client
 
 
 async def _only_wildcard_knows(services: Services, name: str) -> bool:
@@ -136,25 +135,18 @@ def _too_large(count: str, context_size: int, param: str) -> InvalidRequestError
     )
 
 
-async def run_inputs(
-    request: Request, model: OpenModel, tokenize: Callable[[], Sequence[Sequence[int]]]
-) -> PooledInputs:
-    """`tokenize` runs in a thread."""
-    pool, call = Services.of(request).pool, Call.of(request.scope)
-    pool.check_queue(model.name, 1)
+def pooling_request(client: EngineClient, inputs: Sequence[Sequence[int]]) -> PoolingRequest:
+    lengths = tuple(map(len, inputs))
+    if sum(lengths) > MAX_TOKENS:
+        raise InvalidRequestError(
+            f"The inputs have {sum(lengths)} tokens in all; the limit is {MAX_TOKENS}."
+        )
+    return PoolingRequest(client.call.id, tuple(chain.from_iterable(inputs)), input_lengths=lengths)
 
-    def prepare() -> PoolingRequest:
-        inputs = tokenize()
-        lengths = tuple(map(len, inputs))
-        if sum(lengths) > MAX_TOKENS:
-            raise InvalidRequestError(
-                f"The inputs have {sum(lengths)} tokens in all; the limit is {MAX_TOKENS}."
-            )
-        return PoolingRequest(call.id, tuple(chain.from_iterable(inputs)), input_lengths=lengths)
 
-    prepared, inbox = await engine_client.in_thread(request, prepare), Inbox()
-    generation = pool.generate(model, prepared, inbox, call.caller, streamed=False)
-    call.adopt(generation)
+async def run_inputs(client: EngineClient, prepared: PoolingRequest) -> PooledInputs:
+    inbox, model = Inbox(), client.model
+    generation = client.submit(prepared, inbox, streamed=False)
     event = await inbox.get()
     if isinstance(event, Failed):
         raise event.error
@@ -162,5 +154,4 @@ async def run_inputs(
         raise RequestCancelledError("The request was cancelled.")
     if not np.isfinite(event.vectors).all():
         raise ModelFailedError(f"Model '{model.name}' computed a value that is not a number.")
-    assert generation.summary is not None
-    return PooledInputs(event.vectors, prepared.input_lengths, generation.summary)
+    return PooledInputs(event.vectors, prepared.input_lengths, generation.stats)

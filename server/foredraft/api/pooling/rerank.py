@@ -14,12 +14,15 @@ from foredraft.api.pooling.inputs import (
     check_length,
     encode_inputs,
     open_pooling_model,
+    pooling_request,
     run_inputs,
 )
 from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import EngineClient
 from foredraft.api.serving.fields import Items
 from foredraft.api.serving.raw_prompts import RawTokenizer, TextPart
 from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.pooling import PoolingRequest
 from foredraft.workers.open_model import OpenModel
 
 router = APIRouter(tags=["Embeddings"])
@@ -47,10 +50,8 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
         raise InvalidRequestError(f"'{param}' must hold at least one text.", param)
     limits.check(len(given), MAX_INPUTS, "documents", param)
     texts = [each if isinstance(each, str) else each.text for each in given]
-    model = await open_pooling_model(request, body.model, "rerank")
-    result = await run_inputs(
-        request, model, lambda: _pairs(RawTokenizer(request, model), model, body, texts, param)
-    )
+    client = await open_pooling_model(request, body.model, "rerank")
+    result = await run_inputs(client, await client.run(_pairs, client, body, texts, param))
     scores = result.vectors[:, 0].tolist()
     order = sorted(range(len(texts)), key=scores.__getitem__, reverse=True)[: body.top_n]
     with_text = body.return_documents or body.return_text
@@ -67,14 +68,20 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
             | ({"document": {"text": texts[i]}} if with_text else {})
             for i in order
         ]
-        return {"model": model.name, "object": "list", "usage": result.usage, "results": results}
+        return {
+            "model": client.model.name,
+            "object": "list",
+            "usage": result.usage,
+            "results": results,
+        }
 
     return json_response(jina() if body.texts is None else tei())
 
 
 def _pairs(
-    tokenizer: RawTokenizer, model: OpenModel, body: RerankRequest, texts: Sequence[str], param: str
-) -> list[list[int]]:
+    client: EngineClient, body: RerankRequest, texts: Sequence[str], param: str
+) -> PoolingRequest:
+    tokenizer, model = RawTokenizer(client), client.model
     size = tokenizer.context_size
     cut = body.cut_length(size)
     cuts = bool(cut or body.max_tokens_per_doc)
@@ -86,7 +93,7 @@ def _pairs(
     for index, tokens in enumerate(encode_inputs(tokenizer, texts, param, cuts)):
         pairs.append(pair_with(tokens[: body.max_tokens_per_doc][:room]))
         check_length(pairs[-1], size, f"{param}[{index}]")
-    return pairs
+    return pooling_request(client, pairs)
 
 
 def _layout(

@@ -93,7 +93,7 @@ class ResponseWriter(BlockWriter):
             self._status = "incomplete"
             self.response["incomplete_details"] = {"reason": "max_output_tokens"}
         yield from self.close_last()
-        summary = reply.summary
+        summary = reply.stats
         cache = {"cached_tokens": summary.cached_tokens, "cache_write_tokens": 0}
         usage = {
             "input_tokens": summary.prompt_tokens,

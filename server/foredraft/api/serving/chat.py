@@ -2,70 +2,52 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
-from typing import TypeVar
 
 from starlette.requests import Request
 
-from foredraft.api.http.call import Call
-from foredraft.api.services import Services
-from foredraft.api.serving import engine_client, limits
-from foredraft.api.serving.engine_client import ReplyOptions
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import EngineClient, ReplyOptions, wants_guidance
 from foredraft.api.serving.fields import GenerationFields
 from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import Conversation, Message
-from foredraft.chat.process import PromptProcess
-from foredraft.workers.open_model import OpenModel
-
-T = TypeVar("T")
+from foredraft.chat.prompter import ChatPrompt
 
 
 async def start_reply(
     request: Request, fields: GenerationFields, conversation: Conversation, options: ReplyOptions
 ) -> Reply:
     """Await it before sending headers: it raises the overflow, grammar and limit errors."""
-    tokenizing = Services.of(request).tokenizing
-
-    def tokenize(model: OpenModel) -> Prompts:
-        _check_limits(conversation)
-        process, size = tokenizing.process(model), engine_client.context_size(request, model)
-        prompt = process.prompt(conversation, size)
-        Call.of(request.scope).notes += prompt.notes
-        if not engine_client.wants_guidance(fields):
-            return Prompts([prompt])
+    client = await EngineClient.open_to_generate(request, fields.model)
+    prompt = await client.run(_prompt, client, conversation, client.context_size)
+    negatives = []
+    if wants_guidance(fields):
         negative = _negative_conversation(conversation, fields.negative_prompt or "")
-        return Prompts([prompt], [process.prompt(negative, size).tokens])
-
-    return await engine_client.start(request, fields, options, tokenize)
+        negatives = [
+            (await client.run(client.process.prompt, negative, client.context_size)).tokens
+        ]
+    return await client.generate(fields, options, Prompts([prompt], negatives))
 
 
 async def prompt_tokens(
     request: Request, model_name: str, conversation: Conversation
 ) -> tuple[int, ...]:
     """Needs only the vocabulary, so it answers at once and loads no weights."""
-    prompt = await _ask(request, model_name, conversation, PromptProcess.prompt)
-    Call.of(request.scope).notes += prompt.notes
-    return prompt.tokens
+    client = await EngineClient.open(request, model_name)
+    return (await client.run(_prompt, client, conversation, None)).tokens
 
 
 async def prompt_text(request: Request, model_name: str, conversation: Conversation) -> str:
-    return await _ask(request, model_name, conversation, PromptProcess.text)
+    client = await EngineClient.open(request, model_name)
+    await client.run(_check_limits, conversation)
+    return await client.run(client.process.text, conversation)
 
 
-async def _ask(
-    request: Request,
-    model_name: str,
-    conversation: Conversation,
-    method: Callable[[PromptProcess, Conversation], T],
-) -> T:
-    model = await engine_client.open_model(request, model_name)
-
-    def work() -> T:
-        _check_limits(conversation)
-        return method(Services.of(request).tokenizing.process(model), conversation)
-
-    return await engine_client.in_thread(request, work)
+def _prompt(client: EngineClient, conversation: Conversation, size: int | None) -> ChatPrompt:
+    _check_limits(conversation)
+    prompt = client.process.prompt(conversation, size)
+    client.call.notes += prompt.notes
+    return prompt
 
 
 def _negative_conversation(conversation: Conversation, text: str) -> Conversation:

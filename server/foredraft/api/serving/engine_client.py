@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from functools import partial
+from typing import ParamSpec, TypeVar
 
 from starlette.requests import Request
 
@@ -13,15 +14,17 @@ from foredraft.api.http.call import Call
 from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.fields import GenerationFields
+from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.prompts import PlainPrompt, Prompt, Prompts
 from foredraft.api.serving.reply import Reply
 from foredraft.catalog.overrides import override_sampling, override_speculation
 from foredraft.chat.process import FileReplacedError, PromptProcess
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
 from foredraft.contracts.requests import GenerationRequest, Guidance
-from foredraft.workers.generation import Inbox
+from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.open_model import OpenModel
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # The engine answers a new request between two steps. Waiting that long makes its refusal an HTTP
@@ -55,77 +58,96 @@ class ReplyOptions:
     processed_logprobs: bool = False
 
 
-async def open_model(request: Request, name: str) -> OpenModel:
-    return await Services.of(request).open_model(request, name)
+class EngineClient:
+    """One HTTP request's way to one model: `open`, make prompts with `run`, then `generate`."""
 
+    def __init__(self, request: Request, model: OpenModel) -> None:
+        services = Services.of(request)
+        self.model = model
+        self.call = Call.of(request.scope)
+        self.context_size = context_in_force(services.pool, model)
+        # Its methods block: call them inside `run`.
+        self.process = services.tokenizers.process(model)
+        self._pool, self._tokenizers = services.pool, services.tokenizers
 
-async def in_thread(request: Request, work: Callable[[], T]) -> T:
-    services = Services.of(request)
-    try:
-        return await services.tokenizing.run(work, Call.of(request.scope).body_bytes)
-    except FileReplacedError as error:
-        await services.pool.load(error.model)
-        raise
+    @staticmethod
+    async def open(request: Request, name: str) -> "EngineClient":
+        """It reads the model's tokenizer, and loads no weights."""
+        return EngineClient(request, await Services.of(request).open_model(request, name))
 
+    @staticmethod
+    async def open_to_generate(request: Request, name: str) -> "EngineClient":
+        client = await EngineClient.open(request, name)
+        if (model := client.model).task != "generate":
+            route = "/v1/embeddings" if model.task == "embed" else "/v1/rerank"
+            raise InvalidRequestError(f"Model '{model.name}' writes no text. Use {route}.", "model")
+        client.check_queue()
+        return client
 
-def wants_guidance(fields: GenerationFields) -> bool:
-    return fields.guidance_scale not in (None, 1)
+    def check_queue(self, arriving: int = 1) -> None:
+        self._pool.check_queue(self.model.name, self.call.caller, arriving)
 
+    async def run(self, function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        """Waits for blocking work on the request's text, such as a call of `process`."""
+        return await self._run(partial(function, *arguments, **named), self.call.body_bytes)
 
-async def start(
-    request: Request,
-    fields: GenerationFields,
-    options: ReplyOptions,
-    tokenize: Callable[[OpenModel], Prompts],
-) -> Reply:
-    """Raises whatever can be known before headers are sent. `tokenize` runs in a thread."""
-    services, call = Services.of(request), Call.of(request.scope)
-    _check_stop(options.stop)
-    model = await open_model(request, fields.model)
-    if model.task != "generate":
-        route = "/v1/embeddings" if model.task == "embed" else "/v1/rerank"
-        raise InvalidRequestError(f"Model '{model.name}' writes no text. Use {route}.", "model")
-    services.pool.check_queue(model.name, 1)
-    size = context_size(request, model)
+    async def generate(
+        self, fields: GenerationFields, options: ReplyOptions, prompts: Prompts
+    ) -> Reply:
+        """Await it before sending headers: it raises whatever can be known by then."""
+        _check_stop(options.stop)
+        prepared = await self._run(partial(self._prepare, fields, options, prompts))
+        self.check_queue(len(prepared))
+        inbox, streamed = Inbox(), bool(fields.stream)
+        generations = [self.submit(each, inbox, streamed=streamed) for _, each in prepared]
+        if self._pool.status(self.model.name).state == "ready":
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(generations[-1].answered.wait(), _ANSWER_SECONDS)
+        for generation in generations:
+            if generation.error is not None:
+                raise generation.error
+        return Reply(self.call, self.model, [prompt for prompt, _ in prepared], generations, inbox)
 
-    def prepare() -> list[tuple[Prompt, GenerationRequest]]:
-        process = services.tokenizing.process(model)
-        shared = _shared_request(model, fields, options, call)
-        shared = _with_texts(shared, options, model, process, size)
-        tokenized = tokenize(model)
+    def submit(self, request: GenerationRequest, inbox: Inbox, *, streamed: bool) -> Generation:
+        """The generation is aborted when the client leaves or the handler ends."""
+        call = self.call
+        generation = self._pool.generate(
+            self.model, request, inbox, call.caller, streamed=streamed, arrived=call.arrived
+        )
+        call.generations.append(generation)
+        if call.client_left:
+            call.cancel()
+        return generation
+
+    async def _run(self, work: Callable[[], T], text_bytes: int = 0) -> T:
+        try:
+            return await self._tokenizers.run(work, self.call.caller.name, text_bytes)
+        except FileReplacedError as error:
+            await self._pool.load(error.model)
+            raise
+
+    def _prepare(
+        self, fields: GenerationFields, options: ReplyOptions, prompts: Prompts
+    ) -> list[tuple[Prompt, GenerationRequest]]:
+        size = self.context_size
+        shared = _shared_request(self.model, fields, options, self.call)
+        shared = _with_texts(shared, options, self.model, self.process, size)
+        usable = _with_usable_grammars(prompts.prompts, self.process, self.call)
         prepared = []
-        for index, prompt in enumerate(_with_usable_grammars(tokenized.prompts, process, call)):
+        for index, prompt in enumerate(usable):
             if options.truncate_prompt:
                 prompt = _truncated(prompt, options.truncate_prompt, shared.max_tokens, size)
             each = _request_for(prompt, index, shared, size)
-            if tokenized.negatives and fields.guidance_scale is not None:
-                _check_fit(tokenized.negatives[index], size, "negative_prompt")
-                guidance = Guidance(fields.guidance_scale, tokenized.negatives[index])
+            if prompts.negatives and fields.guidance_scale is not None:
+                _check_fit(prompts.negatives[index], size, "negative_prompt")
+                guidance = Guidance(fields.guidance_scale, prompts.negatives[index])
                 each = dataclasses.replace(each, guidance=guidance)
             prepared.append((prompt, each))
         return prepared
 
-    prepared = await in_thread(request, prepare)
-    services.pool.check_queue(model.name, len(prepared))
-    inbox, streamed = Inbox(), bool(fields.stream)
-    for _, each in prepared:
-        call.adopt(services.pool.generate(model, each, inbox, call.caller, streamed=streamed))
-    generations = call.generations[-len(prepared) :]
-    if services.pool.status(model.name).state == "ready":
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(generations[-1].answered.wait(), _ANSWER_SECONDS)
-    for generation in generations:
-        if generation.error is not None:
-            raise generation.error
-    counts = services.pool.activity.totals_of(model.name).tool_calls
-    return Reply(call.id, model, [prompt for prompt, _ in prepared], generations, inbox, counts)
 
-
-def context_size(request: Request, model: OpenModel) -> int | None:
-    """Until the load settles it, this is the most that it can be."""
-    if (info := Services.of(request).pool.status(model.name).info) is not None:
-        return info.context_size
-    return model.recipe.recipe_options.ctx_size or model.vocabulary.trained_context or None
+def wants_guidance(fields: GenerationFields) -> bool:
+    return fields.guidance_scale not in (None, 1)
 
 
 def _shared_request(
@@ -172,7 +194,7 @@ def _with_texts(
     options: ReplyOptions,
     model: OpenModel,
     process: PromptProcess,
-    size: int | None,
+    size: int,
 ) -> GenerationRequest:
     """Adds the options that have to be tokenized."""
     bias = {key: value for key, value in options.logit_bias.items() if isinstance(key, int)}
@@ -182,7 +204,7 @@ def _with_texts(
     limits.check(longest, limits.STOP_LENGTH, "characters in one text", "logit_bias")
     for text, tokens in zip(texts, process.encode(texts), strict=True):
         bias = dict.fromkeys(tokens, options.logit_bias[text]) | bias
-    predicted = options.prediction[: size and size * _PREDICTED_CHARACTERS_A_TOKEN]
+    predicted = options.prediction[: size * _PREDICTED_CHARACTERS_A_TOKEN]
     prediction = process.encode([predicted])[0][:size] if predicted else ()
     # A word has other tokens after a space than at the start of a line.
     words = [space + word.lstrip() for word in options.bad_words for space in ("", " ")]
@@ -192,9 +214,9 @@ def _with_texts(
     )
 
 
-def _truncated(prompt: Prompt, count: int, max_tokens: int | None, size: int | None) -> Prompt:
+def _truncated(prompt: Prompt, count: int, max_tokens: int | None, size: int) -> Prompt:
     if count == -1:
-        count = max(1, size - (max_tokens or 1)) if size else len(prompt.tokens)
+        count = max(1, size - (max_tokens or 1))
     if len(prompt.tokens) <= count:
         return prompt
     if prompt.images:
@@ -221,7 +243,7 @@ def _with_usable_grammars(
 
 
 def _request_for(
-    prompt: Prompt, index: int, shared: GenerationRequest, size: int | None
+    prompt: Prompt, index: int, shared: GenerationRequest, size: int
 ) -> GenerationRequest:
     _check_fit(prompt.tokens, size, "prompt")
     reasoning = prompt.reasoning
@@ -244,10 +266,10 @@ def _request_for(
     )
 
 
-def _check_fit(tokens: Sequence[int], size: int | None, param: str) -> None:
+def _check_fit(tokens: Sequence[int], size: int, param: str) -> None:
     if not tokens:
         raise InvalidRequestError(f"'{param}' is empty.", param)
-    if size is not None and len(tokens) >= size:
+    if len(tokens) >= size:
         raise ContextOverflowError(len(tokens), size)
 
 

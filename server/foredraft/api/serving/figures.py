@@ -2,31 +2,30 @@
 
 from typing import Any
 
-from foredraft.contracts.events import PrefillProgress
+from foredraft.contracts.events import PrefillProgress, RequestStats
 from foredraft.contracts.speculation_stats import DraftStats, SpeculationStats
-from foredraft.workers.stats import RequestSummary
 
 
-def figures(summary: RequestSummary) -> dict[str, Any]:
-    return {"timings": timings(summary), "speculation": speculation(summary.speculation)}
+def figures(stats: RequestStats) -> dict[str, Any]:
+    return {"timings": timings(stats), "speculation": speculation(stats.speculation)}
 
 
-def timings(summary: RequestSummary) -> dict[str, Any]:
+def timings(stats: RequestStats) -> dict[str, Any]:
     """llama-server's fields, and `queue_ms`."""
-    drafts = summary.speculation.total
+    drafts = stats.speculation.total
     return {
-        "cache_n": summary.cached_tokens,
-        "prompt_n": summary.prompt_tokens - summary.cached_tokens,
-        "prompt_ms": 1000 * summary.prefill_seconds,
-        "prompt_per_token_ms": _milliseconds_each(summary.prompt_tokens_per_second),
-        "prompt_per_second": summary.prompt_tokens_per_second,
-        "predicted_n": summary.completion_tokens,
-        "predicted_ms": 1000 * summary.decode_seconds,
-        "predicted_per_token_ms": _milliseconds_each(summary.tokens_per_second),
-        "predicted_per_second": summary.tokens_per_second,
+        "cache_n": stats.cached_tokens,
+        "prompt_n": stats.prompt_tokens - stats.cached_tokens,
+        "prompt_ms": 1000 * stats.prefill_seconds,
+        "prompt_per_token_ms": _milliseconds_each(stats.prompt_tokens_per_second),
+        "prompt_per_second": stats.prompt_tokens_per_second,
+        "predicted_n": stats.completion_tokens,
+        "predicted_ms": 1000 * stats.decode_seconds,
+        "predicted_per_token_ms": _milliseconds_each(stats.tokens_per_second),
+        "predicted_per_second": stats.tokens_per_second,
         "draft_n": drafts.draft_tokens,
         "draft_n_accepted": drafts.accepted_tokens,
-        "queue_ms": 1000 * summary.queue_seconds,
+        "queue_ms": 1000 * stats.queue_seconds,
     }
 
 

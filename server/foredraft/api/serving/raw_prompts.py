@@ -6,16 +6,12 @@ from itertools import accumulate, chain
 from typing import cast
 
 from pydantic import Field, StrictInt
-from starlette.requests import Request
 
-from foredraft.api.services import Services
-from foredraft.api.serving import engine_client
+from foredraft.api.serving.engine_client import EngineClient, check_tokens, wants_guidance
 from foredraft.api.serving.fields import Body, GenerationFields, Items
-from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.prompts import PlainPrompt, Prompts
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar, Image
-from foredraft.workers.open_model import OpenModel
 
 # One prompt. llama-server lets text and token ids alternate in it.
 RawPrompt = str | Sequence[int | str]
@@ -79,13 +75,13 @@ class Snippet(Body):
 
 
 class RawTokenizer:
-    """Its methods block: call them inside `engine_client.in_thread`."""
+    """Its methods block: call them inside the client's `run`."""
 
-    def __init__(self, request: Request, model: OpenModel) -> None:
-        self._tokenizing = Services.of(request).tokenizing
-        self._model = model
-        self._vocabulary = model.vocabulary
-        self.context_size = context_in_force(Services.of(request).pool, model)
+    def __init__(self, client: EngineClient) -> None:
+        self._process = client.process
+        self._model = client.model
+        self._vocabulary = client.model.vocabulary
+        self.context_size = client.context_size
 
     def encode(
         self, raws: Sequence[RawPrompt], param: str, *, special: bool = False, fit: bool = True
@@ -96,12 +92,10 @@ class RawTokenizer:
         """
         listed = [[raw] if isinstance(raw, str) else raw for raw in raws]
         items = [item for each in listed for item in each]
-        engine_client.check_tokens([i for i in items if isinstance(i, int)], self._model, param)
+        check_tokens([i for i in items if isinstance(i, int)], self._model, param)
         texts = [item for item in items if isinstance(item, str)]
         size = self.context_size if fit else None
-        encoded = iter(
-            self._tokenizing.encode(self._model, texts, special=special, context_size=size)
-        )
+        encoded = iter(self._process.encode(texts, special=special, context_size=size))
         return [
             [
                 token
@@ -130,7 +124,7 @@ class RawTokenizer:
                 f"has {len(sources)} images. They must be as many.",
                 "prompt",
             )
-        files = self._tokenizing.process(self._model).images(sources, "prompt")
+        files = self._process.images(sources, "prompt")
         first, *others = text.split(MEDIA_MARKER)
         pieces = [*self.prompts([first]), *self.encode(others, "prompt", special=True)]
         if not pieces[-1]:
@@ -195,7 +189,7 @@ def plain_prompts(
         PlainPrompt(each, grammar) if isinstance(each, tuple) else replace(each, grammar=grammar)
         for each in tokenized
     ]
-    if not engine_client.wants_guidance(fields):
+    if not wants_guidance(fields):
         return Prompts(prompts)
     if fields.negative_prompt:
         negative = tokenizer.prompts([fields.negative_prompt], "negative_prompt")

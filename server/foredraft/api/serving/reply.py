@@ -1,21 +1,21 @@
 """What every dialect shares on the way out: the engine's events as the parts of a reply."""
 
+import asyncio
 import time
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from foredraft.api.http.call import Call
 from foredraft.api.serving.prompts import Prompt
 from foredraft.chat.conversation import Message
 from foredraft.chat.reply import ReasoningText, ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
-from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, Token
+from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, RequestStats, Token
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.open_model import OpenModel
-from foredraft.workers.stats import RequestSummary
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -50,14 +50,14 @@ class Reply:
 
     def __init__(
         self,
-        call_id: str,
+        call: Call,
         model: OpenModel,
         prompts: Sequence[Prompt],
         generations: Sequence[Generation],
         inbox: Inbox,
-        call_counts: Counter[str],
     ) -> None:
-        self.id = call_id
+        self.id = call.id
+        self._call = call
         self.model = model.name
         self.created = int(time.time())
         self.pieces = model.vocabulary.pieces
@@ -73,13 +73,13 @@ class Reply:
         self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
         self._generations = generations
         self._inbox = inbox
-        self._call_counts = call_counts
+        self._call_counts = call.pool.activity.totals_of(model.name).tool_calls
         self.choices = self.unfinished = len(self.prompts)
 
     @property
-    def summary(self) -> RequestSummary:
+    def stats(self) -> RequestStats:
         """Usage, timings and speculation. Ready with the last step, when `unfinished` is 0."""
-        return RequestSummary.combined([g.summary for g in self._generations if g.summary])
+        return RequestStats.side_by_side([each.stats for each in self._generations])
 
     @property
     def reasoning_tokens(self) -> int:
@@ -120,6 +120,11 @@ class Reply:
         ends_with_calls = bool(parser.outcomes) and event.reason == "stop"
         finish: Finish = "tool_calls" if ends_with_calls else event.reason
         return ReplyStep(choice, parts, (), finish, stop)
+
+    async def abort(self) -> None:
+        """Ends what is still being written, and waits for its counts."""
+        self._call.cancel()
+        await asyncio.gather(*(generation.ended.wait() for generation in self._generations))
 
     async def collect(self) -> list[WholeChoice]:
         whole: dict[int, WholeChoice] = {}

@@ -3,7 +3,8 @@
 import asyncio
 import json
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -29,31 +30,30 @@ class ChatSupport:
     degraded: tuple[str, ...] = ()
 
 
-class Tokenizing:
-    """The methods that take a model block: call them inside `run`."""
-
+class TokenizerPool:
     def __init__(self, max_queue: int) -> None:
         self._max_queue = max_queue
-        self.queued = 0
-        self._threads = ThreadPoolExecutor(_THREADS, "tokenizing")
-        self._large_thread = ThreadPoolExecutor(1, "tokenizing-large")
+        # By the name of the API key.
+        self.queued: Counter[str] = Counter()
+        self._threads = ThreadPoolExecutor(_THREADS, "tokenizers")
+        self._large_thread = ThreadPoolExecutor(1, "tokenizers-large")
         # A process lasts as long as any open model that has its file and its template.
         self._users: WeakKeyDictionary[OpenModel, PromptProcess] = WeakKeyDictionary()
         self._processes: WeakValueDictionary[object, PromptProcess] = WeakValueDictionary()
         self._lock = threading.Lock()
 
-    async def run(self, work: Callable[[], T], body_bytes: int = 0) -> T:
-        if self.queued >= self._max_queue:
+    async def run(self, work: Callable[[], T], key: str, body_bytes: int) -> T:
+        if self.queued[key] >= self._max_queue:
             raise OverloadedError(
                 f"The queue is full: the limit is {self._max_queue} requests (--max-queue). "
                 "Try again shortly."
             )
-        self.queued += 1
+        self.queued[key] += 1
         threads = self._large_thread if body_bytes > _LARGE_BODY_BYTES else self._threads
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         finally:
-            self.queued -= 1
+            self.queued[key] -= 1
             if threads is self._large_thread:
                 threads.submit(platform.return_freed_memory)
 
@@ -66,28 +66,11 @@ class Tokenizing:
                 self._users[model] = self._processes.setdefault(key, PromptProcess(model))
             return self._users[model]
 
-    def prompter(self, model: OpenModel) -> PromptProcess:
-        """The model's process, with its template read. Raises if that is unusable."""
-        process = self.process(model)
-        _ = process.traits
-        return process
-
-    def encode(
-        self,
-        model: OpenModel,
-        texts: Sequence[str],
-        *,
-        special: bool = False,
-        context_size: int | None = None,
-    ) -> list[list[int]]:
-        """A text that is far too long for `context_size` is refused before it is all read."""
-        return self.process(model).encode(texts, special=special, context_size=context_size)
-
     def describe(self, model: OpenModel) -> ChatSupport:
-        """Starts the model's process too, which spares the first request the wait."""
+        """Blocks. It starts the model's process too, which spares the first request the wait."""
         try:
             if model.task != "generate":
-                self.encode(model, [""])
+                self.process(model).encode([""])
                 return ChatSupport(None)
             traits = self.process(model).traits
             return ChatSupport(traits.format.name, traits.shortcomings)

@@ -49,18 +49,9 @@ class ChatSupport(Protocol):
 
 
 class ModelProcess(asyncio.Protocol):
-    """`on_exit` is called when a process that had loaded ends without being stopped.
+    """Whoever submits requests must wait for its `exit`, and then call `take_requests`."""
 
-    It is given the cause, and takes over the requests that the process had not yet read.
-    """
-
-    def __init__(
-        self,
-        spec: ModelSpec,
-        settings: PoolSettings,
-        totals: ModelTotals,
-        on_exit: Callable[[str, list[Generation]], None],
-    ) -> None:
+    def __init__(self, spec: ModelSpec, settings: PoolSettings, totals: ModelTotals) -> None:
         self.spec = spec
         self.load = SchedulerStats()
         self.generations: dict[str, Generation] = {}
@@ -68,7 +59,6 @@ class ModelProcess(asyncio.Protocol):
         self._files = identify(spec)
         self._settings = settings
         self._totals = totals
-        self._on_exit = on_exit
         self._info: EngineInfo | None = None
         self._support: ChatSupport | None = None
         self._reader = FrameReader()
@@ -77,7 +67,7 @@ class ModelProcess(asyncio.Protocol):
         self._idle = asyncio.Event()
         self._idle.set()
         self._reads = 0
-        self._started = self._stopped = False
+        self.stopped = False
         self._cause: ForedraftError | None = None
 
     @property
@@ -106,7 +96,7 @@ class ModelProcess(asyncio.Protocol):
             factory = settings.factory_for(self.spec.recipe)
             arguments = (self.spec, factory, _log.getEffectiveLevel(), settings.hang_seconds)
             self._send(Call("foredraft.workers.process.loop:serve", arguments, takes_socket=True))
-            in_time = await wait_patiently(self._loaded_or_gone, settings.load_seconds)
+            in_time = await _watchdog(self._loaded_or_gone, settings.load_seconds)
             if support is not None and in_time and self._cause is None:
                 self._support = await support
         except BaseException:
@@ -117,33 +107,43 @@ class ModelProcess(asyncio.Protocol):
             await self.stop(ModelLoadError(f"Model '{self._name}' did not load within {limit}."))
         if self._cause is not None:
             raise ModelLoadError(str(self._cause))
-        self._started = True
 
     def submit(self, generation: Generation) -> None:
         self._idle.clear()
         self.generations[generation.request.id] = generation
-        generation.withdraw = self._withdraw
         generation.attempts += 1
         self._send(Submit(generation.request, generation.streamed))
+
+    def abort(self, generation: Generation) -> None:
+        self._send(Cancel(generation.request.id))
+
+    async def exit(self) -> ForedraftError:
+        """Waits until the process is gone, and says why."""
+        return await asyncio.shield(self._watcher)
+
+    def take_requests(self) -> list[Generation]:
+        taken, self.generations = list(self.generations.values()), {}
+        self._idle.set()
+        return taken
 
     async def drain(self) -> None:
         await self._idle.wait()
 
     async def shut_down(self, error: ForedraftError | None = None) -> None:
         """Gives the process bounded time to write its disk cache. Requests fail with `error`."""
-        if self._stopped:
+        if self.stopped:
             await asyncio.shield(self._watcher)
             return
-        self._stopped = True
+        self.stopped = True
         error = error or self._unloaded()
         for generation in list(self.generations.values()):
-            generation.cancel()
+            self.abort(generation)
             generation.fail(error)
         limit = self._settings.flush_seconds
         try:
-            if await wait_patiently(self._idle, min(limit, _LAST_STEP_SECONDS)):
+            if await _watchdog(self._idle, min(limit, _LAST_STEP_SECONDS)):
                 self._send(Shutdown())
-                if not await wait_patiently(self._disconnected, limit):
+                if not await _watchdog(self._disconnected, limit):
                     _log.warning(
                         "%s did not finish writing its disk cache in %g s (--flush-timeout)",
                         self._name, limit,
@@ -157,7 +157,7 @@ class ModelProcess(asyncio.Protocol):
         await asyncio.shield(self._watcher)
 
     def kill(self, error: ForedraftError | None = None) -> None:
-        self._stopped = True
+        self.stopped = True
         self._kill(error or self._unloaded())
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -192,7 +192,7 @@ class ModelProcess(asyncio.Protocol):
             self.load = item
             for progress in item.progress:
                 if generation := self.generations.get(progress.request_id):
-                    generation.count(progress)
+                    generation.update(progress)
         elif generation := self.generations.get(item.request_id):
             if isinstance(item, Accepted):
                 generation.accept(item.at)
@@ -202,9 +202,6 @@ class ModelProcess(asyncio.Protocol):
                 del self.generations[item.request_id]
                 if not self.generations:
                     self._idle.set()
-
-    def _withdraw(self, generation: Generation) -> None:
-        self._send(Cancel(generation.request.id))
 
     def _send(self, command: Call | Command) -> None:
         if not self._transport.is_closing():
@@ -218,9 +215,9 @@ class ModelProcess(asyncio.Protocol):
         self._child.kill()
         self._disconnected.set()
 
-    async def _watch(self) -> None:
+    async def _watch(self) -> ForedraftError:
         limit = self._settings.hang_seconds
-        if not await wait_patiently(self._disconnected, limit, self._progress):
+        if not await _watchdog(self._disconnected, limit, self._progress):
             self._kill(
                 ModelFailedError(
                     f"Model '{self._name}' hung: it made no progress in {limit:g} s "
@@ -234,22 +231,15 @@ class ModelProcess(asyncio.Protocol):
         self._cause = self._cause or ModelFailedError(
             f"The process of model '{self._name}' {ending}"
         )
-        lost, self.generations = list(self.generations.values()), {}
-        if self._started and not self._stopped:
-            unread = [generation for generation in lost if generation.may_retry]
-            lost = [generation for generation in lost if not generation.may_retry]
-            self._on_exit(str(self._cause), unread)
-        for generation in lost:
-            generation.fail(self._cause)
-        self._idle.set()
         self._loaded_or_gone.set()
+        return self._cause
 
     def _progress(self) -> object:
         """A process with nothing to do is never hung."""
         return self._reads if self.generations else object()
 
 
-async def wait_patiently(
+async def _watchdog(
     event: asyncio.Event, seconds: float, progress: Callable[[], object] = lambda: None
 ) -> bool:
     """False once `seconds` have passed without the event, and without a change of `progress()`.
