@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from foredraft.contracts.events import ChoiceProgress, Event
+from foredraft.contracts.events import CacheTier, ChoiceProgress, Event
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
