@@ -34,10 +34,13 @@ def _settings(endpoint: Endpoint) -> Settings:
         "API_TIMEOUT_MS": str(TIMEOUT_SECONDS * 1000),
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_SECONDS * 1000),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        # This header differs among conversations, and a router would see no common prefix.
+        "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
     }
     # The `env` of the user's settings.json wins over the process's, and that of --settings over it.
     file = SettingsFile("claude.json", json.dumps({"env": environment}, indent=2))
-    return Settings(environment, ("--settings", file))
+    # The folder's details then follow the tools, which stay cached from one folder to the next.
+    return Settings(environment, ("--settings", file, "--exclude-dynamic-system-prompt-sections"))
 
 
 CLAUDE = Agent("claude", "npm install -g @anthropic-ai/claude-code", _settings)
