@@ -37,6 +37,8 @@ def server(tmp_path_factory, small_model):
     home, options = tmp_path_factory.mktemp("home"), {"chat_template": TEMPLATE}
     eager = options | {"chat_template_kwargs": {"enable_thinking": True}}
     write_recipe(home / "recipes", "eager", small_model, options=eager)
+    dated = {"chat_template": "{{ strftime_now('%c %f') }}|" + CHATML}
+    write_recipe(home / "recipes", "dated", small_model, options=dated)
     arguments = ("--max-loaded-models", "2", "--log-format", "json")
     with serve_model(home, small_model, *arguments, engine=SCRIPTED_ENGINE, options=options) as it:
         yield it
@@ -334,3 +336,12 @@ def test_a_narrower_tool_choice_keeps_the_cache_and_holds_the_model(server, allo
     assert "weather" not in [each.get("name") for each in held["output"]]
     cached = held["usage"]["input_tokens_details"]["cached_tokens"]
     assert cached == free["usage"]["input_tokens"] - 1
+
+
+def test_a_conversation_keeps_its_date_and_a_new_one_gets_the_present(server):
+    def date(*messages):
+        return rendered(server, CHAT, {"model": "dated", "messages": messages})[0].split("|")[0]
+
+    first = date(user("When is it?"))
+    assert date(user("When is it?"), assistant(), user("And now?")) == first
+    assert date(user("What is it?"), assistant(), user("And now?")) != first

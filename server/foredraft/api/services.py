@@ -11,6 +11,7 @@ from foredraft.api.management.downloads import Downloads
 from foredraft.api.serving.tokenizers import TokenizerPool
 from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
+from foredraft.chat.dates import ConversationDates
 from foredraft.contracts.errors import ModelLoadError, NotDownloadedError, OverloadedError
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.pool import ModelPool
@@ -28,6 +29,10 @@ class Services:
     @cached_property
     def downloads(self) -> Downloads:
         return Downloads(self.catalog)
+
+    @cached_property
+    def dates(self) -> ConversationDates:
+        return ConversationDates()
 
     @staticmethod
     def of(request: Request) -> "Services":

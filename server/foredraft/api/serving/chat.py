@@ -5,6 +5,7 @@ import json
 
 from starlette.requests import Request
 
+from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import EngineClient, ReplyOptions, wants_guidance
 from foredraft.api.serving.fields import GenerationFields
@@ -19,6 +20,7 @@ async def start_reply(
 ) -> Reply:
     """Await it before sending headers: it raises the overflow, grammar and limit errors."""
     client = await EngineClient.open_to_generate(request, fields.model)
+    conversation = await client.run(prepared, request, client, conversation)
     prompt = await client.run(_prompt, client, conversation, client.context_size)
     negatives = []
     if wants_guidance(fields):
@@ -34,17 +36,23 @@ async def prompt_tokens(
 ) -> tuple[int, ...]:
     """Needs only the vocabulary, so it answers at once and loads no weights."""
     client = await EngineClient.open(request, model_name)
+    conversation = await client.run(prepared, request, client, conversation)
     return (await client.run(_prompt, client, conversation, None)).tokens
 
 
 async def prompt_text(request: Request, model_name: str, conversation: Conversation) -> str:
     client = await EngineClient.open(request, model_name)
-    await client.run(_check_limits, conversation)
+    conversation = await client.run(prepared, request, client, conversation)
     return await client.run(client.process.text, conversation)
 
 
-def _prompt(client: EngineClient, conversation: Conversation, size: int | None) -> ChatPrompt:
+def prepared(request: Request, client: EngineClient, conversation: Conversation) -> Conversation:
+    """Checked, and with what the server adds to it. Blocks."""
     _check_limits(conversation)
+    return Services.of(request).dates.dated(conversation, client.call.cache_scope)
+
+
+def _prompt(client: EngineClient, conversation: Conversation, size: int | None) -> ChatPrompt:
     prompt = client.process.prompt(conversation, size)
     client.call.notes += prompt.notes
     return prompt
