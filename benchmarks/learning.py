@@ -6,9 +6,6 @@ First the model answers the prompts of `train-heads`, half of them greedily, and
 2,000 tokens. At each mark it is shut down, and what it has learned is copied into FOLDER, where a
 later run finds it. Then an engine starts from each copy and takes turns with one that does not
 speculate, step by step. It goes on learning meanwhile, and no prompt is asked twice.
-
-With `--replay`, greedy answers are recorded instead, and each copy is scored on them against an
-invented curve with a GPU's shape. Those figures are simulated.
 """
 
 import argparse
@@ -18,19 +15,15 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 from serving import TEMPERATURES, serve
-from step_by_step import load, prompt_tokens, race, spec_of
+from step_by_step import load, prompt_tokens, race
 from unseen import WORKLOADS, unseen_prompts
 
-from foredraft.bench.traces import FLAT_CURVE
 from foredraft.chat.prompter import Prompter
-from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
+from foredraft.contracts.recipe import SamplingConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.loading.drafters.loader import learning_source
-from foredraft.speculation.replay import Replay
 
 
 def compare(engines, requests, at_once):
@@ -70,43 +63,6 @@ def requests_for(arguments, prompter, prompts, temperature, count):
     ]
 
 
-def record(engine, requests):
-    """Each request's rows of logits."""
-    rows = [[] for _ in requests]
-    for request, own in zip(requests, rows, strict=True):
-        engine.submit(request, lambda row, own=own: own.append(row.copy()))
-    while engine.busy:
-        engine.step()
-    return map(np.array, rows)
-
-
-def replay(arguments, prompter, scratch):
-    engine = load(arguments, "none", threads=arguments.threads, parallel=8, ctx_size=8192)
-    vocabulary, replays = LlamaVocabulary.open(arguments.model), {}
-    for name, folder, head_start, draft in starts(arguments, scratch):
-        if not draft:
-            spec = spec_of(arguments, "auto", None, folder, head_start)
-            source = learning_source(spec, vocabulary)
-            replays[name] = Replay(SpeculativeConfig(), FLAT_CURVE, vocabulary, source)
-    replays["`suffix` alone"] = Replay(
-        SpeculativeConfig(spec_type="suffix"), FLAT_CURVE, vocabulary
-    )
-    print("SIMULATED speed over `none`, by the tokens served\n")
-    print("| Workload |", " | ".join(replays), "|")
-    print("|---" * (len(replays) + 1) + "|")
-    for workload in arguments.workload:
-        prompts = unseen_prompts(arguments.prompts, workload)
-        requests = requests_for(arguments, prompter, prompts, 0, arguments.limit)
-        answers = list(zip(requests, record(engine, requests), strict=True))
-        gains = (
-            SpeculationStats.combined(
-                [each.run(r.prompt, rows.argmax(axis=1).tolist(), rows) for r, rows in answers]
-            ).estimated_speedup
-            for each in replays.values()
-        )
-        print(f"| {workload} |", " | ".join(f"{gain:.2f}" for gain in gains), "|", flush=True)
-
-
 def measure(arguments, prompter, scratch):
     options = {"threads": arguments.threads, "ctx_size": 4096, "cache_disk_mb": 1}
     engines = {"none": load(arguments, "none", **options)}
@@ -135,7 +91,6 @@ def main():
     )
     parser.add_argument("--head-start", type=Path, help="adds a column; `train-heads` writes it")
     parser.add_argument("--draft", type=Path, nargs="+", default=[], help="each adds a column")
-    parser.add_argument("--replay", action="store_true")
     parser.add_argument("--workload", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1])
     parser.add_argument("--limit", type=int, default=4, help="prompts for each row")
@@ -149,7 +104,7 @@ def main():
         serve(arguments, prompter)
     if arguments.workload:
         with tempfile.TemporaryDirectory() as scratch:
-            (replay if arguments.replay else measure)(arguments, prompter, Path(scratch))
+            measure(arguments, prompter, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from foredraft.bench.child_server import child_server
+from foredraft.contracts.cost_model import CostModel
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
@@ -22,7 +23,6 @@ from foredraft.engine.engine import Engine
 from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.engine import load_engine
-from foredraft.speculation.cost_curve import CostCurve
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
 
@@ -80,7 +80,7 @@ def in_the_engine(model):
     for name, sampling in SAMPLERS.items():
         real.kv_cache.runner.truncate(0, 0)
         memory = KvCache(WideRunner(real.kv_cache.runner, vocabulary.size))
-        planner = Planner(CostCurve(real.stats().cost_curve), memory.limits)
+        planner = Planner(CostModel(real.stats().cost_curve), memory.limits)
         speculator = Speculator([], SpeculativeConfig(spec_type="none"), planner)
         engine = Engine(real.info, memory, wide, speculator)
         prompt = tuple(vocabulary.encode(PROMPT))

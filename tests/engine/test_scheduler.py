@@ -34,26 +34,6 @@ def test_a_long_prompt_is_computed_in_chunks_while_another_request_streams():
         assert sum(entry.rows for entry in runner.passes[-1]) == 32
 
 
-@pytest.mark.parametrize(("row_seconds", "chunk"), [(0.0015, 200), (0.01, 100)])
-def test_a_shared_chunk_is_sized_by_the_last_one_where_that_beat_the_curve(
-    monkeypatch, row_seconds, chunk
-):
-    runner = ScriptedRunner(MODEL, batch_rows=512, cells=2048)
-    engine = scripted_engine(runner, config=PLAIN, curve=((1, 0.003), (64, 0.192)))
-    lap = engine.scheduler.timer.lap
-    monkeypatch.setattr(
-        engine.scheduler.timer,
-        "lap",
-        lambda _: lap(row_seconds * sum(e.rows for e in runner.passes[-1])),
-    )
-    engine.submit(request("a", 5, 300))
-    engine.step()
-    engine.submit(request("b", 1000, 1))
-    for expected in (100, chunk, chunk):
-        engine.step()
-        assert runner.passes[-1][-1].rows == pytest.approx(expected, abs=1)
-
-
 def test_requests_past_parallel_wait_their_turn():
     engine = scripted_engine(ScriptedRunner(MODEL), parallel=2)
     for name in "abc":

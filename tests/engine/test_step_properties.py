@@ -12,6 +12,7 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest, Guidance
 from foredraft.contracts.runner import ROOT
 from foredraft.sampling.sampler import Sampler
+from foredraft.speculation.acceptance import TokenFeatures
 from foredraft.speculation.drafter import Drafter
 from tests.support.scripted_model import (
     END,
@@ -62,20 +63,21 @@ class Oracle(Drafter):
     def end(self, sequence):
         del self.open[sequence]
 
-    def propose(self, requests, prices):
-        return [self._draft(request) for request in requests]
+    def propose(self, requests, gate):
+        for request in requests:
+            self._draft(request)
 
     def _draft(self, request):
-        sequence, draft, node = request.sequence, request.draft.copy(), ROOT
+        def add(parent, token, confidence):
+            return request.add(parent, token, TokenFeatures(self.name, confidence=confidence))
+
+        sequence, node = request.sequence, ROOT
         for token in [*self.open[sequence][sequence.generated :], *LETTERS][: request.limit]:
             other = self._random.choice([letter for letter in LETTERS if letter != token])
             if self._branching:
-                decoy = draft.add(node, other, self.name, "decoy", 0.5)
-                draft.add(decoy, token, self.name, "decoy", 0.5)
+                add(add(node, other, 0.5), token, 0.5)
             proposed = other if self._random.random() < self._wrong else token
-            chance = self._random.uniform(0.4, 1) if self._branching else 0.95
-            node = draft.add(node, proposed, self.name, "oracle", chance)
-        return draft
+            node = add(node, proposed, self._random.uniform(0.4, 1) if self._branching else 0.95)
 
 
 DRAFTERS = {

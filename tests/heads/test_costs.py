@@ -8,8 +8,7 @@ from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.heads.runner import HeadRunner
 from foredraft.loading.drafters import heads
-from foredraft.speculation import feature_feed
-from foredraft.speculation.drafters import trained_head
+from foredraft.speculation.drafters.models import feature_feed
 from tests.heads.pairs import PAIRS
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import (
@@ -23,7 +22,7 @@ from tests.support.tiny_engines import (
 from tests.support.tiny_models import tiny_prompt
 
 # A pass of a microsecond a row: no head is quick enough for this target.
-INSTANT_TARGET = ((1, 1e-6), (64, 64e-6))
+INSTANT_TARGET = ((1, 1e-6), (64, 65e-6))
 
 
 @pytest.fixture(params=["mtp-beside-qwen3next", "eagle3-llama", "dflash-llama", "dspark-qwen35"])
@@ -51,10 +50,7 @@ def test_a_head_that_does_not_pay_is_not_fed_and_can_come_back(
     files, pair, head_passes, monkeypatch
 ):
     monkeypatch.setattr(feature_feed, "_BACKLOG_ROWS", 128)
-    monkeypatch.setattr(trained_head, "_PATIENCE", 16)
     engine = load_tiny(*files, curve=INSTANT_TARGET)
-    # The rest of a step takes no time either, so that the plan does not depend on the machine.
-    monkeypatch.setattr(engine.speculator.planner.costs, "observe", lambda *_: None)
     measured = SpeculativeConfig(spec_type=pair.kind)
     head_passes.clear()
     generate(engine, tiny_request(tiny_prompt(40), measured))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.speculation.drafters.trained_head import TrainedHead
+from foredraft.speculation.drafters.models.chain import Chain
 from tests.support.scripted_model import drain, generate
 from tests.support.tiny_engines import (
     OFF,
@@ -50,14 +50,14 @@ def turn(pair):
 @pytest.fixture
 def assert_as_if_alone(reference, pair, monkeypatch):
     """Runs the request again from nothing, and compares the target's and the head's logits."""
-    seen, extend = defaultdict(dict), TrainedHead._extend
+    seen, extend = defaultdict(dict), Chain.extend
 
-    def recorded(self, chain, row, *arguments):
+    def recorded(chain, row, *arguments):
         sequence = chain.sequence
         seen[sequence.request.id][tuple(sequence.tokens), *chain.ahead] = zlib.crc32(row.tobytes())
-        return extend(self, chain, row, *arguments)
+        return extend(chain, row, *arguments)
 
-    monkeypatch.setattr(TrainedHead, "_extend", recorded)
+    monkeypatch.setattr(Chain, "extend", recorded)
 
     def check(request, outcome):
         alone = replace(without_speculation(request), speculation=fixed(pair.kind, 2), choices=1)

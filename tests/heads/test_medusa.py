@@ -163,7 +163,6 @@ def test_medusa_stops_running_when_it_does_not_pay(engine_for, monkeypatch):
     # Each row costs a whole pass, and a pass far less than the heads.
     engine, calls = engine_for(curve=((1, 1e-6), (64, 64e-6))), []
     # The rest of a step takes no time either, so that the plan does not depend on the machine.
-    monkeypatch.setattr(engine.speculator.planner.costs, "observe", lambda *_: None)
     predict = MedusaHeads.predict
     monkeypatch.setattr(MedusaHeads, "predict", lambda *given: calls.append(1) or predict(*given))
     generate(engine, tiny_request(tiny_prompt(20), MEDUSA, max_tokens=300))

@@ -6,7 +6,7 @@ from foredraft.contracts.recipe import SamplingConfig
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.drafters import heads
-from foredraft.speculation.drafters.chain import Chain
+from foredraft.speculation.drafters.models.chain import Chain
 from tests.heads.pairs import PAIRS
 from tests.support.rpc import GIB
 from tests.support.scripted_model import generate

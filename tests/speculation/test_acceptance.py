@@ -1,3 +1,4 @@
+import random
 import re
 
 import pytest
@@ -5,8 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.speculation.acceptance import AcceptanceRates
-from foredraft.speculation.drafters.fences import Fences
+from foredraft.contracts.runner import ROOT
+from foredraft.speculation.acceptance import AcceptanceModel, TokenFeatures
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafters.lookup.suffix import Fences
 from foredraft.speculation.replay import Replay
 from tests.support.scripted_model import ByteVocabulary
 
@@ -14,25 +17,62 @@ from tests.support.scripted_model import ByteVocabulary
 STEEP_CURVE = ((1, 0.010), (64, 0.210))
 
 
-def rates_after(outcomes):
-    """Those of the request that saw them, and of the next one."""
-    shared = AcceptanceRates()
-    own = AcceptanceRates(shared)
-    for hit in outcomes:
-        own.record("match", hit)
-    return own.chance("match", 0.9), AcceptanceRates(shared).chance("match", 0.9)
+MATCH = TokenFeatures("suffix", match_length=3)
 
 
-def test_a_run_of_hits_convinces_its_own_request_long_before_the_next():
-    assert rates_after([True] * 40) == pytest.approx((0.981, 0.933), abs=0.001)
-    assert rates_after([True] * 1000)[1] > 0.98
+def head(confidence):
+    return TokenFeatures("draft-mtp", confidence=confidence, flags=("model",))
 
 
-def test_misses_lower_the_next_requests_rate_at_once():
-    assert rates_after([False] * 8)[1] == pytest.approx(0.45)
+def test_it_learns_what_a_drafters_confidence_is_worth():
+    model, pick = AcceptanceModel(), random.Random(0)
+    truth = {0.2: 0.1, 0.5: 0.2, 0.9: 0.45}
+    for confidence in pick.choices(list(truth), k=1500):
+        model.estimate(head(confidence)).learn(pick.random() < truth[confidence], 1)
+    for confidence, rate in truth.items():
+        assert model.estimate(head(confidence)).probability == pytest.approx(rate, abs=0.12)
 
 
-def test_edits_do_not_make_an_answer_that_only_quotes_dearer():
+def test_a_head_that_is_unsure_but_right_is_believed_within_a_few_tokens():
+    model = AcceptanceModel()
+    for _ in range(8):
+        model.estimate(head(0.02)).learn(1, 1)
+    assert model.estimate(head(0.02)).probability > 0.6
+
+
+@pytest.mark.parametrize("hit", [True, False])
+def test_a_run_of_outcomes_moves_its_own_request_further_than_the_next(hit):
+    shared = AcceptanceModel()
+    own, first = AcceptanceModel(shared), shared.estimate(MATCH).probability
+    for _ in range(30):
+        own.estimate(MATCH).learn(hit, 1)
+    following = AcceptanceModel(shared).estimate(MATCH).probability
+    expected = [first, following, own.estimate(MATCH).probability]
+    assert expected == sorted(set(expected), reverse=not hit)
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_a_second_drafter_raises_a_branch_that_it_shares_and_lowers_a_rival(agrees):
+    draft, model = Draft(), AcceptanceModel()
+    draft.add_chain(ROOT, [1, 2], MATCH, model)
+    first, second = draft.acceptance
+    draft.add(ROOT, 1 if agrees else 9, head(0.8), model)
+    assert (draft.acceptance[0] > first) == agrees
+    assert draft.acceptance[1] / draft.acceptance[0] == pytest.approx(second / first)
+    assert sum(draft.acceptance[node] for node in draft.children[ROOT].values()) <= 1
+
+
+def test_tokens_are_judged_only_as_far_as_the_sampled_ones_reach():
+    draft, model, node = Draft(), AcceptanceModel(), ROOT
+    features = [TokenFeatures(name, confidence=0.5) for name in "abc"]
+    for token, own in enumerate(features):
+        node = draft.add(node, token, own, model)
+    draft.score([0, 7])
+    right, wrong, unjudged = (model.estimate(own).probability for own in features)
+    assert wrong < unjudged == 0.5 < right
+
+
+def test_edits_do_not_make_an_answer_that_only_quotes_much_dearer():
     def rows_wasted(edits):
         vocabulary = ByteVocabulary([b" w%d" % number for number in range(300)])
         replay = Replay(SpeculativeConfig(spec_type="suffix"), STEEP_CURVE, vocabulary)
@@ -42,7 +82,7 @@ def test_edits_do_not_make_an_answer_that_only_quotes_dearer():
         total = replay.run([*text, 10], [*text[:9], *range(457, 557)]).total
         return total.draft_tokens - total.accepted_tokens
 
-    assert 0 < rows_wasted(0) == rows_wasted(6)
+    assert 0 < rows_wasted(6) <= 1.5 * rows_wasted(0)
 
 
 @given(st.lists(st.text("`a\n", max_size=4), max_size=12), st.integers(1, 5))

@@ -16,16 +16,12 @@ from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.sampling.noise import NoiseSource
 from foredraft.sampling.rows import LOWEST
-from foredraft.speculation.backoff import Backoff
-from foredraft.speculation.drafter import Prices
-from foredraft.speculation.drafters import learned
-from foredraft.speculation.learning import store
-from foredraft.speculation.learning.examples import LABELS, NO_PARENT, Examples
-from foredraft.speculation.learning.learner import Learner
-from foredraft.speculation.learning.mixer import Mixer
-from foredraft.speculation.learning.rows import labels_of
-from foredraft.speculation.planner import Planner
-from foredraft.speculation.replay import Replay
+from foredraft.speculation.drafters.learned import drafter as learned
+from foredraft.speculation.drafters.learned import store
+from foredraft.speculation.drafters.learned.examples import LABELS, NO_PARENT, Examples
+from foredraft.speculation.drafters.learned.learner import Learner
+from foredraft.speculation.drafters.learned.rows import labels_of
+from foredraft.speculation.parameters import POLICY
 from tests.support.scripted_model import (
     ScriptedRunner,
     babbler,
@@ -48,9 +44,9 @@ LEARNED = SpeculativeConfig(spec_type="learned", draft_max=6)
 
 
 @pytest.fixture(autouse=True)
-def time_to_study(monkeypatch):
+def time_to_sample(monkeypatch):
     """A tiny model's pass is over before a row could be read within the usual share."""
-    monkeypatch.setattr(learned, "_MOST_CREDIT", 1e9)
+    monkeypatch.setattr(learned, "POLICY", replace(POLICY, sample_spell=1e9))
 
 
 def request(seed=0, speculation=LEARNED, **fields):
@@ -59,7 +55,7 @@ def request(seed=0, speculation=LEARNED, **fields):
 
 
 def learners_of(engine):
-    return engine.speculator.learning[0].learners
+    return engine.speculator.select(LEARNED)[0].learners
 
 
 def learner_of(engine, salt=""):
@@ -87,7 +83,7 @@ def taught(model, tmp_path_factory):
     """The home of a server that has served, idled and shut down."""
     home = tmp_path_factory.mktemp("home")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(learned, "_MOST_CREDIT", 1e9)
+        patch.setattr(learned, "POLICY", replace(POLICY, sample_spell=1e9))
         engine = load_tiny(model, home=home)
         for seed in range(100):
             if learner_of(engine).examples.total < 1200:
@@ -134,16 +130,6 @@ def test_an_answer_that_is_written_again_adds_no_examples(model):
     assert totals[-1] - totals[5] < 20
 
 
-def test_a_replay_with_rows_learns_from_one_answer_for_the_next():
-    circle = np.random.default_rng(0).permutation(40).tolist()
-    rows = 9 * np.eye(40, dtype=np.float32)[circle]
-    replay = Replay(LEARNED, [(1, 0.1), (64, 0.2)], source=store.Source(40))
-    assert replay.run(circle[-1:], circle).total.draft_tokens == 0
-    first, second = (replay.run(circle[-1:], circle, rows).total for _ in range(2))
-    assert first.accepted_tokens == 0
-    assert second.accepted_tokens >= 20
-
-
 def test_the_head_outlasts_a_restart_and_drafts_without_the_table(model, home, monkeypatch):
     monkeypatch.setattr(Examples, "look_up", lambda *_: {})
     engine = load_tiny(model, home=home)
@@ -168,10 +154,10 @@ def test_a_head_start_serves_every_key_and_is_never_changed(model, home):
     learned_file(home).rename(home / "start.npz")
     engine = load_tiny(model, home=home)
     start = learners_of(engine).head_start
-    before = start.examples.total, start.mixer.weights.tolist()
+    before = start.stored()
     assert first_tokens_right(engine, cache_salt="other") >= 5
     assert first_tokens_right(engine, use_history=False) >= 5
-    assert (start.examples.total, start.mixer.weights.tolist()) == before
+    np.testing.assert_equal(start.stored(), before)
 
 
 def test_with_no_disk_for_conversations_nothing_is_written(model, tmp_path):
@@ -249,15 +235,8 @@ def test_a_keys_requests_go_on_while_its_file_is_read(model, home, monkeypatch):
     assert outcome.drafted.accepted_tokens >= 5
 
 
-def test_the_mixers_corrections_outlast_a_restart(model, home):
-    stored = np.load(learned_file(home))["mixer"]
-    assert not np.array_equal(stored, Mixer().weights)
-    assert np.array_equal(learner_of(load_tiny(model, home=home)).mixer.weights, stored)
-
-
-def test_a_file_from_before_the_mixer_was_fitted_again_opens(model, home):
-    arrays = dict(np.load(learned_file(home))) | {"mixer": np.ones((4, 18))}
-    del arrays["mixer.checksum"]
+def test_a_file_of_0_1_with_its_mixer_opens(model, home):
+    arrays = dict(np.load(learned_file(home))) | {"mixer": np.ones((4, 90)), "mixer.checksum": 7}
     np.savez(learned_file(home), **arrays)
     engine = load_tiny(model, home=home)
     assert first_tokens_right(engine) >= 5
@@ -302,51 +281,28 @@ def test_it_changes_no_output_in_a_batch(tmp_path, architecture):
         assert exact(outcome) == exact(generate(engine, without_speculation(asked)))
 
 
-def test_it_stands_by_where_rows_are_too_dear():
-    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
+def test_it_stands_by_where_rows_are_too_dear(monkeypatch):
+    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 65e-4)))
     asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, 300)
-    drafter, forecasts = engine.speculator.learning[0], []
-    mixer = drafter.learners.of("").mixer
-    mixer.learn = lambda *arguments: forecasts.append(arguments)
+    rounds = []
+    monkeypatch.setattr(learned.TreeBuilder, "extend", lambda *given: rounds.append(given))
     assert generate(engine, replace(asked, ignore_eos=True)).drafted.draft_tokens == 0
-    assert len(forecasts) < 30
+    assert rounds == []
 
 
-@pytest.mark.parametrize("backs_off", [False, True])
-def test_no_row_is_kept_for_a_forecast_that_does_not_come(monkeypatch, backs_off):
-    clock = itertools.count(step=2e-4)
-    monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))
-    monkeypatch.setattr(learned, "_MOST_CREDIT", 0.0)
-    monkeypatch.setattr(Backoff, "settle", lambda own, *_: setattr(own, "_left", 7 * backs_off))
-    monkeypatch.setattr(Planner, "prices", lambda *_: Prices(0.02, 0.02))
-    engine = scripted_engine(ScriptedRunner(babbler()))
-    drafter, kept = engine.speculator.learning[0], []
-    keep = drafter._kept_row
-    drafter._kept_row = lambda *rows, whole: kept.append(whole) or keep(*rows, whole=whole)
-    asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, 400)
-    generate(engine, replace(asked, ignore_eos=True))
-    assert 0 < sum(kept) < 70
-
-
-@pytest.mark.parametrize(("balance", "share"), [(0.1, 0.01), (Backoff().balance, 0.0025)])
-def test_studying_takes_less_time_until_speculation_pays(monkeypatch, balance, share):
+def test_collecting_samples_keeps_to_its_share_of_the_passes_time(monkeypatch):
     pass_seconds, reading_seconds, steps = 0.01, 2e-4, 2000
     clock = itertools.count(step=reading_seconds)
     monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))
-    monkeypatch.setattr(learned, "_MOST_CREDIT", 5 * reading_seconds)
-    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 64e-4)))
-    drafter, read = engine.speculator.learning[0], []
-    study = drafter.observe
-
-    def timed_study(sequence, rows, offered):
-        sequence.draft_state.backoff.balance = balance
-        study(sequence, replace(rows, seconds=pass_seconds), offered)
-        read.append(drafter._is_reading)
-
-    drafter.observe = timed_study
+    monkeypatch.setattr(learned, "POLICY", replace(POLICY, sample_spell=5 * reading_seconds))
+    engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 65e-4)))
+    (drafter,) = engine.speculator.select(LEARNED)
+    observe = drafter.observe
+    drafter.observe = lambda sequence, rows: observe(sequence, replace(rows, seconds=pass_seconds))
     asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, steps)
     generate(engine, replace(asked, ignore_eos=True))
-    assert sum(read) * reading_seconds == pytest.approx(share * steps * pass_seconds, rel=0.05)
+    allowed = POLICY.sample_share * steps * pass_seconds
+    assert next(clock) / 2 == pytest.approx(allowed, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -7,7 +7,7 @@ import pytest
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.kernels import PANEL, scoring_only
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafters import shortlist
+from foredraft.speculation.drafters.models import shortlist
 from tests.support.tiny_engines import load_tiny
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
 from tests.support.tiny_vocabulary import SIZE
@@ -37,12 +37,12 @@ class Text:
 
 @pytest.fixture
 def listed(monkeypatch):
-    def tokens_for(tokens, measured=True):
+    def tokens_for(tokens):
         found = []
         monkeypatch.setattr(
             shortlist, "scoring_only", lambda panels, _: nullcontext(found.extend(panels))
         )
-        request = SimpleNamespace(sequence=Text(tokens), measured=measured, draft=Draft())
+        request = SimpleNamespace(sequence=Text(tokens), draft=Draft())
         with shortlist.Shortlists(200_000).applied([request]):
             return np.isin(np.arange(200_000) // PANEL, found)
 
@@ -57,7 +57,3 @@ def test_it_lists_common_tokens_special_ones_and_those_of_the_text(listed):
 
 def test_a_text_of_late_tokens_gets_the_whole_vocabulary(listed):
     assert listed(np.random.default_rng(0).integers(110_000, 190_000, 300).tolist()).all()
-
-
-def test_other_schedules_get_the_whole_vocabulary(listed):
-    assert listed([1, 2, 3], measured=False).all()

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from foredraft.contracts.recipe import SpeculativeConfig
-from foredraft.speculation.drafters import history
-from foredraft.speculation.drafters.corpus import Corpus, gram_hashes
-from foredraft.speculation.drafters.matches import SIZES, Matcher
+from foredraft.speculation.drafters.lookup import corpus as history
+from foredraft.speculation.drafters.lookup.corpus import Corpus, gram_hashes
+from foredraft.speculation.drafters.lookup.matches import SIZES, Matcher
 from tests.support.reciter import Reciter
 from tests.support.scripted_model import END
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from foredraft.contracts.cost_model import CostModel, RunningMean
 from foredraft.contracts.events import Delta, Failed, Finished
 from foredraft.contracts.model import EngineInfo
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.runner import ROOT, Runner, RunnerLimits
 from foredraft.engine.engine import Engine
 from foredraft.kv_cache.cache import KvCache
-from foredraft.speculation.cost_curve import CostCurve
-from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
+from foredraft.speculation.drafters.models.draft_simple import DraftModelDrafter
 from foredraft.speculation.drafters.registry import retrieval_drafters
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import Speculator
@@ -184,17 +184,27 @@ class ScriptedLayout:
         return np.concatenate([cells, np.zeros(16, np.uint8) if checkpoint is None else checkpoint])
 
 
-class StatedCurve(CostCurve):
+class _Free(RunningMean):
+    def observe_seconds(self, seconds):
+        pass
+
+
+class StatedCurve(CostModel):
     """Ignores the clock, so that plans are the same in every run."""
+
+    def __init__(self, points, *, timed=False):
+        """With `timed`, what a step does beside its pass takes the time that it really does."""
+        super().__init__(points)
+        if not timed:
+            self.step = self.token = self.state = self.branch = _Free()
 
     def observe(self, *_):
         pass
 
 
-def scripted_draft_model(logits, size=257, **limits):
+def scripted_draft_model(logits, size=257, curve=((1, 0.001), (64, 0.002)), **limits):
     """The real `draft-simple` drafter on a scripted model."""
-    runner = ScriptedRunner(logits, slots=4, **limits)
-    return DraftModelDrafter(runner, StatedCurve(((1, 0.001), (64, 0.002))), size)
+    return DraftModelDrafter(ScriptedRunner(logits, slots=4, **limits), StatedCurve(curve), size)
 
 
 def scripted_engine(
@@ -206,14 +216,17 @@ def scripted_engine(
     curve=FLAT_CURVE,
     parallel=4,
     cache_bytes=1 << 20,
+    source=None,
+    clock=None,
+    timed=False,
     **parts,
 ):
-    """The real engine, with the retrieval drafters and any others given."""
+    """The real engine, with the retrieval drafters and any others given. Without a `clock`,
+    drafting takes no time."""
     vocabulary, config = vocabulary or ByteVocabulary(), config or SpeculativeConfig()
-    planner = Planner(StatedCurve(curve), runner.limits)
-    planner.costs.observe = lambda *_: None
-    every = [*retrieval_drafters(vocabulary), *drafters]
-    speculator = Speculator(every, config, planner, vocabulary.end_tokens)
+    planner = Planner(StatedCurve(curve, timed=timed), runner.limits)
+    every = [*retrieval_drafters(vocabulary, source), *drafters]
+    speculator = Speculator(every, config, planner, vocabulary.end_tokens, clock or float)
     info = EngineInfo(
         context_size=runner.limits.cells,
         parallel=parallel,

@@ -97,7 +97,7 @@ def _train(
     from foredraft.llama.vocabulary import LlamaVocabulary
     from foredraft.loading.drafters.loader import learning_source
     from foredraft.platform.atomic import publish
-    from foredraft.speculation.learning.store import write_learned
+    from foredraft.speculation.drafters.learned.store import write_learned
     from foredraft.training.distillation import distil
     from foredraft.training.errors import TrainingError
     from foredraft.training.head_start import train_head_start

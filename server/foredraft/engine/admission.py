@@ -86,8 +86,7 @@ class Admission:
             self._explain_miss(sequence, acquired[0].common)
         if not self._kv_cache.capabilities.can_trim:
             _plan_checkpoints(sequence, acquired[0].common)
-        for drafter in sequence.draft_state.drafters:
-            drafter.begin(sequence)
+        sequence.draft_state.begin(sequence)
 
     def _explain_miss(self, sequence: Sequence, stored: int) -> None:
         request = sequence.request

@@ -64,10 +64,6 @@ class SchedulerOutput:
         return [*prefilling, *(scheduled.sequence for scheduled in self.sampling)]
 
     @property
-    def prefilling(self) -> bool:
-        return bool(self.chunks) or not all(scheduled.decoding for scheduled in self.sampling)
-
-    @property
     def entries(self) -> list[BatchEntry]:
         """In the order of the pass's rows."""
         entries = [entry for scheduled in self.sampling for entry in scheduled.entries]

@@ -48,7 +48,7 @@ class Engine(ModelEngine):
             info.context_size, limits, vocabulary, speculator, image_encoder, suppressed_tokens
         )
         self.runner = ModelRunner(kv_cache)
-        self.output = OutputProcessor(StepStats(speculator.planner, limits))
+        self.output = OutputProcessor(StepStats(cost_model, limits))
         self.scheduler = Scheduler(
             kv_cache, self.prefix_cache, self.output, info.parallel, cost_model, image_encoder
         )

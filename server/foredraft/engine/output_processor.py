@@ -40,7 +40,6 @@ class OutputProcessor:
         self._sequences[sequence] = None
 
     def add_step(self, record: StepRecord) -> None:
-        self.step_stats.note_pass(record)
         self._last_step = record
 
     def fail(self, request_id: str, error: ForedraftError) -> None:

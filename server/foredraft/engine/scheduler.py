@@ -1,8 +1,8 @@
 """Decides which sequences run, and which of their tokens go into the next pass."""
 
-import math
 from collections import deque
 
+from foredraft.contracts.cost_model import CostModel
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import FinishReason
 from foredraft.contracts.images import ImageEncoder
@@ -16,7 +16,6 @@ from foredraft.engine.timer import StepTimer
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.checkpoints import next_spaced
 from foredraft.kv_cache.prefix_cache import PrefixCache
-from foredraft.speculation.cost_curve import CostCurve
 
 # The longest that a prompt's chunk should keep other requests waiting for their next token.
 _SHARED_CHUNK_SECONDS, _LEAST_SHARED_CHUNK = 0.3, 64
@@ -34,7 +33,7 @@ class Scheduler:
         prefix_cache: PrefixCache,
         output: OutputProcessor,
         parallel: int,
-        curve: CostCurve,
+        cost_model: CostModel,
         image_encoder: ImageEncoder | None,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
@@ -45,13 +44,11 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._output = output
         self._parallel = parallel
-        self._curve = curve
+        self._cost_model = cost_model
         self._admission = Admission(kv_cache, prefix_cache, self.running)
         self._entries = EntryBuilder(kv_cache, image_encoder)
         self.timer = StepTimer()
         self.step_seconds = _STEP_SECONDS
-        # What a row took in the last pass with a prompt's chunk, all its other costs included.
-        self._prefill_row_seconds = math.inf
 
     def add(self, choices: list[Sequence]) -> None:
         self.waiting += choices
@@ -95,8 +92,6 @@ class Scheduler:
         self.timer.mark("commit")
         times = self.timer.lap(results.output.seconds)
         self._output.add_step(StepRecord(entries, results.verified, times))
-        if batch.chunks and (rows := sum(e.rows for e in entries)) >= _LEAST_SHARED_CHUNK:
-            self._prefill_row_seconds = times.decode / rows
         sequences = batch.sequences
         for sequence in sequences:
             if not sequence.error:
@@ -234,10 +229,9 @@ class Scheduler:
     def _prefill_rows(self, *, shared: bool) -> int:
         if shared:
             seconds = min(_SHARED_CHUNK_SECONDS, self.step_seconds)
-            # The curve is of draft rows, which have logits and, being few, share few experts.
-            row = min(self._curve.row_seconds(), self._prefill_row_seconds)
+            row = self._cost_model.row_seconds()
             return max(_LEAST_SHARED_CHUNK, int(seconds / max(row, 1e-6)))
         context = max((sequence.num_computed_tokens for sequence in self.running), default=0)
-        rows = int(self.step_seconds / max(self._curve.row_seconds(context), 1e-6))
+        rows = int(self.step_seconds / max(self._cost_model.row_seconds(context), 1e-6))
         whole = self._limits.ubatch_rows or self._limits.batch_rows
         return rows - rows % whole or max(_LEAST_CHUNK, rows)

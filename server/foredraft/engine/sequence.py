@@ -183,6 +183,6 @@ class Sequence(Branch):
             queue_seconds=admitted_at - self.submitted_at,
             prefill_seconds=first_token_at - admitted_at,
             decode_seconds=end - first_token_at,
-            speculation=self.draft_state.tally.stats(),
+            speculation=self.draft_state.stats(),
             cache_miss=self.cache_miss,
         )

@@ -20,7 +20,7 @@ from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.fit.planner import LoadPlan
 from foredraft.loading.invariance import WatchedRunner
 from foredraft.speculation.drafter import Drafter
-from foredraft.speculation.drafters.trained_head import TrainedHead
+from foredraft.speculation.drafters.models.trained_head import TrainedHead
 
 _log = logging.getLogger("foredraft.engine")
 

@@ -1,10 +1,12 @@
 """The draft tokens for one sequence in one step."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, islice
 from operator import mul
 
 from foredraft.contracts.runner import ROOT
+from foredraft.speculation.acceptance import AcceptanceModel, Estimate, TokenFeatures
 
 
 class Draft:
@@ -13,88 +15,106 @@ class Draft:
     All drafters add to the same tree, so that a token that two of them propose costs one row.
     """
 
-    __slots__ = ("acceptance", "buckets", "children", "parents", "sources", "tokens")
+    __slots__ = ("acceptance", "children", "estimates", "parents", "sources", "tokens")
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.parents: list[int] = []
-        # The estimated probability that the token is accepted, and with it all those before it.
+        # The probability that the token is accepted, and with it all those before it.
         self.acceptance: list[float] = []
+        # The first drafter that proposed it, and an estimate for each that did.
         self.sources: list[str] = []
-        # The buckets whose acceptance rates this token is evidence for.
-        self.buckets: list[tuple[Hashable, ...]] = []
+        self.estimates: list[tuple[Estimate, ...]] = []
         # By node, and ROOT: the children by their token.
         self.children: dict[int, dict[int, int]] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def copy(self) -> "Draft":
-        other = Draft()
-        if self.tokens:
-            other.tokens, other.parents = self.tokens.copy(), self.parents.copy()
-            other.acceptance, other.sources = self.acceptance.copy(), self.sources.copy()
-            other.buckets = self.buckets.copy()
-            other.children = {node: below.copy() for node, below in self.children.items()}
-        return other
+    @property
+    def proposals(self) -> int:
+        """A token counts once for each drafter that has it."""
+        return sum(map(len, self.estimates))
 
-    def proposed_since(self, earlier: "Draft") -> int:
-        """How many tokens were added to a copy of `earlier`, or proposed there again."""
-        again = sum(own != old for own, old in zip(self.buckets, earlier.buckets, strict=False))
-        return again + len(self) - len(earlier)
-
-    def outcomes(self, committed: Sequence[int]) -> Iterator[tuple[Hashable, bool]]:
-        """Whether each bucket was right, as far as the tokens that came can tell."""
-        node = ROOT
-        for token in committed:
-            siblings = self.children.get(node, {})
-            for proposed, child in siblings.items():
-                for bucket in self.buckets[child]:
-                    yield bucket, proposed == token
-            if token not in siblings:
-                return
-            node = siblings[token]
-
-    def add(self, parent: int, token: int, source: str, bucket: Hashable, chance: float) -> int:
-        """`chance` is that of acceptance once the parent is accepted."""
-        acceptance = chance if parent == ROOT else chance * self.acceptance[parent]
-        siblings = self.children.setdefault(parent, {})
-        node = siblings.get(token)
+    def add(self, parent: int, token: int, features: TokenFeatures, model: AcceptanceModel) -> int:
+        """Returns the token's node. Its probability comes at the expense of its siblings'."""
+        siblings, reached = self.children.get(parent), self.reached(parent)
+        node = self.child(parent, token)
+        if not (siblings and reached):
+            if node is None:
+                node = self.append(parent, token, features.drafter, model.estimate(features))
+            return node
+        earlier = None if node is None else self.acceptance[node] / reached
+        others = [other for other in siblings.values() if other != node]
+        rivals = [other for other in others if self.sources[other] != features.drafter]
+        rival = max([self.acceptance[other] for other in rivals], default=0.0) / reached
+        estimate = model.estimate(features, earlier, rival)
         if node is None:
-            node = siblings[token] = len(self.tokens)
-            self.tokens.append(token)
-            self.parents.append(parent)
-            self.acceptance.append(acceptance)
-            self.sources.append(source)
-            self.buckets.append((bucket,))
+            node = self.append(parent, token, features.drafter, estimate)
         else:
-            self.buckets[node] += (bucket,)
-            self.acceptance[node] = max(self.acceptance[node], acceptance)
+            self.estimates[node] += (estimate,)
+        probability = estimate.probability
+        if not features.revises:
+            own = sum([self.acceptance[other] for other in others if other not in rivals])
+            probability = max(0.0, min(probability, 1 - own / reached))
+            left = min(1.0, (1 - probability) / (1.001 - (earlier or 0.0)))
+            for other in rivals:
+                self.revise(other, self.acceptance[other] * left)
+        self.revise(node, probability * reached)
         return node
 
+    def append(self, parent: int, token: int, source: str, estimate: Estimate) -> int:
+        """Adds a token that the parent does not have yet."""
+        node = self.children.setdefault(parent, {})[token] = len(self.tokens)
+        self.acceptance.append(estimate.probability * self.reached(parent))
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.sources.append(source)
+        self.estimates.append((estimate,))
+        return node
+
+    def add_chain(
+        self, parent: int, tokens: Sequence[int], features: TokenFeatures, model: AcceptanceModel
+    ) -> int:
+        """`add` for each token in turn, but quicker. Returns the last node."""
+        done = 0
+        while done < len(tokens) and parent in self.children:
+            parent, done = self.add(parent, tokens[done], features, model), done + 1
+        if not (tokens := tokens[done:]):
+            return parent
+        first, estimate = len(self.tokens), model.estimate(features)
+        parents = [parent, *range(first, first + len(tokens) - 1)]
+        factors = [estimate.probability] * len(tokens)
+        self.acceptance += islice(accumulate(factors, mul, initial=self.reached(parent)), 1, None)
+        self.tokens += tokens
+        self.parents += parents
+        self.sources += [features.drafter] * len(tokens)
+        self.estimates += [(estimate,)] * len(tokens)
+        for node, (above, token) in enumerate(zip(parents, tokens, strict=True), first):
+            self.children[above] = {token: node}
+        return len(self.tokens) - 1
+
     def revise(self, node: int, acceptance: float) -> None:
-        """What lies below the node keeps its chance from there."""
+        """What lies below the node keeps its probability from there."""
         before, self.acceptance[node] = self.acceptance[node], acceptance
         below = list(self.children.get(node, {}).values()) if before else []
         for each in below:
             self.acceptance[each] = min(acceptance, self.acceptance[each] * acceptance / before)
             below += self.children.get(each, {}).values()
 
-    def add_chain(
-        self, parent: int, tokens: Sequence[int], source: str, bucket: Hashable, chance: float
-    ) -> None:
-        """`add` for each token in turn, below a node that has no children yet."""
-        first = len(self.tokens)
-        parents = [parent, *range(first, first + len(tokens))][:-1]
-        self.tokens += tokens
-        self.parents += parents
-        self.acceptance += islice(
-            accumulate([chance] * len(tokens), mul, initial=self.acceptance[parent]), 1, None
-        )
-        self.sources += [source] * len(tokens)
-        self.buckets += [(bucket,)] * len(tokens)
-        for node, (above, token) in enumerate(zip(parents, tokens, strict=True), first):
-            self.children[above] = {token: node}
+    def score(self, committed: Sequence[int]) -> None:
+        """Teaches the acceptance model what the sampled tokens say of these, verified or not."""
+        judged, right, node = list[Estimate](), list[Estimate](), ROOT
+        for token in committed:
+            siblings = self.children.get(node, {})
+            for child in siblings.values():
+                judged += self.estimates[child]
+            if token not in siblings:
+                break
+            node = siblings[token]
+            right += self.estimates[node]
+        for estimate, trials in Counter(judged).items():
+            estimate.learn(right.count(estimate), trials)
 
     def reached(self, node: int) -> float:
         """The probability that verification gets as far as this node, or ROOT."""
@@ -131,18 +151,14 @@ class Draft:
         return len(self.children) == len(self.tokens)
 
     def subtree(self, nodes: Iterable[int]) -> "Draft":
-        """These nodes alone, which must include their ancestors."""
-        nodes = sorted(nodes)
-        if len(nodes) == len(self.tokens):
-            return self
+        """A copy of these nodes, which must include their ancestors."""
         part, renumbered = Draft(), {ROOT: ROOT}
-        for node in nodes:
-            parent = renumbered[self.parents[node]]
-            renumbered[node] = len(part.tokens)
-            part.children.setdefault(parent, {})[self.tokens[node]] = len(part.tokens)
-            part.tokens.append(self.tokens[node])
+        for node in sorted(nodes):
+            parent, token = renumbered[self.parents[node]], self.tokens[node]
+            renumbered[node] = part.children.setdefault(parent, {})[token] = len(part.tokens)
+            part.tokens.append(token)
             part.parents.append(parent)
             part.acceptance.append(self.acceptance[node])
             part.sources.append(self.sources[node])
-            part.buckets.append(self.buckets[node])
+            part.estimates.append(self.estimates[node])
         return part

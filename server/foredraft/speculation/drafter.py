@@ -10,15 +10,15 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.contracts.cost_model import RunningMean
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import ROOT, Logits
 from foredraft.contracts.speculation_stats import SpeculationStats
-from foredraft.speculation.acceptance import AcceptanceRates
-from foredraft.speculation.backoff import Backoff
+from foredraft.speculation.acceptance import AcceptanceModel, TokenFeatures
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.tally import Tally
-from foredraft.speculation.trust import Trust
+from foredraft.speculation.parameters import POLICY
+from foredraft.speculation.stats import SpeculationCounters
 
 _log = logging.getLogger("foredraft.engine")
 
@@ -51,12 +51,12 @@ class DraftState:
     config: SpeculativeConfig
     # In the order in which they run, each with its own settings.
     drafters: Mapping["Drafter", SpeculativeConfig]
-    rates: AcceptanceRates
-    tally: Tally = field(default_factory=Tally)
+    acceptance: AcceptanceModel
+    counters: SpeculationCounters = field(default_factory=SpeculationCounters)
     row_readers: list[RowReader] = field(default_factory=list)
     heuristic_length: int = _HEURISTIC_START
-    backoff: Backoff = field(default_factory=Backoff)
-    trust: Trust = field(default_factory=Trust)
+    # The draft gate's record of this sequence, by arm.
+    rewards: dict[Hashable, RunningMean] = field(default_factory=dict)
     failures: "Failures" = field(default_factory=lambda: Failures())
 
     @property
@@ -64,7 +64,7 @@ class DraftState:
         return bool(self.row_readers) or any(drafter.needs_logits for drafter in self.drafters)
 
     def stats(self) -> SpeculationStats:
-        return self.tally.stats()
+        return self.counters.stats()
 
     def begin(self, sequence: "SequenceView") -> None:
         for drafter in self.drafters:
@@ -117,38 +117,6 @@ class SequenceView(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class DraftRequest:
-    """One sequence's call for a draft, in one step."""
-
-    sequence: SequenceView
-    config: SpeculativeConfig
-    # The most draft tokens that may be verified, and so the greatest depth worth drafting.
-    limit: int
-    # Whether alternatives can be verified, and so are worth proposing.
-    branching: bool
-    # What the drafters so far have proposed.
-    draft: Draft
-
-    @property
-    def measured(self) -> bool:
-        return self.config.schedule == "measured"
-
-    def chance(self, bucket: Hashable, prior: float) -> float:
-        """The acceptance rate of a bucket of draft tokens, which starts from `prior`."""
-        return self.sequence.draft_state.rates.chance(bucket, prior)
-
-
-@dataclass(frozen=True)
-class Prices:
-    """What time is worth in this step, for a drafter whose own work takes time."""
-
-    # What a token takes at the pace of the drafts made so far; an accepted one saves this.
-    token_seconds: float
-    # What verifying one more draft token takes.
-    row_seconds: float
-
-
-@dataclass(frozen=True, slots=True)
 class VerifiedRows:
     """A sequence's rows of one pass: first the last committed token's, then one for each node."""
 
@@ -167,26 +135,92 @@ class VerifiedRows:
         return [ROOT, *self.accepted][len(self.committed) - 1]
 
 
+@dataclass(slots=True, eq=False)
+class DraftRequest:
+    """One sequence's call for a draft, in one step."""
+
+    sequence: SequenceView
+    # The settings of the drafter whose turn it is.
+    config: SpeculativeConfig
+    # The most draft tokens that may be verified, and so the greatest depth worth drafting.
+    limit: int
+    # Whether alternatives can be verified, and so are worth proposing.
+    branching: bool
+    # Its rows of the target's last pass, if it sampled from that one.
+    last_rows: VerifiedRows | None = None
+    # What the drafters so far have proposed, and the seconds that each of them took.
+    draft: Draft = field(default_factory=Draft)
+    seconds: dict[str, float] = field(default_factory=dict)
+    # The time that an accepted token saves, and the probability at which it pays for its row.
+    token_seconds: float = 1.0
+    break_even: float = 0.0
+
+    @property
+    def measured(self) -> bool:
+        return self.config.schedule == "measured"
+
+    @property
+    def least_probability(self) -> float:
+        """A token that is less likely than this is not worth proposing."""
+        return self.measured * max(POLICY.offer_share * self.break_even, POLICY.least_offered)
+
+    def add(self, parent: int, token: int, features: TokenFeatures) -> int:
+        """Proposes a token, and returns its node."""
+        return self.draft.add(parent, token, features, self.sequence.draft_state.acceptance)
+
+    def add_chain(self, parent: int, tokens: Sequence[int], features: TokenFeatures) -> int:
+        return self.draft.add_chain(parent, tokens, features, self.sequence.draft_state.acceptance)
+
+    def is_promising(self, node: int) -> bool:
+        """Whether tokens below this node could still be worth proposing."""
+        return self.draft.reached(node) > self.least_probability
+
+    def potential(self, node: int) -> float:
+        """The tokens that a perfect guess after this node would gain, net of its row."""
+        draft, reached = self.draft, self.draft.reached(node)
+        if reached <= self.break_even:
+            return 0.0
+        below = [draft.acceptance[child] for child in draft.children.get(node, {}).values()]
+        claimed = sum([probability for probability in below if probability > self.break_even])
+        return (reached - self.break_even) * max(0.0, 1 - claimed / reached)
+
+
+class Gate(Protocol):
+    def worth_extending(self, ends: Sequence[tuple[DraftRequest, int]]) -> list[bool]:
+        """For each request and node, whether another round of drafting after it should pay."""
+
+
 class Drafter(ABC):
     """If a hook raises, the sequences that it was called for go on without this drafter."""
 
     name: str
-    # Whether `observe` needs whole rows, where a device could return top candidates alone.
+    # Whether it needs whole rows, where a device could return top candidates alone.
     needs_logits = False
+    # Whether it weighs the other drafters' tokens, and so runs after them.
+    runs_last = False
     # Why it does less than it should, for the model's `degraded` notes.
     warnings: Sequence[str] = ()
 
     def begin(self, sequence: SequenceView) -> None:  # noqa: B027
         """Called once, before the prompt is computed."""
 
-    @abstractmethod
-    def propose(self, requests: Sequence[DraftRequest], prices: Prices) -> Sequence[Draft]:
-        """For each request: its `draft` as it is, or a copy with this drafter's tokens added."""
+    def backlog_seconds(self, request: DraftRequest) -> float | None:
+        """What `catch_up` would take. None if it cannot draft for the request in this step."""
+        return 0.0
 
-    def observe(  # noqa: B027
-        self, sequence: SequenceView, rows: VerifiedRows, offered: Draft | None
-    ) -> None:
-        """After every pass that samples for the sequence. The rows are valid during the call."""
+    def catch_up(self, sequence: SequenceView) -> bool:
+        """Reads the tokens that it has missed. Returns whether it can draft now."""
+        return True
+
+    def set_paying(self, paying: bool) -> None:  # noqa: B027
+        """Is told at each step whether its drafts have lately been worth their time."""
+
+    @abstractmethod
+    def propose(self, requests: Sequence[DraftRequest], gate: Gate) -> None:
+        """Adds tokens to each request's draft. It asks the gate before each further round."""
+
+    def observe(self, sequence: SequenceView, rows: VerifiedRows) -> None:  # noqa: B027
+        """After every pass that samples for the sequence. The rows are valid until the next."""
 
     def end(self, sequence: SequenceView) -> None:  # noqa: B027
         """Called once, also after another hook has failed."""

@@ -1,292 +1,213 @@
-"""Picks the draft tokens that maximise expected tokens per second, across all requests."""
+"""Picks the draft tokens to verify, for all running requests at once.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+It maximises the sum of the logarithms of their token rates. One request's draft slows the others'
+steps, and under a logarithm a request that already gains much has to gain more to justify that.
+"""
 
-from foredraft.contracts.runner import ROOT, RunnerLimits
+import math
+from collections.abc import Iterator, Sequence
+
+from foredraft.contracts.cost_model import BatchShape, CostModel, RunningMean, split_by_length
+from foredraft.contracts.runner import ROOT, BatchEntry, RunnerLimits
 from foredraft.kv_cache.cache import Capabilities
-from foredraft.speculation.cost_curve import CostCurve
-from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftRequest, Prices
-
-# Estimates are noisy, and picking the best of them is optimistic: a plan must beat plain
-# decoding by this much, also with its chances discounted. See `Trust`.
-_MARGIN = 1.01
-# One request's draft slows the others' steps, and a group is done only when its slowest member is.
-# So each further request discounts what an accepted token is worth, down to a floor.
-_DISCOUNT_PER_REQUEST, _LEAST_WORTH = 0.12, 0.65
-
-
-@dataclass
-class StepCosts:
-    """Running means of what a step takes besides its pass, in seconds."""
-
-    # Scheduling and the like, once a step.
-    fixed: float = 0.0
-    # Drafting, planning and learning for one sequence.
-    draft: float = 0.0
-    # The part of that which goes to studying rows, and is spent whether or not a step drafts.
-    study: float = 0.0
-    # Sampling and emitting one token.
-    token: float = 0.0
-    # Opening and closing one extra branch of a tree.
-    branch: float = 0.0
-    # Saving a recurrent state; restoring it takes as long again.
-    save: float = 0.0
-
-    def observe(self, name: str, seconds: float) -> None:
-        mean: float = getattr(self, name)
-        setattr(self, name, mean + 0.05 * (min(seconds, 4 * mean) - mean) if mean else seconds)
-
-
-@dataclass(frozen=True)
-class Plan:
-    # For each request: the tokens to verify, and the rows of padding after them.
-    drafts: list[Draft]
-    padding: list[int]
-
-
-@dataclass
-class _Pass:
-    """A pass as the planner builds it up."""
-
-    rows: int = 0
-    sequences: int = 0
-    cells: int = 0
-    row_cells: int = 0
-    tokens: float = 0.0
-    # What an accepted token adds to `tokens`.
-    worth: float = 1.0
-    extra_seconds: float = 0.0
-    spare_branches: int = 0
-    nodes: list[list[int]] = field(default_factory=list)
+from foredraft.speculation.drafter import DraftRequest
+from foredraft.speculation.parameters import POLICY
 
 
 class Planner:
-    def __init__(self, curve: CostCurve, limits: RunnerLimits) -> None:
-        self.curve = curve
-        self.costs = StepCosts()
-        self.can_branch = limits.spare_branches > 0
-        self._limits = limits
-        self._can = Capabilities.of(limits)
-        # The width of the last pass, and the share of recent passes that held no draft.
-        self.last_rows = 0
-        self._plain_share = 1.0
-
-    def most_draft_tokens(self, rows_per_token: int) -> int:
-        """What one pass can verify for a sequence that runs alone."""
-        return max(0, self._limits.output_rows // rows_per_token - 1)
+    def __init__(self, cost_model: CostModel, limits: RunnerLimits) -> None:
+        self.cost_model = cost_model
+        self.limits = limits
+        self.capabilities = Capabilities.of(limits)
+        self._last_rows = 0
+        # The share of recent passes that held no draft.
+        self._plain_share = RunningMean()
 
     def note_pass(self, rows: int, *, plain: bool) -> None:
-        self.last_rows = rows
-        self._plain_share += 0.1 * (plain - self._plain_share)
+        self._last_rows = rows
+        self._plain_share.observe(plain)
 
-    def _reshaping(self, rows: int, plain_rows: int) -> float:
-        """Changing the width costs now, and again if the next pass goes back to plain.
+    def reshapes(self, rows: int, plain_rows: int) -> float:
+        """Changing the width costs now, and again if the next pass goes back to plain. A device
+        that replays graphs must then also capture the plain one again."""
+        going_back = self._plain_share.mean(1.0) * (1 + self.limits.captures_graphs)
+        return (rows != self._last_rows) + going_back * (rows != plain_rows)
 
-        A device that replays graphs must then also capture the plain one again.
-        """
-        going_back = self._plain_share * (1 + self._limits.captures_graphs)
-        changes = (rows != self.last_rows) + going_back * (rows != plain_rows)
-        return changes * self.curve.reshape_seconds
 
-    def prices(self, requests: Sequence[DraftRequest]) -> Prices:
-        plain = self._plain(requests)
+class Plan:
+    """One step's batch. It starts as plain decoding, and `choose` adds the drafts."""
+
+    def __init__(
+        self, planner: Planner, requests: Sequence[DraftRequest], entries: Sequence[BatchEntry]
+    ) -> None:
+        """`entries` are those of the pass without drafts, prompts included."""
+        self._planner, self._requests = planner, requests
+        self._cost_model, self._can = planner.cost_model, planner.capabilities
+        self._plain = BatchShape.of(entries)
+        self._prompt_lengths = [entry.rows for entry in entries]
+        for request in requests if self._can.splits_uneven_batches else ():
+            for _ in range(request.sequence.rows_per_token):
+                self._prompt_lengths.remove(request.sequence.pending)
+        # By request: the nodes to verify, and the rows of padding after them.
+        self.nodes: list[list[int]] = [[] for _ in requests]
+        self.padding = [0] * len(requests)
+        self._tokens = [1.0] * len(requests)
+        self._branches = 0
+        self._around = self._cost_model.step.mean()
+        self.plain_seconds = self._seconds(self.padding) + self._around
         # The first rows are the cheapest, and most drafts of new text have no more.
-        row = (self.curve.seconds(plain.rows + 2) - self.curve.seconds(plain.rows)) / 2
-        row = max(row, 0.0) + self.curve.row_seconds(plain.cells / plain.rows)
-        row -= self.curve.row_seconds()
-        seconds, tokens = self._seconds(plain), plain.tokens
-        worthwhile = row * tokens / seconds / plain.worth
-        for request in requests:
-            likely = [chance for chance in request.draft.acceptance if chance > worthwhile]
-            tokens += plain.worth * sum(likely)
-            seconds += row * len(likely)
-        return Prices(plain.worth * seconds / tokens, row)
+        wider = self._seconds([2] * len(requests)) + self._around
+        self._row_seconds = max(0.0, wider - self.plain_seconds) / (2 * len(requests))
 
-    def plan(self, requests: Sequence[DraftRequest], spare_rows: int, *, prefilling: bool) -> Plan:
-        if not any(request.draft for request in requests):
-            return Plan([request.draft for request in requests], [0] * len(requests))
-        current = self._plain(requests)
-        current.spare_branches = self._limits.spare_branches
-        spare_rows += current.rows
-        for index, request in enumerate(requests):
+    def update_prices(self, spent: float) -> None:
+        """Sets what a token is worth to each request, at the pace of the drafts so far."""
+        seconds, count = self.plain_seconds + spent, len(self._requests)
+        tokens = []
+        for request in self._requests:
+            likely = [each for each in request.draft.acceptance if each > request.break_even]
+            seconds += len(likely) * self._row_seconds
+            tokens.append(1 + sum(likely))
+        for request, own in zip(self._requests, tokens, strict=True):
+            request.token_seconds = seconds / (count * own)
+            request.break_even = request.measured * self._row_seconds / request.token_seconds
+
+    def choose(self, spare_rows: int, spent: float) -> None:
+        """Drafting has taken `spent` seconds of this step already."""
+        if any(request.draft for request in self._requests):
+            self._around += spent
+            self._add_drafts(spare_rows)
+        rows = self._plain.rows
+        for request, nodes, padding in zip(self._requests, self.nodes, self.padding, strict=True):
+            rows += (len(nodes) + padding) * request.sequence.rows_per_token
+        self._planner.note_pass(rows, plain=rows == self._plain.rows)
+
+    def _add_drafts(self, spare_rows: int) -> None:
+        for index, request in enumerate(self._requests):
             if not request.measured:
-                self._follow_schedule(current, index, request, spare_rows)
-        padding = [0] * len(requests)
-        if any(request.measured and request.draft for request in requests):
-            if self._can.splits_uneven_batches:
-                padding = self._choose_length(current, requests, spare_rows)
-            else:
-                self._choose_nodes(current, requests, spare_rows, prefilling)
-        drafts = [r.draft.subtree(nodes) for r, nodes in zip(requests, current.nodes, strict=True)]
-        return Plan(drafts, padding)
+                spare_rows -= self._follow_schedule(index, request, spare_rows)
+        counts = [len(nodes) for nodes in self.nodes]
+        best = self._objective(counts, counts) + len(counts) * POLICY.margin
+        for own, padded in self._candidates(spare_rows):
+            if (value := self._objective(own, padded)) > best:
+                best, counts = value, own
+                self.padding = [rows - count for rows, count in zip(padded, own, strict=True)]
+        for index, (request, count) in enumerate(zip(self._requests, counts, strict=True)):
+            if count < request.config.draft_min:
+                self.padding[index] += count * self._can.splits_uneven_batches
+                count = 0
+            del self.nodes[index][count:]
 
-    def _plain(self, requests: Sequence[DraftRequest]) -> _Pass:
-        worth = max(_LEAST_WORTH, 1 - _DISCOUNT_PER_REQUEST * (len(requests) - 1))
-        plain = _Pass(tokens=len(requests), worth=worth, nodes=[[] for _ in requests])
-        for request in requests:
-            context = len(request.sequence.tokens) * request.sequence.rows_per_token
-            plain.rows += request.sequence.pending * request.sequence.rows_per_token
-            plain.sequences += request.sequence.rows_per_token
-            plain.cells += context
-            plain.row_cells += request.sequence.pending * context
-        return plain
-
-    def _seconds(self, current: _Pass) -> float:
-        seconds = self.curve.seconds(
-            current.rows, current.cells, current.row_cells, current.sequences
-        )
-        seconds *= self.curve.exploration_bonus(current.rows)
-        return (
-            seconds + current.extra_seconds + self.costs.fixed + self.costs.token * current.tokens
-        )
-
-    def _take(self, current: _Pass, index: int, request: DraftRequest, node: int) -> None:
-        current.nodes[index].append(node)
-        current.rows += request.sequence.rows_per_token
-        current.row_cells += len(request.sequence.tokens) * request.sequence.rows_per_token
-        current.tokens += current.worth * request.draft.acceptance[node]
-
-    def _follow_schedule(
-        self, current: _Pass, index: int, request: DraftRequest, rows: int
-    ) -> None:
-        """`fixed` and `heuristic` send all that their limit allows, whatever it costs."""
-        draft = request.draft
-        limit = min(request.limit, (rows - current.rows) // request.sequence.rows_per_token)
-        nodes = draft.likeliest_chain(limit)
+    def _follow_schedule(self, index: int, request: DraftRequest, spare_rows: int) -> int:
+        """`fixed` and `heuristic` send all that their limit allows. Returns the rows taken."""
+        draft, each = request.draft, request.sequence.rows_per_token
+        limit = min(request.limit, spare_rows // each)
+        nodes, branches = draft.likeliest_chain(limit), 0
         if not draft.is_chain and len(set(draft.sources)) == 1:
-            tree = sorted(range(len(draft)), key=lambda node: -draft.acceptance[node])[:limit]
-            tree = [node for node in tree if draft.acceptance[node] > 0]
-            branches = (len(draft.subtree(tree).leaves()) - 1) * request.sequence.rows_per_token
-            if 0 <= branches <= current.spare_branches:
-                current.spare_branches -= branches
-                nodes = tree
-        if len(nodes) >= request.config.draft_min:
-            for node in nodes:
-                self._take(current, index, request, node)
+            tree = _by_probability(request)[:limit]
+            forks = (len(tree) - len({draft.parents[node] for node in tree})) * each
+            if self._branches + forks <= self._planner.limits.spare_branches:
+                nodes, branches = tree, forks
+        if len(nodes) < request.config.draft_min:
+            return 0
+        self.nodes[index] = nodes
+        self._branches += branches
+        self._tokens[index] += sum(draft.acceptance[node] for node in nodes)
+        return len(nodes) * each
 
-    def _choose_nodes(
-        self, current: _Pass, requests: Sequence[DraftRequest], rows: int, prefilling: bool
-    ) -> None:
-        """Adds nodes from the likeliest down, and keeps the prefix with the best rate.
+    def _candidates(self, spare_rows: int) -> Iterator[tuple[list[int], list[int]]]:
+        """Adds nodes, and yields how many each request has by then, without padding and with it.
 
-        A node is never likelier than its parent, so every prefix is a set of whole trees.
+        A node is never likelier than its parent, so each request's nodes are always a whole tree.
         """
-        candidates = sorted(
-            (-chance, node, index)
-            for index, request in enumerate(requests)
-            if request.measured
-            for node, chance in enumerate(request.draft.acceptance)
-            if chance > 0
-        )
-        base_rows, sure_tokens = current.rows, current.tokens
-        base_seconds = self._seconds(current) + self._reshaping(base_rows, base_rows)
-        best_rate = least_rate = _MARGIN * current.tokens / base_seconds
-        best = [len(nodes) for nodes in current.nodes]
+        requests, order = self._requests, self._order()
         # By request: the nodes taken so far, and whether each has a child yet.
-        forked: list[dict[int, bool]] = [{ROOT: False} for _ in requests]
-        for _, node, index in candidates:
+        forked = [{ROOT: False} for _ in requests]
+        for place, (rank, node, index) in enumerate(order, 1):
             request, taken = requests[index], forked[index]
-            parent = request.draft.parents[node]
-            if parent not in taken or len(taken) > request.limit:
+            parent, rows = request.draft.parents[node], request.sequence.rows_per_token
+            branches = self._branches + rows * taken.get(parent, False)
+            if parent not in taken or len(taken) > request.limit or rows > spare_rows:
                 continue
-            if current.rows + request.sequence.rows_per_token > rows:
-                break
-            if taken[parent]:
-                if current.spare_branches < request.sequence.rows_per_token:
-                    continue
-                current.spare_branches -= request.sequence.rows_per_token
-                current.extra_seconds += self.costs.branch * request.sequence.rows_per_token
-            taken[parent], taken[node] = True, False
-            self._take(current, index, request, node)
-            seconds = self._seconds(current) + self._reshaping(current.rows, base_rows)
-            if prefilling:
-                # The prefill has used up the rows that hide behind the weights.
-                added = (current.rows - base_rows) * self.curve.row_seconds()
-                seconds = max(seconds, base_seconds + added)
-            trust, chance = request.sequence.draft_state.trust, request.draft.acceptance[node]
-            sure_tokens += current.worth * trust.discount(chance, current.worth)
-            if (
-                current.tokens > best_rate * seconds
-                and sure_tokens > least_rate * seconds
-                and (len(requests) > 1 or len(taken) > request.config.draft_min)
-            ):
-                best_rate, best = current.tokens / seconds, [len(n) for n in current.nodes]
-        for request, nodes, count in zip(requests, current.nodes, best, strict=True):
-            del nodes[count if count >= request.config.draft_min else 0 :]
+            if branches > self._planner.limits.spare_branches:
+                continue
+            taken[parent], taken[node], self._branches = True, False, branches
+            spare_rows -= rows
+            self.nodes[index].append(node)
+            self._tokens[index] += request.draft.acceptance[node]
+            is_short = len(requests) == 1 and len(taken) <= request.config.draft_min
+            if is_short or (place < len(order) and order[place][0] == rank):
+                continue
+            counts = [len(nodes) for nodes in self.nodes]
+            yield counts, counts
+            if padded := self._padded(counts, spare_rows):
+                yield counts, padded
 
-    def _choose_length(
-        self, current: _Pass, requests: Sequence[DraftRequest], rows: int
-    ) -> list[int]:
-        """For recurrent models: tries each entry length, with short drafts padded to it or not."""
-        chains = [
-            request.draft.likeliest_chain(request.limit) if request.measured else nodes
-            for request, nodes in zip(requests, current.nodes, strict=True)
-        ]
-        padding = [0] * len(requests)
-        least_rate = _MARGIN * self._recurrent_rate(current, requests, current.nodes, padding)
-        best_rate = least_rate
-        for length in range(
-            2, max(r.sequence.pending + len(c) for r, c in zip(requests, chains, strict=True)) + 1
-        ):
-            cut = [
-                chain[: max(0, length - request.sequence.pending)] if request.measured else chain
-                for request, chain in zip(requests, chains, strict=True)
-            ]
-            cut = [
-                c if len(c) >= r.config.draft_min else []
-                for r, c in zip(requests, cut, strict=True)
-            ]
-            lengths = [r.sequence.pending + len(c) for r, c in zip(requests, cut, strict=True)]
-            options = [[0] * len(requests)]
-            if self._can.can_undo(length) and min(lengths) < length:
-                options.append([max(0, length - own) for own in lengths])
-            for pads in options:
-                total = sum(
-                    (n + p) * r.sequence.rows_per_token
-                    for n, p, r in zip(lengths, pads, requests, strict=True)
-                )
-                rate = self._recurrent_rate(current, requests, cut, pads) if total <= rows else 0
-                if rate > best_rate and (
-                    self._recurrent_rate(current, requests, cut, pads, wary=True) > least_rate
-                ):
-                    best_rate, current.nodes, padding = rate, cut, pads
-        return padding
+    def _order(self) -> list[tuple[float, int, int]]:
+        """Each node with its rank and its request, those that add most to the objective first.
+        Where entries of uneven lengths split the pass, they go by their length instead."""
+        order: list[tuple[float, int, int]] = []
+        for index, request in enumerate(self._requests):
+            if not request.measured:
+                continue
+            if self._can.splits_uneven_batches:
+                chain = enumerate(request.draft.likeliest_chain(request.limit))
+                order += [(request.sequence.pending + depth, node, index) for depth, node in chain]
+                continue
+            tokens = 1.0
+            for node in _by_probability(request):
+                order.append((-request.draft.acceptance[node] / tokens, node, index))
+                tokens += request.draft.acceptance[node]
+        return sorted(order)
 
-    def _recurrent_rate(
-        self,
-        plain: _Pass,
-        requests: Sequence[DraftRequest],
-        chains: list[list[int]],
-        pads: list[int],
-        *,
-        wary: bool = False,
-    ) -> float:
-        tokens, seconds, row_cells = 0.0, self.costs.fixed, 0
-        lengths: list[int] = []
-        for request, chain, pad in zip(requests, chains, pads, strict=True):
-            chances = [request.draft.acceptance[node] for node in chain]
-            if wary and request.measured:
-                trust = request.sequence.draft_state.trust
-                chances = [trust.discount(chance, plain.worth) for chance in chances]
-            expected = 1 + sum(chances)
-            length = request.sequence.pending + len(chain) + pad
-            tokens += 1 + plain.worth * (expected - 1)
-            lengths += [length] * request.sequence.rows_per_token
-            row_cells += length * len(request.sequence.tokens) * request.sequence.rows_per_token
-            if chain and not self._can.can_undo(length):
-                # A miss restores the state, and the next pass computes the kept tokens again.
-                miss = 1 - chances[-1]
-                again = request.sequence.pending - 1 + expected - (1 - miss) * (len(chain) + 1)
-                replay = max(0.0, again) * self.curve.row_seconds(len(request.sequence.tokens))
-                seconds += request.sequence.rows_per_token * (self.costs.save * (1 + miss) + replay)
-        # llama.cpp runs one pass for each distinct length.
-        done = 0
-        for length in sorted(set(lengths)):
-            rows = (length - done) * sum(own >= length for own in lengths)
-            seconds += self.curve.seconds(rows) * self.curve.exploration_bonus(rows)
-            done = length
-        seconds += self.curve.seconds(0, plain.cells, row_cells, plain.sequences)
-        seconds += self.costs.token * tokens
-        return tokens / (seconds + self._reshaping(sum(lengths), plain.rows))
+    def _padded(self, counts: list[int], spare_rows: int) -> list[int] | None:
+        """The rows that give every entry one length, where that keeps the pass in one piece."""
+        if not self._can.splits_uneven_batches:
+            return None
+        pairs = list(zip([request.sequence for request in self._requests], counts, strict=True))
+        length = max(sequence.pending + count for sequence, count in pairs)
+        rows = sum((length - s.pending - count) * s.rows_per_token for s, count in pairs)
+        fits = 0 < rows <= spare_rows and self._can.can_undo(length)
+        return [length - sequence.pending for sequence, _ in pairs] if fits else None
+
+    def _objective(self, counts: list[int], rows: list[int]) -> float:
+        seconds = self._seconds(rows, planning=True) + self._around
+        if self._can.undoable_rows is not None:
+            seconds += self._rollback_seconds(counts)
+        return sum(map(math.log, self._tokens)) - len(counts) * math.log(seconds)
+
+    def _seconds(self, added: Sequence[int], *, planning: bool = False) -> float:
+        """The pass, if each request has this many rows after its committed tokens."""
+        rows, sequences, cells, row_cells, prompt_rows, *_ = plain = self._plain
+        lengths, states = [], 0
+        for request, count in zip(self._requests, added, strict=True):
+            sequence = request.sequence
+            each = sequence.rows_per_token
+            rows += count * each
+            row_cells += count * each * len(sequence.tokens)
+            if self._can.splits_uneven_batches:
+                lengths += [sequence.pending + count] * each
+                states += each * (count and not self._can.can_undo(lengths[-1]))
+        passes = split_by_length([*lengths, *self._prompt_lengths]) if lengths else ()
+        reshapes = planning and self._planner.reshapes(rows, plain.rows)
+        shape = BatchShape(
+            rows, sequences, cells, row_cells, prompt_rows, passes, reshapes, states, self._branches
+        )
+        return self._cost_model.seconds(shape, optimistic=planning)
+
+    def _rollback_seconds(self, counts: list[int]) -> float:
+        """A miss restores a saved state, and the next pass computes the kept tokens again."""
+        seconds = 0.0
+        for index, (request, count) in enumerate(zip(self._requests, counts, strict=True)):
+            sequence = request.sequence
+            if count and not self._can.can_undo(sequence.pending + count):
+                held = request.draft.acceptance[self.nodes[index][-1]]
+                again = max(0.0, sequence.pending - 1 + self._tokens[index] - held * (count + 1))
+                seconds += sequence.rows_per_token * (1 - held) * self._cost_model.state.mean()
+                seconds += again * self._row_seconds
+        return seconds
+
+
+def _by_probability(request: DraftRequest) -> list[int]:
+    acceptance = request.draft.acceptance
+    nodes = sorted(range(len(acceptance)), key=acceptance.__getitem__, reverse=True)
+    return [node for node in nodes if acceptance[node] > 0]

@@ -1,23 +1,22 @@
-"""Scores drafters without weights on recorded tokens against a cost curve, without a model.
+"""Scores the drafters that need no weights on recorded tokens, against a cost curve.
 
 Drafts never change the output, so the recorded tokens are what any draft would have been
-verified against. `learned` also needs the rows that they were sampled from.
+verified against. `learned` needs the model's rows too, and so drafts nothing here.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
+from foredraft.contracts.cost_model import BatchShape, CostModel
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.runner import ROOT, Logits, RunnerLimits
+from foredraft.contracts.runner import ROOT, BatchEntry, Logits, RunnerLimits
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.contracts.vocabulary import Vocabulary
-from foredraft.speculation.cost_curve import CostCurve
-from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafter import DraftState, VerifiedRows
+from foredraft.speculation.drafter import DraftState
 from foredraft.speculation.drafters.registry import retrieval_drafters
-from foredraft.speculation.learning.store import Source
 from foredraft.speculation.planner import Planner
 from foredraft.speculation.speculator import NO_PROPOSAL, Proposal, Speculator
 
@@ -42,7 +41,7 @@ class _Unconstrained:
 
 @dataclass(eq=False)
 class _Recorded:
-    """Stands in for the engine's sequence."""
+    """Stands in for the engine's sequence, and for the batch and the results of its steps."""
 
     request: GenerationRequest
     tokens: list[int]
@@ -52,10 +51,24 @@ class _Recorded:
     slot: int = 0
     pending: int = 1
     rows_per_token: int = 1
+    spare_rows: int = _LIMITS.output_rows - 1
+    proposal: Proposal = NO_PROPOSAL
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def decoding(self) -> list[Self]:
+        return [self]
+
+    @property
+    def entries(self) -> list[BatchEntry]:
+        return [BatchEntry(0, len(self.tokens) - 1, self.tokens[-1:], True)]
+
+    def with_proposals(self, proposals: Iterable[Proposal]) -> Self:
+        (self.proposal,) = proposals
+        return self
 
 
 class Replay:
@@ -66,54 +79,31 @@ class Replay:
         config: SpeculativeConfig,
         cost_curve: Sequence[tuple[int, float]],
         vocabulary: Vocabulary | None = None,
-        source: Source | None = None,
     ) -> None:
-        """Without a vocabulary, `suffix` cannot index escaped or line-numbered text. `source` is
-        what `learned` starts from."""
-        self._curve = CostCurve(cost_curve)
-        planner = Planner(self._curve, _LIMITS)
+        """Without a vocabulary, `suffix` cannot index escaped or line-numbered text."""
+        self._cost_model = CostModel(cost_curve)
+        planner = Planner(self._cost_model, _LIMITS)
         ends = vocabulary.end_tokens if vocabulary else frozenset()
-        self._speculator = Speculator(retrieval_drafters(vocabulary, source), config, planner, ends)
+        self._speculator = Speculator(retrieval_drafters(vocabulary), config, planner, ends)
 
-    def run(
-        self, prompt: Sequence[int], output: Sequence[int], rows: Logits | None = None
-    ) -> SpeculationStats:
-        """Passes take the curve's time; drafting takes the time that it really does here.
-
-        With `rows`, the logits of each token of a greedy output, the request uses history.
-        """
-        request = GenerationRequest(
-            f"replay-{time.perf_counter_ns()}", tuple(prompt), use_history=rows is not None
-        )
-        sequence = _Recorded(request, list(prompt), self._speculator.draft_state(request))
-        for drafter in sequence.draft_state.drafters:
-            drafter.begin(sequence)
+    def run(self, prompt: Sequence[int], output: Sequence[int]) -> SpeculationStats:
+        """Passes take the curve's time; drafting takes the time that it really does here."""
+        name = f"replay-{time.perf_counter_ns()}"
+        request = GenerationRequest(name, tuple(prompt), use_history=False)
+        state = self._speculator.draft_state(request)
+        sequence = _Recorded(request, list(prompt), state)
+        state.begin(sequence)
         sequence.tokens += output[:1]
-        if rows is not None:
-            self._study(sequence, NO_PROPOSAL, output[:1], rows)
         while (done := sequence.generated) < len(output):
-            self._step(sequence, output[done:], None if rows is None else rows[done:])
-        for drafter in sequence.draft_state.drafters:
-            drafter.end(sequence)
-        return sequence.draft_state.tally.stats()
+            self._step(sequence, output[done:])
+        state.end(sequence)
+        return state.stats()
 
-    def _study(
-        self, sequence: _Recorded, proposal: Proposal, committed: Sequence[int], rows: Logits
-    ) -> None:
-        """The rows after rejected tokens were never computed, so it learns less than a server."""
-        chain, node = Draft(), ROOT
-        for token in committed[:-1]:
-            node = chain.add(node, token, "", None, 1.0)
-        seconds = self._curve.seconds(1 + len(proposal.draft))
-        verified = VerifiedRows(rows, None, chain, range(len(chain)), committed, seconds)
-        self._speculator.study(sequence, proposal, verified)
-
-    def _step(self, sequence: _Recorded, coming: Sequence[int], rows: Logits | None) -> None:
-        spare_rows = _LIMITS.output_rows - 1
+    def _step(self, sequence: _Recorded, coming: Sequence[int]) -> None:
         # A live request does not know where its answer will end.
-        sequence.remaining = len(coming) + spare_rows
-        (proposal,) = self._speculator.propose_for([sequence], spare_rows, prefilling=False)
-        sent, tally = proposal.draft, sequence.draft_state.tally
+        sequence.remaining, sequence.proposal = len(coming) + sequence.spare_rows, NO_PROPOSAL
+        proposal = self._speculator.propose(sequence).proposal
+        sent, counters = proposal.draft, sequence.draft_state.counters
         accepted: list[int] = []
         for token in coming:
             node = sent.child(accepted[-1] if accepted else ROOT, token)
@@ -122,12 +112,10 @@ class Replay:
             accepted.append(node)
         committed = coming[: len(accepted) + 1]
         sequence.tokens += committed
-        self._speculator.learn(sequence, proposal, accepted, committed)
-        if rows is not None:
-            self._study(sequence, proposal, committed, rows)
-        seconds = self._curve.seconds(1 + len(sent))
-        waste = max(0.0, seconds - self._curve.seconds(1 + len(accepted)))
-        tally.count(sent, accepted, len(committed))
-        tally.charge(proposal.seconds, sent, accepted, waste, 0.0)
-        seconds += sum(proposal.seconds.values())
-        tally.add_time(seconds, len(committed) * self._curve.seconds(1))
+        proposal.score(sequence.draft_state, accepted, committed)
+        seconds, kept, plain = (
+            self._cost_model.seconds(BatchShape(1 + n)) for n in (len(sent), len(accepted), 0)
+        )
+        counters.count(sent, accepted, len(committed))
+        counters.charge(proposal.seconds, sent, accepted, max(0.0, seconds - kept), 0.0)
+        counters.add_time(seconds + sum(proposal.seconds.values()), len(committed) * plain)

@@ -14,7 +14,7 @@ from foredraft.contracts.runner import Logits
 from foredraft.engine.engine import Engine
 from foredraft.llama.heads.medusa import Floats
 from foredraft.llama.heads.output_rows import read_probes
-from foredraft.speculation.learning.basis import probe_tokens
+from foredraft.speculation.drafters.learned.basis import probe_tokens
 
 _ANSWER_TOKENS = 320
 # Warm enough for varied text that seldom loops, and close to what greedy decoding writes.

@@ -6,10 +6,10 @@ from typing import TypeVar
 import numpy as np
 
 from foredraft.llama.heads.output_rows import OutputRows
-from foredraft.speculation.learning.basis import Basis
-from foredraft.speculation.learning.examples import CONTEXT, NO_PARENT
-from foredraft.speculation.learning.forecasting import context_of
-from foredraft.speculation.learning.learner import Learner
+from foredraft.speculation.drafters.learned.basis import Basis
+from foredraft.speculation.drafters.learned.candidates import context_of
+from foredraft.speculation.drafters.learned.examples import CONTEXT, NO_PARENT
+from foredraft.speculation.drafters.learned.learner import Learner
 from foredraft.training.answers import Answer
 
 _Result = TypeVar("_Result")

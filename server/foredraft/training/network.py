@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.llama.heads.medusa import Floats
-from foredraft.speculation.learning.descent import Parameter, loss_gradient, sigmoid_of
+from foredraft.speculation.drafters.learned.optimizer import Parameter, loss_gradient, sigmoid_of
 
 _DROPOUT = 0.1
 # Later heads matter less, and learn from one example in this many.

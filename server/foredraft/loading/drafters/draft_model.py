@@ -12,7 +12,7 @@ from foredraft.loading.fit.layout import Layout
 from foredraft.loading.measure.passes import measure_curve
 from foredraft.loading.static_runner import StaticRunner, needs_static_shapes
 from foredraft.speculation.drafter import Drafter
-from foredraft.speculation.drafters.draft_simple import DraftModelDrafter
+from foredraft.speculation.drafters.models.draft_simple import DraftModelDrafter
 from foredraft.speculation.vocabulary_check import check_same_vocabulary
 
 

@@ -19,11 +19,14 @@ from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.drafters.loader import LoadContext, WeightsLoader
 from foredraft.loading.fit.layout import Layout
 from foredraft.speculation.drafter import Drafter
-from foredraft.speculation.drafters.dflash import DflashDrafter
-from foredraft.speculation.drafters.dspark import DsparkDrafter
-from foredraft.speculation.drafters.eagle3 import Eagle3Drafter
-from foredraft.speculation.drafters.medusa import MedusaDrafter
-from foredraft.speculation.drafters.mtp import AssistantDrafter, LayeredMtpDrafter, MtpDrafter
+from foredraft.speculation.drafters.models.chained_head import Eagle3Drafter
+from foredraft.speculation.drafters.models.dflash import DflashDrafter, DsparkDrafter
+from foredraft.speculation.drafters.models.medusa import MedusaDrafter
+from foredraft.speculation.drafters.models.mtp import (
+    AssistantDrafter,
+    LayeredMtpDrafter,
+    MtpDrafter,
+)
 from foredraft.speculation.vocabulary_check import check_same_vocabulary
 
 _SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")

@@ -15,7 +15,7 @@ from foredraft.llama.runner import LlamaRunner
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.fit.layout import Layout
 from foredraft.speculation.drafter import Drafter
-from foredraft.speculation.learning.store import Budget, Source
+from foredraft.speculation.drafters.learned.store import Budget, Source
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from foredraft.loading.fit.offload import OffloadConfig, Offloader, draft_offloa
 from foredraft.loading.fit.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
 from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
 from foredraft.loading.static_runner import needs_static_shapes
+from foredraft.speculation.drafters.learned.learner import learner_bytes
 from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
-from foredraft.speculation.learning.learner import learner_bytes
 
 # A dense model's layers cost far more speed on the CPU than experts do, so unless it is for agents
 # they leave the devices only for this much context.

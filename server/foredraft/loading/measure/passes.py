@@ -1,35 +1,32 @@
 """A loaded model's first cost curve."""
 
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Literal
 
-from foredraft.contracts.runner import BatchEntry, Runner
+from foredraft.contracts.cost_model import WIDTHS, CostModel
+from foredraft.contracts.runner import BatchEntry, Runner, RunnerLimits
 from foredraft.llama.model import LlamaModel
 from foredraft.loading.measure.records import Disturbance, Record
-from foredraft.speculation.cost_curve import KNOTS, CostCurve
 
 # Every estimate is relative to one row, so that is timed most often, and twice running: the second
 # pass reuses the first one's graph.
 _ROUNDS = (
     (2, 1, 1, 4, 8, 1, 1, 16, 32),
     (1, 1, 2, 3, 4, 6, 8, 1, 1, 12, 16),
-    (1, 1, *KNOTS[1:9], 1, 1, 16, 24, 32),
-    (1, *KNOTS[:8], 1, 1, 48, 64),
-    (1, *KNOTS[:10]),
+    (1, 1, *WIDTHS[1:9], 1, 1, 16, 24, 32),
+    (1, *WIDTHS[:8], 1, 1, 48, 64),
+    (1, *WIDTHS[:10]),
 )
 _BUDGET_SECONDS, _WATCH_SECONDS = 3.0, 0.2
 # First estimates, which live steps correct: how many quantized products take as long as one of
 # attention's, and the time to build a graph for each layer.
 _ATTENTION_PRICE = 3
 _RESHAPE_SECONDS_PER_LAYER = 40e-6
-# How much dearer a row of another sequence is than one of the same, without experts and with them.
-_APART_SHARES = (0.05, 0.3)
 # A mixture of experts pays for each expert that a pass calls for, and neighbouring tokens of real
 # text call for many of the same.
 _TEXT = """The river had risen overnight, so the ferry stayed at the far bank and we walked
@@ -61,7 +58,7 @@ class Timings:
 
 def measure_curve(
     runner: Runner, model: LlamaModel, cell_bytes: float, folder: Path | None, setup: str
-) -> CostCurve:
+) -> CostModel:
     """`setup` names all else that the cost of a pass depends on."""
     limits = runner.limits
     shape = limits.slots, limits.batch_rows, limits.output_rows, limits.snapshot_rows
@@ -75,7 +72,7 @@ def measure_curve(
     if not known or not _is_usable(known):
         known = Timings(_time_passes(runner, _sample(model)), disturbance.happened())
         record.write(known)
-    return _curve(known.passes, model, cell_bytes, captured=limits.captures_graphs)
+    return _curve(known.passes, model, cell_bytes, limits)
 
 
 def _sample(model: LlamaModel) -> Sequence[int]:
@@ -89,23 +86,21 @@ def _is_usable(timings: Timings) -> bool:
 
 
 def _curve(
-    timings: Sequence[tuple[int, float]], model: LlamaModel, cell_bytes: float, *, captured: bool
-) -> CostCurve:
-    """Starts from a line through the timings, and lets each of them bend it."""
-    one = statistics.median(seconds for rows, seconds in timings if rows == 1)
-    slopes = [(seconds - one) / (rows - 1) for rows, seconds in timings if rows > 1]
-    slope = max(0.0, statistics.median(slopes)) if slopes else 0.0
+    timings: Sequence[tuple[int, float]], model: LlamaModel, cell_bytes: float, limits: RunnerLimits
+) -> CostModel:
     # Filling a context would take too long, so attention is priced from its size.
-    read = one * cell_bytes / model.weight_bytes
     products = cell_bytes / 2 * _heads_per_cache_head(model)
-    attend = slope * _ATTENTION_PRICE * products / model.parameters
-    reshape = min(model.layers * _RESHAPE_SECONDS_PER_LAYER, one / 2)
-    experts = model.vocabulary.metadata(f"{model.vocabulary.architecture}.expert_count")
-    apart = slope * _APART_SHARES[experts not in (None, "0")]
-    curve = CostCurve([(1, one), (2, one + slope)], read, attend, reshape, apart)
-    for (last_rows, _), (rows, seconds) in pairwise(timings):
-        curve.observe(rows, 0, 0, seconds, rows != last_rows and not captured)
-    return curve
+    key = f"{model.vocabulary.architecture}.expert"
+    used, experts = (model.vocabulary.metadata(f"{key}_{n}") or "" for n in ("used_count", "count"))
+    return CostModel.fit(
+        timings,
+        experts_used=int(used) / int(experts) if used.isdigit() and experts.strip("0") else 0.0,
+        cell_share=cell_bytes / model.weight_bytes,
+        row_cell_share=_ATTENTION_PRICE * products / model.parameters,
+        reshape_seconds=model.layers * _RESHAPE_SECONDS_PER_LAYER,
+        reshaped=not limits.captures_graphs,
+        ubatch_rows=limits.ubatch_rows,
+    )
 
 
 def _heads_per_cache_head(model: LlamaModel) -> float:

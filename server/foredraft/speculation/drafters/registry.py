@@ -7,12 +7,15 @@ from foredraft.contracts.gguf_header import ASSISTANT, GgufHeader
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.grammar import GrammarDrafter
-from foredraft.speculation.drafters.learned import LearnedDrafter
-from foredraft.speculation.drafters.ngram_map import NgramMapDrafter, NgramMapValuesDrafter
-from foredraft.speculation.drafters.ngram_mod import NgramModDrafter
-from foredraft.speculation.drafters.ngram_simple import NgramSimpleDrafter
-from foredraft.speculation.drafters.suffix import SuffixDrafter
-from foredraft.speculation.learning.store import Learners, Source
+from foredraft.speculation.drafters.learned.drafter import LearnedDrafter
+from foredraft.speculation.drafters.learned.store import Learners, Source
+from foredraft.speculation.drafters.lookup.ngram import (
+    NgramMapDrafter,
+    NgramMapValuesDrafter,
+    NgramModDrafter,
+    NgramSimpleDrafter,
+)
+from foredraft.speculation.drafters.lookup.suffix import SuffixDrafter
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,274 @@
+"""The speculation policy on recorded answers and stated costs. Every figure is simulated.
+
+    python benchmarks/policy.py record MODEL.gguf FOLDER
+    python benchmarks/policy.py replay MODEL.gguf FOLDER [--at-once 4] [--head 0.85]
+
+`record` keeps the logits of a model's answers to the bundled prompts, a third of them sampled at
+temperature 0.8. `replay` runs the real engine on those rows. A pass takes its curve's time, and
+all else the CPU time that it really takes. Rows after a rejected token were never computed, so
+`learned` has less to learn from than in a server.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from step_by_step import load, prompt_tokens, spec_of
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from foredraft.bench.traces import FLAT_CURVE
+from foredraft.bench.workloads import BUNDLED, load_prompts, select
+from foredraft.chat.prompter import Prompter
+from foredraft.contracts.events import Delta
+from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
+from foredraft.contracts.requests import GenerationRequest
+from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading.drafters.loader import learning_source
+from tests.support.scripted_model import (
+    ScriptedRunner,
+    drain,
+    scripted_draft_model,
+    scripted_engine,
+)
+
+# Milliseconds by rows: a dense model and a mixture of experts on a CPU. The GPU's is invented.
+CURVES = {
+    "dense": {1: 31, 2: 33, 3: 36, 4: 40, 8: 58, 16: 98, 64: 340},
+    "experts": {1: 17.5, 2: 21.2, 3: 25.5, 4: 29.7, 8: 45, 16: 72, 32: 118, 64: 195},
+    "gpu": {rows: 1e3 * seconds for rows, seconds in FLAT_CURVE},
+}
+# A pass of the simulated head, and each further row of it, as a share of the target's plain pass.
+HEAD_PASS, HEAD_ROW = 0.14, 0.01
+FIXED_LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
+
+
+def request_of(trace, speculation=None, **fields):
+    sampling = SamplingConfig(temperature=trace["temperature"], seed=0)
+    prompt = tuple(trace["prompt"])
+    return GenerationRequest(trace["name"], prompt, sampling, speculation, **fields)
+
+
+def record(arguments):
+    vocabulary = LlamaVocabulary.open(arguments.model)
+    prompter = Prompter(vocabulary, vocabulary.chat_template, {})
+    engine = load(arguments, "none", threads=arguments.threads, parallel=16, ctx_size=16_384)
+    traces, rows = {}, {}
+    for workload in BUNDLED:
+        for number, prompt in enumerate(select(load_prompts(), [workload], arguments.limit)):
+            name = f"{workload}-{number}"
+            traces[name] = {
+                "workload": workload,
+                "name": name,
+                "temperature": 0.8 if number % 3 == 2 else 0,
+                "prompt": prompt_tokens(prompter, prompt),
+                "output": [],
+            }
+            own = rows[name] = []
+            request = request_of(traces[name], max_tokens=arguments.max_tokens)
+            engine.submit(request, lambda row, own=own: own.append(row.copy()))
+    while engine.busy:
+        for event in engine.step():
+            if isinstance(event, Delta):
+                traces[event.request_id]["output"] += [token.id for token in event.tokens]
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name, own in rows.items():
+        np.save(arguments.folder / name, np.array(own))
+    lines = "".join(json.dumps(trace) + "\n" for trace in traces.values())
+    (arguments.folder / "traces.jsonl").write_text(lines)
+
+
+class Clock:
+    """This thread's CPU time, in which a scripted pass takes the time that it is said to."""
+
+    def __init__(self):
+        self.offset = 0.0
+        time.perf_counter = lambda: time.thread_time() + self.offset
+
+    def stating(self, runner, seconds_of):
+        decode = runner.decode
+
+        def stated(entries):
+            started, rows = time.thread_time(), decode(entries)
+            self.offset += seconds_of(entries) - (time.thread_time() - started)
+            runner.passes.clear()
+            return rows
+
+        runner.decode = stated
+
+
+def pass_seconds(curve, rows):
+    widths, times = zip(*CURVES[curve].items(), strict=True)
+    return float(np.interp(min(rows, 64), widths, times)) * max(1, rows / 64) / 1e3
+
+
+class Replay:
+    """One server's life."""
+
+    def __init__(self, arguments, vocabulary, curve, config):
+        self.arguments, self.curve, self.config, self.traces = arguments, curve, config, []
+        # The widths of the decoding passes, and the head's time in plain passes.
+        self.widths, self.head_passes = Counter(), 0.0
+        self.unknown = np.full(vocabulary.size, -np.inf, np.float32)
+        points = [(rows, pass_seconds(curve, rows)) for rows in CURVES[curve]]
+        limits = {"cells": 1 << 15, "batch_rows": 4096, "output_rows": 128}
+        runner = ScriptedRunner(
+            self.target, **limits, spare_branches=12, rollback=arguments.rollback, snapshot_rows=9
+        )
+        arguments.clock.stating(runner, self.target_seconds)
+        drafters = []
+        if arguments.head:
+            one = points[0][1]
+            costs = [(1, one * HEAD_PASS), (64, one * (HEAD_PASS + 63 * HEAD_ROW))]
+            drafters = [scripted_draft_model(self.head, vocabulary.size, costs, **limits)]
+            arguments.clock.stating(drafters[0].kv_cache.runner, self.head_seconds)
+        source = learning_source(spec_of(arguments, "auto"), vocabulary)
+        self.engine = scripted_engine(
+            runner,
+            vocabulary,
+            drafters=drafters,
+            curve=points,
+            source=source,
+            timed=True,
+            clock=time.perf_counter,
+        )
+
+    def place(self, context):
+        """The trace that this context follows, and how far. None after a rejected token."""
+        for trace in self.traces:
+            at = len(context) - len(trace["prompt"])
+            if 0 <= at < len(trace["output"]) and context == trace["text"][: len(context)]:
+                return trace, at
+        return None, 0
+
+    def target(self, context):
+        trace, at = self.place(context)
+        return trace["rows"][at] if trace else self.unknown
+
+    def head(self, context):
+        """It is right as often as it is confident."""
+        (trace, at), row = self.place(context), self.unknown.copy()
+        random, mean = np.random.default_rng([len(context), context[-1]]), self.arguments.head
+        confidence = random.beta(4 * mean, 4 * (1 - mean)).clip(0.1, 0.999)
+        tokens = random.integers(1000, len(row), 12)
+        if trace and random.random() < confidence:
+            tokens[0] = trace["output"][at]
+        row[tokens[1:]], row[tokens[0]] = np.log((1 - confidence) / 11), np.log(confidence)
+        return row
+
+    def target_seconds(self, entries):
+        """A recurrent model runs one pass for each distinct length."""
+        lengths = [entry.rows for entry in entries]
+        widths = [sum(lengths)]
+        if self.arguments.rollback != "truncate":
+            steps = sorted({0, *lengths})
+            widths = [(b - a) * sum(n >= b for n in lengths) for a, b in pairwise(steps)]
+        self.widths.update(widths)
+        return sum(pass_seconds(self.curve, rows) for rows in widths)
+
+    def head_seconds(self, entries):
+        share = HEAD_PASS + HEAD_ROW * (sum(entry.rows for entry in entries) - 1)
+        self.head_passes += share
+        return share * pass_seconds(self.curve, 1)
+
+    def run(self, traces):
+        """By curve, the speed over passes of one row each: of the groups, and of a request."""
+        seconds, speeds, size = Counter(), [], self.arguments.at_once
+        for first in range(0, len(traces), size):
+            self.traces = (traces * 2)[first : first + size]
+            for trace in self.traces:
+                fields = {"max_tokens": len(trace["output"]), "use_history": self.arguments.learn}
+                self.engine.submit(request_of(trace, self.config, **fields))
+            self.engine.step()
+            self.widths, self.head_passes, started = Counter(), 0.0, time.perf_counter()
+            outcomes = drain(self.engine)
+            host = time.perf_counter() - started - self.device_seconds(self.curve)
+            seconds.update({curve: host + self.device_seconds(curve) for curve in CURVES})
+            for trace in self.traces:
+                outcome = outcomes[trace["name"], 0]
+                assert outcome.ids == trace["output"], "A draft changed a token"
+                speeds.append((len(outcome.ids) - 1) / outcome.finished.decode_seconds)
+                seconds["tokens"] += len(outcome.ids) - 1
+        while self.arguments.in_turn and self.engine.work_while_idle():
+            pass
+        plain = {curve: pass_seconds(curve, size) for curve in CURVES}
+        groups = {c: seconds["tokens"] / size * plain[c] / seconds[c] for c in CURVES}
+        return groups, statistics.geometric_mean(speeds) * plain[self.curve]
+
+    def device_seconds(self, curve):
+        passes = sum(count * pass_seconds(curve, rows) for rows, count in self.widths.items())
+        return passes + self.head_passes * pass_seconds(curve, 1)
+
+
+def replay(arguments):
+    vocabulary, workloads = LlamaVocabulary.open(arguments.model), {}
+    for trace in map(json.loads, (arguments.folder / "traces.jsonl").read_text().splitlines()):
+        trace["text"] = trace["prompt"] + trace["output"]
+        trace["rows"] = np.asarray(np.load(arguments.folder / f"{trace['name']}.npy", "r"))
+        workloads.setdefault(trace["workload"], []).append(trace)
+    arguments.clock = Clock()
+
+    def results(curve, **config):
+        each = None
+        for traces in workloads.values():
+            if not (each and arguments.in_turn):
+                each = Replay(arguments, vocabulary, curve, SpeculativeConfig(**config))
+            yield each.run(traces)
+
+    def show(label, figures):
+        print(f"| {label} |", " | ".join(f"{figure:.3f}" for figure in figures), "|", flush=True)
+
+    print("| Simulated speed over plain passes |", " | ".join(workloads), "|")
+    print("|---" * (len(workloads) + 1) + "|")
+    for curve in arguments.curves:
+        groups, requests = zip(*results(curve, spec_type=arguments.spec_type), strict=True)
+        show(f"{curve}, {arguments.spec_type}", [group[curve] for group in groups])
+        if arguments.at_once > 1:
+            show(f"{curve}, each request", requests)
+    # A fixed length sends the same drafts whatever they cost, so one run serves every curve.
+    fixed = [
+        [group for group, _ in results("gpu", spec_type=name, schedule="fixed", draft_max=length)]
+        for name in arguments.fixed
+        for length in FIXED_LENGTHS
+    ]
+    for curve in arguments.curves if fixed else ():
+        best = [max(group[curve] for group in column) for column in zip(*fixed, strict=True)]
+        show(f"{curve}, the best fixed", best)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    recording = commands.add_parser("record")
+    recording.set_defaults(run=record, kernels="auto")
+    recording.add_argument("model", type=Path)
+    recording.add_argument("folder", type=Path)
+    recording.add_argument("--limit", type=int, default=6, help="prompts of each workload")
+    recording.add_argument("--max-tokens", type=int, default=160)
+    recording.add_argument("--threads", type=int)
+    replaying = commands.add_parser("replay")
+    replaying.set_defaults(run=replay, kernels="auto")
+    replaying.add_argument("model", type=Path, help="lends its vocabulary and output layer")
+    replaying.add_argument("folder", type=Path)
+    replaying.add_argument("--curves", nargs="*", choices=CURVES, default=list(CURVES))
+    replaying.add_argument("--spec-type", default="auto")
+    replaying.add_argument("--fixed", nargs="+", default=[], help="drafters to try at each length")
+    replaying.add_argument("--at-once", type=int, default=1)
+    replaying.add_argument("--head", type=float, help="how often a simulated draft-simple is right")
+    replaying.add_argument("--rollback", choices=("truncate", "snapshot"), default="truncate")
+    replaying.add_argument("--no-history", dest="learn", action="store_false")
+    replaying.add_argument(
+        "--in-turn", action="store_true", help="one server for all workloads, idle between them"
+    )
+    arguments = parser.parse_args()
+    arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    main()

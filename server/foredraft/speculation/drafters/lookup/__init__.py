@@ -1,0 +1,1 @@
+"""Drafters that look the latest tokens up in earlier text."""

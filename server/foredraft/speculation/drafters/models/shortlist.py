@@ -1,0 +1,68 @@
+"""The likely part of the vocabulary, which is all that a draft model or head needs to score.
+
+Tokenizers number their tokens from common to rare, and put special ones first or last. So a
+shortlist is the vocabulary's start, its end, and the tokens that the sequence has had.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from foredraft.llama.kernels import PANEL, scoring_only
+from foredraft.speculation.drafter import DraftRequest, SequenceView
+
+# The start is the smallest of these shares that has left out few of the sequence's latest tokens.
+# In a language whose tokens come late, that is the whole vocabulary.
+_SHARES = (0.125, 0.25, 0.5)
+_MOST_MISSED, _MEMORY = 0.05, 256
+_SPECIAL_TOKENS = 1024
+
+
+class _Shortlist:
+    def __init__(self, panels: int) -> None:
+        self.seen = np.zeros(panels, np.bool_)
+        self.seen[-_SPECIAL_TOKENS // PANEL :] = True
+        self._starts = [int(share * panels) for share in _SHARES]
+        self._missed = [0.0] * len(_SHARES)
+        self._read = 0
+
+    def follow(self, tokens: Sequence[int]) -> int:
+        """Notes the new tokens, and returns how many panels the start should have."""
+        last, recent = len(self.seen) - 1, max(self._read, len(tokens) - _MEMORY)
+        if recent > self._read:
+            self.seen[(np.array(tokens[self._read : recent]) // PANEL).clip(0, last)] = True
+        for token in tokens[recent:]:
+            panel = max(0, min(token // PANEL, last))
+            is_new, self.seen[panel] = not self.seen[panel], True
+            self._missed = [
+                rate + ((is_new and panel >= start) - rate) / _MEMORY
+                for rate, start in zip(self._missed, self._starts, strict=True)
+            ]
+        self._read = len(tokens)
+        fitting = (n for n, r in zip(self._starts, self._missed, strict=True) if r < _MOST_MISSED)
+        return next(fitting, len(self.seen))
+
+
+class Shortlists:
+    def __init__(self, vocabulary_size: int) -> None:
+        self._size = vocabulary_size
+        self._lists: dict[SequenceView, _Shortlist] = {}
+
+    def forget(self, sequence: SequenceView) -> None:
+        self._lists.pop(sequence, None)
+
+    @contextmanager
+    def applied(self, requests: Sequence[DraftRequest]) -> Iterator[None]:
+        """For the drafter's passes."""
+        wanted = np.zeros(-(-self._size // PANEL), np.bool_)
+        for request in requests:
+            sequence = request.sequence
+            if sequence not in self._lists:
+                self._lists[sequence] = _Shortlist(len(wanted))
+            start = self._lists[sequence].follow(sequence.tokens)
+            wanted[:start] = True
+            wanted |= self._lists[sequence].seen
+            wanted[[t // PANEL for t in request.draft.tokens if t < self._size]] = True
+        with scoring_only(np.flatnonzero(wanted), self._size):
+            yield

@@ -1,0 +1,150 @@
+"""Decides whether a drafter is worth its own time: a bandit that is optimistic and forgets.
+
+Each drafter has two arms, for its first round of a step and for its later ones. A round's reward is
+the expected tokens that it adds to a draft, net of their rows, as a share of the draft's
+`potential`. A round runs if that share of the potential at hand is worth more than the round takes.
+An arm that sits out loses its evidence, and optimism then has it tried again.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from foredraft.contracts.cost_model import RunningMean
+from foredraft.contracts.runner import ROOT
+from foredraft.speculation.drafter import Drafter, DraftRequest
+from foredraft.speculation.parameters import POLICY
+from foredraft.speculation.planner import Plan
+
+
+def _long_mean() -> RunningMean:
+    return RunningMean(POLICY.model_memory)
+
+
+@dataclass(eq=False)
+class Arm:
+    reward: RunningMean = field(default_factory=_long_mean)
+    # One request's part of a round, as a share of a plain step, by how many requests are running.
+    costs: dict[int, RunningMean] = field(default_factory=lambda: defaultdict(_long_mean))
+
+    def pay(self, request: DraftRequest, tokens: float, potential: float) -> None:
+        self.reward.add(tokens, potential)
+        request.sequence.draft_state.rewards[self].add(tokens, potential)
+
+    def expected_reward(self, request: DraftRequest) -> float:
+        """Asking counts as a step."""
+        rewards = request.sequence.draft_state.rewards
+        own = rewards.get(self) or rewards.setdefault(self, RunningMean(POLICY.request_memory))
+        own.fade()
+        self.reward.fade()
+        return own.mean(self.reward.mean(1.0, POLICY.optimism), POLICY.model_weight)
+
+
+@dataclass(slots=True)
+class _Pull:
+    request: DraftRequest
+    potential: float
+    acceptance_before: list[float]
+
+
+class DraftGate:
+    """For one step."""
+
+    def __init__(
+        self,
+        arms: dict[Drafter, tuple[Arm, Arm]],
+        plan: Plan,
+        clock: Callable[[], float],
+    ) -> None:
+        self._arms, self._plan, self._clock = arms, plan, clock
+        self._crowd = len(plan.nodes).bit_length()
+        # The seconds of all rounds so far.
+        self.spent = 0.0
+        self._are_prices_stale = True
+        # The round that is running.
+        self._pulls: list[_Pull] = []
+        self._started = 0.0
+
+    def run(self, drafter: Drafter, requests: Sequence[DraftRequest]) -> None:
+        """Has the drafter propose for those of the requests where that should pay."""
+        self._first, self._later = self._arms[drafter]
+        self._arm, self._pulls = self._first, []
+        self._update_prices()
+        seconds, chosen = self._seconds(), []
+        for request in requests:
+            backlog, sequence = drafter.backlog_seconds(request), request.sequence
+            if backlog is None:
+                continue
+            horizon = min(sequence.remaining, max(sequence.generated, POLICY.least_horizon))
+            if self._pays(request, ROOT, seconds + backlog / horizon) and drafter.catch_up(
+                sequence
+            ):
+                chosen.append((request, ROOT))
+        proven = self._first.reward.mean(1.0) * (1 - requests[0].break_even)
+        drafter.set_paying(proven * requests[0].token_seconds > seconds or not requests[0].measured)
+        if chosen:
+            self._start(chosen)
+            drafter.propose([request for request, _ in chosen], self)
+            self._settle()
+
+    def worth_extending(self, ends: Sequence[tuple[DraftRequest, int]]) -> list[bool]:
+        self._settle()
+        if not ends:
+            return []
+        self._arm = self._later
+        self._update_prices()
+        seconds = self._seconds()
+        verdicts = [self._pays(request, node, seconds) for request, node in ends]
+        self._start([end for end, pays in zip(ends, verdicts, strict=True) if pays])
+        return verdicts
+
+    def _update_prices(self) -> None:
+        if self._are_prices_stale:
+            self._plan.update_prices(self.spent)
+            self._are_prices_stale = False
+
+    def _seconds(self) -> float:
+        """It counts one round as free, so that a single stall ends no drafter."""
+        cost = self._arm.costs[self._crowd]
+        cost.fade()
+        return cost.mean(0.0, 1.0) * self._plan.plain_seconds
+
+    def _pays(self, request: DraftRequest, node: int, seconds: float) -> bool:
+        if not request.measured:
+            return True
+        tokens = self._arm.expected_reward(request) * request.potential(node)
+        return tokens * request.token_seconds > seconds
+
+    def _start(self, ends: Sequence[tuple[DraftRequest, int]]) -> None:
+        self._pulls = [_Pull(r, r.potential(node), r.draft.acceptance.copy()) for r, node in ends]
+        self._started = self._clock()
+
+    def _settle(self) -> None:
+        pulls, self._pulls = self._pulls, []
+        if not pulls:
+            return
+        seconds, cost = self._clock() - self._started, self._arm.costs[self._crowd]
+        self.spent += seconds
+        self._are_prices_stale = True
+        seconds /= len(pulls)
+        # A stall counts as at most a whole step, or a few usual rounds.
+        cost.add(min(seconds / self._plan.plain_seconds, max(1.0, 4 * cost.mean())))
+        for pull in pulls:
+            request = pull.request
+            if request.measured:
+                tokens = _gain(pull.acceptance_before, request.draft.acceptance, request.break_even)
+                self._arm.pay(request, tokens, pull.potential)
+                if self._arm is self._later:
+                    # The first round is what made this one possible.
+                    self._first.pay(request, tokens - self._round_in_tokens(request), 0.0)
+
+    def _round_in_tokens(self, request: DraftRequest) -> float:
+        usual = self._arm.costs[self._crowd].mean() * self._plan.plain_seconds
+        return usual / request.token_seconds
+
+
+def _gain(before: list[float], after: list[float], break_even: float) -> float:
+    """Expected tokens, net of rows: from nodes that now pay, and those that no longer seem to."""
+    pairs = zip_longest(before, after, fillvalue=0.0)
+    return sum([abs(b - break_even) for a, b in pairs if (a > break_even) != (b > break_even)])

@@ -1,0 +1,63 @@
+"""The speculation policy's constants. `benchmarks/policy.py` shows what a change to one does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+def _feature_priors() -> dict[str, tuple[float, float]]:
+    return {
+        "constant": (0.0, 0.2),
+        # A match of two or three tokens is right about half the time, and one of 40 nearly always.
+        "match": (0.2, 0.3),
+        "match length": (1.35, 0.15),
+        "agreement": (2.5, 0.3),
+        "unanimous": (0.4, 0.2),
+        "confidence": (1.0, 0.3),
+        # A draft model or head starts as trusted, but its own confidence may be far off.
+        "model": (0.4, 1.0),
+        # A grammar forces bytes, and the model may still spell them with other tokens.
+        "forced": (3.0, 1.0),
+        # An earlier drafter has the same token, or another one.
+        "seconded": (0.7, 0.3),
+        "seconded odds": (0.7, 0.2),
+        "disputed odds": (-0.7, 0.2),
+        # How much of an earlier estimate is kept when a drafter that has seen it revises it.
+        "revised": (0.3, 0.2),
+    }
+
+
+@dataclass(frozen=True)
+class PolicyParameters:
+    # The acceptance model, in log odds. First the mean and standard deviation of each weight.
+    feature_priors: Mapping[str, tuple[float, float]] = field(default_factory=_feature_priors)
+    other_prior: tuple[float, float] = (0.0, 0.6)
+    # Requests differ more than anything else does: an edit copies, and an essay only quotes.
+    request_std: float = 0.5
+    # With each token, the variance of a weight and of a request's bias grows by this much.
+    weight_drift: float = 2e-5
+    request_drift: float = 4e-3
+
+    # The planner picks the best of noisy estimates, so a plan must beat plain decoding by this.
+    margin: float = 0.01
+    # A drafter offers tokens down to this share of the probability that pays for a row, since a
+    # later drafter may second them, and never below the second figure.
+    offer_share: float = 0.75
+    least_offered: float = 0.02
+
+    # The draft gate credits each drafter with this many tokens that it has not earned, and forgets
+    # over this many steps. So one that never pays takes their ratio of the decoding time.
+    optimism: float = 1.5
+    model_memory: float = 400.0
+    # A request's own record is this long, and starts with the model's, weighed as this many runs.
+    request_memory: float = 64.0
+    model_weight: float = 1.0
+    # Reading a prompt must pay back over as many tokens as have been written, or at least these.
+    least_horizon: int = 100
+
+    # The learned drafter may collect samples for this share of the passes' time, in spells of this
+    # many seconds.
+    sample_share: float = 0.01
+    sample_spell: float = 0.005
+
+
+POLICY = PolicyParameters()
