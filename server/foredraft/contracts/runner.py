@@ -1,7 +1,7 @@
 """The little that the engine needs from a model. A scripted one can stand in for llama.cpp."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -12,6 +12,8 @@ Logits = NDArray[np.float32]
 # [rows, width]: what a model's layers, or an image's encoder, made of each token.
 Features = NDArray[np.float32]
 State = NDArray[np.uint8]
+# [cells, cell_bytes], in the order of their positions.
+Cells = NDArray[np.uint8]
 
 # How a model forgets its latest tokens:
 #   truncate  attention: any tail can be removed.
@@ -163,3 +165,23 @@ class Runner(Protocol):
         """The slot's state; with `partial`, only the part that `truncate` cannot take back."""
 
     def restore(self, slot: int, state: State, *, partial: bool) -> bool: ...
+
+
+class CellLayout(Protocol):
+    """How a slot's saved state divides into cells, so that a prefix can be stored apart.
+
+    A whole state is its full-attention cells, and a checkpoint where there is more to it.
+    """
+
+    @property
+    def cell_bytes(self) -> int: ...
+
+    @property
+    def signature(self) -> bytes:
+        """The same only where the cells of one fit the other."""
+
+    def split(self, state: State, count: int) -> Cells:
+        """The `count` cells of a whole state."""
+
+    def join(self, parts: Iterable[Cells], count: int, checkpoint: State | None) -> State:
+        """A whole state from the first `count` cells of the parts. Any thread may call it."""

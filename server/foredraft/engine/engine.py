@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from foredraft.contracts.cell_layout import CellLayout
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.events import ChoiceProgress, Event
 from foredraft.contracts.images import ImageEncoder
 from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import CellLayout
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.input_processor import InputProcessor
 from foredraft.engine.model_runner import ModelRunner, verify

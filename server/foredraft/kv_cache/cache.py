@@ -7,8 +7,15 @@ from typing import Protocol
 
 import numpy as np
 
-from foredraft.contracts.cell_layout import CellLayout, Cells
-from foredraft.contracts.runner import BatchEntry, PendingPass, Runner, RunnerLimits, State
+from foredraft.contracts.runner import (
+    BatchEntry,
+    CellLayout,
+    Cells,
+    PendingPass,
+    Runner,
+    RunnerLimits,
+    State,
+)
 from foredraft.kv_cache.cell_ledger import CellLedger
 from foredraft.kv_cache.tokens import after_image, before_image, takes_no_position
 

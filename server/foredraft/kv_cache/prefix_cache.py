@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from foredraft.contracts.cell_layout import CellLayout
 from foredraft.contracts.events import CacheTier
+from foredraft.contracts.runner import CellLayout
 from foredraft.kv_cache.cache import KvCache, SavedSlot
 from foredraft.kv_cache.disk import DiskStore
 from foredraft.kv_cache.history import SAME_CONVERSATION, History

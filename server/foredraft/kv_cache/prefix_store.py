@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from foredraft.contracts.cell_layout import CellLayout, Cells
 from foredraft.contracts.events import CacheTier
-from foredraft.contracts.runner import State
+from foredraft.contracts.runner import CellLayout, Cells, State
 from foredraft.kv_cache.block_file import UnreadableError
 from foredraft.kv_cache.cache import Checkpoint, KvCache, SavedSlot
 from foredraft.kv_cache.checkpoints import surplus

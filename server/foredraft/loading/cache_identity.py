@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from foredraft.contracts.cell_layout import CellLayout
 from foredraft.contracts.gguf_header import parts, read_model_header
 from foredraft.contracts.model import EngineInfo, ModelSpec
-from foredraft.contracts.runner import BatchEntry, Runner
+from foredraft.contracts.runner import BatchEntry, CellLayout, Runner
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.fit.planner import LoadPlan

@@ -63,12 +63,12 @@ def likeliest(row: Row, count: int) -> Tokens:
 
 def logprobs_of(row: Row, token: int, alternatives: int) -> Logprobs:
     peak = float(row.max())
-    normaliser = peak + math.log(total_of(weights_of(row, peak)))
-    if math.isnan(normaliser):
+    normalizer = peak + math.log(total_of(weights_of(row, peak)))
+    if math.isnan(normalizer):
         raise ModelFailedError("The model's logits are not finite, so they have no logprobs.")
     top = likeliest(row, alternatives).tolist() if alternatives else []
     return Logprobs(
         # JSON has no -inf, and a plug-in can force a token that the model ruled out.
-        chosen=max(float(row[token]) - normaliser, LOWEST),
-        top=tuple((other, float(row[other]) - normaliser) for other in top),
+        chosen=max(float(row[token]) - normalizer, LOWEST),
+        top=tuple((other, float(row[other]) - normalizer) for other in top),
     )

@@ -150,7 +150,7 @@ class Sampler:
         if self._request.processed_logprobs:
             if self._greedy or row[top] == np.inf:
                 return Sample(token, Logprobs(0.0, ((token, 0.0),)[:alternatives]))
-            # The watermark's tournament is left out, since its chances would give its keys away.
+            # The watermark's tournament is left out, since it would give its keys away.
             return Sample(token, self._candidates(row, top, floor).logprobs(token, alternatives))
         return Sample(token, logprobs_of(logits, token, alternatives))
 
@@ -238,9 +238,9 @@ class Sampler:
         token = top if self._greedy else candidates.sample(noise)
         if not self._watermark:
             return token
-        # The contestants keep their joint chance: the tournament only decides among them.
-        contestants, chances = candidates.head(CONTESTANTS)
-        marked = self._watermark.reweigh(contestants, chances, ahead)
+        # The contestants keep their joint probability. The tournament picks among them.
+        contestants, probabilities = candidates.head(CONTESTANTS)
+        marked = self._watermark.reweigh(contestants, probabilities, ahead)
         if marked is None or token not in contestants:
             return token
         if self._greedy:

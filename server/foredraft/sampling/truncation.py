@@ -76,13 +76,13 @@ class Candidates:
 
     def logprobs(self, token: int, alternatives: int) -> Logprobs:
         """Among all the candidates, which this has to sort."""
-        tokens, chances = self.head(int(np.count_nonzero(self._row >= self._floor)))
-        normaliser = self._peak / self._temperature - math.log(chances[0])
+        tokens, probabilities = self.head(int(np.count_nonzero(self._row >= self._floor)))
+        normalizer = self._peak / self._temperature - math.log(probabilities[0])
 
         def logprob(each: int) -> float:
-            return min(0.0, float(self._row[each]) / self._temperature - normaliser)
+            return min(0.0, float(self._row[each]) / self._temperature - normalizer)
 
-        top = tokens[chances > 0][:alternatives].tolist()
+        top = tokens[probabilities > 0][:alternatives].tolist()
         return Logprobs(logprob(token), tuple((each, logprob(each)) for each in top))
 
     @cached_property

@@ -15,7 +15,7 @@ from foredraft.contracts.recipe import WatermarkConfig
 from foredraft.sampling.noise import key_of, scramble, token_bits
 from foredraft.sampling.rows import Tokens
 
-# The tournament is held among this many of the likeliest tokens. The rest keep their chances.
+# The tournament is held among this many of the likeliest tokens. The rest are unchanged.
 CONTESTANTS = 256
 
 
@@ -46,7 +46,7 @@ class Watermark:
     def reweigh(
         self, tokens: Tokens, probabilities: NDArray[np.float64], ahead: Sequence[int] = ()
     ) -> NDArray[np.float64] | None:
-        """Each token's chance of winning the tournament. Averaged over keys, it is unchanged."""
+        """Each token's probability of winning the tournament. Its mean over keys is its own."""
         bits = self.bits(tokens, ahead)
         if bits is None:
             return None
@@ -66,7 +66,7 @@ class WatermarkScore:
     # The share of ones: 0.5 in unmarked text.
     mean: float
     z_score: float
-    # The chance that unmarked text scores as high.
+    # The probability that unmarked text scores as high.
     p_value: float
 
 

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foredraft.contracts.cell_layout import Cells
 from foredraft.contracts.errors import ModelFailedError
-from foredraft.contracts.runner import BatchEntry, Runner, State
+from foredraft.contracts.runner import BatchEntry, Cells, Runner, State
 
 _HEADER_BYTES = 8
 _PROBE_CELLS = 3
