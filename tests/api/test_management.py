@@ -1,7 +1,10 @@
 import json
+import os
+import resource
 import threading
 
 import httpx
+import psutil
 import pytest
 
 from foredraft.api.management.checkpoints import check_draft
@@ -319,3 +322,22 @@ def test_a_failed_pull_says_why_and_saves_nothing(server):
     assert name == "error"
     assert "org/absent" in data["error"]
     assert "org/absent:Q4_0" not in recipes(server)
+
+
+def test_a_file_whose_name_is_no_text_is_reported_and_spoils_no_listing(server):
+    file = write_gguf(server.home / "models" / os.fsdecode(b"caf\xe9.gguf"), "llama")
+    assert "udce9.gguf" in server.http.get("/v1/recipes").text
+    assert server.http.get("/v1/checkpoints").status_code == 200
+    file.unlink()
+
+
+def test_a_shortage_of_file_descriptors_is_a_503_and_passes(server):
+    post(server, "unload", model_name="small")
+    process = psutil.Process(server.process.pid)
+    limits = process.rlimit(resource.RLIMIT_NOFILE)
+    process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        assert "Too many open files" in post(server, "completions", 503, prompt="a")
+    finally:
+        process.rlimit(resource.RLIMIT_NOFILE, limits)
+    assert say(server) == "Hello there"

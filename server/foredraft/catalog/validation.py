@@ -14,12 +14,12 @@ class FieldError(Exception):
     """`key` is a dotted path. The caller adds the file, or makes it the request's `param`."""
 
     def __init__(self, key: str, problem: str) -> None:
-        self.key = _printable(key)
-        self.problem = _printable(problem)
+        self.key = printable(key)
+        self.problem = printable(problem)
         super().__init__(f"{self.key}: {self.problem}" if key else self.problem)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

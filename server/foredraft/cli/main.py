@@ -1,5 +1,6 @@
 """The `foredraft` command. Each subcommand lives in its own module and imports lazily."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -66,6 +67,9 @@ def _options(
 
 def main() -> None:
     """Exits with status 2 when what the user wrote is at fault, and 1 for any other failure."""
+    # A pipe on Windows has a code page, which lacks most of what a model or its name may hold.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="foredraft")
     except ForedraftError as error:

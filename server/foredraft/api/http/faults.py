@@ -1,5 +1,6 @@
 """The one place where errors become HTTP, in the shape of the dialect that was spoken."""
 
+import errno
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -69,6 +70,9 @@ _HTTP_CODES = {404: "not_found", 405: "method_not_allowed", 408: "request_timeou
 def fault_of(error: Exception) -> Fault:
     if isinstance(error, RequestValidationError):
         error = _invalid_request(error.errors())
+    if getattr(error.__cause__ or error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+        # It will pass, and neither the request nor the file is at fault.
+        error = errors.OverloadedError(str(error))
     for kind, status, code in _STATUSES:
         if isinstance(error, kind):
             param = getattr(error, "param", None)

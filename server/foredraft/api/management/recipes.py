@@ -13,6 +13,7 @@ from foredraft.api.services import Services
 from foredraft.catalog.catalog import Catalog, Entry
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.catalog.files.model_files import running_checkpoints
+from foredraft.catalog.validation import printable
 
 router = APIRouter(tags=["Management"])
 
@@ -38,7 +39,9 @@ async def list_recipes(request: Request) -> Json:
             "object": "list",
             "data": cards,
             "hidden": list(catalog.hidden()) if is_admin else [],
-            "broken": [{"path": str(f.path), "message": f.message} for f in faults],
+            "broken": [
+                {"path": printable(str(f.path)), "message": printable(f.message)} for f in faults
+            ],
         }
 
     return await asyncio.to_thread(listing)

@@ -49,6 +49,10 @@ async def prompt_text(request: Request, model_name: str, conversation: Conversat
 def prepared(request: Request, client: EngineClient, conversation: Conversation) -> Conversation:
     """Checked, and with what the server adds to it. Blocks."""
     _check_limits(conversation)
+    system, messages = client.model.recipe.system, conversation.messages
+    if system and not any(message.role in ("system", "developer") for message in messages):
+        opening = Message("system", system, param="system")
+        conversation = dataclasses.replace(conversation, messages=(opening, *messages))
     return Services.of(request).dates.dated(conversation, client.call.cache_scope)
 
 

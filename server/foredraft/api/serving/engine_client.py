@@ -171,7 +171,7 @@ def _shared_request(
         speculation=speculation,
         max_tokens=None if max_tokens == -1 else max_tokens,
         choices=options.choices,
-        stop=tuple(filter(None, options.stop)),
+        stop=tuple(filter(None, options.stop)) or recipe.sampling.stop,
         stop_tokens=frozenset(options.stop_tokens),
         include_stop=options.include_stop,
         min_tokens=options.min_tokens,

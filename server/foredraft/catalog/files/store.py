@@ -205,7 +205,7 @@ class Store:
         found = {
             name: LocalGguf(name, path, sum(Path(part).stat().st_size for part in parts(str(path))))
             for path, name in names.items()
-            if parts(path.name)[0] == path.name and is_whole(path)
+            if name.isprintable() and parts(path.name)[0] == path.name and is_whole(path)
         }
         return [found[name] for name in sorted(found)]
 
