@@ -23,6 +23,7 @@ from tests.chat.samples import (
     parse_at_every_split,
     permits,
 )
+from tests.chat.test_repairs import check_damaged_call
 
 _FOLDERS = Path(os.environ.get("FOREDRAFT_TEST_DATA", "")).glob("*chat-templates")
 TEMPLATES = {path.stem: path for folder in _FOLDERS for path in sorted(folder.iterdir())}
@@ -121,6 +122,11 @@ def test_a_rendered_call_parses_back_at_every_split(model):
     reasoning, content, read = parse_at_every_split(prompt.new_parser, text)
     assert (content, read) == ("", calls)
     assert reasoning == "Hm." * ("Hm." in text)
+
+
+def test_a_damaged_call_in_a_derived_format_never_has_a_wrong_argument(model):
+    if (form := model.traits.format).name.startswith("derived"):
+        assert sum(check_damaged_call(form, seed, may_miss=True) for seed in range(40))
 
 
 def test_an_answer_parses_back_with_its_reasoning_at_every_split(model):

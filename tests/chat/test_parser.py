@@ -185,6 +185,11 @@ def test_nothing_after_the_calls_is_returned(form):
     assert parse_at_every_split(parser_for(form), text) == ("", "", [("now", {})])
 
 
+def test_a_sentence_about_a_call_is_no_further_call():
+    text = written(hermes.HERMES, ("now", {})) + '\nThen now gave {"time": {"hour": 12}}.'
+    assert parse_at_every_split(parser_for(hermes.HERMES), text) == ("", "", [("now", {})])
+
+
 def test_a_call_that_rests_on_an_invented_result_is_dropped():
     first, second = (written(hermes.HERMES, each) for each in [("now", {}), ("edit", {})])
     assert len(parse(parser_for(hermes.HERMES)(), f"{first}\nAnd also:\n{second}")[2]) == 2

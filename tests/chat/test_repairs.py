@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from foredraft.chat.formats import gemma, gpt_oss, hermes, llama
+from foredraft.chat.formats import REASONING_TAGS, gemma, gpt_oss, hermes, llama
 from foredraft.chat.formats.markup import KEY, TAG, fill
 from foredraft.chat.formats.syntax import JsonArguments, QuotedArguments, TaggedArguments
 from tests.chat.samples import (
@@ -168,6 +168,28 @@ def test_a_strict_call_that_no_grammar_held_must_fit_its_schema():
         assert parse_at_every_split(new, text)[2] == [("edit", arguments)]
 
 
+@pytest.mark.parametrize(("tags", "is_valid"), [(["a"], True), ([1], False)])
+def test_a_strict_call_that_ends_the_reasoning_is_checked_at_depth(tags, is_valid):
+    tools = {"tag": {"properties": {"tags": {"type": "array", "items": {"type": "string"}}}}}
+    thinking = {"reasoning": REASONING_TAGS[0], "in_reasoning": True}
+    new = parser_for(hermes.HERMES, tools, strict=frozenset(tools), **thinking)
+    calls = parse_at_every_split(new, written(hermes.HERMES, ("tag", {"tags": tags})))[2]
+    assert calls == [("tag", {"tags": tags} if is_valid else None)]
+
+
+@formats(lambda form: form.envelope)
+@pytest.mark.parametrize("key", ["function", "tool"])
+def test_the_name_may_stand_under_another_key(form, key):
+    assert is_repaired(form, written(form, SAVE).replace('"name"', f'"{key}"'))
+
+
+@formats(lambda form: form.envelope and form.calls_open)
+def test_a_later_call_without_a_name_is_not_dropped(form):
+    text = written(form, SAVE, ("@", {"city": "Graz"})).replace('"name": "@", ', "")
+    calls = parse_at_every_split(parser_for(form), text, ["parsed", "malformed"])[2]
+    assert calls == [SAVE, ("malformed_call", None)]
+
+
 _WORDS = (
     *("a", "two words", "src/app.py", "7", "true", "\n", "\n\n", "  ", ", ", ": ", "=", "é"),
     *('"so"', "it's", "{}", "}", "[1]", "f(x)", ")", "\\", "\\n", "<b>", "</b>", "<", "path"),
@@ -214,14 +236,15 @@ def _without_space(calls):
     ]
 
 
-def check_damaged_call(form, seed):
+def check_damaged_call(form, seed, *, may_miss=False):
+    """`may_miss`: the format's opening is so slight that damage can leave no sign of a call."""
     rng = random.Random(seed)
     calls = [_random_call(rng, form) for _ in range(rng.choice((1, 1, 1 + form.parallel)))]
     text = _damaged(rng, form, calls)
     cut = rng.randrange(len(text))
     reply = parse(parser := parser_for(form)(), text[:cut], text[cut:])
     assert parse(parser_for(form)(), *text) == reply
-    assert reply[2] or form is llama.LLAMA_3, f"leaked: {text!r}"
+    assert reply[2] or may_miss, f"leaked: {text!r}"
     usable = [(name, loaded(arguments)) for name, arguments in reply[2] if name in SCHEMAS]
     usable = [each for each in usable if each[1] is not None]
     assert len(usable) == len(parser.outcomes) - parser.outcomes.count("malformed")
@@ -232,14 +255,15 @@ def check_damaged_call(form, seed):
     # Damage can leave another call that is well-formed, and that reading wins.
     assert is_right or written(form, *usable) == text, f"wrong: {text!r} {usable!r}"
     is_whole = len(usable) == len(calls)
-    assert is_whole or "malformed" in parser.outcomes or not (usable and is_right), (
-        f"lost: {text!r}"
-    )
+    is_noticed = is_whole or not is_right or "malformed" in parser.outcomes
+    assert is_noticed or may_miss, f"lost: {text!r}"
     return is_right and is_whole
 
 
 @formats()
 def test_a_damaged_call_never_comes_back_with_a_wrong_argument(form):
-    repaired = [check_damaged_call(form, seed) for seed in range(150)]
+    repaired = [
+        check_damaged_call(form, seed, may_miss=form is llama.LLAMA_3) for seed in range(150)
+    ]
     assert any(repaired)
     assert not all(repaired)

@@ -67,6 +67,11 @@ def test_a_budget_closes_the_reasoning_at_the_same_token_whatever_is_drafted(bud
     assert texts[0].index("\n</t>") == budget
 
 
+def test_a_budget_that_ends_at_an_opening_quote_still_closes_the_reasoning():
+    reasoning = Reasoning("", ("</t>",), 3, tuple(b"</t>"))
+    assert recited(["a", " ", "`", *"bcdefg"], reasoning=reasoning).text == "a `\n</t>g"
+
+
 def test_a_budget_leaves_short_or_absent_reasoning_alone():
     reasoning = Reasoning("<think>", ("</think>",), 3, tuple(b"</think>"))
     for pieces in (["<think>", "a", "</think>", *"bcdef"], [*"abcdef"]):

@@ -170,6 +170,12 @@ def test_a_token_may_not_run_past_the_tag_into_forbidden_text():
     assert write(live, ids(">!", "</", "think", ">!"))[3] != ids(">!")[0]
 
 
+def test_a_quoted_closing_tag_does_not_start_the_grammar():
+    live = constrained("lark", 'start: "yes"', "</think>")
+    thought = ids("a `</think>` b</think>")
+    assert write(live, thought + ids("no")) == thought + ids("ye")
+
+
 def test_the_tag_may_be_a_control_token():
     live = constrained("lark", 'start: "yes"', "<|answer|>")
     assert write(live, ids("no", "<|answer|>", "no")) == ids("no", "<|answer|>", "ye")

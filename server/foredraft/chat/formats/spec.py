@@ -5,12 +5,12 @@ the white space.
 """
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from foredraft.chat.formats.markup import ID, INDEX, MARKER, MENTION, NAME, TAG, fill
 from foredraft.chat.formats.syntax import JsonArguments, Syntax
-from foredraft.chat.schema import dump_json
+from foredraft.chat.schema import Schema, dump_json
 
 
 @dataclass(frozen=True)
@@ -154,3 +154,22 @@ class ToolFormat:
 
     def join(self, calls: list[str]) -> str:
         return self.calls_open + self.separator.join(calls) + self.calls_close
+
+
+@dataclass(frozen=True)
+class ReplyShape:
+    """What a prompt leads its reply to look like."""
+
+    format: ToolFormat
+    # The schemas of the tools that may be called, by name and in their normal form.
+    tools: Mapping[str, Schema] = field(default_factory=dict)
+    parallel: bool = True
+    reasoning: Reasoning | None = None
+    # The prompt has opened the reasoning.
+    in_reasoning: bool = False
+    # The prompt ends inside the answer.
+    in_answer: bool = False
+    # The prompt leaves it to the model whether to open the reasoning.
+    may_reason: bool = False
+    # The names of the tools whose calls must be valid.
+    strict: frozenset[str] = frozenset()

@@ -107,9 +107,19 @@ class BoundarySearch:
         found = min(self._boundaries(key, before, is_cut), key=lambda b: b.cost, default=None)
         if found is None or found.is_ambiguous or (found.is_repaired and found.strays):
             raise MalformedError
+        value = before + self._text[found.start : found.end]
+        closer = fill(self._tags.value_close, {KEY: key})
+        if found.strays and closer != self._tags.value_close and closer in value:
+            # A closer that names this very key is too likely to be the value's own.
+            raise MalformedError
+        if found.is_repaired:
+            # A piece of a tag may be what is left of the value's own.
+            rest = _tag_finder(self._form, self._tags).sub("", value)
+            if any(piece in rest for piece in TAG.findall(self._form.markup)):
+                raise MalformedError
         if found.is_repaired and found.end == found.resume:
             # What stands in the closer's place may be a misspelling of it.
-            last = re.search(r"</([^\s<>]*)>?\s*$", before + self._text[: found.end])
+            last = re.search(r"</([^\s<>]*)>?\s*$", value)
             if last and (
                 last[1] == key or f"</{last[1]}" in fill(self._tags.value_close, {KEY: ""})
             ):

@@ -5,46 +5,33 @@ was written, so that the client refuses it and the model can try again.
 """
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from foredraft.chat.formats.markup import ID, MENTION, NAME, TAG, fill
-from foredraft.chat.formats.spec import Reasoning, ToolFormat
+from foredraft.chat.formats.spec import ReplyShape, ToolFormat
 from foredraft.chat.formats.syntax import JsonArguments, PythonArguments, TaggedArguments
 from foredraft.chat.parsing.cursor import Cursor, MalformedError, Reading
 from foredraft.chat.parsing.literals import LiteralReader, is_json
 from foredraft.chat.parsing.output import OutputBuffer
 from foredraft.chat.parsing.partial_call import PartialCall, fits, keys_of
 from foredraft.chat.parsing.tagged import TaggedReader
-from foredraft.chat.schema import Schema, dump_json, load_json
+from foredraft.chat.schema import dump_json, load_json
 
 # For a call in which not even a name can be found.
 UNNAMED = "malformed_call"
 
+_OTHER_NAME_KEYS = ("function", "tool", "tool_name")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IGNORED_KEYS = re.compile(r"(.*_)?id|type")
 _MORE_ARGUMENTS = re.compile(r"""[,\s]*["']|\s*,\s*[\w-]+\s*[:=]|.*"\|?>?\s*[,})]""")
 _SPARE_BRACES = re.compile(r"[\s}]*")
 
 
-@dataclass(frozen=True)
-class ReplyShape:
-    """What a prompt leads its reply to look like."""
-
-    format: ToolFormat
-    # The schemas of the tools that may be called, by name and in their normal form.
-    tools: Mapping[str, Schema] = field(default_factory=dict)
-    parallel: bool = True
-    reasoning: Reasoning | None = None
-    # The prompt has opened the reasoning.
-    in_reasoning: bool = False
-    # The prompt ends inside the answer.
-    in_answer: bool = False
-    # The prompt leaves it to the model whether to open the reasoning.
-    may_reason: bool = False
-    # The names of the tools whose calls must be valid.
-    strict: frozenset[str] = frozenset()
+def tool_named_in(text: str, tools: Collection[str]) -> str:
+    words = (each.removeprefix("functions.") for each in re.findall(r"[\w.-]+", text))
+    return next((word for word in words if word in tools), "")
 
 
 class CallReader:
@@ -71,6 +58,32 @@ class CallReader:
         cursor, form, start = self._cursor, self._format, self._cursor.position
         if form.channels:
             return (yield from self._read_one(self._read_header))
+        is_repaired, is_certain = yield from self._read_trigger(trigger, starts_line=starts_line)
+        rest = form.triggers.get(trigger or form.trigger, form.opening)
+        is_exact = yield from cursor.accept(rest)
+        if trigger and is_exact and (yield from cursor.sees_any(("{", '"name"'))):
+            is_certain = True
+        may_be_empty = is_exact and trigger and form.calls_close
+        if may_be_empty and (yield from cursor.accept(form.calls_close)):
+            return True
+        # Models fall back on JSON objects, with or without a list around them.
+        is_list = (form.envelope or not is_exact) and (yield from cursor.accept("["))
+        is_object = bool(form.envelope) or (yield from cursor.sees("{"))
+        is_repaired |= bool(is_list) or not is_exact or is_object != bool(form.envelope)
+        read_call = self._read_envelope if is_object else self._read_named_call
+        has_begun = trigger or is_object or (is_exact and not form.trigger)
+        if not (has_begun and (yield from self._read_one(read_call, is_certain, is_repaired))):
+            cursor.position = start
+            return False
+        while self._shape.parallel and (yield from self._read_next(is_object=is_object)):
+            pass
+        for closer in ("]", form.call_close) * bool(is_list) + (form.calls_close,):
+            yield from cursor.accept(closer)
+        return True
+
+    def _read_trigger(self, trigger: str, *, starts_line: bool) -> Reading[tuple[bool, bool]]:
+        """Whether it was misspelled or doubled, and whether what follows can only be a call."""
+        cursor, form = self._cursor, self._format
         cursor.take(len(trigger))
         self._is_tagged = bool(TAG.search(trigger) or trigger.startswith("<"))
         is_prose = bool(MENTION.match((yield from cursor.peek()) + (yield from cursor.peek(1))))
@@ -78,77 +91,45 @@ class CallReader:
         is_repaired = trigger not in (form.trigger, *form.other_triggers)
         while self._is_tagged and (yield from cursor.accept(trigger)):
             is_repaired = True
-        first = yield from cursor.peek_past_space()
-        is_surely_call = self._is_tagged and (first in ("{", "[") or (starts_line and not is_prose))
-        rest = form.triggers.get(trigger or form.trigger, form.opening)
-        is_exact = yield from cursor.accept(rest)
-        if (
-            is_exact
-            and trigger
-            and form.calls_close
-            and (yield from cursor.accept(form.calls_close))
-        ):
-            return True
-        # Models fall back on JSON objects, with or without a list around them.
-        is_list = (form.envelope or not is_exact) and (yield from cursor.accept("["))
-        is_object = bool(form.envelope) or (yield from cursor.sees("{"))
-        if not (trigger or is_object or (is_exact and not form.trigger)):
+        opens_json = (yield from cursor.peek_past_space()) in ("{", "[")
+        return is_repaired, self._is_tagged and (opens_json or (starts_line and not is_prose))
+
+    def _read_next(self, *, is_object: bool) -> Reading[bool]:
+        """Reads another call of the same list, if there is one."""
+        cursor, form, start = self._cursor, self._format, self._cursor.position
+        if is_object:
+            # An object after a closed call is a result that the model made up.
+            is_closed = cursor.since(max(0, start - 32)).rstrip().endswith(tuple(self._closers))
+            separator = yield from cursor.sees_any((form.separator, ",", ";"))
+            yield from cursor.accept(separator)
+            is_certain = bool(separator) and (yield from cursor.sees("{"))
+            found = not is_closed and (yield from self._read_one(self._read_envelope, is_certain))
+        else:
+            found = bool(form.calls_open or form.separator.strip())
+            found = found and (yield from cursor.accept(form.separator + form.call_open))
+            found = found and (yield from self._read_one(self._read_named_call))
+        if not found:
             cursor.position = start
-            return False
-        is_repaired |= bool(is_list) or not is_exact or is_object != bool(form.envelope)
-        read_call = self._read_envelope if is_object else self._read_named_call
-        if not (
-            yield from self._read_one(
-                read_call, is_surely_call=is_surely_call, is_repaired=is_repaired
-            )
-        ):
-            cursor.position = start
-            return False
-        while self._shape.parallel:
-            start = cursor.position
-            if is_object:
-                yield from cursor.accept((yield from cursor.sees_any((form.separator, ",", ";"))))
-                # Otherwise an object after a closed call is a result that the model made up.
-                goes_on = (
-                    not cursor.since(max(0, start - 32)).rstrip().endswith(tuple(self._closers))
-                )
-            else:
-                following = form.separator + form.call_open
-                goes_on = bool(form.calls_open or form.separator.strip())
-                goes_on = goes_on and (yield from cursor.accept(following))
-            if not (goes_on and (yield from self._read_one(read_call))):
-                cursor.position = start
-                break
-        yield from cursor.accept("]" if is_list else "")
-        yield from cursor.accept(form.call_close if is_list else "")
-        yield from cursor.accept(form.calls_close)
-        return True
+        return found
 
     def _read_one(
         self,
         read_call: Callable[[], Reading[None]],
-        *,
-        is_surely_call: bool = False,
+        is_certain: bool = False,
         is_repaired: bool = False,
     ) -> Reading[bool]:
-        """With `is_surely_call`, the text is a call however little of it can be read."""
+        """With `is_certain`, the text is a call however little of it can be read."""
         cursor, shape, start = self._cursor, self._shape, self._cursor.position
-        call = self._call = PartialCall(
-            self._out.arguments, is_repaired=is_repaired or self._is_misplaced
-        )
+        call = self._call = PartialCall(self._out.arguments)
+        call.is_repaired = is_repaired or self._is_misplaced
         try:
             yield from read_call()
             call.check(strict=self._is_misplaced and call.name in shape.strict)
             if call.name not in shape.tools and call.needs_validation:
                 raise MalformedError
         except MalformedError:
-            is_named = self._is_tagged and call.name in shape.tools
-            if (
-                is_surely_call
-                or is_named
-                or self._out.is_streaming
-                or (call.name and call.arguments_at)
-            ):
+            is_certain |= self._out.is_streaming or bool(call.name and call.arguments_at)
+            if is_certain or (self._is_tagged and call.name in shape.tools):
                 yield from self._give_up(start)
                 return True
             cursor.position = start
@@ -169,8 +150,8 @@ class CallReader:
             closer = yield from cursor.until(())
         written = cursor.since(begun).strip()
         written = written.removesuffix("}") if form.envelope and call.arguments_at else written
-        offered = (each for each in re.findall(r"[\w.-]+", written) if each in self._shape.tools)
-        self._out.fail_call(call.name or next(offered, UNNAMED), written)
+        name = call.name or tool_named_in(written, self._shape.tools)
+        self._out.fail_call(name or UNNAMED, written)
         cursor.take(len(closer or ""))
 
     def _read_header(self) -> Reading[None]:
@@ -202,6 +183,8 @@ class CallReader:
                 and (yield from cursor.sees(tags.key_close))
             ):
                 cursor.position, name = cursor.position - len(name) + len(glued[0]), glued[0]
+        # Where every message has a header, one that names a tool is no prose.
+        self._is_tagged |= name in tools and bool(form.layout.answer_open)
         # Mistral's models leave their id out at times.
         closing = fill(form.name_close, {NAME: name})
         if ID not in closing or not (yield from cursor.accept(closing.rpartition(ID)[2] or ID)):
@@ -264,7 +247,8 @@ class CallReader:
         while not (yield from cursor.sees("}")):
             key = yield from read_key()
             yield from cursor.expect(":")
-            if key in ("name", form.envelope_name) and not call.name:
+            if key in ("name", form.envelope_name, *_OTHER_NAME_KEYS) and not call.name:
+                call.is_repaired |= key != form.envelope_name
                 self._begin((yield from self._read_field(form)))
             elif key in argument_keys and not call.arguments_at:
                 call.arguments_at = cursor.position
@@ -303,7 +287,7 @@ class CallReader:
             if is_object or call.takes_text:
                 arguments = load_json(arguments) if is_object else {"input": arguments}
         if not call.name and self._format.omits_name and isinstance(arguments, dict) and arguments:
-            names = [name for name, schema in tools.items() if fits(arguments, schema)]
+            names = [name for name, schema in tools.items() if fits(arguments, schema, schema)]
             self._begin(names[0] if len(names) == 1 else None)
             call.is_repaired = True
         loose = {

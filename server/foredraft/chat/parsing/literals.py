@@ -197,6 +197,7 @@ class LiteralReader:
         is_json_string = self._is_json and quote == '"'
         stops = [quote] if quote == self._raw_quote else [quote, "\\"]
         stops += [",", ")" if self._is_python else "}"] if is_argument else []
+        opened_keys = tuple(f"{key}={quote}" for key in call.keys if self._is_python)
         has_quotes = in_pair = False
         escapes: set[bool] = set()
 
@@ -220,7 +221,7 @@ class LiteralReader:
                     return
             elif not is_argument or (not in_pair and (yield from self._ends_argument())):
                 return
-            elif self._has_lost_a_quote:
+            elif self._has_lost_a_quote or cursor.since(start).endswith(opened_keys):
                 break
             else:
                 # Python's templates escape nothing, so there a quote may be an apostrophe.

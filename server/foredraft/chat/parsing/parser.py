@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from foredraft.chat.formats.markup import TAG, squeezed
-from foredraft.chat.formats.spec import Channels, Reasoning
-from foredraft.chat.parsing.calls import CallReader, ReplyShape
+from foredraft.chat.formats.spec import Channels, Reasoning, ReplyShape
+from foredraft.chat.parsing.calls import CallReader, tool_named_in
 from foredraft.chat.parsing.cursor import Cursor, Reading
 from foredraft.chat.parsing.output import OutputBuffer
 from foredraft.chat.reply import CallOutcome, CallStart, ReplyPart
@@ -14,6 +14,7 @@ from foredraft.sampling.trigger import is_quoted
 __all__ = ["ReplyParser", "ReplyShape"]
 
 _FENCE = re.compile(r"(?m)(`{3,}|^ *~{3,})(\w?)")
+_WORD_OF_SENTENCE = re.compile(r"\b\w++ (?=[A-Za-z])")
 _JUST_FENCED = re.compile(r"[^\n]*\n?\s*")
 
 
@@ -196,8 +197,8 @@ class ReplyParser:
     def _headless_call(self, text: str) -> str:
         """The tool of a later call whose opening is damaged, which would be dropped as prose."""
         end = max(map(text.rfind, (*TAG.findall(self._format.markup), '": {', '="')))
-        before = text[: max(end, 0)].partition("`")[0]
-        return next((w for w in re.findall(r"[\w.-]+", before) if w in self._shape.tools), "")
+        unquoted = text[: max(end, 0)].partition("`")[0]
+        return tool_named_in(_WORD_OF_SENTENCE.sub("", unquoted), self._shape.tools)
 
     def _has_its_one_call(self) -> bool:
         return bool(self.outcomes) and not self._shape.parallel

@@ -12,13 +12,14 @@ from foredraft.chat.schema import (
     load_json,
     mapped,
     objects,
-    property_variants,
     required,
+    variants,
 )
 
-# The keywords that `fits` checks, and those that ask nothing of a value.
-_OF_ANY = frozenset(("type", "description", "title", "default", "examples", "$schema", "$defs"))
-_OF_OBJECT = _OF_ANY | {"properties", "required", "additionalProperties"}
+_ANNOTATIONS = frozenset(("description", "title", "default", "examples", "$schema", "$defs"))
+_CHECKED = frozenset(("type", "enum", "items", "properties", "required", "additionalProperties"))
+# The alternatives of a recursive schema multiply with each level.
+_CHECKED_DEPTH = 5
 
 
 @dataclass
@@ -61,7 +62,8 @@ class PartialCall:
             arguments = load_json("".join(self._pieces))
         except ValueError:
             raise MalformedError from None
-        if (self.needs_validation or strict) and not fits(arguments, self.schema, surely=strict):
+        must_fit = self.needs_validation or strict
+        if must_fit and not fits(arguments, self.schema, self.schema, surely=strict):
             raise MalformedError
         if self.needs_validation and self._swallows_a_key(arguments):
             raise MalformedError
@@ -84,21 +86,26 @@ def keys_of(schema: Schema) -> list[str]:
     return list({key: None for owner in owners for key in mapped(owner, "properties")})
 
 
-def fits(arguments: Mapping[str, Any], schema: Schema, *, surely: bool = False) -> bool:
+def fits(value: Any, schema: Any, root: Schema, *, surely: bool = False, depth: int = 0) -> bool:
     """By keys, types and enums. With `surely`, False too where the schema asks more than that."""
 
-    def takes(option: Schema, value: Any) -> bool:
-        if surely and not option.keys() <= _OF_ANY | {"enum"}:
+    def holds(part: Any, wanted: Any) -> bool:
+        return fits(part, wanted, root, surely=surely, depth=depth + 1)
+
+    def takes(option: Schema) -> bool:
+        if option.keys() <= _ANNOTATIONS:
+            return True
+        if depth > _CHECKED_DEPTH or (surely and option.keys() - _ANNOTATIONS - _CHECKED):
+            return not surely
+        if isinstance(value, list) and not all(holds(v, option.get("items")) for v in value):
             return False
+        if isinstance(value, dict):
+            known = mapped(option, "properties")
+            others = option.get("additionalProperties", "properties" not in option)
+            is_whole = value.keys() >= {*required(option)}
+            if not (is_whole and all(holds(v, known.get(key, others)) for key, v in value.items())):
+                return False
         is_typed = "type" not in option or has_type(value, option["type"])
         return is_typed and value in option.get("enum", [value])
 
-    return any(
-        {*required(owner)} <= arguments.keys() <= owner.get("properties", arguments).keys()
-        and not (surely and owner.keys() - _OF_OBJECT)
-        and all(
-            any(takes(option, value) for option in property_variants([owner], key, schema))
-            for key, value in arguments.items()
-        )
-        for owner in objects(schema, schema)
-    )
+    return any(map(takes, variants(schema, root)))

@@ -140,6 +140,8 @@ class TaggedReader:
         stops = [each.strip() for each in markup if each.strip()]
         stop = yield from cursor.until((*stops, *("\n" + each for each in stops)), sink)
         before, at = cursor.since(start), cursor.position
+        if tags.raw_open and tags.raw_open in before:
+            raise MalformedError
         if stop and stop.strip() == close.strip():
             cursor.take(len(stop))
             if (yield from self._is_plain_close(close, end)):
