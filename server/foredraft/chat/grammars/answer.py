@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from foredraft.chat.schema import Schema, load_json
-from foredraft.chat.schema.relaxing import hold
+from foredraft.chat.schema.relaxation import hold
 from foredraft.children.pool import SHARED, StoppedError
 from foredraft.contracts.requests import Grammar
 from foredraft.sampling.grammar import check_on_small_stack, refusal

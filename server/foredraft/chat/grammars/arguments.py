@@ -14,8 +14,8 @@ from foredraft.chat.formats.syntax import (
 from foredraft.chat.grammars.lark import ANY_TEXT, Lark
 from foredraft.chat.grammars.strings import string_limits, without
 from foredraft.chat.schema import Schema, mapped, objects, required, resolve, standalone, variants
-from foredraft.chat.schema.merging import KEYWORDS_OF
-from foredraft.chat.schema.relaxing import UnheldError
+from foredraft.chat.schema.intersection import KEYWORDS_OF
+from foredraft.chat.schema.relaxation import UnheldError
 
 _TYPED_KEYWORDS = frozenset(keyword for each in KEYWORDS_OF.values() for keyword in each)
 # Only JSON's own grammar holds these.

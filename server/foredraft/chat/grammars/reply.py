@@ -14,7 +14,7 @@ from foredraft.chat.grammars.arguments import argument_grammar
 from foredraft.chat.grammars.lark import ANY_TEXT, Lark
 from foredraft.chat.parsing.parser import ReplyShape
 from foredraft.chat.schema import Schema, mapped, objects, property_variants
-from foredraft.chat.schema.relaxing import UnheldError, hold
+from foredraft.chat.schema.relaxation import UnheldError, hold
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar
 from foredraft.sampling.grammar import JSON_OPTIONS

@@ -3,7 +3,7 @@
 import re
 
 from foredraft.chat.schema import Schema, listed
-from foredraft.chat.schema.relaxing import UnheldError
+from foredraft.chat.schema.relaxation import UnheldError
 
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"

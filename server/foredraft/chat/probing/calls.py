@@ -15,7 +15,7 @@ from foredraft.chat.formats.markup import ID, INDEX, MARKER, NAME, SLOT, squeeze
 from foredraft.chat.formats.spec import ToolFormat
 from foredraft.chat.formats.syntax import TaggedArguments
 from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
-from foredraft.chat.probing.comparing import between, common_prefix, common_suffix, past
+from foredraft.chat.probing.diff import between, common_prefix, common_suffix, past
 from foredraft.chat.probing.renderer import Turn
 from foredraft.chat.probing.replies import RESULT, TEXT, Marks, Replies, first_marker
 from foredraft.chat.probing.syntaxes import ARGUMENTS, Found, find_arguments, with_nesting

@@ -9,7 +9,7 @@ from foredraft.chat.control_tokens import ControlTokens
 from foredraft.chat.formats import ANSWER_TAGS, REASONING_TAGS
 from foredraft.chat.formats.markup import MARKER, TAG
 from foredraft.chat.formats.spec import Layout, Reasoning
-from foredraft.chat.probing.comparing import between, common_prefix, past, past_any
+from foredraft.chat.probing.diff import between, common_prefix, past, past_any
 from foredraft.chat.probing.renderer import Renderer, Turn, with_reasoning
 
 QUESTION, REASONING, TEXT, RESULT = "@question", "@reasoning", "@text", "@result"

@@ -13,7 +13,7 @@ from foredraft.chat.formats.syntax import (
     Syntax,
     TaggedArguments,
 )
-from foredraft.chat.probing.comparing import between, common_suffix
+from foredraft.chat.probing.diff import between, common_suffix
 
 ARGUMENTS = {"key_a": "value_a", "key_b": 7654321}
 

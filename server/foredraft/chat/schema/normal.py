@@ -11,7 +11,7 @@ from itertools import combinations, product
 from typing import Any
 
 from foredraft.chat.schema import DEFINITIONS, Schema, listed, map_children, type_of
-from foredraft.chat.schema.merging import KEYWORDS_OF, Merger, disjoint, tidied
+from foredraft.chat.schema.intersection import KEYWORDS_OF, Merger, disjoint, tidied
 from foredraft.chat.schema.references import References
 
 # Schemas that are visited or merged. Combinations can multiply, so size alone bounds nothing.
