@@ -46,7 +46,6 @@ CURVES = {
 }
 # A pass of the simulated head, and each further row of it, as a share of the target's plain pass.
 HEAD_PASS, HEAD_ROW = 0.14, 0.01
-FIXED_LENGTHS = (1, 2, 3, 4, 6, 8, 16, 32)
 
 
 def request_of(trace, speculation=None, **fields):
@@ -87,16 +86,16 @@ def record(arguments):
 class Clock:
     """This thread's CPU time, in which a scripted pass takes the time that it is said to."""
 
-    def __init__(self):
-        self.offset = 0.0
-        time.perf_counter = lambda: time.thread_time() + self.offset
+    def __init__(self, timed):
+        self.offset, self.cpu = 0.0, time.thread_time if timed else float
+        time.perf_counter = lambda: self.cpu() + self.offset
 
     def stating(self, runner, seconds_of):
         decode = runner.decode
 
         def stated(entries):
-            started, rows = time.thread_time(), decode(entries)
-            self.offset += seconds_of(entries) - (time.thread_time() - started)
+            started, rows = self.cpu(), decode(entries)
+            self.offset += seconds_of(entries) - (self.cpu() - started)
             runner.passes.clear()
             return rows
 
@@ -155,7 +154,7 @@ class Replay:
         """It is right as often as it is confident."""
         (trace, at), row = self.place(context), self.unknown.copy()
         random, mean = np.random.default_rng([len(context), context[-1]]), self.arguments.head
-        confidence = random.beta(4 * mean, 4 * (1 - mean)).clip(0.1, 0.999)
+        confidence = np.clip(random.beta(4 * mean, 4 * (1 - mean)), 0.1, 0.999)
         tokens = random.integers(1000, len(row), 12)
         if trace and random.random() < confidence:
             tokens[0] = trace["output"][at]
@@ -178,8 +177,8 @@ class Replay:
         return share * pass_seconds(self.curve, 1)
 
     def run(self, traces):
-        """By curve, the speed over passes of one row each: of the groups, and of a request."""
-        seconds, speeds, size = Counter(), [], self.arguments.at_once
+        """The seconds of decoding: by curve, and the geometric mean over the requests."""
+        seconds, requests, size = Counter(), [], self.arguments.at_once
         for first in range(0, len(traces), size):
             self.traces = (traces * 2)[first : first + size]
             for trace in self.traces:
@@ -193,13 +192,10 @@ class Replay:
             for trace in self.traces:
                 outcome = outcomes[trace["name"], 0]
                 assert outcome.ids == trace["output"], "A draft changed a token"
-                speeds.append((len(outcome.ids) - 1) / outcome.finished.decode_seconds)
-                seconds["tokens"] += len(outcome.ids) - 1
+                requests.append(outcome.finished.speculation.decode_seconds)
         while self.arguments.in_turn and self.engine.work_while_idle():
             pass
-        plain = {curve: pass_seconds(curve, size) for curve in CURVES}
-        groups = {c: seconds["tokens"] / size * plain[c] / seconds[c] for c in CURVES}
-        return groups, statistics.geometric_mean(speeds) * plain[self.curve]
+        return seconds, statistics.geometric_mean(requests)
 
     def device_seconds(self, curve):
         passes = sum(count * pass_seconds(curve, rows) for rows, count in self.widths.items())
@@ -212,7 +208,7 @@ def replay(arguments):
         trace["text"] = trace["prompt"] + trace["output"]
         trace["rows"] = np.asarray(np.load(arguments.folder / f"{trace['name']}.npy", "r"))
         workloads.setdefault(trace["workload"], []).append(trace)
-    arguments.clock = Clock()
+    arguments.clock = Clock(arguments.timed)
 
     def results(curve, **config):
         each = None
@@ -224,21 +220,27 @@ def replay(arguments):
     def show(label, figures):
         print(f"| {label} |", " | ".join(f"{figure:.3f}" for figure in figures), "|", flush=True)
 
-    print("| Simulated speed over plain passes |", " | ".join(workloads), "|")
+    print("| Simulated speed over `none` |", " | ".join(workloads), "|")
     print("|---" * (len(workloads) + 1) + "|")
     for curve in arguments.curves:
+        if arguments.at_once > 1 or curve == arguments.curves[0]:
+            plain, plain_requests = zip(*results(curve, spec_type="none"), strict=True)
         groups, requests = zip(*results(curve, spec_type=arguments.spec_type), strict=True)
-        show(f"{curve}, {arguments.spec_type}", [group[curve] for group in groups])
+        ratios = [none[curve] / own[curve] for none, own in zip(plain, groups, strict=True)]
+        show(f"{curve}, {arguments.spec_type}", ratios)
         if arguments.at_once > 1:
-            show(f"{curve}, each request", requests)
+            show(f"{curve}, each request", np.divide(plain_requests, requests))
     # A fixed length sends the same drafts whatever they cost, so one run serves every curve.
     fixed = [
         [group for group, _ in results("gpu", spec_type=name, schedule="fixed", draft_max=length)]
         for name in arguments.fixed
-        for length in FIXED_LENGTHS
+        for length in arguments.lengths
     ]
     for curve in arguments.curves if fixed else ():
-        best = [max(group[curve] for group in column) for column in zip(*fixed, strict=True)]
+        best = [
+            max(none[curve] / own[curve] for own in row)
+            for none, *row in zip(plain, *fixed, strict=True)
+        ]
         show(f"{curve}, the best fixed", best)
 
 
@@ -259,9 +261,13 @@ def main():
     replaying.add_argument("--curves", nargs="*", choices=CURVES, default=list(CURVES))
     replaying.add_argument("--spec-type", default="auto")
     replaying.add_argument("--fixed", nargs="+", default=[], help="drafters to try at each length")
+    replaying.add_argument("--lengths", nargs="+", type=int, default=[1, 2, 3, 4, 6, 8, 16, 32])
     replaying.add_argument("--at-once", type=int, default=1)
     replaying.add_argument("--head", type=float, help="how often a simulated draft-simple is right")
     replaying.add_argument("--rollback", choices=("truncate", "snapshot"), default="truncate")
+    replaying.add_argument(
+        "--untimed", dest="timed", action="store_false", help="only passes take time: no noise"
+    )
     replaying.add_argument("--no-history", dest="learn", action="store_false")
     replaying.add_argument(
         "--in-turn", action="store_true", help="one server for all workloads, idle between them"

@@ -32,10 +32,10 @@ class PolicyParameters:
     feature_priors: Mapping[str, tuple[float, float]] = field(default_factory=_feature_priors)
     other_prior: tuple[float, float] = (0.0, 0.6)
     # Requests differ more than anything else does: an edit copies, and an essay only quotes.
-    request_std: float = 0.5
+    request_std: float = 0.3
     # With each token, the variance of a weight and of a request's bias grows by this much.
     weight_drift: float = 2e-5
-    request_drift: float = 4e-3
+    request_drift: float = 2e-3
 
     # The planner picks the best of noisy estimates, so a plan must beat plain decoding by this.
     margin: float = 0.01
