@@ -17,6 +17,7 @@ from foredraft.api.management import checkpoints, pull, recipes, stats
 from foredraft.api.management import models as managed_models
 from foredraft.api.metrics import Metrics
 from foredraft.api.ollama import inference as ollama_inference
+from foredraft.api.ollama import management as ollama_management
 from foredraft.api.ollama import models as ollama_models
 from foredraft.api.openai import chat, completions, models
 from foredraft.api.pooling import embeddings, rerank
@@ -38,6 +39,7 @@ _ROUTERS: tuple[APIRouter, ...] = (
     props.router,
     ollama_inference.router,
     ollama_models.router,
+    ollama_management.router,
     lemonade.router,
     render.router,
     managed_models.router,

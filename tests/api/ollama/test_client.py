@@ -108,7 +108,8 @@ def test_it_embeds(client):
     [
         ({"model": "absent"}, 404, "does not exist"),
         ({"template": "{{ .Prompt }}"}, 400, "template"),
-        ({"context": [1, 2]}, 400, "/api/chat"),
+        ({"context": [1, 10**9]}, 400, "context"),
+        ({"context": [1, 2], "raw": True}, 400, "context"),
         ({"options": {"top_p": 7}}, 400, "top_p"),
     ],
 )

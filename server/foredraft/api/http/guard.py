@@ -28,7 +28,7 @@ _FOR_ANY_KEY = {
         "/v1/chat/completions/input_tokens", "/v1/responses/input_tokens",
         "/v1/messages/count_tokens", "/v1/chat/completions/render", "/v1/completions/render",
         "/v1/responses/render", "/api/chat", "/api/generate", "/api/embed", "/api/embeddings",
-        "/api/show",
+        "/api/show", "/api/pull",
     ),
     "GET": (
         "/v1/stats", "/v1/models", "/v1/models/{name:path}", "/v1/recipes",

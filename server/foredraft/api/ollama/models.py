@@ -2,27 +2,25 @@
 
 import asyncio
 import contextlib
-import hashlib
-import math
-from dataclasses import dataclass
-from functools import lru_cache
+import json
 from importlib.metadata import version
 from pathlib import Path
 
 from fastapi import APIRouter, Request
-from gguf import LlamaFileType
-from pydantic import AliasChoices, Field
 
 from foredraft.api.http.call import Call
-from foredraft.api.ollama.request import model_id
+from foredraft.api.ollama.cards import capabilities, card
+from foredraft.api.ollama.request import NamedModel, model_id, own_aliases
 from foredraft.api.ollama.writer import timestamp
 from foredraft.api.services import Services
 from foredraft.api.serving.engine_client import EngineClient
-from foredraft.api.serving.fields import Body, Json
+from foredraft.api.serving.fields import Json
 from foredraft.api.serving.model_facts import downloaded_models
+from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.contracts.gguf_header import read_model_header
+from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.recipe import Recipe
 from foredraft.workers.status import ModelStatus
 
 router = APIRouter(tags=["Ollama"])
@@ -32,17 +30,8 @@ router = APIRouter(tags=["Ollama"])
 _API_VERSION = "0.13.4"
 _VERSION = version("foredraft")
 _NEVER = "2999-01-01T00:00:00Z"
-_FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-
-
-class ShowRequest(Body):
-    model: str = Field("default", max_length=512, validation_alias=AliasChoices("model", "name"))
-
-
-@dataclass(frozen=True)
-class _File:
-    card: Json
-    metadata: Json
+# Reading a whole header takes a tenth of a second.
+_MOST_COUNTED = 32
 
 
 @router.get("/api/version")
@@ -52,8 +41,16 @@ async def api_version() -> Json:
 
 @router.get("/api/tags")
 async def list_tags(request: Request) -> Json:
-    specs = await downloaded_models(Services.of(request))
-    return {"models": list((await asyncio.to_thread(_cards, specs)).values())}
+    """Clients offer only what is listed, so a recipe's aliases are listed as models."""
+    services = Services.of(request)
+    cards = await asyncio.to_thread(_cards, await downloaded_models(services))
+    aliases = {
+        alias: cards[entry.id] | {"name": alias, "model": alias}
+        for entry in await asyncio.to_thread(services.catalog.entries)
+        for alias in own_aliases(entry)
+        if entry.id in cards and alias not in cards
+    }
+    return {"models": [*cards.values(), *aliases.values()]}
 
 
 @router.get("/api/ps")
@@ -64,52 +61,49 @@ async def list_running(request: Request) -> Json:
     loaded = {each.name: each for each in statuses if each.info}
     cards = await asyncio.to_thread(_cards, {name: specs[name] for name in specs if name in loaded})
     return {
-        "models": [card | _residence(loaded[name], card["size"]) for name, card in cards.items()]
+        "models": [each | _residence(loaded[name], each["size"]) for name, each in cards.items()]
     }
 
 
 @router.post("/api/show")
-async def show(request: Request, body: ShowRequest) -> Json:
+async def show(request: Request, body: NamedModel) -> Json:
     client = await EngineClient.open(request, await model_id(request, body.model))
     model, context = client.model, client.context_size
     recipe, vocabulary = model.recipe, model.vocabulary
-    file = await client.run(_describe, model.spec.main_path)
-    capabilities = await client.run(_capabilities, client)
-    changed = recipe.sampling.model_dump(exclude_defaults=True).items()
-    parameters = {"num_ctx": context} | {k: v for k, v in changed if isinstance(v, int | float)}
+    listed = await client.run(card, model.spec)
+    metadata = await client.run(_metadata, model.spec.main_path)
+    traits = await client.run(lambda: client.process.traits) if model.task == "generate" else None
+    parameters = [f"num_ctx {context}", *_parameters(recipe)]
+    system = [f'SYSTEM """{recipe.system}"""'] if recipe.system else []
+    modelfile = [
+        f"FROM {recipe.checkpoints.main}",
+        *system,
+        *map("PARAMETER {}".format, parameters),
+    ]
     return {
-        "modelfile": f"FROM {recipe.checkpoints.main}\n",
-        "parameters": "\n".join(f"{name} {value}" for name, value in parameters.items()),
+        "modelfile": "\n".join(modelfile) + "\n",
+        "parameters": "\n".join(parameters),
         "template": recipe.recipe_options.chat_template or vocabulary.chat_template or "",
-        "details": file.card["details"],
+        "details": listed["details"],
         # Agents size their history by this key, so it is the context that they will get.
-        "model_info": file.metadata | {f"{vocabulary.architecture}.context_length": context},
-        "capabilities": capabilities,
-        "modified_at": file.card["modified_at"],
-    }
-
-
-def _capabilities(client: EngineClient) -> list[str]:
-    model = client.model
-    if model.task != "generate":
-        return ["embedding" if model.task == "embed" else "reranking"]
-    optional = {
-        "vision": model.spec.mmproj_path,
-        "insert": model.vocabulary.infill_tokens,
-        "thinking": client.process.traits.reasoning,
-    }
-    return ["completion", "tools", *(name for name, has in optional.items() if has)]
+        "model_info": metadata | {f"{vocabulary.architecture}.context_length": context},
+        "capabilities": capabilities(
+            model.spec,
+            reasons=bool(traits and traits.reasoning),
+            inserts=bool(vocabulary.infill_tokens),
+        ),
+        "modified_at": listed["modified_at"],
+    } | ({"system": recipe.system} if recipe.system else {})
 
 
 def _residence(status: ModelStatus, weight_bytes: int) -> Json:
-    assert status.info is not None and status.recipe is not None
-    idle = status.recipe.recipe_options.idle_unload_seconds
+    assert status.info is not None
     size, on_gpu = weight_bytes, weight_bytes if status.info.gpu_layers else 0
     if placement := status.info.placement:
         size = sum(device.used_bytes for device in placement.devices)
         on_gpu = sum(device.used_bytes for device in placement.devices if device.kind != "cpu")
     return {
-        "expires_at": timestamp(status.last_used + idle) if idle and status.last_used else _NEVER,
+        "expires_at": timestamp(status.expires_at) if status.expires_at else _NEVER,
         "context_length": status.info.context_size,
         "size": size,
         "size_vram": on_gpu,
@@ -120,38 +114,27 @@ def _cards(specs: dict[str, ModelSpec]) -> dict[str, Json]:
     cards = {}
     for name, spec in specs.items():
         # A damaged file must not hide the other models. A request for it says what is wrong.
-        with contextlib.suppress(ModelLoadError, OSError):
-            cards[name] = {"name": name, "model": name, **_describe(spec.main_path).card}
+        with contextlib.suppress(ModelLoadError, OSError, ValueError):
+            listed = card(spec, counts_weights=len(specs) <= _MOST_COUNTED)
+            cards[name] = {"name": name, "model": name, **listed}
     return cards
 
 
-def _describe(path: Path) -> _File:
-    status = path.stat()
-    return _read(path, status.st_size, status.st_mtime)
-
-
-@lru_cache(256)
-def _read(path: Path, size: int, modified: float) -> _File:
-    header = read_model_header(path)
-    count = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
-    details = {
-        "parent_model": "",
-        "format": "gguf",
-        "family": header.architecture,
-        "families": [header.architecture],
-        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
-        "quantization_level": _FILE_TYPES.get(header.metadata.get("general.file_type", -1), ""),
-    }
-    card = {
-        "modified_at": timestamp(modified),
-        "size": sum(tensor.size for tensor in header.tensors.values()),
-        # It changes with the file, at no cost of reading gigabytes.
-        "digest": hashlib.sha256(repr((str(path), size, modified)).encode()).hexdigest(),
-        "details": details,
-    }
+def _metadata(path: Path) -> Json:
     scalars = {
         key: value
-        for key, value in header.metadata.items()
+        for key, value in read_header(path).metadata.items()
         if not isinstance(value, list) and not key.startswith("tokenizer.chat_template")
     }
-    return _File(card, scalars | {"general.parameter_count": count})
+    return scalars | {"general.parameter_count": facts_of(path).parameters}
+
+
+def _parameters(recipe: Recipe) -> list[str]:
+    """As a Modelfile spells them."""
+    given = recipe.sampling.model_dump(exclude_defaults=True)
+    numbers = {k: v for k, v in given.items() if isinstance(v, int | float)}
+    lines = [f"{'num_predict' if k == 'max_tokens' else k} {v}" for k, v in numbers.items()]
+    return [
+        *lines,
+        *(f"stop {json.dumps(each, ensure_ascii=False)}" for each in given.get("stop") or ()),
+    ]

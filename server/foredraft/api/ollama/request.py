@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import math
+import re
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, StrictInt, model_validator
 from starlette.requests import Request
 
 from foredraft.api.openai.chat_request import ChatTool
@@ -13,10 +15,17 @@ from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import ReplyOptions
 from foredraft.api.serving.fields import Body, GenerationFields, Items, Json, refused
+from foredraft.catalog.catalog import Entry
 from foredraft.chat.conversation import Conversation, Image, Message, ToolCall
 from foredraft.chat.grammars.answer import json_answer
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
+from foredraft.contracts.recipe import ANY_MODEL
 from foredraft.contracts.requests import Grammar
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
+_DURATION = re.compile(rf"([0-9]{{1,20}}(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
+# Some clients spell it as the largest duration, which is no date.
+_FOR_EVER = 1e9
 
 
 async def model_id(request: Request, name: str) -> str:
@@ -28,6 +37,47 @@ async def model_id(request: Request, name: str) -> str:
             if name in (recipe.model_name, *recipe.aliases):
                 return name
     return bare or "default"
+
+
+def own_aliases(entry: Entry) -> list[str]:
+    """Those that are names of their own, and not just other spellings of the model's id."""
+    stem = entry.id.lower().partition(":")[0]
+
+    def is_spelling(alias: str) -> bool:
+        name, _, tag = alias.lower().partition(":")
+        return name.endswith(stem) if "/" in stem else name == stem and not tag
+
+    aliases = () if entry.origin == "discovered" else entry.recipe.aliases
+    return [alias for alias in aliases if alias != ANY_MODEL and not is_spelling(alias)]
+
+
+def _seconds(given: float | str) -> float:
+    """Of a number, or of a duration as Go writes it. A negative one is for ever."""
+    if isinstance(given, str):
+        text = given.strip()
+        parts = _DURATION.findall(text)
+        if not parts or "".join(map("".join, parts)) != text.lstrip("+-"):
+            raise ValueError('it should be seconds, or a duration such as "1h30m"')
+        given = sum(float(number) * _UNITS[unit] for number, unit in parts)
+        given *= -1 if text.startswith("-") else 1
+    return given if 0 <= given < _FOR_EVER else math.inf
+
+
+KeepAlive = Annotated[
+    Annotated[float | str, AfterValidator(_seconds)] | None,
+    Field(description="How long the model stays loaded once it is idle. Negative: for ever."),
+]
+
+
+class NamedModel(Body):
+    model: str = Field("default", max_length=512)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_name(cls, given: Any) -> Any:
+        """Ollama's own client sends both fields, and leaves either empty."""
+        is_older = isinstance(given, dict) and given.get("name") and not given.get("model")
+        return given | {"model": given["name"]} if is_older else given
 
 
 class Options(GenerationFields):
@@ -43,19 +93,14 @@ class OllamaFields(Body):
     options: Options | None = None
     format: Literal["", "json"] | Json | None = None
     think: bool | Literal["low", "medium", "high", "max"] | None = None
-    keep_alive: float | str | None = Field(
-        None, description="0 in a request without a prompt unloads the model."
-    )
+    keep_alive: KeepAlive = None
+    truncate: bool | None = Field(None, description="False refuses a history that is too long.")
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
 
     @property
     def streams(self) -> bool:
         return self.stream is not False
-
-    @property
-    def unloads(self) -> bool:
-        return str(self.keep_alive).rstrip("smh") in ("0", "0.0")
 
     def fields(self, model: str) -> GenerationFields:
         given = self.options or Options()
@@ -148,14 +193,16 @@ class OllamaGenerateRequest(OllamaFields):
     images: Items[str] | None = Field(None, description="Base64.")
     raw: bool | None = Field(None, description="No template is applied.")
     template: Any = refused("Set the template in the recipe, or send 'raw': true")
-    context: Any = Field(None, description="Refused: use /api/chat.")
+    context: Items[StrictInt] | None = Field(None, description="An earlier reply's, to go on from.")
+
+    @property
+    def is_templated(self) -> bool:
+        return not (self.raw or self.suffix)
 
     def check(self) -> None:
-        if self.context:
-            message = "'context' is not supported. Send the earlier messages to /api/chat."
-            raise InvalidRequestError(message, "context")
-        if self.images and (self.raw or self.suffix):
-            raise InvalidRequestError("'images' cannot go with 'raw' or 'suffix'.", "images")
+        for param in ("images", "context"):
+            if getattr(self, param) and not self.is_templated:
+                raise InvalidRequestError(f"'{param}' cannot go with 'raw' or 'suffix'.", param)
 
     def conversation(self) -> Conversation:
         system = [Message("system", self.system, param="system")] if self.system else []
