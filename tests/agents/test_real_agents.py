@@ -69,6 +69,7 @@ BRIEF_ARGUMENTS = {
         *("-c", f'instructions="{BRIEF}"', "-c", "include_permissions_instructions=false"),
         *("-c", "skills.include_instructions=false", "--disable", "multi_agent"),
         *("--disable", "goals", "--disable", "view_image"),
+        *("-c", 'model_reasoning_effort="none"'),
     ],
     "opencode": ["--title", "Note"],
 }

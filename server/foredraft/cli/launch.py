@@ -67,10 +67,5 @@ def launch(
 
 
 def _warn_of_small_context(agent: Agent, endpoint: Endpoint) -> None:
-    if endpoint.context_size < agent.least_context:
-        typer.echo(
-            f"warning: {endpoint.model} has a context of {endpoint.context_size} tokens, and "
-            f"{agent.program} needs about {agent.least_context}. Raise ctx_size in the recipe, or "
-            "pick another --model from `foredraft list`.",
-            err=True,
-        )
+    if warning := agent.context_warning(endpoint):
+        typer.echo(f"warning: {warning}", err=True)

@@ -26,4 +26,4 @@ def _settings(endpoint: Endpoint) -> Settings:
     return Settings(environment, (*arguments, "--model-metadata-file", file))
 
 
-AIDER = Agent("aider", "pipx install aider-chat", _settings, least_context=4096)
+AIDER = Agent("aider", "pipx install aider-chat", _settings, prompt_tokens=700, least_context=4096)

@@ -43,4 +43,11 @@ def _settings(endpoint: Endpoint) -> Settings:
     return Settings(environment, ("--settings", file, "--exclude-dynamic-system-prompt-sections"))
 
 
-CLAUDE = Agent("claude", "npm install -g @anthropic-ai/claude-code", _settings)
+CLAUDE = Agent(
+    "claude",
+    "npm install -g @anthropic-ai/claude-code",
+    _settings,
+    prompt_tokens=12_500,
+    reserved_tokens=13_000,
+    least_context=49_152,
+)

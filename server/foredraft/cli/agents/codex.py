@@ -12,6 +12,8 @@ def _settings(endpoint: Endpoint) -> Settings:
         "wire_api": "responses",
         "env_key": "FOREDRAFT_API_KEY",
         "stream_idle_timeout_ms": TIMEOUT_SECONDS * 1000,
+        # Its own request for a summary leaves the tools out, so the history would not be cached.
+        "capabilities.remote_compaction": "v2",
     }
     config = {
         "model": endpoint.model,
@@ -26,4 +28,4 @@ def _settings(endpoint: Endpoint) -> Settings:
     return Settings({"FOREDRAFT_API_KEY": endpoint.api_key}, arguments)
 
 
-CODEX = Agent("codex", "npm install -g @openai/codex", _settings)
+CODEX = Agent("codex", "npm install -g @openai/codex", _settings, prompt_tokens=9_400)

@@ -22,4 +22,4 @@ def _settings(endpoint: Endpoint) -> Settings:
     )
 
 
-OPENCODE = Agent("opencode", "npm install -g opencode-ai", _settings)
+OPENCODE = Agent("opencode", "npm install -g opencode-ai", _settings, prompt_tokens=7_700)

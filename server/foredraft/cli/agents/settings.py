@@ -47,5 +47,25 @@ class Agent:
     program: str
     install: str
     settings: Callable[[Endpoint], Settings]
-    # Its first prompt, with room to work.
+    # The tokens of its first prompt, and those that it keeps free besides the room for its answer.
+    prompt_tokens: int
+    reserved_tokens: int = 0
+    # With less, it compacts its history after a few files.
     least_context: int = 32_768
+
+    def context_warning(self, endpoint: Endpoint) -> str | None:
+        size = endpoint.context_size
+        if size >= self.least_context:
+            return None
+        room = size - endpoint.output_tokens - self.reserved_tokens - self.prompt_tokens
+        if size <= self.prompt_tokens:
+            outcome = "its first prompt will not fit"
+        elif room <= 0:
+            outcome = "it will compact its history at every turn"
+        else:
+            outcome = f"its history will be full after about {room} tokens of work"
+        return (
+            f"{endpoint.model} has a context of {size} tokens, and {self.program} needs about "
+            f"{self.least_context}, so {outcome}. Raise ctx_size in the recipe, or pick another "
+            "--model from `foredraft list`."
+        )

@@ -18,7 +18,7 @@ from foredraft.loading.fit.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint
 from foredraft.loading.fit.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
 from foredraft.loading.fit.layout import Layout
 from foredraft.loading.fit.offload import OffloadConfig, Offloader, draft_offload, target_offload
-from foredraft.loading.fit.report import AGENT_CONTEXT, describe, is_for_agents, shortfalls
+from foredraft.loading.fit.report import AGENT_CONTEXT, agent_context, describe, shortfalls
 from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
 from foredraft.loading.static_runner import needs_static_shapes
 from foredraft.speculation.drafters.learned.learner import learner_bytes
@@ -176,10 +176,12 @@ class _Planner:
         if size := self._options.ctx_size:
             return ContextGoal(size, size, size, fixed=True)
         wanted = self._runs.target.model.trained_context or _ASSUMED_CONTEXT
-        agent, moe = is_for_agents(self._spec.recipe), bool(self._runs.target.tensors.moe_layers)
-        needed = min(wanted, AGENT_CONTEXT if agent or moe else _DENSE_CONTEXT)
+        agent, moe = agent_context(self._spec.recipe), bool(self._runs.target.tensors.moe_layers)
+        needed = min(wanted, agent or (AGENT_CONTEXT if moe else _DENSE_CONTEXT))
         # A token reads few of the experts, so paging slows them far less than dense weights.
-        return ContextGoal(wanted, needed, needed if agent and moe else min(needed, SHORT_CONTEXT))
+        return ContextGoal(
+            wanted, needed, min(needed, AGENT_CONTEXT if agent and moe else SHORT_CONTEXT)
+        )
 
     def _refuse_hopeless_context(self, one_cell: float) -> None:
         """Even a dry run keeps a record of each cell, so a mistyped size must not reach one."""

@@ -18,12 +18,17 @@ from foredraft.loading.fit.layout import Layout, Tensors
 from foredraft.loading.fit.offload import OffloadConfig
 from foredraft.loading.fit.search import ContextGoal, Fit
 
-# A coding agent's first prompts take up to half of this.
+# A coding agent's first prompt takes up to half of this.
 AGENT_CONTEXT = 32768
+# With less, Claude Code compacts its history at nearly every turn.
+_CODING_CONTEXT = 49152
 
 
-def is_for_agents(recipe: Recipe) -> bool:
-    return bool({"coding", "tool-calling"}.intersection(recipe.labels))
+def agent_context(recipe: Recipe) -> int:
+    """0 unless the recipe is for agents."""
+    if "coding" in recipe.labels:
+        return _CODING_CONTEXT
+    return AGENT_CONTEXT if "tool-calling" in recipe.labels else 0
 
 
 def describe(
@@ -144,7 +149,7 @@ def _context_notes(spec: ModelSpec, found: Fit, goal: ContextGoal, budget: Budge
         notes.append(
             f"The context was reduced from {goal.wanted} to {context} tokens to fit free memory."
         )
-    if is_for_agents(spec.recipe) and context < AGENT_CONTEXT and not goal.fixed:
+    if context < (needed := agent_context(spec.recipe)) and not goal.fixed:
         host = (budget.paged_slack if found.paged else budget.host_slack)(found.footprint)
         if context == goal.wanted:
             cause = "the model was trained for no more"
@@ -152,7 +157,5 @@ def _context_notes(spec: ModelSpec, found: Fit, goal: ContextGoal, budget: Budge
             cause = "the weights that the recipe fixes on the GPU leave no room for more"
         else:
             cause = "the host has no memory free for more. A q8_0 cache would take half as much"
-        notes.append(
-            f"Agents need a context of {AGENT_CONTEXT} tokens, and this has {context}: {cause}."
-        )
+        notes.append(f"Agents need a context of {needed} tokens, and this has {context}: {cause}.")
     return notes
