@@ -163,6 +163,17 @@ def test_a_grammar_permits_the_templates_own_call_and_no_unsound_one(model, choi
     assert is_free == (choice == "auto")
 
 
+def test_the_prompt_is_the_same_with_the_choice_none(model):
+    free, text = model.calls(ask(tools=TOOLS), ("edit", {"path": "a"}))
+    prompt = model.prompter.prompt(ask(tools=TOOLS, tool_choice="none"))
+    assert prompt.tokens == free.tokens
+    layout, after = model.traits.format.layout, prompt.grammar.starts_after
+    lead = ("Hm." + after + layout.restart if after else "") + layout.answer_open
+    assert permits(prompt, model.vocabulary, lead + "No.")
+    is_in_reasoning = after and after not in text
+    assert is_in_reasoning or not permits(prompt, model.vocabulary, text)
+
+
 def test_hints_hold_the_call_as_the_template_writes_it(model):
     prompt, text = model.calls(ask(tools=TOOLS), ("edit", {"path": "a.py"}))
     before, _ = text.replace(" ", "").split("a.py")

@@ -20,7 +20,6 @@ from tests.chat.samples import (
     permits,
     written,
 )
-from tests.chat.test_every_template import model  # noqa: F401
 
 ANSWER, NEXT = Message("assistant", "Done."), Message("user", "And now?")
 
@@ -45,17 +44,6 @@ def test_only_an_allowed_tool_can_be_called(allowed):
     for call in (("now", {}), ("edit", {"path": "a"})):
         text = written(prompter.traits.format, call)
         assert permits(prompt, vocabulary, text) == (call[0] == allowed)
-
-
-def test_every_templates_prompt_is_the_same_with_the_choice_none(model):  # noqa: F811
-    free, call = model.calls(ask(tools=TOOLS), ("edit", {"path": "a"}))
-    prompt = model.prompter.prompt(ask(tools=TOOLS, tool_choice="none"))
-    assert prompt.tokens == free.tokens
-    layout, after = model.traits.format.layout, prompt.grammar.starts_after
-    lead = ("Hm." + after + layout.restart if after else "") + layout.answer_open
-    assert permits(prompt, model.vocabulary, lead + "No.")
-    is_in_reasoning = after and after not in call
-    assert is_in_reasoning or not permits(prompt, model.vocabulary, call)
 
 
 def text_of(conversation, template=CHATML):

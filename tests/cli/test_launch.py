@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from foredraft.cli.agents import AGENTS
-from foredraft.cli.agents.running import as_script
+from foredraft.cli.agents.process import as_script
 from foredraft.cli.agents.settings import Endpoint
 from foredraft.cli.main import main
 from tests.support.server import PATIENCE, PUPPET_ENGINE, serve_model, wait_until, write_recipe

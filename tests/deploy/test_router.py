@@ -12,7 +12,7 @@ import httpx
 import pytest
 
 from foredraft.bench.client import Server
-from foredraft.cli.agents.serving import endpoint_of
+from foredraft.cli.agents.endpoints import endpoint_of
 from tests.support.server import PATIENCE, serve_model, stream_events, wait_until
 
 pytestmark = pytest.mark.skipif(not find_spec("vllm_router"), reason="vllm-router is missing")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from foredraft.chat import jinja, thinking
+from foredraft.chat import jinja
 from foredraft.chat.control_tokens import ControlTokens, split_at_images, unguard
 from foredraft.chat.conversation import Conversation, Message, NamedTool, Tool, omission_notes
 from foredraft.chat.formatter import ChatFormatter
@@ -16,6 +16,7 @@ from foredraft.chat.images import readable_images
 from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
 from foredraft.chat.probing.renderer import Renderer
 from foredraft.chat.probing.traits import find_traits
+from foredraft.chat.reasoning import engine_reasoning, opening, template_variables
 from foredraft.chat.schema import Schema
 from foredraft.chat.schema.normal import SchemaError, normalise
 from foredraft.chat.template import TemplateLimitError, template_source
@@ -132,7 +133,7 @@ class Prompter:
             hints=call_hints(shape.tools, form, tags, ending, control),
             spelled_tokens=frozenset(control.found_in(" ".join(markup))),
             grammar=grammar,
-            reasoning=thinking.engine_reasoning(
+            reasoning=engine_reasoning(
                 shape, rendered.budget, control, has_grammar=grammar is not None
             ),
             stop=self._stop,
@@ -161,7 +162,7 @@ class Prompter:
             f"{t.param}: not enforced: {t.unenforced}" for t in callable_tools if t.unenforced
         ]
         requested = guard(conversation.template_kwargs)
-        variables = thinking.template_variables(
+        variables = template_variables(
             self._renderer.defaults, requested, traits, opt_in=conversation.reasoning_is_opt_in
         )
         text = ChatFormatter(self._renderer, traits, guard, notes).text(
@@ -170,7 +171,7 @@ class Prompter:
             variables | {jinja.NOW: conversation.began},
             generation=continues or conversation.add_generation_prompt,
         )
-        added, shape = thinking.opening(text, conversation, variables, traits)
+        added, shape = opening(text, conversation, variables, traits)
         shape = replace(
             shape,
             tools={tool.name: schemas[tool.name] for tool in callable_tools},

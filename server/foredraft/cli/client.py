@@ -1,7 +1,7 @@
 """The running server, as the commands run, ps, stop and rm talk to it."""
 
 from foredraft.bench.client import Server
-from foredraft.cli.agents.serving import is_running, named_server
+from foredraft.cli.agents.endpoints import is_running, named_server
 from foredraft.contracts.errors import ForedraftError
 
 

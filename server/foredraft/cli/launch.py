@@ -38,31 +38,31 @@ def launch(
     )] = False,
 ) -> None:  # fmt: skip
     """Start a coding agent pointed at Foredraft, and the server too if none is running."""
-    from foredraft.cli.agents import running, serving
+    from foredraft.cli.agents import endpoints, process
 
     if (agent := AGENTS.get(name.lower())) is None:
         raise InvalidRequestError(f"There is no agent {name!r}. Choose from {', '.join(AGENTS)}.")
     if not print_only and shutil.which(agent.program) is None:
         raise ForedraftError(f"{agent.program} is not on PATH. Install it with: {agent.install}")
     extra, folders = arguments or (), recipes or ()
-    server = serving.named_server(url, api_key)
+    server = endpoints.named_server(url, api_key)
     flags = typed_words(context)
     check_flags_have_a_server(flags, url)
-    found = bool(url) or (not flags and serving.is_running(server))
+    found = bool(url) or (not flags and endpoints.is_running(server))
     if print_only:
         if found:
-            endpoint = serving.endpoint_of(server, model, load=False)
+            endpoint = endpoints.endpoint_of(server, model, load=False)
         else:
-            endpoint = serving.planned_endpoint(context, server, model, folders)
+            endpoint = endpoints.planned_endpoint(context, server, model, folders)
             serve = shlex.join(["foredraft", "serve", model or endpoint.model, *flags])
             typer.echo(f"Its server is not running yet. Start it with: {serve}", err=True)
         _warn_of_small_context(agent, endpoint)
-        typer.echo(running.as_script(agent.program, agent.settings(endpoint), extra))
+        typer.echo(process.as_script(agent.program, agent.settings(endpoint), extra))
         return
-    with nullcontext(server) if found else serving.own_server(context, model, folders) as server:
-        endpoint = serving.endpoint_of(server, model if found else None, load=True)
+    with nullcontext(server) if found else endpoints.own_server(context, model, folders) as server:
+        endpoint = endpoints.endpoint_of(server, model if found else None, load=True)
         _warn_of_small_context(agent, endpoint)
-        status = running.run(agent.program, agent.settings(endpoint), extra, endpoint.root)
+        status = process.run(agent.program, agent.settings(endpoint), extra, endpoint.root)
     raise typer.Exit(status)
 
 

@@ -66,7 +66,7 @@ def _serving(
     api_key: str | None,
     folders: Sequence[Path],
 ) -> Iterator[tuple["Client", str]]:
-    from foredraft.cli.agents.serving import own_server
+    from foredraft.cli.agents.endpoints import own_server
     from foredraft.cli.client import Client
 
     flags = typed_words(context)

@@ -20,7 +20,9 @@ _FILE_TYPES = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType
 # The largest vocabularies take half of this.
 _METADATA_BYTES = 32 << 20
 # Probing a template takes a process and a second, so a listing goes by its text.
-_REASONS = re.compile(r"(?i)think|reasoning|<\|channel\|>|<\|inner_prefix\|>")
+_REASONS = re.compile(
+    r"(?i)[<\[][|/\w:]*think|_thinking|<\|(channel|inner_prefix)|reasoning( steps|_content)"
+)
 
 
 @dataclass(frozen=True)
