@@ -192,3 +192,9 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_it_takes_serves_model_flags_but_not_for_anothers_server(launch, small_model):
+    status, output, errors = launch("codex", "-m", small_model, "-c", "4321", "--print")
+    assert (status, "4321" in output, f"serve {small_model} -c 4321" in errors) == (0, True, True)
+    assert "up to the server at --url" in launch("codex", "-c", "1", "--url", "127.0.0.1:9")[2]

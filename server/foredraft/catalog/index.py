@@ -112,7 +112,8 @@ class ModelIndex:
         ranked = [
             (each.source in ("preset", "models-dir"), path.stat().st_mtime, each.id)
             for each in self.entries()
-            if each.source and (path := self._files.locate_checkpoint(each.recipe.checkpoints.main))
+            if each.origin != "bundled"
+            if (path := self._files.locate_checkpoint(each.recipe.checkpoints.main))
             if (facts := facts_of(path, brief=True)).kind == "model"
             if facts.under(each.recipe).recipe_options.task == "generate"
         ]

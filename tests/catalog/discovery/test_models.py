@@ -170,6 +170,8 @@ def test_whoever_has_a_chat_model_needs_no_starter(catalog, user, gguf_bytes, wr
     assert catalog.startup_models() == [STARTER]
     ollama_model(user, f"{LIBRARY}/m/latest", model=gguf_bytes)
     assert (catalog.startup_models(), catalog.answering("default").id) == ([], "m:latest")
+    catalog.save("default", {"sampling": {"top_k": 3}})
+    assert Catalog().startup_models() == []
 
 
 def test_a_listing_reads_no_vocabulary(small_model, tmp_path):

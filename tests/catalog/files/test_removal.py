@@ -157,8 +157,10 @@ def test_without_links_a_file_is_stored_once(hub, catalog, gguf_bytes, tmp_path,
     assert stored(tmp_path / "hub") == [path]
     # Version 0.1 left this second copy.
     shutil.copy(path, path.parents[2] / "blobs" / ("c" * 64))
+    theirs = path.parents[2] / "blobs" / ("d" * 64)
+    theirs.write_bytes(gguf_bytes[::-1])
     catalog.remove("m")
-    assert stored(tmp_path / "hub") == []
+    assert stored(tmp_path / "hub") == [theirs]
 
 
 def test_bundled_recipes_do_not_hold_each_others_files(hub, catalog, gguf_bytes, tmp_path):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.files.model_files import named_checkpoints
 from foredraft.catalog.progress import Progress
-from foredraft.contracts.errors import DownloadCancelledError, ForedraftError
+from foredraft.contracts.errors import DownloadCancelledError, DownloadError, ForedraftError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 
@@ -71,9 +71,12 @@ class Download:
         if self.error:
             raise self.error
 
-    def on_progress(self, progress: Progress) -> None:
+    def raise_if_stopped(self) -> None:
         if self.stop:
             raise DownloadCancelledError(f"The download of {self.name} was stopped.")
+
+    def on_progress(self, progress: Progress) -> None:
+        self.raise_if_stopped()
         self.reports = self.reports | {(progress.stage, progress.name): progress}
 
 
@@ -130,11 +133,13 @@ class Downloads:
     async def _run(self, download: Download) -> None:
         try:
             spec = await self._fetch(download)
-            while download.then and not download.stop:
+            while download.then:
+                download.raise_if_stopped()
                 await asyncio.to_thread(download.then.pop(0), spec)
         except Exception as error:
             download.error = error
-            if not download.stop:
+            # A damaged file that was on disk all along is no failed download.
+            if not download.stop and (download.reports or isinstance(error, DownloadError)):
                 unforeseen = not isinstance(error, ForedraftError)
                 _log.warning("Cannot fetch %s: %s", download.name, error, exc_info=unforeseen)
                 kept = list(self._failed.items())[1 - _FAILURES_KEPT :]

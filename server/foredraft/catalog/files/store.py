@@ -1,5 +1,6 @@
 """The model files on this machine, and which of them Foredraft fetched. It uses no network."""
 
+import filecmp
 import json
 import os
 import time
@@ -249,7 +250,7 @@ def _blobs_of(file: Path, folder: Path) -> list[Path]:
         return [_target(file)] if _target(file).parent == folder else []
     # Where links cannot be made, as on Windows, version 0.1 kept a blob beside each file's copy.
     blobs = (blob for blob in folder.glob("*") if blob.is_file() and not blob.suffix)
-    return [blob for blob in blobs if file.is_file() and blob.stat().st_size == file.stat().st_size]
+    return [blob for blob in blobs if file.is_file() and filecmp.cmp(blob, file, shallow=False)]
 
 
 def _target(link: Path) -> Path:
