@@ -8,10 +8,16 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks.race import calls, conversation, embeddings, speed
+from benchmarks.race import calls, conversation, embeddings, load, speed
 from foredraft.bench.errors import BenchError
 
-EVENTS = {"speed": speed, "conversation": conversation, "calls": calls, "embeddings": embeddings}
+EVENTS = {
+    "speed": speed,
+    "conversation": conversation,
+    "calls": calls,
+    "embeddings": embeddings,
+    "load": load,
+}
 
 
 def main():

@@ -36,6 +36,9 @@ DRAFTING = {
     "--spec-draft-p-min 0.75",
 }
 PEERS = PLAIN | SPECULATING | DRAFTING
+# Each new client would read the certificates, within a peer's time to start.
+_TLS = httpx.create_ssl_context()
+_PROBE = httpx.Client(trust_env=False, verify=_TLS)
 
 
 def program_of(name, options):
@@ -71,21 +74,23 @@ def peer(name, model, options, *flags):
     quiet = subprocess.DEVNULL
     with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet) as process:
         try:
-            while not _is_healthy(f"http://127.0.0.1:{port}"):
+            while not _is_healthy(port):
                 if process.poll() is not None:
                     raise BenchError(f"{name} exited with status {process.returncode}.")
-                time.sleep(0.2)
+                time.sleep(0.01)
             yield Server.at(f"http://127.0.0.1:{port}")
         finally:
             process.terminate()
 
 
-def _is_healthy(url):
+def _is_healthy(port):
     with contextlib.suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
+        return _PROBE.get(f"http://127.0.0.1:{port}/health").is_success
     return False
 
 
 def http_client(server):
     headers = {"Authorization": f"Bearer {server.api_key}"} if server.api_key else {}
-    return httpx.Client(base_url=server.url, headers=headers, timeout=1800, trust_env=False)
+    return httpx.Client(
+        base_url=server.url, headers=headers, timeout=1800, trust_env=False, verify=_TLS
+    )

@@ -151,7 +151,7 @@ def test_another_keys_request_never_unloads_what_an_admin_loaded(server):
     assert (ask("other", BOB).status_code, ask("third", CY).status_code) == (200, 200)
     assert loaded() == {"small", "third"}
     server.http.post("/v1/load", json={"model_name": "third"})
-    assert "only an admin key may unload" in refusal(ask("other", BOB), 403)["message"]
+    assert "Only an admin key may unload" in refusal(ask("other", BOB), 403)["message"]
     assert server.http.post("/api/chat", json={"model": "other"}, headers=BOB).status_code == 403
     assert ask("other", ADMIN).status_code == 200
     assert loaded() == {"other", "third"}

@@ -263,7 +263,7 @@ def test_a_running_copys_memory_counts_as_free_when_planning_its_replacement(lla
     )
     running = plan_load(spec_for(llama, ctx_size=65536), [host], tunes_flash_attn=False).placement
     taken = replace(host, free_bytes=host.free_bytes - running.devices[-1].used_bytes)
-    assert reclaimed([taken], running) == [host]
+    assert reclaimed([taken], [running]) == [host]
 
 
 def test_a_context_beyond_all_memory_is_refused_at_once(llama):

@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's suffixes. Labels hold nothing that a client makes up."""
 
 from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
@@ -17,6 +18,7 @@ from foredraft.workers.stats import ModelTotals, RequestSummary
 from foredraft.workers.status import ModelStatus
 
 _MODEL = "model_name"
+_BUILD = {"version": version("foredraft"), "llama_cpp_python": version("llama-cpp-python")}
 # A request can raise `draft_max`, so later positions are left out to bound the label.
 _POSITIONS = 64
 # These start at zero, so that `rate` sees their first failure.
@@ -55,6 +57,8 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelTotals], float]]] = {
         "Prompt tokens looked for in the cache.", lambda t: t.stats.prompt_tokens),
     "prefix_cache_hits": ("Prompt tokens found in the cache.", lambda t: t.stats.cached_tokens),
     "request_failures": ("Requests that ended in an error.", lambda t: t.failures.total()),
+    "model_loads": ("Loads and restarts that succeeded.", lambda t: t.loads),
+    "model_evictions": ("Unloads that made room for another model.", lambda t: t.evictions),
     "model_load_failures": ("Loads and restarts that failed.", lambda t: t.load_failures),
     "model_restarts": ("Restarts after a crash or a hang.", lambda t: t.restarts),
     "spec_decode_decode_seconds": (
@@ -71,6 +75,7 @@ _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "num_requests_waiting": ("Requests waiting for room or for a load.", lambda s: s.waiting),
     "kv_cache_usage_perc": ("Share of the KV pool in use, 0 to 1.", lambda s: s.load.kv_usage),
     "model_ready": ("1 while the model is loaded and serving.", lambda s: s.state == "ready"),
+    "model_planned_memory_bytes": ("Its plan's size, on all devices.", lambda s: s.memory_bytes),
     "model_resident_memory_bytes": ("Memory of the model's process.", lambda s: s.resident_bytes),
 }
 
@@ -116,6 +121,7 @@ class Metrics(Collector):
             yield counter
         yield from (self._finishes(), self._failures(), self._tiers(), self._http_requests())
         yield self._tool_calls()
+        yield from self._server()
         yield from self._usage_by_key()
         yield from self._speculation(statuses)
         for histogram in (*self._histograms.values(), self._gaps):
@@ -159,6 +165,22 @@ class Metrics(Collector):
         for (route, status), count in self._pool.activity.http_requests.items():
             counter.add_metric([route, str(status)], count)
         return counter
+
+    def _server(self) -> Iterator[Metric]:
+        loads = GaugeMetricFamily(
+            f"{self._prefix}model_load_seconds", "Time of the latest load.", labels=[_MODEL]
+        )
+        for model, total in self._pool.activity.totals.items():
+            if total.loads:
+                loads.add_metric([model], total.last_load_seconds)
+        budget = GaugeMetricFamily(
+            f"{self._prefix}memory_budget_bytes", "--memory-budget-mb, if it is set.", labels=[]
+        )
+        if self._pool.memory_budget is not None:
+            budget.add_metric([], self._pool.memory_budget)
+        build = GaugeMetricFamily(f"{self._prefix}build_info", "Always 1.", labels=list(_BUILD))
+        build.add_metric(list(_BUILD.values()), 1)
+        yield from (loads, budget, build)
 
     def _usage_by_key(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(

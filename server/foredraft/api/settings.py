@@ -39,6 +39,7 @@ class ServerSettings(BaseSettings):
     metrics_prefix: str = Field("foredraft_", pattern=r"^[A-Za-z_][A-Za-z0-9_:]*$")
     # As in llama-server, 0 is no limit.
     max_loaded_models: int = Field(PoolSettings.max_loaded_models, ge=0)
+    memory_budget_mb: int | None = Field(None, ge=1)
     max_queue: int = Field(PoolSettings.max_queue, ge=1)
     max_body_mb: float = Field(32, gt=0, allow_inf_nan=False)
     hang_timeout: Seconds = PoolSettings.hang_seconds
@@ -82,6 +83,7 @@ class ServerSettings(BaseSettings):
         return PoolSettings(
             engine_factory=engine_factory,
             max_loaded_models=self.max_loaded_models or _ALL_MODELS,
+            memory_budget=self.memory_budget_mb and self.memory_budget_mb << 20,
             max_queue=self.max_queue,
             hang_seconds=self.hang_timeout,
             load_seconds=self.load_timeout,

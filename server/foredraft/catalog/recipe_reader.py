@@ -173,7 +173,10 @@ def _layers(top: dict[str, Any], folder: Path) -> Layer:
         "sampling": _sampling(top.get("sampling")),
         "speculative_config": speculation,
     }
-    own |= {key: top[key] for key in ("aliases", "system") if key in top}
+    own |= {key: top[key] for key in ("aliases", "pinned", "system") if key in top}
+    if "pinned" in options:
+        # Lemonade keeps it there.
+        own.setdefault("pinned", options["pinned"])
     args = map_llamacpp_args(options.get("llamacpp_args"))
     return lemonade.ignored(top, options).under(args).under(replace(Layer.of(own), warnings=vllm))
 

@@ -77,8 +77,11 @@ def serve(
         _LIMITS, "N", "2", "For each of chat, embedding and reranking. Past it, one is unloaded.",
         "--max-loaded-models", "--models-max",
     )] = None,
+    memory_budget_mb: Annotated[int | None, _option(
+        _LIMITS, "MB", "what is free", "For all loaded models together, by `plan`'s sizes.",
+    )] = None,
     max_queue: Annotated[int | None, _option(
-        _LIMITS, "N", "128", "Requests that one model holds, running or waiting.",
+        _LIMITS, "N", "128", "One key's requests for one model, running or waiting.",
     )] = None,
     max_body_mb: Annotated[float | None, _option(
         _LIMITS, "MIB", "32", "The largest request body.",

@@ -34,6 +34,8 @@ class ModelSpec:
     cache_folder: Path | None = None
     # Where `train-heads` leaves what the learned drafter starts from.
     head_start: Path | None = None
+    # The bytes that it may take on all devices together. None: what is free.
+    memory_limit: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +121,10 @@ class ModelEngine(Protocol):
 
     def limit_step_seconds(self, seconds: float) -> None:
         """Asks that prompts be cut into chunks that take no longer."""
+        return
+
+    def limit_cache_bytes(self, size: int) -> None:
+        """Keeps saved conversations within this much of the host's memory, until told otherwise."""
         return
 
     def work_while_idle(self) -> bool:

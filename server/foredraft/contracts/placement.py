@@ -53,3 +53,7 @@ class Placement:
     devices: tuple[DeviceUse, ...]
     # A sentence for each thing that runs worse than the recipe asked. They are in `degraded` too.
     notes: tuple[str, ...] = ()
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(device.used_bytes for device in self.devices)

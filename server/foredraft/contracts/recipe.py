@@ -391,6 +391,8 @@ class Recipe(Section):
     """Other ids. "*" answers to every unknown id."""
     labels: tuple[str, ...] = ()
     """Free tags. mtp and dflash also select those drafters; embeddings and reranking, the task."""
+    pinned: bool = False
+    """Never unloaded to make room for another model."""
     system: str | None = None
     """The system message of a chat that has none."""
     recipe_options: RecipeOptions = RecipeOptions()

@@ -98,6 +98,9 @@ class Engine(ModelEngine):
     def limit_step_seconds(self, seconds: float) -> None:
         self.scheduler.step_seconds = min(seconds, self.scheduler.step_seconds)
 
+    def limit_cache_bytes(self, size: int) -> None:
+        self.prefix_cache.tiers.limit_host(min(size, self.info.prefix_cache_bytes))
+
     def work_while_idle(self) -> bool:
         return self.prefix_cache.save_some() or self.speculator.work_while_idle()
 

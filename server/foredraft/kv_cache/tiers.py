@@ -92,6 +92,10 @@ class Tiers:
             self._queue_writes()
         self._trim_host()
 
+    def limit_host(self, budget: int) -> None:
+        self.host.budget = budget
+        self._trim_host()
+
     def _trim_host(self) -> None:
         for block in self.host.evict():
             # Writing waits for a pause, unless waiting would lose something.

@@ -1,5 +1,6 @@
 """What can be said of a load beforehand. It is native code on a user's files, and may abort."""
 
+from collections.abc import Sequence
 from contextlib import closing
 
 from foredraft.contracts.gguf_header import read_model_header
@@ -16,7 +17,7 @@ from foredraft.loading.static_runner import needs_static_shapes, static_width
 from foredraft.sampling.plugins import check_processors
 
 
-def prepare(spec: ModelSpec, reclaim: Placement | None = None) -> tuple[LoadPlan, KernelStatus]:
+def prepare(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> tuple[LoadPlan, KernelStatus]:
     """Chooses the kernels, which decide how the CPU's weights are stored, and then the plan."""
     options = spec.recipe.recipe_options
     check_processors(spec.recipe.sampling)
@@ -26,9 +27,7 @@ def prepare(spec: ModelSpec, reclaim: Placement | None = None) -> tuple[LoadPlan
     else:
         library.initialize()
         status = kernels.activate(invariant=bool(options.batch_invariant))
-    present = list_devices(options.rpc_servers)
-    if reclaim:
-        present = reclaimed(present, reclaim)
+    present = reclaimed(list_devices(options.rpc_servers), reclaim)
     # Foredraft's kernels are faster with flash attention, and batch invariant only with it.
     tunes = options.flash_attn is None and not options.batch_invariant and not status.active
     return plan_load(spec, present, tunes_flash_attn=tunes), status
@@ -57,5 +56,5 @@ def check_spec(spec: ModelSpec) -> None:
             Projector(spec.mmproj_path, runs.target.model, b"", threads=1, device=None)
 
 
-def plan(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
+def plan(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> Placement:
     return prepare(spec, reclaim)[0].placement

@@ -1,5 +1,6 @@
 """From the recipe of an embedding or reranking model to a running engine."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from foredraft.contracts.errors import ModelLoadError
@@ -33,9 +34,8 @@ def load_pooling_engine(spec: ModelSpec) -> PoolingEngine:
     return _load(spec, list_devices(spec.recipe.recipe_options.rpc_servers), dry_run=False)
 
 
-def plan(spec: ModelSpec, reclaim: Placement | None = None) -> Placement | None:
-    present = list_devices(spec.recipe.recipe_options.rpc_servers)
-    present = reclaimed(present, reclaim) if reclaim else present
+def plan(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> Placement | None:
+    present = reclaimed(list_devices(spec.recipe.recipe_options.rpc_servers), reclaim)
     return _load(spec, present, dry_run=True).info.placement
 
 

@@ -1,21 +1,27 @@
-"""Keeps the loaded models within their limit, and gives each model its time slice."""
+"""Keeps the loaded models within their number and their memory, and gives each its time slice."""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from foredraft.contracts.errors import ForbiddenError, ModelLoadError
+from foredraft.contracts.errors import ForbiddenError, ForedraftError, ModelLoadError
+from foredraft.contracts.placement import DeviceUse, Placement
 from foredraft.contracts.recipe import Task
+from foredraft.loading.fit.budget import GPU_MARGIN, HOST_MARGIN
 from foredraft.workers.open_model import OpenModel
+from foredraft.workers.preflight import plan_model
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.supervisor import Supervisor
 
 _POLL_SECONDS = 0.05
+# A fitted context grows into whatever memory is free. Only this much of it unloads other models.
+_CLAIMED_CONTEXT = 32768
 
 
 class ModelSlots:
-    """Each task has a limit of its own, so an embedding model never unloads a chat model."""
+    """Each task has a number of slots of its own. Memory is common to all."""
 
     def __init__(
         self, supervisors: Collection[Supervisor], limit: int, settings: PoolSettings
@@ -23,45 +29,119 @@ class ModelSlots:
         self._supervisors = supervisors
         self._limit = limit
         self._settings = settings
+        self._budget = settings.memory_budget
         # A lock wakes its waiters in order, so models load in the order they were asked for.
         self._queues: dict[Task, asyncio.Lock] = defaultdict(asyncio.Lock)
 
+    def holders(self, *, but: str | None = None) -> list[Supervisor]:
+        return [each for each in self._supervisors if each.slot and each.name != but]
+
     def check(self, name: str, task: Task) -> None:
         """Raises if a model that is not protected could get no slot."""
-        holders = self._holders(task)
-        if sum(each.protected for each in holders) >= self._limit:
-            raise ForbiddenError(
-                f"Model '{name}' is not loaded, and only an admin key may unload "
-                f"{' or '.join(repr(each.name) for each in holders)} to make room for it. Use a "
-                "loaded model, or have the server's --max-loaded-models raised."
-            )
+        peers = [each for each in self.holders() if each.slot == task]
+        if sum(each.protected for each in peers) >= self._limit:
+            raise _refusal(name, peers, "--max-loaded-models")
 
-    async def acquire(self, newcomer: Supervisor, model: OpenModel) -> None:
-        """Gives the newcomer a slot, and notes in it which models made way."""
-        checked = False
-        if len(self._holders(model.task)) >= self._limit:
-            newcomer.reason = f"All {self._limit} slots (--max-loaded-models) are taken. Waiting."
-        async with self._queues[model.task]:
-            while len(self._holders(model.task)) >= self._limit:
-                if not checked:
-                    await newcomer.check(model)
+    async def acquire(self, newcomer: Supervisor, model: OpenModel) -> int | None:
+        """Gives the newcomer a slot, once others have made way. Returns its limit on memory."""
+        restarts = newcomer.state == "restarting"
+        if newcomer.slot == model.task and not self._needs_plan(newcomer, model, restarts):
+            return None
+        newcomer.slot = newcomer.placement = None
+        if (queue := self._queues[model.task]).locked():
+            newcomer.reason = "Waiting for other models to load."
+        async with queue:
+            plan, checked = None, False
+            while True:
+                if self._budget and any(each.loading for each in self.holders()):
+                    # Until a load ends, all that the budget has left is that model's.
+                    await asyncio.sleep(_POLL_SECONDS)
+                elif plan is None and self._needs_plan(newcomer, model):
+                    staying = [each for each in self.holders() if not _may_evict(newcomer, each)]
+                    plan = await self.plan(model, staying)
+                elif not self._in_the_way(newcomer, model, plan):
+                    break
+                elif not checked:
+                    await newcomer.check(model, planned=plan is not None)
                     checked = True
-                elif (victim := await self._next_victim(newcomer, model.task)) and victim.model:
-                    newcomer.evicted[victim] = victim.model
-                    await asyncio.shield(victim.make_way())
-            newcomer.slot = model.task
+                elif victim := await self._next_victim(newcomer, model, plan):
+                    await asyncio.shield(victim.evict(newcomer))
+            left = self._left_beside(self.holders())
+            if plan is not None and left is not None and plan.used_bytes > left:
+                plan = _claim(plan, model)
+            newcomer.slot, newcomer.placement = model.task, plan
+            self.share_spare_memory()
+            return left
 
-    def _holders(self, task: Task) -> list[Supervisor]:
-        return [each for each in self._supervisors if each.slot == task]
+    async def plan(self, model: OpenModel, beside: Sequence[Supervisor]) -> Placement:
+        """Where the model would go if only these stayed loaded. Raises if it cannot fit."""
+        staying = [each for each in beside if each.placement]
+        freed = [each.placement for each in self.holders() if each not in staying]
+        left = self._left_beside(staying)
+        try:
+            spec = replace(model.spec, memory_limit=left)
+            plan = await asyncio.to_thread(plan_model, spec, list(filter(None, freed)))
+            if left is not None and plan.used_bytes > left:
+                raise ModelLoadError(
+                    f"Model '{model.name}' needs {plan.used_bytes >> 20} MB, and "
+                    f"--memory-budget-mb leaves it {left >> 20} MB."
+                )
+        except ModelLoadError as error:
+            if not staying or "memory" not in str(error):
+                raise
+            raise ModelLoadError(f"{error} {_why_they_stay(staying)}") from None
+        return plan
+
+    def share_spare_memory(self) -> None:
+        """Saved conversations get what the plans leave of the budget, and give it back."""
+        holders = self.holders()
+        if (left := self._left_beside(holders)) is not None:
+            sharing = [each for each in holders if each.slot == "generate"]
+            for each in sharing:
+                each.limit_cache(left // len(sharing))
+
+    def _left_beside(self, holders: Sequence[Supervisor]) -> int | None:
+        return self._budget and max(0, self._budget - sum(each.memory_bytes for each in holders))
+
+    def _needs_plan(self, newcomer: Supervisor, model: OpenModel, restarts: bool = False) -> bool:
+        """A plan takes a process of its own, so a model that is alone fits itself as it loads."""
+        if self._budget is not None:
+            return True
+        # An RPC server takes one client at a time, and a loaded model may be that client.
+        if restarts or model.recipe.recipe_options.rpc_servers or not self._settings.has_own_engine:
+            return False
+        return any(e.placement and _may_evict(newcomer, e) for e in self.holders(but=newcomer.name))
+
+    def _in_the_way(
+        self, newcomer: Supervisor, model: OpenModel, plan: Placement | None
+    ) -> list[Supervisor]:
+        """Those of which one must go next. Raises if none of them may."""
+        holders, claim = self.holders(), plan and _claim(plan, model)
+        left = self._left_beside(holders)
+        if len(rivals := [each for each in holders if each.slot == model.task]) >= self._limit:
+            limit = "--max-loaded-models"
+        elif claim and left is not None and claim.used_bytes > left:
+            rivals, limit = holders, "--memory-budget-mb"
+        else:
+            rivals, limit = _crowding(newcomer, model, claim, holders) if claim else [], "memory"
+        movable = [each for each in rivals if _may_evict(newcomer, each)]
+        if rivals and not movable:
+            raise _refusal(newcomer.name, rivals, limit)
+        if movable:
+            names = " or ".join(each.name for each in movable)
+            newcomer.reason = f"Waiting for {names} to make room ({limit})."
+        return movable
 
     def _long_idle(self, supervisor: Supervisor) -> bool:
         return time.time() - supervisor.last_used > self._settings.slice_seconds
 
-    async def _next_victim(self, newcomer: Supervisor, task: Task) -> Supervisor | None:
+    async def _next_victim(
+        self, newcomer: Supervisor, model: OpenModel, plan: Placement | None
+    ) -> Supervisor | None:
         """The least recently used idle model, or a busy one whose running requests have ended.
 
         One busy model at a time holds its new requests back. If a long reply keeps it running,
-        another is tried, and each round waits twice as long. None if a slot came free.
+        another is tried, and each round waits twice as long. None if room came free.
         """
         deadline = time.monotonic() + self._settings.load_seconds
         wait, until = self._settings.slice_seconds, 0.0
@@ -69,10 +149,7 @@ class ModelSlots:
         victim: Supervisor | None = None
         tried: set[Supervisor] = set()
         try:
-            while len(holders := self._holders(task)) >= self._limit:
-                if not newcomer.protected:
-                    self.check(newcomer.name, task)
-                    holders = [each for each in holders if not each.protected]
+            while holders := self._in_the_way(newcomer, model, plan):
                 now = time.monotonic()
                 free = [e for e in holders if e.idle or (e is draining and e.drained)]
                 if any(e.slice_ends > now and not e.idle for e in holders):
@@ -80,11 +157,11 @@ class ModelSlots:
                     free = [e for e in free if e.slice_ends > now or self._long_idle(e)]
                     until = max(until, now + _POLL_SECONDS)
                 if free:
-                    victim = min(free, key=lambda each: each.last_used)
+                    victim = min(free, key=lambda each: (each.served, each.last_used))
                     return victim
                 if now > deadline:
                     raise ModelLoadError(
-                        f"All {self._limit} loaded models (--max-loaded-models) stayed busy for "
+                        f"The models that must make room for '{newcomer.name}' stayed busy for "
                         f"{self._settings.load_seconds:g} s (--load-timeout)."
                     )
                 if now >= until and (due := [each for each in holders if each.slice_ends <= now]):
@@ -101,3 +178,59 @@ class ModelSlots:
         finally:
             if draining is not None and draining is not victim:
                 draining.hold_new_requests(False)
+
+
+def _may_evict(newcomer: Supervisor, holder: Supervisor) -> bool:
+    return not holder.pinned and (newcomer.protected or not holder.protected)
+
+
+def _claim(plan: Placement, model: OpenModel) -> Placement:
+    """The part of a plan for which other models are unloaded."""
+    if model.recipe.recipe_options.ctx_size or plan.context_size <= _CLAIMED_CONTEXT:
+        return plan
+    share = _CLAIMED_CONTEXT / plan.context_size
+    devices = (replace(use, cache_bytes=int(share * use.cache_bytes)) for use in plan.devices)
+    return replace(plan, devices=tuple(devices))
+
+
+def _crowding(
+    newcomer: Supervisor, model: OpenModel, claim: Placement, holders: Sequence[Supervisor]
+) -> list[Supervisor]:
+    """Those on the first device that has too little free. The plan counts their memory as free."""
+    for use in claim.devices:
+        rivals = [e for e in holders if _may_evict(newcomer, e) and _bytes_on(use, e.placement)]
+        margin = HOST_MARGIN
+        if use.kind != "cpu":
+            margin = GPU_MARGIN
+            # An embedding model makes do with the CPU, and models named together share the GPU.
+            rivals = [e for e in rivals if model.task == "generate"]
+            rivals = [e for e in rivals if not (newcomer.served and e.served)]
+        taken = _bytes_on(use, claim) + sum(_bytes_on(use, each.placement) for each in rivals)
+        if rivals and taken + margin > use.free_bytes:
+            return rivals
+    return []
+
+
+def _bytes_on(device: DeviceUse, placement: Placement | None) -> int:
+    return sum(
+        use.used_bytes
+        for use in (placement.devices if placement else ())
+        if use.name == device.name or (device.kind == "cpu" and use.shares_host_memory)
+    )
+
+
+def _why_they_stay(holders: Sequence[Supervisor]) -> str:
+    return " ".join(
+        f"'{each.name}' is pinned."
+        if each.pinned
+        else f"Only an admin key may unload '{each.name}'."
+        for each in holders
+    )
+
+
+def _refusal(name: str, holders: Sequence[Supervisor], limit: str) -> ForedraftError:
+    kind = ModelLoadError if all(each.pinned for each in holders) else ForbiddenError
+    return kind(
+        f"Model '{name}' is not loaded, and there is no room for it. {_why_they_stay(holders)} "
+        f"Use a loaded model, or have the server's {limit} raised."
+    )

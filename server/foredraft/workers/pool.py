@@ -54,6 +54,10 @@ class ModelPool:
         self._closed = False
 
     @property
+    def memory_budget(self) -> int | None:
+        return self._settings.memory_budget
+
+    @property
     def default_name(self) -> str | None:
         return next(iter(self.served), None)
 
@@ -143,8 +147,15 @@ class ModelPool:
         return self.status(name)
 
     async def trial(self, recipe: Recipe) -> None:
-        """Raises unless the recipe loads beside the loaded models. It changes no status."""
+        """Raises unless the recipe loads beside the loaded models. It changes no status.
+
+        Under a memory budget it is only planned, since a load could pass the budget.
+        """
         opened = await self._launcher.open(recipe)
+        if self._settings.memory_budget is not None:
+            pinned = [each for each in self._slots.holders(but=opened.name) if each.pinned]
+            await self._slots.plan(opened, pinned)
+            return
         process = ModelProcess(opened.spec, self._settings, ModelTotals())
         await process.start()
         await process.stop()
@@ -177,10 +188,13 @@ class ModelPool:
             self._supervisors[name].keep_alive = seconds
             self._supervisors[name].touch()
 
+    def generations(self, name: str) -> list[Generation]:
+        return self._supervisors[name].generations if name in self._supervisors else []
+
     def check_queue(self, name: str, caller: Caller, arriving: int = 1) -> None:
         """Each key has a queue of its own, so that none can shut the others out."""
-        held = self._supervisors[name].generations if name in self._supervisors else ()
-        if sum(each.key == caller.name for each in held) + arriving > self._settings.max_queue:
+        own = sum(each.key == caller.name for each in self.generations(name))
+        if own + arriving > self._settings.max_queue:
             raise OverloadedError(
                 f"The queue of model '{name}' is full: the limit is {self._settings.max_queue} "
                 "requests (--max-queue). Try again shortly."
@@ -271,4 +285,5 @@ class ModelPool:
             self._supervisors[name] = Supervisor(
                 name, self._settings, totals, self._slots, self._launcher
             )
+            self._supervisors[name].served = name in self.served
         return self._supervisors[name]

@@ -1,6 +1,7 @@
 """What can be known of a model without loading it: where it would go, and what is wrong."""
 
 import importlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Recipe
 
 
-def plan_model(spec: ModelSpec, reclaim: Placement | None = None) -> Placement:
+def plan_model(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> Placement:
     """Blocks for a few seconds. The memory that `reclaim` holds counts as free.
 
     Raises what the load would, where that can be known.

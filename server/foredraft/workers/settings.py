@@ -17,6 +17,8 @@ class PoolSettings:
     engine_factory: str = DEFAULT_ENGINE_FACTORY
     # For each task: generating, embedding and reranking.
     max_loaded_models: int = 2
+    # Bytes, for all loaded models on all devices. None: what is free.
+    memory_budget: int | None = None
     # Requests of one key that one model holds at once, running or waiting.
     max_queue: int = 128
     hang_seconds: float = 300.0
@@ -28,6 +30,10 @@ class PoolSettings:
     flush_seconds: float = 60.0
     # A busy model keeps its slot for this long, or for as long as its load took.
     slice_seconds: float = 5.0
+
+    @property
+    def has_own_engine(self) -> bool:
+        return self.engine_factory == DEFAULT_ENGINE_FACTORY
 
     def factory_for(self, recipe: "Recipe") -> str:
         generates = recipe.recipe_options.task == "generate"

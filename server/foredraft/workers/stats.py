@@ -59,6 +59,9 @@ class ModelTotals:
     # HTTP requests for this model that ended in an error, by the error's code.
     failures: Counter[str] = field(default_factory=Counter)
     load_failures: int = 0
+    loads: int = 0
+    last_load_seconds: float = 0.0
+    evictions: int = 0
     # By outcome.
     tool_calls: Counter[str] = field(default_factory=Counter)
 

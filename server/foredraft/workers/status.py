@@ -34,6 +34,8 @@ class ModelStatus:
     # When it is unloaded if no request comes.
     expires_at: float | None = None
     task: Task | None = None
+    # What its plan takes, on all devices together.
+    memory_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:

@@ -14,6 +14,7 @@ from foredraft.contracts.errors import (
     OverloadedError,
 )
 from foredraft.contracts.model import SchedulerStats
+from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Task
 from foredraft.workers.generation import Generation
 from foredraft.workers.open_model import OpenModel
@@ -52,6 +53,10 @@ class Supervisor:
         self.slot: Task | None = None
         # It was named at startup, or an admin loaded it. It makes way only for another such model.
         self.protected = False
+        # It was named at startup, so it is the last to make way.
+        self.served = False
+        # Where its memory is, or is planned to be. It counts while the model has a slot.
+        self.placement: Placement | None = None
         # Seconds of idleness, in place of the recipe's `idle_unload_seconds`.
         self.keep_alive: float | None = None
         # Those that made way for the load under way. They come back if it fails.
@@ -80,6 +85,18 @@ class Supervisor:
     @property
     def generations(self) -> list[Generation]:
         return [*(self._process.generations.values() if self._process else ()), *self._held]
+
+    @property
+    def pinned(self) -> bool:
+        return self.model is not None and self.model.given.pinned
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.placement.used_bytes if self.placement and self.slot else 0
+
+    @property
+    def loading(self) -> bool:
+        return self._transition.locked() and self.state in ("loading", "restarting")
 
     @property
     def last_used(self) -> float:
@@ -116,6 +133,7 @@ class Supervisor:
             restarts=self._totals.restarts,
             last_used=self.last_used,
             expires_at=self.expires_at,
+            memory_bytes=self.memory_bytes,
             task=self.model.task if self.model else None,
             failed_at=self._failed_at if self.state == "failed" else None,
         )
@@ -160,12 +178,14 @@ class Supervisor:
         self._touched_at = time.time()
         self._check_expiry()
 
-    async def check(self, model: OpenModel) -> None:
+    async def check(self, model: OpenModel, *, planned: bool = False) -> None:
         """Raises if loading the model is sure to fail, or has just cost another its slot."""
         attempt, reason, until = self._wasted_eviction
         if attempt == (model.files, model.given) and time.monotonic() < until:
             raise ModelLoadError(reason)
-        await self._launcher.check(model)
+        # A plan raises all that the built-in engines' check would.
+        if not (planned and self._settings.has_own_engine):
+            await self._launcher.check(model)
 
     async def replace(self, model: OpenModel) -> None:
         """The old process ends first: beside it, the new one would be fitted to less memory."""
@@ -206,8 +226,20 @@ class Supervisor:
                 self.state, self.model, self.slot, self._holding = "unloaded", None, None, False
         _log.info("Unloaded %s", self.name)
         self.keep_alive = None
+        self._slots.share_spare_memory()
         if (self._held or self._loads) and model is not None:
             self.bring_back(model)
+
+    async def evict(self, newcomer: "Supervisor") -> None:
+        if self.model is not None:
+            _log.info("Unloading %s to make room for %s", self.name, newcomer.name)
+            self._totals.evictions += 1
+            newcomer.evicted[self] = self.model
+            await self.make_way()
+
+    def limit_cache(self, size: int) -> None:
+        if self._process is not None:
+            self._process.limit_cache(size)
 
     def bring_back(self, model: OpenModel) -> None:
         if self.state == "unloaded":
@@ -221,6 +253,7 @@ class Supervisor:
     def give_up(self, error: ForedraftError) -> None:
         self.state, self.reason, self.model, self.slot = "failed", str(error), None, None
         self._failed_at = time.time()
+        self._slots.share_spare_memory()
         self._release(error)
         evicted, self.evicted = self.evicted, {}
         for other, model in evicted.items():
@@ -288,14 +321,12 @@ class Supervisor:
             return OverloadedError("The server is shutting down.")
         self.state, self.model, self.slice_ends = state, model, float("inf")
         try:
-            if self.slot != model.task:
-                self.slot = None
-                await self._slots.acquire(self, model)
+            memory_limit = await self._slots.acquire(self, model)
             if state == "loading":
                 self.reason = None
             _log.info("Loading %s", self.name)
             began = time.monotonic()
-            self.model, process = await self._launcher.start(model, self._totals)
+            self.model, process = await self._launcher.start(model, self._totals, memory_limit)
         except Exception as cause:
             # Were any to escape, the model would be loading or restarting for good.
             error = cause if isinstance(cause, ForedraftError) else ModelLoadError(repr(cause))
@@ -310,6 +341,10 @@ class Supervisor:
         self._supervising = asyncio.create_task(self._supervise(process))
         self._ready_at = time.monotonic()
         self.slice_ends = self._ready_at + max(self._settings.slice_seconds, self._ready_at - began)
+        self.placement = (process.info and process.info.placement) or self.placement
+        self._slots.share_spare_memory()
+        self._totals.loads += 1
+        self._totals.last_load_seconds = self._ready_at - began
         announce(self.status(), self._ready_at - began)
         self.touch()
         self._release()

@@ -19,7 +19,7 @@ def test_what_lemonade_exports_loads_without_a_word(load):
     [
         ({"hf_load": True}, "hf_load"),
         ({"source": "modelscope"}, "source"),
-        ({"recipe_options": {"pinned": True}}, "pinned"),
+        ({"recipe_options": {"auto_evict": True}}, "auto_evict"),
         ({"speculative_config": {"draft_tensor_parallel_size": 1}}, "draft_tensor_parallel_size"),
         ({"speculative_config": {"disable_padded_drafter_batch": False}}, "disable_padded"),
     ],
@@ -54,3 +54,8 @@ def test_lemonades_projector_lies_beside_the_model(load, tmp_path):
 @pytest.mark.parametrize(("label", "task"), [("embeddings", "embed"), ("reranking", "rerank")])
 def test_lemonades_labels_give_the_task(load, label, task):
     assert load(labels=[label]).recipe.recipe_options.task == task
+
+
+def test_pinned_is_read_at_the_top_or_where_lemonade_keeps_it(load):
+    entries = [load(pinned=True), load(recipe_options={"pinned": True})]
+    assert [(entry.recipe.pinned, entry.warnings) for entry in entries] == [(True, ())] * 2

@@ -158,4 +158,4 @@ async def plan(request: Request, body: RecipeChanges) -> Json:
     async with _PLAN_LOCKS.setdefault(pool, asyncio.Lock()):
         if Call.of(request.scope).client_left:
             raise RequestCancelledError("The client left before its plan was made.")
-        return asdict(await asyncio.to_thread(plan_model, spec, held))
+        return asdict(await asyncio.to_thread(plan_model, spec, [held] if held else []))

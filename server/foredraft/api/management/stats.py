@@ -6,6 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from foredraft import platform
 from foredraft.api.http.call import Call
 from foredraft.api.http.sse import compact_json
 from foredraft.api.management.changes import Json
@@ -44,9 +45,14 @@ async def stats(
         "phase": services.phase,
         "default_model": pool.default_name or services.catalog.default_name,
         "max_loaded_models": pool.max_loaded_models,
+        "memory": {
+            "budget_bytes": pool.memory_budget,
+            "used_bytes": sum(status.memory_bytes for status in statuses),
+            "host_free_bytes": platform.available_memory(),
+        },
         "models": [model_stats(pool, status.name, caller) for status in statuses],
         "downloads": [each.described() for each in services.downloads.listed().values()],
-        "running": [each for status in statuses for each in _running(status)],
+        "running": [each for status in statuses for each in _running(pool, status)],
         "recent": [_request(summary) for summary in ended[max(0, len(ended) - recent) :]],
     }
     # FastAPI's own encoder would hold the event loop for tens of milliseconds at every poll.
@@ -65,6 +71,8 @@ def model_stats(pool: ModelPool, name: str, caller: Caller) -> Json:
         "restarts": status.restarts,
         "speculative_config": config.model_dump(mode="json") if config else None,
         "info": asdict(status.info) if status.info else None,
+        "pinned": bool(status.recipe and status.recipe.pinned),
+        "memory_bytes": status.memory_bytes,
         "resident_bytes": status.resident_bytes,
         "load": _load(status),
         "totals": _totals(pool.activity.totals_seen_by(caller, status.name)),
@@ -77,10 +85,16 @@ def _load(status: ModelStatus) -> Json:
     return load | {"running": status.running, "waiting": status.waiting}
 
 
-def _running(status: ModelStatus) -> list[Json]:
+def _running(pool: ModelPool, status: ModelStatus) -> list[Json]:
     """The figures so far of each running choice, in the shape of an ended request's."""
+    keys = {each.request.id: each.key for each in pool.generations(status.name)}
     return [
-        {"id": choice.request_id, "model_name": status.name, **figures(choice)}
+        {
+            "id": choice.request_id,
+            "model_name": status.name,
+            "key": keys.get(choice.request_id) or None,
+            **figures(choice),
+        }
         for choice in (status.load.progress if status.requests else ())
     ]
 

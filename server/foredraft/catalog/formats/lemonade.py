@@ -9,7 +9,7 @@ from foredraft.catalog.validation import text_of
 
 _HUB = "downloads come from Hugging Face"
 _COLLECTIONS = "it belongs to Lemonade's collections"
-_EVICTION = "idle_unload_seconds and --max-loaded-models decide what is unloaded"
+_EVICTION = "pinned, idle_unload_seconds and the server's limits decide what is unloaded"
 # Why each is ignored.
 _TOP = {
     "source": _HUB,
@@ -23,11 +23,11 @@ _TOP = {
 _OPTIONS = {
     "llamacpp_backend": "the back end is chosen at install time",
     "merge_args": "there are no global flags to merge",
-    **dict.fromkeys(("auto_evict", "pinned", "evict_weight_factor"), _EVICTION),
+    **dict.fromkeys(("auto_evict", "evict_weight_factor"), _EVICTION),
     **dict.fromkeys(("evict_idle_timeout", "downsize_idle_timeout"), _EVICTION),
 }
 TOP_KEYS = ("id", "checkpoint", "recipe", "size", "mmproj", "suggested", *_TOP)
-OPTION_KEYS = ("llamacpp_args", "llamacpp_device", *_OPTIONS)
+OPTION_KEYS = ("llamacpp_args", "llamacpp_device", "pinned", *_OPTIONS)
 
 
 def ignored(top: dict[str, Any], options: dict[str, Any]) -> Layer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from foredraft.contracts.placement import Placement
 from foredraft.llama.breakdown import HOST, Usage
@@ -15,6 +16,8 @@ _PAGE_CACHE_SHARE = 0.25
 # A context longer than the recipe needs takes at most this share of what the weights leave free.
 _HOST_SHARE = 0.6
 
+_UNLIMITED = 1 << 60
+
 Footprint = Mapping[str, Usage]
 
 
@@ -25,6 +28,8 @@ class Budget:
     devices: tuple[Device, ...]
     host_free: int
     margin: int = GPU_MARGIN
+    # For all devices together, paged weights included.
+    limit: int = _UNLIMITED
 
     @property
     def host_room(self) -> int:
@@ -35,7 +40,7 @@ class Budget:
 
     def device_slack(self, footprint: Footprint) -> int:
         used = [(device, footprint.get(device.name, Usage()).total) for device in self.devices]
-        return min((self.room(device) - size for device, size in used if size), default=1 << 60)
+        return min((self.room(device) - size for device, size in used if size), default=_UNLIMITED)
 
     def host_bytes(self, footprint: Footprint, *, paged: bool = False) -> int:
         """With what integrated GPUs take from the host, once their own memory is full."""
@@ -46,17 +51,22 @@ class Budget:
                 used += max(0, footprint.get(device.name, Usage()).total - own)
         return used
 
+    def limit_slack(self, footprint: Footprint) -> int:
+        return self.limit - sum(use.total for use in footprint.values())
+
     def host_slack(self, footprint: Footprint) -> int:
-        return self.host_room - self.host_bytes(footprint)
+        return min(self.host_room - self.host_bytes(footprint), self.limit_slack(footprint))
 
     def paged_slack(self, footprint: Footprint) -> int:
         room = int(self.host_room * (1 - _PAGE_CACHE_SHARE))
-        return room - self.host_bytes(footprint, paged=True)
+        return min(room - self.host_bytes(footprint, paged=True), self.limit_slack(footprint))
 
     def modest_slack(self, footprint: Footprint) -> int:
         weights = self.host_bytes({name: Usage(use.weights) for name, use in footprint.items()})
         room = weights + int(_HOST_SHARE * (self.host_room - weights))
-        return min(room - self.host_bytes(footprint), self.device_slack(footprint))
+        kept = (1 - _HOST_SHARE) * (self.limit - sum(use.weights for use in footprint.values()))
+        within_limit = self.limit_slack(footprint) - int(kept)
+        return min(room - self.host_bytes(footprint), self.device_slack(footprint), within_limit)
 
 
 def with_known_memory(devices: Sequence[Device], host_free: int) -> list[Device]:
@@ -69,8 +79,12 @@ def with_known_memory(devices: Sequence[Device], host_free: int) -> list[Device]
     ]
 
 
-def reclaimed(devices: Sequence[Device], running: Placement) -> list[Device]:
-    """The devices as they would be with the running model unloaded."""
+def reclaimed(devices: Sequence[Device], models: Sequence[Placement]) -> list[Device]:
+    """The devices as they would be with these running models unloaded."""
+    return reduce(_without, models, list(devices))
+
+
+def _without(devices: list[Device], running: Placement) -> list[Device]:
     freed = {use.name: use.used_bytes for use in running.devices}
     shared = {use.name for use in running.devices if use.shares_host_memory}
     if running.paged:

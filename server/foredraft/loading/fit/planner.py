@@ -88,6 +88,8 @@ def _plan_load(
     margin = GPU_MARGIN if options.gpu_margin_mb is None else options.gpu_margin_mb << 20
     devices = tuple(dict.fromkeys((*config.devices, *draft_config.devices)))
     budget = Budget(devices, host.free_bytes, margin)
+    if spec.memory_limit is not None:
+        budget = replace(budget, limit=spec.memory_limit)
     static = needs_static_shapes(options, config.devices)
     with closing(checked_dry_runs(spec, notes, static=static)) as runs:
         planner = _Planner(spec, runs, budget, config, static, learns)

@@ -106,6 +106,12 @@ class _Search:
 
     def too_little_host_memory(self, step: int, *, paged: bool) -> ModelLoadError:
         budget, footprint = self._offloader.budget, self._offloader.arrange(step, self._shortest)[1]
+        if (slack := budget.limit_slack(footprint)) < 0:
+            return NoRoomError(
+                f"With a context of {self._shortest} tokens {self._name} needs "
+                f"{(budget.limit - slack) >> 20} MB, and --memory-budget-mb leaves it "
+                f"{budget.limit >> 20} MB."
+            )
         if paged:
             needed = budget.host_free - budget.paged_slack(footprint)
             return self._too_little("memory", needed, budget.host_free, [])

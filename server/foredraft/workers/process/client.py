@@ -22,6 +22,7 @@ from foredraft.workers.process.messages import (
     Cancel,
     Command,
     Fatal,
+    LimitCache,
     Ready,
     ReportItem,
     Shutdown,
@@ -116,6 +117,9 @@ class ModelProcess(asyncio.Protocol):
 
     def abort(self, generation: Generation) -> None:
         self._send(Cancel(generation.request.id))
+
+    def limit_cache(self, size: int) -> None:
+        self._send(LimitCache(size))
 
     async def exit(self) -> ForedraftError:
         """Waits until the process is gone, and says why."""

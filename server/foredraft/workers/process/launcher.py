@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from weakref import WeakSet
 
 from foredraft.catalog.catalog import Catalog
@@ -51,10 +52,13 @@ class Launcher:
         factory = self._settings.factory_for(model.recipe)
         await asyncio.to_thread(check_before_loading, model.spec, factory)
 
-    async def start(self, model: OpenModel, totals: ModelTotals) -> tuple[OpenModel, ModelProcess]:
+    async def start(
+        self, model: OpenModel, totals: ModelTotals, memory_limit: int | None
+    ) -> tuple[OpenModel, ModelProcess]:
         for _ in range(_TRIES):
             model = await self.refresh(model)
-            process = ModelProcess(model.spec, self._settings, totals)
+            spec = replace(model.spec, memory_limit=memory_limit)
+            process = ModelProcess(spec, self._settings, totals)
             describing = None
             if self._describe is not None:
                 describing = asyncio.get_running_loop().run_in_executor(None, self._describe, model)

@@ -22,6 +22,7 @@ from foredraft.workers.process.messages import (
     Cancel,
     Command,
     Fatal,
+    LimitCache,
     Ready,
     Report,
     ReportItem,
@@ -129,6 +130,8 @@ class StepLoop:
         if isinstance(command, Shutdown):
             self._engine.close()
             os._exit(0)
+        elif isinstance(command, LimitCache):
+            self._engine.limit_cache_bytes(command.size)
         elif isinstance(command, Cancel):
             if preparing := self._preparing.get(command.request_id):
                 preparing.cancelled = True

@@ -23,6 +23,11 @@ class Cancel:
 
 
 @dataclass(frozen=True)
+class LimitCache:
+    size: int
+
+
+@dataclass(frozen=True)
 class Shutdown:
     """The process saves what should outlast it, and exits with status 0."""
 
@@ -52,7 +57,7 @@ PackedDelta: TypeAlias = tuple[str, int, str, list[tuple[int, str, Logprobs | No
 ReportItem: TypeAlias = (
     PackedDelta | Delta | Finished | Failed | Accepted | SchedulerStats | EngineInfo
 )
-Command: TypeAlias = Submit | Cancel | Shutdown
+Command: TypeAlias = Submit | Cancel | LimitCache | Shutdown
 Report: TypeAlias = Ready | Fatal | list[ReportItem]
 
 
