@@ -183,7 +183,9 @@ def test_crowded_requests_with_cancellations_get_plain_output_and_leak_nothing(
     outcomes, sent = {}, []
     for number, (request, choices, steps, continues) in enumerate(arrivals):
         prompt = (*sent[-1].prompt, *request.prompt)[:100] if continues and sent else request.prompt
-        sent.append(replace(request, id=str(number), prompt=prompt, choices=choices))
+        sent.append(
+            replace(request, id=str(number), prompt=prompt, choices=choices, key=str(steps % 2))
+        )
         engine.submit(sent[-1])
         for _ in range(steps):
             collect(engine.step(), outcomes)

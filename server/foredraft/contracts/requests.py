@@ -66,6 +66,10 @@ class GenerationRequest:
     max_tokens: int | None = None
     _: KW_ONLY
     choices: int = 1
+    # The name of the API key. Slots are shared evenly among keys, and then among their requests.
+    key: str = ""
+    # The same for all the prompts of one HTTP request. None: it has only this one.
+    parent_id: str | None = None
     # In the order of their positions.
     images: tuple[Image, ...] = ()
 

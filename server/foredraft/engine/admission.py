@@ -1,6 +1,5 @@
 """When a waiting sequence may start, and what it finds computed when it does."""
 
-import time
 from dataclasses import replace
 
 from foredraft.engine.sequence import Branch, Sequence, Status
@@ -39,14 +38,16 @@ class Admission:
             ):
                 if not self._kv_cache.capabilities.can_trim:
                     other.checkpoint_positions[common] = True
+                sequence.expected_cached = common
                 return True
         return False
 
-    def fits(self, sequence: Sequence) -> bool:
-        if not self._running:
+    def fits(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        """Whether the KV pool has room for it beside these running sequences."""
+        if not others:
             return True
         kv_cache = self._kv_cache
-        branches = [branch for other in self._running for branch in other.branches]
+        branches = [branch for other in others for branch in other.branches]
         if len(branches) + len(sequence.branches) > kv_cache.limits.slots:
             return False
         needed = kv_cache.used_cells([branch.slot for branch in branches])
@@ -54,9 +55,9 @@ class Admission:
         if kv_cache.capabilities.can_share:
             # Cells that it will share with a running sequence are already counted.
             tokens = sequence.cache_tokens
-            same = [other for other in self._running if other.salt == sequence.salt]
+            same = [other for other in others if other.salt == sequence.salt]
             needed -= max((common_prefix(kv_cache.tokens[o.slot], tokens) for o in same), default=0)
-        for other in (*self._running, sequence):
+        for other in (*others, sequence):
             needed += min(other.remaining, _HEADROOM) * other.rows_per_token
         return needed <= kv_cache.limits.cells
 
@@ -67,8 +68,6 @@ class Admission:
         )
 
     def start(self, sequence: Sequence) -> None:
-        resumed = sequence.status is Status.PREEMPTED
-        sequence.admitted_at = sequence.admitted_at or time.perf_counter()
         acquired = []
         for branch in sequence.branches:
             most, keep = _most_reused(sequence, branch), branch.prompt.last_user_end
@@ -79,8 +78,10 @@ class Admission:
             branch.num_computed_tokens = len(self._kv_cache.tokens[branch.slot])
         sequence.status = Status.RUNNING
         self._running.append(sequence)
-        if resumed:
+        sequence.prefill_tokens, sequence.forgone_rows = sequence.pending, 0
+        if sequence.has_started:
             return
+        sequence.has_started = True
         sequence.cached_tokens, sequence.cache_tier = sequence.num_computed_tokens, acquired[0].tier
         if sequence.choice == 0:
             self._explain_miss(sequence, acquired[0].common)

@@ -96,7 +96,8 @@ class Engine(ModelEngine):
         self.scheduler.finish(request_id, "cancelled")
 
     def limit_step_seconds(self, seconds: float) -> None:
-        self.scheduler.step_seconds = min(seconds, self.scheduler.step_seconds)
+        builder = self.scheduler.builder
+        builder.step_seconds = min(seconds, builder.step_seconds)
 
     def limit_cache_bytes(self, size: int) -> None:
         self.prefix_cache.tiers.limit_host(min(size, self.info.prefix_cache_bytes))

@@ -92,8 +92,8 @@ class OutputProcessor:
 
 def _prompt_news(sequence: Sequence) -> Iterator[Delta]:
     request = sequence.request
-    if sequence.reports_progress and sequence.admitted_at:
-        total, seconds = sequence.prompt_length, time.perf_counter() - sequence.admitted_at
+    if sequence.reports_progress and sequence.has_started:
+        total, seconds = sequence.prompt_length, sequence.prefill_seconds
         done = (
             total
             if sequence.generated

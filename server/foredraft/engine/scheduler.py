@@ -1,29 +1,23 @@
 """Decides which sequences run, and which of their tokens go into the next pass."""
 
-from collections import deque
+import math
+import time
 
 from foredraft.contracts.cost_model import CostModel
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import FinishReason
 from foredraft.contracts.images import ImageEncoder
 from foredraft.engine.admission import Admission
-from foredraft.engine.batch import PrefillChunk, ScheduledSequence, SchedulerOutput, StepResults
-from foredraft.engine.entries import EntryBuilder
+from foredraft.engine.batch import SchedulerOutput, StepResults
+from foredraft.engine.batch_builder import BatchBuilder
 from foredraft.engine.output_processor import OutputProcessor
+from foredraft.engine.request_queue import RequestQueue
 from foredraft.engine.sequence import Sequence, Status
 from foredraft.engine.step_stats import StepRecord
 from foredraft.engine.timer import StepTimer
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.checkpoints import next_spaced
 from foredraft.kv_cache.prefix_cache import PrefixCache
-
-# The longest that a prompt's chunk should keep other requests waiting for their next token.
-_SHARED_CHUNK_SECONDS, _LEAST_SHARED_CHUNK = 0.3, 64
-# The longest that any chunk should take, since cancelling and new requests wait for it.
-_STEP_SECONDS, _LEAST_CHUNK = 30.0, 16
-
-# A pass before any drafts: its two kinds of entry, its rows, and those with output.
-_Filled = tuple[list[ScheduledSequence], list[PrefillChunk], int, int]
 
 
 class Scheduler:
@@ -36,31 +30,35 @@ class Scheduler:
         cost_model: CostModel,
         image_encoder: ImageEncoder | None,
     ) -> None:
-        self.waiting: deque[Sequence] = deque()
         # Oldest first.
         self.running: list[Sequence] = []
+        self.waiting = RequestQueue(self.running, prefix_cache, cost_model)
         self._kv_cache = kv_cache
         self._limits = kv_cache.limits
         self._prefix_cache = prefix_cache
         self._output = output
         self._parallel = parallel
-        self._cost_model = cost_model
         self._admission = Admission(kv_cache, prefix_cache, self.running)
-        self._entries = EntryBuilder(kv_cache, image_encoder)
+        self.builder = BatchBuilder(kv_cache, self.running, cost_model, image_encoder)
         self.timer = StepTimer()
-        self.step_seconds = _STEP_SECONDS
+        self._step_began = 0.0
+        # False while every slot is taken, and no waiting sequence has a claim to one.
+        self._may_admit = True
 
     def add(self, choices: list[Sequence]) -> None:
-        self.waiting += choices
+        for sequence in choices:
+            self.waiting.add(sequence)
+        self._may_admit = True
         self._finish_if_nothing_is_wanted(choices[0])
 
     def schedule(self) -> SchedulerOutput:
         while self._output.broken:
             self._fail_if_broken(self._output.broken.pop())
-        if self.waiting and len(self.running) < self._parallel:
-            self._admit()
+        self._step_began = time.perf_counter()
+        while self.waiting and self._may_admit and self._admit_one():
+            pass
         while True:
-            sampling, chunks, rows, outputs = self._fill()
+            sampling, chunks, rows, outputs = self.builder.fill()
             if self._prefix_cache.make_room(rows):
                 break
             self._preempt(self.running[-1])
@@ -92,8 +90,10 @@ class Scheduler:
         self.timer.mark("commit")
         times = self.timer.lap(results.output.seconds)
         self._output.add_step(StepRecord(entries, results.verified, times))
-        sequences = batch.sequences
+        sequences, now = batch.sequences, time.perf_counter()
         for sequence in sequences:
+            first_token_at = sequence.first_token_at or now
+            sequence.prefill_seconds += max(0.0, first_token_at - self._step_began)
             if not sequence.error:
                 self._output.add(sequence)
                 if sequence.finish_reason:
@@ -157,81 +157,52 @@ class Scheduler:
             self._release(sequence, keep=keep, preempted=False)
         else:
             self.waiting.remove(sequence)
-        if sequence.status is not Status.WAITING:
+        if sequence.has_started:
             sequence.draft_state.end(sequence)
         sequence.status = Status.FINISHED
 
     def _preempt(self, sequence: Sequence) -> None:
-        """The pool is full, so the sequence goes back to the head of the queue."""
+        """The sequence goes back to the queue, and what it computed to the prefix cache."""
+        sequence.expected_cached = sequence.num_computed_tokens
         self._release(sequence, keep=True, preempted=True)
         sequence.status = Status.PREEMPTED
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence)
 
     def _release(self, sequence: Sequence, *, keep: bool, preempted: bool) -> None:
         self.running.remove(sequence)
+        self._may_admit = True
         for branch in sequence.branches:
             self._prefix_cache.release(branch.slot, keep=keep, preempted=preempted)
             branch.slot, branch.num_computed_tokens = -1, 0
 
-    def _admit(self) -> None:
-        for sequence in list(self.waiting):
-            if self._admission.should_wait_for_prefix(sequence):
+    def _admit_one(self) -> bool:
+        admission, is_full = self._admission, len(self.running) >= self._parallel
+        self._may_admit = False
+        for sequence in self.waiting.in_order():
+            victim = self.waiting.victim_for(sequence) if is_full else None
+            if is_full and not victim:
                 continue
-            if len(self.running) >= self._parallel or not self._admission.fits(sequence):
-                return
-            if not self._admission.is_at_hand(sequence):
-                return
-            self.waiting.remove(sequence)
-            self._admission.start(sequence)
+            self._may_admit = True
+            if admission.should_wait_for_prefix(sequence) or self._would_only_wait(sequence):
+                continue
+            others = [other for other in self.running if other is not victim]
+            # Those behind it stay there, or they would take the room that it is waiting for.
+            if not (admission.fits(sequence, others) and admission.is_at_hand(sequence)):
+                return False
+            self.waiting.take(sequence)
+            if victim:
+                self._preempt(victim)
+            admission.start(sequence)
             if sequence.reports_progress:
                 self._output.add(sequence)
+            return True
+        return False
 
-    def _fill(self) -> _Filled:
-        """A device waits for this between two steps, so the usual case goes the shortest way."""
-        sampling, rows = [], 0
-        for sequence in self.running:
-            if not sequence.generated or sequence.pending > 1:
-                return self._fill_with_prompts()
-            entries = self._entries.last_tokens(sequence)
-            sampling.append(ScheduledSequence(sequence, entries, True))
-            rows += len(entries)
-        return sampling, [], rows, rows
-
-    def _fill_with_prompts(self) -> _Filled:
-        """Sequences that are decoding go first, and prompts share the rows that are left."""
-        sampling: list[ScheduledSequence] = []
-        chunks: list[PrefillChunk] = []
-        spare_rows = self._limits.batch_rows
-        # Each sequence that is still to come must find a row for each of its branches.
-        reserved = sum(sequence.rows_per_token for sequence in self.running if sequence.generated)
-        spare_outputs = self._limits.output_rows - sum(s.rows_per_token for s in self.running)
-        prefill_rows = self._prefill_rows(shared=bool(reserved))
-        for sequence in sorted(self.running, key=lambda sequence: not sequence.generated):
-            own = sequence.rows_per_token if sequence.generated else 0
-            reserved -= own
-            rows = min(spare_rows - reserved, prefill_rows + own)
-            if sequence.scoring_prompt:
-                entries = self._entries.scoring(sequence, min(rows, spare_outputs + 1))
-                spare_outputs -= sum(entry.rows - 1 for entry in entries)
-                chunks += [PrefillChunk(sequence, entry) for entry in entries]
-            elif entries := self._entries.last(sequence, rows):
-                sampling.append(ScheduledSequence(sequence, entries, sequence.generated > 0))
-            elif (whole := self._entries.indivisible_rows(sequence)) <= spare_rows - reserved:
-                entries = self._entries.chunks(sequence, max(rows, whole))
-                chunks += [PrefillChunk(sequence, entry) for entry in entries]
-            taken = sum(len(entry.tokens) for entry in entries)
-            spare_rows -= taken
-            prefill_rows = max(0, prefill_rows - max(0, taken - own))
-        outputs = sum(len(scheduled.entries) for scheduled in sampling)
-        outputs += sum(chunk.entry.output_rows for chunk in chunks)
-        return sampling, chunks, self._limits.batch_rows - spare_rows, outputs
-
-    def _prefill_rows(self, *, shared: bool) -> int:
-        if shared:
-            seconds = min(_SHARED_CHUNK_SECONDS, self.step_seconds)
-            row = self._cost_model.row_seconds()
-            return max(_LEAST_SHARED_CHUNK, int(seconds / max(row, 1e-6)))
-        context = max((sequence.num_computed_tokens for sequence in self.running), default=0)
-        rows = int(self.step_seconds / max(self._cost_model.row_seconds(context), 1e-6))
-        whole = self._limits.ubatch_rows or self._limits.batch_rows
-        return rows - rows % whole or max(_LEAST_CHUNK, rows)
+    def _would_only_wait(self, sequence: Sequence) -> bool:
+        """Behind shorter prompts it would get no rows, and keep a slot from a short newcomer."""
+        prompts = [other for other in self.running if other.prefill_tokens]
+        if not prompts or self.waiting.deadline(sequence) < self._step_began:
+            return False
+        rank = math.log2(self.waiting.uncached_tokens(sequence))
+        ahead = sum(other.pending for other in prompts if other.prefill_rank <= rank)
+        return ahead >= self._limits.batch_rows

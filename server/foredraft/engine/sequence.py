@@ -1,6 +1,7 @@
 """One choice of one request, from the queue to its last token."""
 
 import logging
+import math
 import time
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -116,6 +117,7 @@ class Sequence(Branch):
         self.guidance = request.guidance and Branch(Prompt(request.guidance.negative_prompt))
         self.rows_per_token = 2 if request.guidance else 1
         self.status = Status.WAITING
+        self.has_started = False
         self.finish_reason: FinishReason | None = None
         # Once set, the whole request fails at the end of the step.
         self.error: ForedraftError | None = None
@@ -133,8 +135,16 @@ class Sequence(Branch):
         # Those computed so far, until they are reported. None where they are not wanted.
         wanted = request.prompt_logprobs is not None and choice == 0
         self.prompt_logprobs: list[Logprobs] | None = [] if wanted else None
-        self.submitted_at = time.perf_counter()
-        self.admitted_at: float | None = None
+        self.parent = request.parent_id or request.id
+        # How many of its tokens it should find computed once it has a slot. None: not looked up.
+        self.expected_cached = self.prompt_length if choice else None
+        # The tokens that it had to compute when it got its slot, until it samples. Then 0.
+        self.prefill_tokens = 0
+        # The rows that it would have had since then, but for other prompts.
+        self.forgone_rows = 0
+        self.submitted_at = self.queued_at = time.perf_counter()
+        # Of the steps that computed its prompt. The rest of the time to its first token is waiting.
+        self.prefill_seconds = 0.0
         self.first_token_at: float | None = None
         self.finished_at: float | None = None
         self._max_tokens = max_tokens
@@ -153,6 +163,14 @@ class Sequence(Branch):
         return max(own, self.guidance.num_uncomputed_tokens) if self.guidance else own
 
     @property
+    def prefill_rank(self) -> float:
+        """The lowest goes first: the logarithm of the tokens left. They count half for each time
+        that the prompt could have been computed while it waited, so none waits forever."""
+        if not self.prefill_tokens:
+            return -math.inf
+        return math.log2(self.pending) - self.forgone_rows / self.prefill_tokens
+
+    @property
     def scoring_prompt(self) -> bool:
         logprobs = self.prompt_logprobs
         return logprobs is not None and len(logprobs) < self.prompt_length - 1
@@ -162,6 +180,7 @@ class Sequence(Branch):
         for branch in self.branches:
             branch.tokens.append(token.id)
         self.generated += 1
+        self.prefill_tokens = 0
         self.first_token_at = self.first_token_at or time.perf_counter()
         if self.detokenizer.add(token):
             self.finish("stop")
@@ -174,14 +193,14 @@ class Sequence(Branch):
     def stats(self) -> RequestStats:
         """So far, if it has not finished."""
         end = self.finished_at or time.perf_counter()
-        admitted_at, first_token_at = self.admitted_at or end, self.first_token_at or end
+        first_token_at = self.first_token_at or end
         return RequestStats(
             prompt_tokens=self.prompt_length,
             cached_by_tier={self.cache_tier: self.cached_tokens},
             completion_tokens=self.generated,
             decoded_tokens=max(0, self.generated - 1),
-            queue_seconds=admitted_at - self.submitted_at,
-            prefill_seconds=first_token_at - admitted_at,
+            queue_seconds=first_token_at - self.submitted_at - self.prefill_seconds,
+            prefill_seconds=self.prefill_seconds,
             decode_seconds=end - first_token_at,
             speculation=self.draft_state.stats(),
             cache_miss=self.cache_miss,

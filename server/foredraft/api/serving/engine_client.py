@@ -166,6 +166,8 @@ def _shared_request(
         speculation = override_speculation(recipe.speculative_config, fields.speculative_config)
     return GenerationRequest(
         id=call.id,
+        parent_id=call.id,
+        key=call.caller.name,
         prompt=(),
         sampling=override_sampling(recipe.sampling, fields.sampling_overrides()),
         speculation=speculation,
