@@ -1,6 +1,5 @@
 """Turns what sequences have done into events, after the step in which they did it."""
 
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace

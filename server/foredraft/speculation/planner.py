@@ -46,8 +46,12 @@ class Plan:
         self._plain = BatchShape.of(entries)
         self._prompt_lengths = [entry.rows for entry in entries]
         for request in requests if self._can.splits_uneven_batches else ():
-            for _ in range(request.sequence.rows_per_token):
-                self._prompt_lengths.remove(request.sequence.pending)
+            # After a preemption, guidance's two sequences may have different numbers left.
+            pending = request.sequence.pending
+            for _ in range(
+                min(request.sequence.rows_per_token, self._prompt_lengths.count(pending))
+            ):
+                self._prompt_lengths.remove(pending)
         # By request: the nodes to verify, and the rows of padding after them.
         self.nodes: list[list[int]] = [[] for _ in requests]
         self.padding = [0] * len(requests)
