@@ -95,12 +95,13 @@ def test_a_created_model_has_its_settings_and_a_copy_outlives_it(client):
     assert 'SYSTEM """Be Mario."""' in shown.modelfile and "temperature 0.25" in shown.parameters
 
 
-def test_what_a_created_model_lacks_is_said(client):
+def test_what_a_created_model_lacks_is_said(client, server):
     steps = client.create("plain", from_="small", template="{{ .Prompt }}", stream=True)
     assert "Go template" in next(each.status for each in steps if "warning" in each.status)
     assert "top_p" in status_of(client.create, "bad", from_="small", parameters={"top_p": 7})[1]
     assert "foredraft add" in status_of(client.create, "bad", files={"m.gguf": "sha256:0"})[1]
-    assert status_of(client.create, "bad", from_="/etc/model.gguf")[0] == 400
+    assert "foredraft add" in status_of(client.create_blob, server.home / "tiny.gguf")[1]
+    assert status_of(client.create, "bad", from_=str(server.home.parent / "outside.gguf"))[0] == 400
     assert status_of(client.copy, "absent", "bad")[0] == 404
     assert "bad" not in names(client)
 

@@ -37,6 +37,9 @@ class BodyMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        if scope["path"].startswith("/api/blobs/"):
+            # `ollama create` sends a GGUF here, and would be told only that it is too large.
+            raise HTTPException(404, "Files are not uploaded. Run `foredraft add` on the server.")
         unread = [clean_json(await self._read(scope, receive))]
         Call.of(scope).body_bytes = len(unread[0])
         # Every body here is JSON, whatever `curl -d` calls it. The Origin check keeps forms out.
