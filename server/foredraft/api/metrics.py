@@ -1,8 +1,8 @@
 """Prometheus metrics, under vLLM's suffixes. Labels hold nothing that a client makes up."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.metadata import version
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,7 +11,8 @@ from prometheus_client.registry import Collector
 from foredraft.api.serving.figures import overhead_by_phase
 from foredraft.api.settings import ServerSettings
 from foredraft.chat.reply import CallOutcome
-from foredraft.contracts.events import CacheTier, RequestStats
+from foredraft.contracts.events import CacheTier, MissReason, RequestStats
+from foredraft.contracts.model import PrefillOutcome
 from foredraft.contracts.speculation_stats import DraftStats
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.stats import ModelTotals, RequestSummary
@@ -70,6 +71,20 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelTotals], float]]] = {
     "engine_outside_seconds": ("Time of steps outside llama.cpp.", lambda t: t.outside_seconds),
 }  # fmt: skip
 
+# Each has one label, whose values a Literal lists.
+_LABELLED_COUNTERS: dict[str, tuple[str, str, Any, Callable[[ModelTotals], Mapping[Any, int]]]] = {
+    "prefix_cache_hits_by_tier": (
+        "Cached tokens, by place.", "tier", CacheTier, lambda t: t.stats.cached_by_tier),
+    "prefix_cache_recomputed_tokens": (
+        "Tokens of earlier conversations that were computed again.", "reason", MissReason,
+        lambda t: t.recomputed_tokens),
+    "idle_prefill_tokens": (
+        "Tokens computed ahead of a next turn.", "outcome", PrefillOutcome,
+        lambda t: t.idle_prefill_tokens),
+    "tool_calls": (
+        "Tool calls returned, by how they read.", "outcome", CallOutcome, lambda t: t.tool_calls),
+}  # fmt: skip
+
 _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
     "num_requests_running": ("Requests in the batch.", lambda s: s.running),
     "num_requests_waiting": ("Requests waiting for room or for a load.", lambda s: s.waiting),
@@ -119,8 +134,13 @@ class Metrics(Collector):
             for model, total in totals.items():
                 counter.add_metric([model], count_of(total))
             yield counter
-        yield from (self._finishes(), self._failures(), self._tiers(), self._http_requests())
-        yield self._tool_calls()
+        yield from (
+            self._finishes(),
+            self._failures(),
+            self._cache_bytes(statuses),
+            self._http_requests(),
+        )
+        yield from self._labelled()
         yield from self._server()
         yield from self._usage_by_key()
         yield from self._speculation(statuses)
@@ -145,19 +165,22 @@ class Metrics(Collector):
                 counter.add_metric([model, code], total.failures[code])
         return counter
 
-    def _tiers(self) -> Metric:
-        counter = self._counter("prefix_cache_hits_by_tier", "Cached tokens, by place.", "tier")
-        for model, total in self._pool.activity.totals.items():
-            for tier in get_args(CacheTier):
-                counter.add_metric([model, tier], total.stats.cached_by_tier.get(tier, 0))
-        return counter
+    def _labelled(self) -> Iterator[Metric]:
+        for name, (text, label, values, counts_of) in _LABELLED_COUNTERS.items():
+            counter = self._counter(name, text, label)
+            for model, total in self._pool.activity.totals.items():
+                counts = counts_of(total)
+                for value in get_args(values):
+                    counter.add_metric([model, value], counts.get(value, 0))
+            yield counter
 
-    def _tool_calls(self) -> Metric:
-        counter = self._counter("tool_calls", "Tool calls returned, by how they read.", "outcome")
-        for model, total in self._pool.activity.totals.items():
-            for outcome in get_args(CallOutcome):
-                counter.add_metric([model, outcome], total.tool_calls[outcome])
-        return counter
+    def _cache_bytes(self, statuses: Sequence[ModelStatus]) -> Metric:
+        name, text = f"{self._prefix}prefix_cache_bytes", "Size of the prefix cache, by place."
+        gauge = GaugeMetricFamily(name, text, labels=[_MODEL, "tier"])
+        for status in statuses:
+            for tier in get_args(CacheTier):
+                gauge.add_metric([status.name, tier], status.load.cache_bytes.get(tier, 0))
+        return gauge
 
     def _http_requests(self) -> Metric:
         name = f"{self._prefix}http_requests"

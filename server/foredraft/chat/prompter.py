@@ -19,6 +19,7 @@ from foredraft.chat.probing.traits import find_traits
 from foredraft.chat.reasoning import engine_reasoning, opening, template_variables
 from foredraft.chat.schema import Schema
 from foredraft.chat.schema.normal import SchemaError, normalise
+from foredraft.chat.spans import field_starts
 from foredraft.chat.template import TemplateLimitError, template_source
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError, ModelLoadError
 from foredraft.contracts.requests import Grammar, Image, Reasoning
@@ -41,6 +42,7 @@ class ChatPrompt:
     images: tuple[Image, ...]
     boundaries: tuple[int, ...]
     last_user_end: int | None
+    field_starts: tuple[tuple[int, str], ...]
     hints: tuple[tuple[int, ...], ...]
     spelled_tokens: frozenset[int]
     grammar: Grammar | None
@@ -125,11 +127,14 @@ class Prompter:
         ends = self.traits.message_ends | self._vocabulary.end_tokens
         ending = form.stop[0] if form.stop else self.traits.ending
         grammar = reply_grammar(conversation, shape, control, notes)
+        boundaries = tuple(i for i in range(2, len(tokens)) if tokens[i - 1] in ends)
+        pieces = self._vocabulary.pieces
         return ChatPrompt(
             tokens=tuple(tokens),
             images=tuple(images),
-            boundaries=tuple(i for i in range(2, len(tokens)) if tokens[i - 1] in ends),
+            boundaries=boundaries,
             last_user_end=last_user_end,
+            field_starts=field_starts(conversation, [pieces[t] for t in tokens], boundaries),
             hints=call_hints(shape.tools, form, tags, ending, control),
             spelled_tokens=frozenset(control.found_in(" ".join(markup))),
             grammar=grammar,

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from foredraft.contracts.events import CacheTier, ChoiceProgress, Event
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Recipe
-from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
+
+PrefillOutcome = Literal["used", "wasted"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class SchedulerStats:
     # Totals since the load: steps, and their time outside llama.cpp.
     steps: int = 0
     outside_seconds: float = 0.0
+    idle_prefill_tokens: Mapping[PrefillOutcome, int] = field(default_factory=dict)
     progress: tuple[ChoiceProgress, ...] = ()
 
 
@@ -125,6 +128,10 @@ class ModelEngine(Protocol):
 
     def limit_cache_bytes(self, size: int) -> None:
         """Keeps saved conversations within this much of the host's memory, until told otherwise."""
+        return
+
+    def prefill_when_idle(self, request: IdlePrefillRequest) -> None:
+        """Like `submit`, for work that `work_while_idle` may do."""
         return
 
     def work_while_idle(self) -> bool:

@@ -247,6 +247,8 @@ class RecipeOptions(Section):
     """Memory for idle conversations, in megabytes."""
     cache_disk_mb: int | None = Field(None, ge=0, le=_INT32)
     """Disk for saved conversations, in megabytes. 0 writes none."""
+    idle_prefill: bool = True
+    """Computes the history of a conversation's next turn while the model is idle."""
     idle_unload_seconds: float | None = Field(None, gt=0, le=_INT32)
     """The model is unloaded after this long without a request. Absent or -1: never."""
     chat_template: str | None = None

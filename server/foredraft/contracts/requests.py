@@ -95,8 +95,6 @@ class GenerationRequest:
     top_logprobs: int | None = None
     # The output's logprobs are those that were sampled from, after processors and truncation.
     processed_logprobs: bool = False
-    # Where each of the request's fields starts in the prompt, ascending, with its name.
-    field_starts: tuple[tuple[int, str], ...] = ()
     # Like `top_logprobs`, for the prompt's tokens. The whole prompt is then computed.
     prompt_logprobs: int | None = None
     # Control tokens that are spelled out in the text, for a parser. The others add no text.
@@ -113,6 +111,8 @@ class GenerationRequest:
     # The prompt's length at the end of its last user message. Templates that drop earlier
     # reasoning render what follows differently at the next user turn.
     last_user_end: int | None = None
+    # Where each of the request's fields starts in the prompt, ascending, with its name.
+    field_starts: tuple[tuple[int, str], ...] = ()
 
     # OpenAI's predicted output.
     prediction: tuple[int, ...] = ()
@@ -120,3 +120,12 @@ class GenerationRequest:
     hints: tuple[tuple[int, ...], ...] = ()
     # False keeps earlier outputs out of this request's drafts, and its output out of later ones.
     use_history: bool = True
+
+
+@dataclass(frozen=True)
+class IdlePrefillRequest(GenerationRequest):
+    """How a conversation's next prompt should start. All but its last token may be computed while
+    the engine is idle. No event answers it."""
+
+    # Tells apart the programs that share a cache salt, since some send history back unchanged.
+    client: str = ""

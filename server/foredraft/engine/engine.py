@@ -7,9 +7,11 @@ from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.events import ChoiceProgress, Event
 from foredraft.contracts.images import ImageEncoder
 from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
-from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
 from foredraft.contracts.runner import CellLayout
 from foredraft.contracts.vocabulary import Vocabulary
+from foredraft.engine.entries import EntryBuilder
+from foredraft.engine.idle_prefill import IdlePrefill
 from foredraft.engine.input_processor import InputProcessor
 from foredraft.engine.model_runner import ModelRunner, verify
 from foredraft.engine.output_processor import OutputProcessor
@@ -41,9 +43,7 @@ class Engine(ModelEngine):
         self.info = info
         self.kv_cache = kv_cache
         self.speculator = speculator
-        self.prefix_cache = PrefixCache(
-            kv_cache, info.prefix_cache_bytes, cost_model.row_seconds, layout, disk
-        )
+        self.prefix_cache = PrefixCache(kv_cache, info.prefix_cache_bytes, cost_model, layout, disk)
         self.input = InputProcessor(
             info.context_size, limits, vocabulary, speculator, image_encoder, suppressed_tokens
         )
@@ -52,6 +52,8 @@ class Engine(ModelEngine):
         self.scheduler = Scheduler(
             kv_cache, self.prefix_cache, self.output, info.parallel, cost_model, image_encoder
         )
+        entries = EntryBuilder(kv_cache, image_encoder)
+        self.idle_prefill = IdlePrefill(kv_cache, self.prefix_cache, entries, cost_model)
         self._prepared: dict[str, list[Sequence]] = {}
         self._warnings: list[str] = []
 
@@ -87,10 +89,17 @@ class Engine(ModelEngine):
         self._prepared[request.id] = self.input.sequences(request)
 
     def submit(self, request: GenerationRequest, *row_readers: RowReader) -> None:
-        sequences = self._prepared.pop(request.id, None) or self.input.sequences(request)
+        sequences = self._sequences(request)
+        self.idle_prefill.observe(sequences[0])
         for sequence in sequences:
             sequence.draft_state.row_readers += row_readers
         self.scheduler.add(sequences)
+
+    def prefill_when_idle(self, request: IdlePrefillRequest) -> None:
+        self.idle_prefill.add(self._sequences(request)[0], request.client)
+
+    def _sequences(self, request: GenerationRequest) -> list[Sequence]:
+        return self._prepared.pop(request.id, None) or self.input.sequences(request)
 
     def cancel(self, request_id: str) -> None:
         self.scheduler.finish(request_id, "cancelled")
@@ -103,7 +112,11 @@ class Engine(ModelEngine):
         self.prefix_cache.tiers.limit_host(min(size, self.info.prefix_cache_bytes))
 
     def work_while_idle(self) -> bool:
-        return self.prefix_cache.save_some() or self.speculator.work_while_idle()
+        is_saving = self.prefix_cache.save_some()
+        # What has been saved can make way for idle prefill.
+        if self.prefix_cache.has_unsaved or self.idle_prefill.step():
+            return True
+        return is_saving or self.speculator.work_while_idle()
 
     def close(self) -> None:
         for sequence in list(self.scheduler.running):
@@ -125,6 +138,7 @@ class Engine(ModelEngine):
             cost_curve=self.speculator.cost_model.points(context),
             steps=self.output.step_stats.steps,
             outside_seconds=self.output.step_stats.outside_seconds,
+            idle_prefill_tokens=self.idle_prefill.tokens,
             progress=tuple(map(_progress, running)),
         )
 

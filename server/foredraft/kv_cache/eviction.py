@@ -41,9 +41,14 @@ class SegmentedLru(Generic[_Key]):
         self._protected: OrderedDict[_Key, int] = OrderedDict()
         self._protected_bytes = 0
 
-    def add(self, key: _Key, size: int) -> None:
+    def __iter__(self) -> Iterator[_Key]:
+        """In the order of eviction."""
+        return iter([*self._probation, *self._protected])
+
+    def add(self, key: _Key, size: int, *, oldest: bool = False) -> None:
         self.discard(key)
         self._probation[key] = size
+        self._probation.move_to_end(key, last=not oldest)
         self.used += size
 
     def discard(self, key: _Key) -> None:

@@ -58,6 +58,9 @@ class History:
         self._conversations: list[Conversation] = []
         self._recall(block for blocks in files.values() for block in blocks)
 
+    def __contains__(self, conversation: Conversation) -> bool:
+        return conversation in self._conversations
+
     def add(self, salt: str, tokens: Sequence[int], prompt_length: int) -> None:
         """It takes the place of the turn that it continues."""
         if len(tokens) < _LEAST_MISS:

@@ -1,9 +1,10 @@
 """Hands out slots, filled with as much of a prompt as has been computed before."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from foredraft.contracts.cost_model import CostModel
 from foredraft.contracts.events import CacheTier
 from foredraft.contracts.runner import CellLayout
 from foredraft.kv_cache.cache import KvCache, SavedSlot
@@ -52,13 +53,12 @@ class PrefixCache:
         self,
         kv_cache: KvCache,
         budget_bytes: int,
-        token_seconds: Callable[[float], float],
+        cost_model: CostModel,
         layout: CellLayout | None = None,
         disk: DiskStore | None = None,
     ) -> None:
-        """`token_seconds` is what computing a token takes, by the length of its context."""
         self._kv_cache = kv_cache
-        self._token_seconds = token_seconds
+        self._cost_model = cost_model
         self._layout = layout
         self.tiers = Tiers(budget_bytes, disk)
         files = disk.scan() if disk else {}
@@ -73,7 +73,7 @@ class PrefixCache:
 
     @property
     def idle_conversations(self) -> int:
-        unsaved = sum(not r.saved and not r.salt.private for r in self._pool.idle)
+        unsaved = sum(not r.saved and r.is_storable and not r.salt.private for r in self._pool.idle)
         return unsaved + len(self.tiers.ends)
 
     @property
@@ -133,6 +133,56 @@ class PrefixCache:
                 pass
         return Acquired(sequence.slot, source.match.tier if source.match else "device", common)
 
+    def acquire_speculative(
+        self, tokens: list[int], salt: CacheSalt, least: int
+    ) -> CachedSequence | None:
+        """A slot with room for all but the last token, beside the conversation that it forks from.
+
+        None if fewer than `least` tokens are left to compute, or if something would be evicted.
+        It counts as running until `pause`, as it does after `resume`.
+        """
+        kv_cache, pool, self._idle_work = self._kv_cache, self._pool, None
+        sequence = CachedSequence(-1, salt, 0, speculative=True)
+        while sequence.slot < 0:
+            source = self._best(tokens, salt, len(tokens) - 1)[0]
+            if len(tokens) - source.length <= least:
+                return None
+            fits = pool.has_free_slot and kv_cache.free_cells >= self._cells_to_fork(source, tokens)
+            if fits and (kv_cache.limits.idle_cells_are_free or not pool.idle):
+                try:
+                    self._fill(sequence, source, tokens)
+                except LostBlockError as lost:
+                    self.tiers.remove(lost.block)
+            elif not pool.evict_losslessly():
+                return None
+        pool.sequences[sequence.slot], sequence.continued = sequence, True
+        return sequence
+
+    def _cells_to_fork(self, source: _Source, tokens: list[int]) -> int:
+        """A state that cannot be cut is restored whole before it is taken back."""
+        if source.sequence is None:
+            whole = source.match.whole if source.match and not self._layout else None
+            return max(len(tokens), whole.length if whole else 0)
+        if self._kv_cache.capabilities.can_share:
+            return len(tokens) - source.length
+        return max(len(tokens), len(self._kv_cache.tokens[source.sequence.slot]))
+
+    def holds(self, sequence: CachedSequence) -> bool:
+        """False once a request has taken its slot."""
+        return self._pool.sequences.get(sequence.slot) is sequence
+
+    def resume(self, sequence: CachedSequence, cells: int) -> bool:
+        """Makes room for more of a speculative sequence, if that evicts nothing."""
+        sequence.running, self._idle_work = True, None
+        while self._kv_cache.free_cells < cells:
+            if not self._pool.evict_losslessly():
+                return False
+        return True
+
+    def pause(self, sequence: CachedSequence, *, keep: bool = True) -> None:
+        sequence.prompt_length, sequence.saved = len(self._kv_cache.tokens[sequence.slot]), True
+        self._pool.release(sequence.slot, keep=keep, preempted=False)
+
     def release(self, slot: int, *, keep: bool, preempted: bool) -> None:
         sequence = self._pool.sequences[slot]
         if keep and not (preempted or sequence.salt.private):
@@ -145,6 +195,9 @@ class PrefixCache:
         sequence = self._pool.sequences[slot]
         salt = sequence.salt
         path = self._store.path(self._kv_cache.tokens[slot], salt.value)
+        if sequence.speculative:
+            self._store.offer_checkpoint(slot, path)
+            return
         self._store.add_checkpoint(
             slot, path, marked=marked, keep=sequence.keep, private=salt.private
         )
@@ -180,7 +233,9 @@ class PrefixCache:
         return best if best.seconds_saved > 0 else _Source(), max(s.common for s in sources)
 
     def _computing(self, tokens: int) -> float:
-        return tokens * max(self._token_seconds(tokens / 2), _LEAST_TOKEN_SECONDS)
+        """Fewer tokens than a batch would have shared their pass with the rest of the prompt."""
+        rows = max(tokens, self._kv_cache.limits.batch_rows)
+        return tokens * max(self._cost_model.prefill_seconds(rows) / rows, _LEAST_TOKEN_SECONDS)
 
     def _fill(self, sequence: CachedSequence, source: _Source, tokens: list[int]) -> None:
         """Gives the sequence a slot. Raises `LostBlockError` before it has changed anything."""
@@ -197,7 +252,7 @@ class PrefixCache:
         checkpoint = self._store.read_checkpoint(source.checkpoint) if source.checkpoint else None
         continues = source.common >= min(other.prompt_length - SAME_CONVERSATION, len(tokens) - 1)
         grown = len(tokens) > other.prompt_length > 64
-        if not other.running and (continues or not self._can_fork(other)):
+        if not (other.running or sequence.speculative) and (continues or not self._can_fork(other)):
             if not continues:
                 pool.save(other)
             sequence.slot = other.slot
@@ -227,6 +282,10 @@ class PrefixCache:
             self.make_room(self._kv_cache.limits.cells)
         if self.make_room(saved.cells):
             self._kv_cache.restore(sequence.slot, saved, tokens)
+
+    @property
+    def has_unsaved(self) -> bool:
+        return self.tiers.disk is not None and not all(each.saved for each in self._pool.idle)
 
     def save_some(self) -> bool:
         """One piece of an idle engine's work for the disk. Returns whether more is left."""

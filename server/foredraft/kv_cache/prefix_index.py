@@ -16,8 +16,7 @@ from foredraft.kv_cache.tokens import common_prefix
 
 BLOCK = 128
 KEY_BYTES = 16
-_TOKEN_BYTES = 8
-_BLOCK_BYTES = BLOCK * _TOKEN_BYTES
+TOKEN_BYTES = 8
 
 
 class BlockKind(IntEnum):
@@ -50,7 +49,7 @@ class KvBlock:
     # None where only the disk has them.
     states: tuple[State, ...] | None = None
     on_disk: bool = False
-    # It never reaches the disk.
+    # It does not reach the disk, unless a conversation that is written passes through it.
     private: bool = False
     # The time that its file has, or is to have.
     used_ns: int = 0
@@ -64,9 +63,7 @@ class KvBlock:
         self.key = key_of(self.parent, self.kind, self.tokens)
 
     def is_consistent(self) -> bool:
-        return (
-            len(self.tokens) == ((self.length - 1) % BLOCK + 1) * _TOKEN_BYTES and self.length > 0
-        )
+        return len(self.tokens) == ((self.length - 1) % BLOCK + 1) * TOKEN_BYTES and self.length > 0
 
     @property
     def stored(self) -> bool:
@@ -86,7 +83,7 @@ class BlockHashes:
             )
 
     def between(self, start: int, end: int) -> bytes:
-        return self._data[start * _TOKEN_BYTES : end * _TOKEN_BYTES]
+        return self._data[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
     def place(self, length: int) -> tuple[bytes, bytes]:
         """The `parent` and `tokens` of a block that ends at this length."""
@@ -135,9 +132,9 @@ class PrefixIndex:
                 (common_prefix(tokens, other), other) for other in siblings[max(0, at - 1) : at + 1]
             ]
             common, closest = max(near, default=(0, b""))
-            if common >= _TOKEN_BYTES:
+            if common >= TOKEN_BYTES:
                 found.append(self._groups[BlockKind.CELLS, parent][closest])
-            return found, start + common // _TOKEN_BYTES
+            return found, start + common // TOKEN_BYTES
         return found, path.length
 
     def along(self, kind: BlockKind, path: BlockHashes, length: int) -> Iterator[KvBlock]:
@@ -145,7 +142,7 @@ class PrefixIndex:
         while length > 0:
             parent, tokens = path.place(length)
             if group := self._groups.get((kind, parent)):
-                for end in range(len(tokens), 0, -_TOKEN_BYTES):
+                for end in range(len(tokens), 0, -TOKEN_BYTES):
                     if block := group.get(tokens[:end]):
                         yield block
-            length -= len(tokens) // _TOKEN_BYTES
+            length -= len(tokens) // TOKEN_BYTES

@@ -136,6 +136,32 @@ class PrefixStore:
         for block in surplus(checkpoints, budget, keep):
             self._tiers.remove(block)
 
+    def offer_checkpoint(self, slot: int, path: BlockHashes) -> None:
+        """For idle prefill: only in host memory, only where there is room, and the first to go."""
+        state, place = self._kv_cache.checkpoint(slot).state, path.place(path.length)
+        if not self._index.get(BlockKind.CHECKPOINT, *place) and self._tiers.free(state.size, 1):
+            block = KvBlock(BlockKind.CHECKPOINT, *place, path.length, state.size, (state,))
+            block.private = True
+            self._tiers.add(block, oldest=True)
+
+    def has_room_for(self, slot: int, path: BlockHashes) -> bool:
+        """Whether what it lacks of the slot can be stored without evicting anything."""
+        kv_cache, place = self._kv_cache, path.place(path.length)
+        common = self._index.chain(path)[1]
+        cells = path.length - (common - common % BLOCK) if common < path.length else 0
+        states: list[State] = []
+        if not (kv_cache.capabilities.can_trim or self._index.get(BlockKind.CHECKPOINT, *place)):
+            states.append(kv_cache.runner.save(slot, partial=True))
+        if not self._index.get(BlockKind.WHOLE, *place):
+            states += self._whole_states(slot)
+        size = cells * self.cell_bytes + sum(state.size for state in states)
+        return not (cells or states) or self._tiers.free(size, cells // BLOCK + 3)
+
+    def _whole_states(self, slot: int) -> tuple[State, ...]:
+        kv_cache = self._kv_cache
+        own = () if self._layout else (kv_cache.runner.save(slot, partial=False),)
+        return (*own, *kv_cache.save_consumers(slot)) if own or kv_cache.consumers else ()
+
     def _add(
         self,
         kind: BlockKind,
@@ -191,8 +217,7 @@ class PrefixStore:
         if whole is None:
             for earlier in list(self._index.along(BlockKind.WHOLE, path, path.length)):
                 self._tiers.remove(earlier)
-            own = (kv_cache.runner.save(slot, partial=False),) if opaque else ()
-            states = (*own, *kv_cache.save_consumers(slot))
+            states = self._whole_states(slot)
             whole = self._add(BlockKind.WHOLE, path, path.length, states, private)
         for block in self._index.chain(path)[0]:
             block.whole = whole

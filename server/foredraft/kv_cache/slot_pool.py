@@ -37,6 +37,12 @@ class CachedSequence:
     saved: bool = False
     # The position whose checkpoint matters most.
     keep: int | None = None
+    # Computed by idle prefill, and not yet asked for. It is never stored.
+    speculative: bool = False
+
+    @property
+    def is_storable(self) -> bool:
+        return not self.speculative and (self.preempted or not self.salt.private)
 
     @property
     def priority(self) -> tuple[bool, int]:
@@ -86,9 +92,28 @@ class SlotPool:
         return True
 
     def evict_one(self) -> bool:
-        if idle := self.idle:
-            self._swap_out(min(idle, key=lambda sequence: sequence.priority))
+        """What idle prefill computed goes before a conversation that would push another out."""
+        idle = sorted(self.idle, key=lambda sequence: sequence.priority)
+        guess = next((sequence for sequence in idle if sequence.speculative), None)
+        if idle:
+            self._swap_out(guess if guess and not self._leaves_freely(idle[0]) else idle[0])
         return bool(idle)
+
+    def evict_losslessly(self) -> bool:
+        """Nothing that a request has computed leaves the cache."""
+        for sequence in sorted(self.idle, key=lambda each: (each.speculative, each.priority)):
+            if self._leaves_freely(sequence):
+                self._swap_out(sequence)
+                return True
+        return False
+
+    def _leaves_freely(self, sequence: CachedSequence) -> bool:
+        tokens = self._kv_cache.tokens[sequence.slot]
+        if len(tokens) < _SHORTEST_SAVED or not sequence.is_storable:
+            return True
+        return self._store.has_room_for(
+            sequence.slot, self._store.path(tokens, sequence.salt.value)
+        )
 
     def _swap_out(self, sequence: CachedSequence) -> None:
         self.save(sequence)
@@ -114,8 +139,9 @@ class SlotPool:
     ) -> Iterator[None]:
         """Stores an idle slot. `for_disk`, it pauses after each piece so that it can be written."""
         tokens, salt = self._kv_cache.tokens[sequence.slot], sequence.salt
-        if len(tokens) >= _SHORTEST_SAVED and (sequence.preempted or not salt.private):
+        if len(tokens) >= _SHORTEST_SAVED and sequence.is_storable:
             store, slot, private = self._store, sequence.slot, salt.private
+            write = for_disk and not private
             path, before = store.path(tokens, salt.value), 0
             while True:
                 length = store.add_cells(
@@ -123,7 +149,7 @@ class SlotPool:
                 )
                 if not for_disk or length in (len(tokens), before):
                     break
-                store.use(path, protect=sequence.continued, write=True)
+                store.use(path, protect=sequence.continued, write=write)
                 before = length
                 yield
             if length == len(tokens):
@@ -131,5 +157,5 @@ class SlotPool:
                     keep = sequence.keep
                     store.add_checkpoint(slot, path, marked=False, keep=keep, private=private)
                 store.add_whole(slot, path, private=private, with_heads=with_heads)
-            store.use(path, protect=sequence.continued, write=for_disk, ends=True)
+            store.use(path, protect=sequence.continued, write=write, ends=True)
         sequence.saved = True

@@ -6,7 +6,7 @@ from foredraft.contracts.runner import State
 from foredraft.kv_cache.block_file import UnreadableError
 from foredraft.kv_cache.disk import DiskStore
 from foredraft.kv_cache.eviction import SegmentedLru
-from foredraft.kv_cache.prefix_index import BlockKind, KvBlock, PrefixIndex
+from foredraft.kv_cache.prefix_index import BLOCK, TOKEN_BYTES, BlockKind, KvBlock, PrefixIndex
 
 # What Python takes to hold a block, beside its tokens and states.
 _OVERHEAD_BYTES = 600
@@ -37,15 +37,24 @@ class Tiers:
                 while cells:
                     cells.whole, cells = block, by_key.get(cells.parent)
 
-    def add(self, block: KvBlock) -> None:
-        """Call `use` when done."""
+    def add(self, block: KvBlock, *, oldest: bool = False) -> None:
+        """Call `use` when done, unless `free` has made room."""
         # The blocks after a lost one are still there, though nothing led to them.
         if orphan := self.index.get(block.kind, block.parent, block.tokens):
             self.remove(orphan)
         self.index.add(block)
-        self.host.add(block, block.size + len(block.tokens) + _OVERHEAD_BYTES)
+        self.host.add(block, block.size + len(block.tokens) + _OVERHEAD_BYTES, oldest=oldest)
         if self.disk and not block.private:
             self._unwritten[block] = None
+
+    def free(self, size: int, blocks: int) -> bool:
+        """Makes room in host memory if that loses nothing, by dropping what the disk has too."""
+        most = self.host.budget - size - blocks * (BLOCK * TOKEN_BYTES + _OVERHEAD_BYTES)
+        for block in self.host if self.host.used > most >= 0 else ():
+            if block.on_disk and self.host.used > most:
+                self.host.discard(block)
+                self._drop_states(block)
+        return self.host.used <= most
 
     def remove(self, block: KvBlock) -> None:
         if not block.stored:
@@ -86,7 +95,7 @@ class Tiers:
         if self.disk and write:
             # The user, or the budget, may have deleted files of what memory still holds.
             for block in reversed(order):
-                if block.states is not None and not block.on_disk and not block.private:
+                if block.states is not None and not block.on_disk:
                     self._unwritten[block] = None
             self.disk.stamp()
             self._queue_writes()

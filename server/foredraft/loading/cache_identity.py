@@ -27,7 +27,7 @@ _log = logging.getLogger("foredraft.engine")
 NEUTRAL_OPTIONS = frozenset(
     {
         # They never reach llama.cpp, or only as the tokens and images by which cells are found.
-        *("cache_ram_mb", "cache_disk_mb", "idle_unload_seconds"),
+        *("cache_ram_mb", "cache_disk_mb", "idle_unload_seconds", "idle_prefill"),
         *("chat_template", "chat_template_kwargs", "mmproj_auto"),
         # They move weights, cells and work, and change no arithmetic.
         *("mmap", "mlock", "ctx_size", "parallel", "threads"),

@@ -12,7 +12,7 @@ from foredraft.contracts.errors import (
     UnknownModelError,
 )
 from foredraft.contracts.recipe import Recipe
-from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
 from foredraft.workers.eviction import ModelSlots
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.open_model import FileIdentity, OpenModel
@@ -218,6 +218,11 @@ class ModelPool:
         )  # fmt: skip
         self._admit(model, caller).submit(model, generation)
         return generation
+
+    def prefill_when_idle(self, model: OpenModel, request: IdlePrefillRequest) -> None:
+        """It neither loads the model nor keeps it loaded."""
+        if supervisor := self._supervisors.get(model.name):
+            supervisor.prefill_when_idle(model, request)
 
     def abort(self, generation: Generation) -> None:
         """It ends a step later, with its counts so far."""

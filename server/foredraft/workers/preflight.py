@@ -53,7 +53,7 @@ def _compare(target: Path, draft: Path) -> str:
 
 # Each request carries its sampling and its draft bounds, and the pool itself reads the others.
 _FIXED_SPECULATION = {"spec_type", "draft_model", "draft_device", "draft_gpu_layers"}
-_READ_BY_THE_SERVER = {"idle_unload_seconds"}
+_READ_BY_THE_SERVER = {"idle_unload_seconds", "idle_prefill"}
 
 
 def needs_reload(old: Recipe, new: Recipe) -> bool:

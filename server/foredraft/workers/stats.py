@@ -64,6 +64,9 @@ class ModelTotals:
     evictions: int = 0
     # By outcome.
     tool_calls: Counter[str] = field(default_factory=Counter)
+    idle_prefill_tokens: Counter[str] = field(default_factory=Counter)
+    # By the reason of the cache miss.
+    recomputed_tokens: Counter[str] = field(default_factory=Counter)
 
     @property
     def stats(self) -> RequestStats:
@@ -110,6 +113,8 @@ class Activity:
             totals.running.pop(summary.id, None)
             totals.ended = RequestStats.total([totals.ended, summary])
             totals.last_ended_at = summary.ended_at
+            if miss := summary.cache_miss:
+                totals.recomputed_tokens[miss.reason] += miss.tokens
         self.recent.append(summary)
         for observer in self.observers:
             observer(summary, gaps)

@@ -16,6 +16,7 @@ from foredraft.contracts.errors import (
 from foredraft.contracts.model import SchedulerStats
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Task
+from foredraft.contracts.requests import IdlePrefillRequest
 from foredraft.workers.generation import Generation
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.preflight import needs_reload
@@ -159,6 +160,10 @@ class Supervisor:
         self._held[generation] = model
         if self.state != "ready":
             self._load_soon(model)
+
+    def prefill_when_idle(self, model: OpenModel, request: IdlePrefillRequest) -> None:
+        if self.state == "ready" and self._process and self.model is model:
+            self._process.prefill_when_idle(request)
 
     async def load(self, model: OpenModel) -> None:
         self.touch()

@@ -49,6 +49,8 @@ class Call:
     generations: list[Generation] = field(default_factory=list)
     # What was asked for and is not done. None quotes the request.
     notes: list[str] = field(default_factory=list)
+    # Set when its handler has returned, however that came about.
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
     @staticmethod
     def of(scope: Scope) -> "Call":
@@ -114,6 +116,7 @@ class CallMiddleware:
                 await response(scope, receive, send_with_id)
         finally:
             call.cancel()
+            call.ended.set()
         # A cancelled generation reports its counts a step later.
         await asyncio.gather(*(generation.ended.wait() for generation in call.generations))
         _log_call(call, scope)
@@ -157,10 +160,17 @@ def _log_call(call: Call, scope: Scope) -> None:
 
 
 def _stats_fields(stats: RequestStats) -> dict[str, Any]:
-    rate = stats.speculation.total.acceptance_rate
+    rate, miss = stats.speculation.total.acceptance_rate, stats.cache_miss
+    missed = miss and {
+        "cache_miss": miss.reason,
+        "cache_miss_where": miss.where,
+        "cache_miss_token": miss.token,
+        "recomputed_tokens": miss.tokens,
+    }
     return {
         "prompt_tokens": stats.prompt_tokens,
         "cached_tokens": stats.cached_tokens,
+        **(missed or {}),
         "completion_tokens": stats.completion_tokens,
         "first_token_ms": round(1000 * stats.first_token_seconds),
         "tokens_per_second": round(stats.tokens_per_second, 1),

@@ -12,7 +12,7 @@ from foredraft.api.http.sse import EventStream, json_pieces, json_response
 from foredraft.api.ollama.request import OllamaChatRequest, OllamaFields, OllamaGenerateRequest
 from foredraft.api.openai.logprobs import LogprobsFormatter
 from foredraft.api.serving.fields import Json, ignored_settings
-from foredraft.api.serving.figures import speculation
+from foredraft.api.serving.figures import figures
 from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import ToolCall
 from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, assemble
@@ -116,7 +116,7 @@ class Writer:
             "prompt_eval_duration": nanoseconds(stats.prefill_seconds),
             "eval_count": stats.completion_tokens,
             "eval_duration": nanoseconds(stats.decode_seconds),
-            "speculation": speculation(stats.speculation),
+            **figures(stats),
             **self.dropped,
             **extra,
         }

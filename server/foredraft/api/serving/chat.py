@@ -9,6 +9,7 @@ from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import EngineClient, ReplyOptions, wants_guidance
 from foredraft.api.serving.fields import GenerationFields
+from foredraft.api.serving.idle_prefill import prefill_afterwards
 from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import Conversation, Message
@@ -28,7 +29,10 @@ async def start_reply(
         negatives = [
             (await client.run(client.process.prompt, negative, client.context_size)).tokens
         ]
-    return await client.generate(fields, options, Prompts([prompt], negatives))
+    reply = await client.generate(fields, options, Prompts([prompt], negatives))
+    if not options.truncate_prompt:
+        prefill_afterwards(client, conversation, reply, request.headers.get("user-agent", ""))
+    return reply
 
 
 async def prompt_tokens(

@@ -224,7 +224,7 @@ def _truncated(prompt: Prompt, count: int, max_tokens: int | None, size: int) ->
     if prompt.images:
         raise InvalidRequestError("A prompt with images cannot be cut.", "truncate_prompt_tokens")
     return dataclasses.replace(
-        prompt, tokens=prompt.tokens[-count:], boundaries=(), last_user_end=None
+        prompt, tokens=prompt.tokens[-count:], boundaries=(), last_user_end=None, field_starts=()
     )
 
 
@@ -264,6 +264,7 @@ def _request_for(
         spelled_tokens=shared.spelled_tokens | prompt.spelled_tokens,
         boundaries=prompt.boundaries,
         last_user_end=prompt.last_user_end,
+        field_starts=prompt.field_starts,
         hints=prompt.hints,
     )
 

@@ -1,5 +1,6 @@
 """The `timings` and `speculation` objects that every dialect's reply carries."""
 
+from dataclasses import asdict
 from typing import Any
 
 from foredraft.contracts.events import PrefillProgress, RequestStats
@@ -11,7 +12,7 @@ def figures(stats: RequestStats) -> dict[str, Any]:
 
 
 def timings(stats: RequestStats) -> dict[str, Any]:
-    """llama-server's fields, and `queue_ms`."""
+    """llama-server's fields, with `queue_ms` and `cache_miss`."""
     drafts = stats.speculation.total
     return {
         "cache_n": stats.cached_tokens,
@@ -26,6 +27,7 @@ def timings(stats: RequestStats) -> dict[str, Any]:
         "draft_n": drafts.draft_tokens,
         "draft_n_accepted": drafts.accepted_tokens,
         "queue_ms": 1000 * stats.queue_seconds,
+        "cache_miss": stats.cache_miss and asdict(stats.cache_miss),
     }
 
 

@@ -31,6 +31,7 @@ class PlainPrompt:
     stop: tuple[str, ...] = ()
     images: tuple[Image, ...] = ()
     last_user_end: int | None = None
+    field_starts: tuple[tuple[int, str], ...] = ()
     reasoning: Reasoning | None = None
 
     def new_parser(self) -> VerbatimParser:

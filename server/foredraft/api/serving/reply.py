@@ -92,6 +92,10 @@ class Reply:
                 count += min(bisect_left(list(accumulate(map(len, pieces))), end) + 1, len(pieces))
         return count
 
+    def message(self, choice: int) -> Message:
+        """As far as it has been read."""
+        return assemble(self._parts[choice])
+
     def __aiter__(self) -> "Reply":
         return self
 
@@ -130,6 +134,6 @@ class Reply:
         whole: dict[int, WholeChoice] = {}
         async for step in self:
             if step.finish is not None:
-                message, tokens = assemble(self._parts[step.choice]), self._tokens[step.choice]
+                message, tokens = self.message(step.choice), self._tokens[step.choice]
                 whole[step.choice] = WholeChoice(message, tuple(tokens), step.finish, step.stop)
         return [whole[choice] for choice in range(self.choices)]

@@ -15,6 +15,7 @@ from foredraft.contracts.errors import (
     ModelLoadError,
 )
 from foredraft.contracts.model import EngineInfo, ModelSpec, SchedulerStats
+from foredraft.contracts.requests import IdlePrefillRequest
 from foredraft.workers.generation import Generation
 from foredraft.workers.open_model import identify
 from foredraft.workers.process.messages import (
@@ -115,6 +116,9 @@ class ModelProcess(asyncio.Protocol):
         generation.attempts += 1
         self._send(Submit(generation.request, generation.streamed))
 
+    def prefill_when_idle(self, request: IdlePrefillRequest) -> None:
+        self._send(Submit(request, streamed=True))
+
     def abort(self, generation: Generation) -> None:
         self._send(Cancel(generation.request.id))
 
@@ -193,6 +197,9 @@ class ModelProcess(asyncio.Protocol):
         elif isinstance(item, SchedulerStats):
             self._totals.steps += item.steps - self.load.steps
             self._totals.outside_seconds += item.outside_seconds - self.load.outside_seconds
+            for outcome, tokens in item.idle_prefill_tokens.items():
+                before = self.load.idle_prefill_tokens.get(outcome, 0)
+                self._totals.idle_prefill_tokens[outcome] += tokens - before
             self.load = item
             for progress in item.progress:
                 if generation := self.generations.get(progress.request_id):

@@ -17,6 +17,7 @@ from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLo
 from foredraft.contracts.events import Delta, Event, Failed
 from foredraft.contracts.model import EngineInfo, ModelEngine, ModelSpec
 from foredraft.contracts.pooling import PoolingRequest
+from foredraft.contracts.requests import IdlePrefillRequest
 from foredraft.workers.process.messages import (
     Accepted,
     Cancel,
@@ -158,6 +159,10 @@ class StepLoop:
         try:
             if preparation:
                 preparation.result()
+            if isinstance(request, IdlePrefillRequest):
+                self._engine.prefill_when_idle(request)
+                self._idle_wait = _IDLE_SECONDS
+                return
             self._engine.submit(request)
         except ForedraftError as error:
             self._outbox.append(Failed(request.id, error))
