@@ -96,7 +96,8 @@ def test_a_created_model_has_its_settings_and_a_copy_outlives_it(client):
 
 
 def test_what_a_created_model_lacks_is_said(client, server):
-    steps = client.create("plain", from_="small", template="{{ .Prompt }}", stream=True)
+    # A stream that is left half read can deadlock httpx when it is collected.
+    steps = list(client.create("plain", from_="small", template="{{ .Prompt }}", stream=True))
     assert "Go template" in next(each.status for each in steps if "warning" in each.status)
     assert "top_p" in status_of(client.create, "bad", from_="small", parameters={"top_p": 7})[1]
     assert "foredraft add" in status_of(client.create, "bad", files={"m.gguf": "sha256:0"})[1]
