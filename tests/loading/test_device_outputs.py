@@ -1,10 +1,17 @@
 """What need not cross to the host stays on the GPU, which here is one of ggml's RPC devices."""
 
+import json
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
 import pytest
 
 from foredraft.contracts.recipe import SamplingConfig
+from foredraft.llama.devices import Device
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.runner import LlamaRunner
+from foredraft.llama.top_candidates import TopCandidates
 from foredraft.loading.drafters import heads
 from foredraft.speculation.drafters.models.chain import Chain
 from tests.heads.pairs import PAIRS
@@ -12,6 +19,8 @@ from tests.support.rpc import GIB
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import fixed, load_tiny, run_together, tiny_request
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
+
+RECIPES = Path(__file__).parents[2] / "recipes"
 
 
 @pytest.fixture
@@ -41,6 +50,54 @@ def test_only_top_candidates_are_fetched_when_they_lead_to_the_same_tokens(
         top = generate(engine, tiny_request(tiny_prompt(60), top_logprobs=None, **fields))
         assert top.ids == whole.ids
         assert (sum(logit_rows) == 0) == enough
+
+
+def test_the_longest_drafts_of_the_bundled_recipes_leave_top_k_on(gpus, tmp_path, logit_rows):
+    recipes = [json.loads(path.read_text()) for path in RECIPES.rglob("*.json")]
+    longest = max(each.get("speculative_config", {}).get("draft_max", 0) for each in recipes)
+    path, config = write_tiny_model(tmp_path, "llama"), {"draft_max": longest}
+    engine = load_tiny(path, None, config, rpc_servers=gpus(2 * GIB), batch_invariant=None)
+    logit_rows.clear()
+    request = tiny_request(tiny_prompt(60), fixed("suffix", longest), top_logprobs=None)
+    assert generate(engine, request).drafted.accepted_tokens > 0
+    assert sum(logit_rows) == 0
+
+
+FAULTS = {
+    "first ids": lambda values, ids: (values, np.broadcast_to(np.arange(64), ids.shape)),
+    "ids out of range": lambda values, ids: (values, ids + (1 << 24)),
+    "one token repeated": lambda values, ids: (values[:, [0] * 64], ids[:, [0] * 64]),
+    "another row's": lambda values, ids: (values[::-1], ids[::-1]),
+    "not numbers": lambda values, ids: (values * np.nan, ids),
+    "no such operation": None,
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_device_whose_top_k_is_wrong_sends_whole_rows(gpus, tmp_path, monkeypatch, fault):
+    if spoil := FAULTS[fault]:
+        read = TopCandidates.read
+        monkeypatch.setattr(TopCandidates, "read", lambda *given: spoil(*read(*given)))
+    else:
+        typical = llama_cpp.llama_sampler_init_typical
+        monkeypatch.setattr(llama_cpp, "llama_sampler_init_top_k", lambda _: typical(0.5, 1))
+    path = write_tiny_model(tmp_path, "llama")
+    engine = load_tiny(path, rpc_servers=gpus(2 * GIB), batch_invariant=None)
+    assert any("Top-k on the GPU is off" in note for note in engine.info.degraded)
+    whole = generate(engine, tiny_request(tiny_prompt(60)))
+    assert generate(engine, tiny_request(tiny_prompt(60), top_logprobs=None)).ids == whole.ids
+
+
+def test_the_plan_counts_the_buffers_of_top_k(gpus, tmp_path, monkeypatch):
+    def compute_bytes():
+        engine = load_tiny(path, rpc_servers=gpus(2 * GIB), batch_invariant=None)
+        return [device.compute_bytes for device in engine.info.placement.devices]
+
+    path = write_tiny_model(tmp_path, "llama")
+    gpu, host = compute_bytes()
+    monkeypatch.setattr(Device, "picks_candidates", False)
+    plain_gpu, plain_host = compute_bytes()
+    assert gpu >= plain_gpu and host > plain_host
 
 
 @pytest.mark.parametrize("name", ["mtp-in-qwen35", "dflash-llama"])

@@ -3,7 +3,7 @@
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -60,15 +60,19 @@ class LlamaRunner:
         params: llama_cpp.llama_context_params | None = None,
     ) -> None:
         self.log: list[str] = []
+        self.top = TopCandidates()
+        params = params or settings.native()
+        if settings.candidate_rows:
+            self.top.reserve(params)
         with library.listening(self.log.append):
-            context = model.new_context(params or settings.native())
+            context = self.top.context = model.new_context(params)
+        self.top.turn_off({0})
         self.model = model
         self.settings = settings
         self.native = context
         self._memory = llama_cpp.llama_get_memory(context)
         self.limits = self._read_limits()
         self._batch = Batch(self.limits.batch_rows, 1 + settings.spare_branches)
-        self._top = TopCandidates(context)
         # By slot, for each node of a tree: the sequence ids of the leaves below it.
         self._branches: dict[int, list[list[int]]] = {}
         # The slots whose snapshots are known to be their own.
@@ -109,7 +113,13 @@ class LlamaRunner:
 
     def close(self) -> None:
         llama_cpp.llama_free(self.native)
-        self._top.close()
+        self.top.close()
+
+    def fetch_whole_rows(self) -> None:
+        """From now on. Call it before anything has kept `limits`."""
+        self.top.turn_off(set(range(self.limits.slots)))
+        self.settings = replace(self.settings, candidate_rows=0)
+        self.limits = self._read_limits()
 
     def suppressed_tokens(self) -> tuple[int, ...]:
         count = ctypes.c_int32()
@@ -163,9 +173,9 @@ class LlamaRunner:
         tree = any(entry.parents is not None for entry in entries)
         whole = not self.was_split and sum(e.rows for e in entries) <= (limits.ubatch_rows or 0)
         fits = all(entry.output_rows <= limits.candidate_rows for entry in entries)
-        if candidates and fits and (whole or not tree) and self._top.turn_on(slots):
+        if candidates and fits and (whole or not tree) and self.top.turn_on(slots):
             return not tree
-        self._top.turn_off(slots)
+        self.top.turn_off(slots)
         return False
 
     def _decode_in_parts(
@@ -219,7 +229,7 @@ class LlamaRunner:
     def _read(self, entries: Sequence[BatchEntry], top: bool) -> _Rows:
         rows: _Rows
         if top:
-            rows = self._top.read(self._batch.output_indices(), self.limits.candidates)
+            rows = self.top.read(self._batch.output_indices(), self.limits.candidates)
         else:
             rows = self._logits(entries), None
         self.model.check_files()

@@ -25,6 +25,7 @@ from foredraft.loading.fit.planner import LoadPlan
 from foredraft.loading.invariance import WatchedRunner, known_variance
 from foredraft.loading.measure.passes import measure_curve
 from foredraft.loading.measure.threads import tune
+from foredraft.loading.self_test import top_k_fault
 from foredraft.loading.static_runner import StaticRunner
 from foredraft.sampling.grammar_tokenizer import tokenizer_for
 from foredraft.speculation.drafter import Drafter
@@ -48,6 +49,9 @@ def load_engine(spec: ModelSpec) -> Engine:
     placement = plan.placement if settings.flash_attn else plan.without_flash_attn or plan.placement
     target = WatchedRunner(model, settings)
     target.variance = known_variance(plan.layout, kernel_status, settings.flash_attn)
+    if settings.candidate_rows and (fault := top_k_fault(target)):
+        target.fetch_whole_rows()
+        notes.append(f"Top-k on the GPU is off, since {fault}. Whole rows of logits are fetched.")
     runner = StaticRunner(target, spec.main_path.name) if plan.static else target
 
     cache_bytes = min(_MOST_CACHE_BYTES, int(_CACHE_SHARE * plan.spare_bytes))

@@ -149,8 +149,10 @@ def cell_bytes(model: LlamaModel, settings: ContextSettings) -> float:
 
 
 def _footprint(runner: LlamaRunner, devices: Sequence[Device]) -> Footprint:
-    # llama.cpp's account leaves out the buffer that it returns logits in.
-    logits = runner.limits.output_rows * runner.model.vocabulary.size * 4
+    # llama.cpp's account leaves out the buffer that it returns logits in. With a sampler on the
+    # device it holds three more arrays of that size.
+    arrays = 4 if runner.limits.candidates else 1
+    logits = arrays * runner.limits.output_rows * runner.model.vocabulary.size * 4
     return _added([memory_breakdown(runner, devices), {HOST: Usage(compute=logits)}])
 
 

@@ -32,7 +32,8 @@ _ASSUMED_CONTEXT = 4096
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES, _SNAPSHOT_SHARE = 16, GIBIBYTE, 1 / 8
 # Where the target does not fit whole, a draft keeps at most this share of their devices.
 _DRAFT_SHARE = 0.25
-_MOST_CANDIDATE_DRAFTS = 32
+# Each row whose top candidates the device may pick adds nodes to the graph of every pass.
+_MOST_CANDIDATE_DRAFTS = 64
 # The plan holds what is learned for one API key. Further keys take up to this share of the rest.
 _LEARNERS_SHARE, _MOST_LEARNERS = 0.25, 8
 
@@ -207,6 +208,7 @@ class _Planner:
         drafts = {**self._drafts, **drafts}
         key = layout, settings.cells, settings.flash_attn, *drafts.values()
         if key not in self._measured:
+            settings = replace(settings, candidate_rows=self._candidate_rows(layout))
             sizes = self._runs.measure(layout, settings, drafts)
             self._measured[key] = replace(sizes, learned_bytes=self._learned_bytes())
         return self._measured[key]
@@ -282,15 +284,19 @@ class _Planner:
         # A mapping takes address space in full, so under such a limit it saves nothing.
         return left is None or left > self._budget.host_free + self._runs.target.model.weight_bytes
 
-    def _final_settings(self, found: Fit) -> ContextSettings:
-        devices, tensors = found.layout.devices, self._runs.target.tensors
-        output = next((d for d in devices if d.name == tensors.homes(found.layout)[-1]), None)
+    def _candidate_rows(self, layout: Layout) -> int:
+        home = self._runs.target.tensors.homes(layout)[-1]
+        output = next((device for device in layout.devices if device.name == home), None)
         picks = output and output.picks_candidates and not self._static
         # Medusa heads read whole rows of logits.
         picks = picks and all(loader.runs_in_llama for loader in self._drafts)
+        return min(self._draft_max, _MOST_CANDIDATE_DRAFTS) + 1 if picks else 0
+
+    def _final_settings(self, found: Fit) -> ContextSettings:
+        devices, tensors = found.layout.devices, self._runs.target.tensors
         return replace(
             self._sized(found.context_size),
-            candidate_rows=min(self._draft_max, _MOST_CANDIDATE_DRAFTS) + 1 if picks else 0,
+            candidate_rows=self._candidate_rows(found.layout),
             idle_cells_are_free=self._settings.flash_attn
             and all(device.idle_cells_are_free for device in devices),
             captures_graphs=any(device.captures_graphs for device in devices),
