@@ -1,14 +1,17 @@
 """Which devices a recipe gets, and what is known of each kind."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.llama.devices import Device, choose_devices, kind_of, list_devices, shared_bytes
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading import check
+from foredraft.loading.fit.offload import OffloadConfig, draft_offload
 from foredraft.platform import gpus as system
 from tests.support.rpc import GIB
 from tests.support.scripted_model import generate
@@ -53,6 +56,33 @@ def test_devices_are_chosen_by_name_or_kind(wanted, present, chosen):
 def test_devices_with_static_graphs_are_npus(monkeypatch, ggml_type, description, forced, kind):
     monkeypatch.setenv("GGML_OPENVINO_FORCE_STATIC", forced)
     assert kind_of(ggml_type, description) == kind
+
+
+def listed_twice(kind="gpu", pci_id="0000:01:00.0"):
+    card = Device("CUDA0", "", kind, GIB, GIB, backend="CUDA", pci_id=pci_id)
+    return [card, replace(card, name="Vulkan0", backend="Vulkan")]
+
+
+@pytest.mark.parametrize("wanted", [None, "gpu", "CUDA0,gpu"])
+def test_a_card_under_two_back_ends_is_used_once(wanted):
+    cuda, vulkan = listed_twice()
+    other = replace(vulkan, name="Vulkan1", pci_id="0000:02:00.0")
+    assert choose_devices(wanted, [cuda, vulkan, other], "device") == [cuda, other]
+    assert choose_devices("Vulkan0", [cuda, vulkan, other], "device") == [vulkan]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("igpu", 1), ("gpu", 2)])
+def test_without_an_address_only_integrated_gpus_are_taken_for_one(kind, count):
+    assert len(choose_devices(None, listed_twice(kind, ""), "device")) == count
+
+
+def test_naming_one_card_in_two_ways_is_refused():
+    present = listed_twice()
+    with pytest.raises(ModelLoadError, match="as CUDA0 and as Vulkan0"):
+        choose_devices("CUDA0,Vulkan0", present, "device")
+    recipe = SimpleNamespace(speculative_config=SpeculativeConfig(draft_device="Vulkan0"))
+    with pytest.raises(ModelLoadError, match="draft_device would use one card twice"):
+        draft_offload(recipe, present, OffloadConfig((present[0],), None))
 
 
 def test_rpc_servers_join_an_integrated_gpu():

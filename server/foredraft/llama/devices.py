@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from pathlib import Path
 from typing import Literal
 
@@ -43,6 +44,8 @@ class Device:
     backend: str = ""
     # The part of `free_bytes` that is the host's memory too.
     shared_bytes: int = 0
+    # The same for one card under every back end. Empty where the driver does not say.
+    pci_id: str = ""
 
     @property
     def idle_cells_are_free(self) -> bool:
@@ -59,6 +62,14 @@ class Device:
     @property
     def captures_graphs(self) -> bool:
         return self.backend in ("CUDA", "ROCm")
+
+    def is_same_card(self, other: "Device") -> bool:
+        """Under another back end. Integrated GPUs do not always have an id, and come singly."""
+        if self.backend == other.backend:
+            return False
+        if self.pci_id and other.pci_id:
+            return self.pci_id == other.pci_id
+        return self.kind == other.kind == "igpu"
 
 
 def declare_static_width(rows: int) -> None:
@@ -90,7 +101,7 @@ def _describe(device: int) -> Device | None:
     free = free_host_bytes() if kind == "cpu" else found.memory_free
     described = Device(found.name.decode(), about, kind, free, found.memory_total, device, backend)
     pci_id = (found.device_id or b"").decode()
-    return replace(described, shared_bytes=shared_bytes(described, pci_id))
+    return replace(described, shared_bytes=shared_bytes(described, pci_id), pci_id=pci_id)
 
 
 def shared_bytes(device: Device, pci_id: str) -> int:
@@ -157,7 +168,7 @@ def choose_devices(wanted: str | None, devices: list[Device], key: str) -> list[
     """The devices to offload to, from names or kinds separated by commas. Empty means the CPU."""
 
     def of_kind(kind: str) -> list[Device]:
-        return [device for device in devices if device.kind == kind]
+        return _each_card_once([device for device in devices if device.kind == kind])
 
     if wanted is None or wanted.strip().lower() == "auto":
         remote = [device for device in devices if device.backend == "RPC"]
@@ -174,7 +185,27 @@ def choose_devices(wanted: str | None, devices: list[Device], key: str) -> list[
                 f"Its devices are: {known}. `foredraft devices` lists them."
             )
         chosen += [device for device in found if device.kind != "cpu" and device not in chosen]
+    check_one_back_end_per_card(chosen, key)
     return chosen
+
+
+def _each_card_once(devices: list[Device]) -> list[Device]:
+    """A build with several back ends lists a card under each. ggml lists the vendor's first."""
+    kept: list[Device] = []
+    for device in devices:
+        if not any(device.is_same_card(other) for other in kept):
+            kept.append(device)
+    return kept
+
+
+def check_one_back_end_per_card(devices: Sequence[Device], key: str) -> None:
+    """Each would report the card's memory as its own."""
+    for first, second in combinations(devices, 2):
+        if first.is_same_card(second):
+            raise ModelLoadError(
+                f"{key} would use one card twice, as {first.name} and as {second.name}. "
+                "Use the same name for it throughout."
+            )
 
 
 def unused_gpu_warning(devices: list[Device]) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.recipe import Recipe, RecipeOptions
 from foredraft.llama.breakdown import Usage
-from foredraft.llama.devices import Device, choose_devices
+from foredraft.llama.devices import Device, check_one_back_end_per_card, choose_devices
 from foredraft.llama.split import Override, buffer_name
 from foredraft.loading.fit.budget import Budget, Footprint
 from foredraft.loading.fit.layout import Layout, Tensors, share_out
@@ -174,7 +174,9 @@ def target_offload(
 def draft_offload(recipe: Recipe, present: list[Device], target: OffloadConfig) -> OffloadConfig:
     config = recipe.speculative_config
     if config.draft_device is not None:
-        devices = choose_devices(config.draft_device, present, "speculative_config.draft_device")
+        key = "speculative_config.draft_device"
+        devices = choose_devices(config.draft_device, present, key)
+        check_one_back_end_per_card([*target.devices, *devices], key)
     else:
         # Its passes are short, so it stays on one device. The last has the output layer.
         devices = sorted(target.devices, key=lambda device: device.free_bytes)[-1:]
