@@ -10,7 +10,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
         # A match of two or three tokens is right about half the time, and one of 40 nearly always.
         "match": (0.2, 0.3),
         "match length": (1.35, 0.15),
-        "agreement": (2.5, 0.3),
+        "agreement": (1.3, 0.3),
         "unanimous": (0.4, 0.2),
         "confidence": (1.0, 0.3),
         # A draft model or head starts as trusted, but its own confidence may be far off.
@@ -42,7 +42,7 @@ class PolicyParameters:
     # A drafter offers tokens down to this share of the probability that pays for a row, since a
     # later drafter may second them, and never below the second figure.
     offer_share: float = 0.75
-    least_offered: float = 0.02
+    least_offered: float = 0.01
 
     # The draft gate credits each drafter with this many tokens that it has not earned, and forgets
     # over this many steps. So one that never pays takes their ratio of the decoding time.

@@ -23,18 +23,19 @@ class ChainedHead(TrainedHead):
             entries.append(BatchEntry(part.slot, part.start + self.offset, following))
         return entries, np.concatenate([part.features for part in rows])
 
-    def _first_pass(self, rows: Sequence[Rows]) -> tuple[list[BatchEntry], Features]:
-        """The pass that makes the first draft tokens. Some graphs ignore which rows are marked as
-        outputs and return the first ones, so all its rows are outputs."""
-        entries, features = self._pairs(rows)
-        entries = [BatchEntry(s.slot, s.start, s.tokens[:1], True, s.tokens[1:]) for s in entries]
-        return entries, features
-
     def _write(self, rows: Sequence[Rows]) -> None:
         self.head.decode_pairs(*self._pairs(rows))
 
     def _draft(self, chains: Sequence[Chain], gate: Gate) -> None:
-        entries, features = self._first_pass([self.feed.take(chain.sequence) for chain in chains])
+        """One pass reads the accepted tokens and drafts the first new one. Some graphs ignore
+        which rows are marked as outputs and return the first ones, so all its rows are outputs."""
+        sequences = [chain.sequence for chain in chains]
+        rows = sum((self.feed.behind(each) or 0) + self.offset for each in sequences)
+        if rows > self.head.limits.output_rows:
+            for sequence in sequences:
+                self.feed.catch_up(sequence, 1)
+        entries, features = self._pairs([self.feed.take(sequence) for sequence in sequences])
+        entries = [BatchEntry(e.slot, e.start, e.tokens[:1], True, e.tokens[1:]) for e in entries]
         while chains:
             logits = self.head.decode_pairs(entries, features)
             hidden, following, last = self.head.hidden(len(logits)), {}, -1

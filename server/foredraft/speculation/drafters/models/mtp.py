@@ -28,17 +28,6 @@ class MtpDrafter(ChainedHead):
         ]
         return super()._pairs(whole)
 
-    def _first_pass(self, rows: Sequence[Rows]) -> tuple[list[BatchEntry], Features]:
-        """The output layer outweighs the rest of the head, so only the last rows go through it."""
-        entries, features = self._pairs(rows)
-        last = np.cumsum([entry.rows for entry in entries]) - 1
-        if earlier := [
-            replace(entry, tokens=entry.tokens[:-1]) for entry in entries if entry.rows > 1
-        ]:
-            self.head.decode_pairs(earlier, np.delete(features, last, axis=0))
-        entries = [BatchEntry(s.slot, s.start + s.rows - 1, s.tokens[-1:], True) for s in entries]
-        return entries, features[last]
-
 
 class LayeredMtpDrafter(MtpDrafter):
     """A model with several MTP layers, of which the nth makes the nth draft token.
