@@ -215,7 +215,7 @@ def replay(arguments):
         for traces in workloads.values():
             if not (each and arguments.in_turn):
                 each = Replay(arguments, vocabulary, curve, SpeculativeConfig(**config))
-            yield each.run(traces)
+            yield each.run(traces[: arguments.limit])
 
     def show(label, figures):
         print(f"| {label} |", " | ".join(f"{figure:.3f}" for figure in figures), "|", flush=True)
@@ -262,6 +262,7 @@ def main():
     replaying.add_argument("--spec-type", default="auto")
     replaying.add_argument("--fixed", nargs="+", default=[], help="drafters to try at each length")
     replaying.add_argument("--lengths", nargs="+", type=int, default=[1, 2, 3, 4, 6, 8, 16, 32])
+    replaying.add_argument("--limit", type=int, help="requests of each workload")
     replaying.add_argument("--at-once", type=int, default=1)
     replaying.add_argument("--head", type=float, help="how often a simulated draft-simple is right")
     replaying.add_argument("--rollback", choices=("truncate", "snapshot"), default="truncate")

@@ -13,10 +13,10 @@ pytestmark = pytest.mark.slow
 
 
 def answer(server, key, tokens=24, seed=0):
-    reply = server.openai(key).completions.create(
-        model="small", prompt="Once upon a time", max_tokens=tokens, seed=seed, extra_body={"ignore_eos": True}
-    )
-    return reply.choices[0].text
+    body = {"prompt": "Once upon a time", "max_tokens": tokens, "seed": seed, "ignore_eos": True}
+    headers = {"Authorization": f"Bearer {key}"}
+    reply = server.http.post("/v1/completions", json={"model": "small", **body}, headers=headers)
+    return reply.raise_for_status().json()["choices"][0]["text"]
 
 
 def notes(server):

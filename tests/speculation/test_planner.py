@@ -65,7 +65,9 @@ def test_measured_comes_close_to_the_best_fixed_length_on_an_edit(shape):
         speedup([*FILE, 10], answer, CURVES[shape], schedule="fixed", draft_max=length)
         for length in (2, 4, 8, 16, 32)
     ]
-    assert speedup([*FILE, 10], answer, CURVES[shape]) > 0.9 * max(fixed) > 1.5
+    assert speedup([*FILE, 10], answer, CURVES[shape], spec_type="suffix") > 0.9 * max(fixed) > 1.5
+    # `fixed` runs no `learned`, which expects a word to be followed as before, as in real text.
+    assert speedup([*FILE, 10], answer, CURVES[shape]) > 0.8 * max(fixed)
 
 
 class Stated(Drafter):

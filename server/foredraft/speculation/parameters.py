@@ -8,7 +8,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
     return {
         "constant": (0.0, 0.2),
         # A match of two or three tokens is right about half the time, and one of 40 nearly always.
-        "match": (0.2, 0.3),
+        "match": (0.0, 0.2),
         "match length": (1.35, 0.15),
         "agreement": (1.3, 0.3),
         "unanimous": (0.4, 0.2),
@@ -22,7 +22,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
         "seconded odds": (0.7, 0.2),
         "disputed odds": (-0.7, 0.2),
         # How much of an earlier estimate is kept when a drafter that has seen it revises it.
-        "revised": (0.3, 0.2),
+        "revised": (0.5, 0.3),
     }
 
 
@@ -30,7 +30,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
 class PolicyParameters:
     # The acceptance model, in log odds. First the mean and standard deviation of each weight.
     feature_priors: Mapping[str, tuple[float, float]] = field(default_factory=_feature_priors)
-    other_prior: tuple[float, float] = (0.0, 0.6)
+    other_prior: tuple[float, float] = (0.0, 0.4)
     # Requests differ more than anything else does: an edit copies, and an essay only quotes.
     request_std: float = 0.3
     # With each token, the variance of a weight and of a request's bias grows by this much.

@@ -1,5 +1,6 @@
 """`suffix`: drafts that the text goes on as it did where its latest tokens last occurred."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -145,7 +146,7 @@ def _length(match: Match, depth: int) -> int:
 
 @cache
 def _features(origin: Origin, length: int, in_code: bool, unanimous: bool) -> TokenFeatures:
-    scale = length.bit_length()
+    scale = f"scale {int(2 * math.log2(length + 1))}"
     # Where a long match came from no longer matters.
-    flags = [f"scale {scale}", *[origin.name] * (scale < 5), *["unanimous"] * unanimous]
+    flags = [scale, *[f"{scale} {origin.name}"] * (length < 12), *["unanimous"] * unanimous]
     return TokenFeatures(SuffixDrafter.name, length, flags=tuple(flags), domain="code" * in_code)
