@@ -179,8 +179,8 @@ class Replay:
     def run(self, traces):
         """The seconds of decoding: by curve, and the geometric mean over the requests."""
         seconds, requests, size = Counter(), [], self.arguments.at_once
-        for first in range(0, len(traces), size):
-            self.traces = (traces * 2)[first : first + size]
+        for first in range(0, len(traces) - size + 1, size):
+            self.traces = traces[first : first + size]
             for trace in self.traces:
                 fields = {"max_tokens": len(trace["output"]), "use_history": self.arguments.learn}
                 self.engine.submit(request_of(trace, self.config, **fields))

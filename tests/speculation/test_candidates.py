@@ -29,7 +29,7 @@ FILLER = list(range(100, 140))
 
 
 def mentions_of(tokens):
-    mentions = Mentions(tokens, lambda _: 1e-4)
+    mentions = Mentions(tokens)
     mentions.catch_up()
     return mentions
 
@@ -69,23 +69,9 @@ def test_votes_name_only_text_and_are_the_same_however_it_was_read(tokens, ahead
         mentions.catch_up()
     votes = mentions.votes(ahead)
     assert votes == mentions_of(tokens).votes(ahead)
-    named = {*votes.following, *votes.aligned, *votes.close, *mentions.topic}
+    named = {*votes.following, *votes.aligned, *votes.close}
     assert named <= {token for token in tokens if token >= 0}
     assert sum(votes.following.values()) < 1
-
-
-def test_the_topic_moves_with_the_words_that_are_used():
-    tokens = list(range(300))
-    mentions = mentions_of(tokens)
-    tokens += [50, 900]
-    mentions.catch_up()
-    assert mentions.topic[53] > mentions.topic[65] > 0
-    assert 203 not in mentions.topic
-    for token in [*range(1000, 1060), 200]:
-        tokens.append(token)
-        mentions.catch_up()
-    assert 203 in mentions.topic
-    assert 53 not in mentions.topic
 
 
 def test_the_fitted_weights_are_for_these_features():

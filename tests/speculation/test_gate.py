@@ -5,6 +5,7 @@ import pytest
 from foredraft.contracts.cost_model import BatchShape, CostModel
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from tests.support.reciter import Reciter
 from tests.support.scripted_model import (
     FLAT_CURVE,
     ScriptedRunner,
@@ -92,3 +93,12 @@ def test_a_stall_in_its_first_pass_does_not_end_it():
     pair.small.decode = stalled
     pair.speedup(100)
     assert pair.speedup(200) > 1.5
+
+
+def test_it_reads_no_long_prompt_that_the_answer_only_copies():
+    text = [257 + number for number in range(400)]
+    drafter = scripted_draft_model(None, 657, ((1, 0.002), (64, 0.03)), cells=4096)
+    server = Reciter(drafters=[drafter], curve=EXPERTS_CURVE)
+    server.answer([*text * 3, 10], text[:200])
+    assert drafter.kv_cache.runner.passes == []
+    assert server.engine.speculator.warnings == []

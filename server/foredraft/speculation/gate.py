@@ -7,7 +7,7 @@ An arm that sits out loses its evidence, and optimism then has it tried again.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -22,6 +22,14 @@ def _long_mean() -> RunningMean:
     return RunningMean(POLICY.model_memory)
 
 
+def _own_mean(request: DraftRequest, key: Hashable) -> RunningMean:
+    """The sequence's own, one step older."""
+    means = request.sequence.draft_state.rewards
+    mean = means.get(key) or means.setdefault(key, RunningMean(POLICY.request_memory))
+    mean.fade()
+    return mean
+
+
 @dataclass(eq=False)
 class Arm:
     reward: RunningMean = field(default_factory=_long_mean)
@@ -34,9 +42,7 @@ class Arm:
 
     def expected_reward(self, request: DraftRequest) -> float:
         """Asking counts as a step."""
-        rewards = request.sequence.draft_state.rewards
-        own = rewards.get(self) or rewards.setdefault(self, RunningMean(POLICY.request_memory))
-        own.fade()
+        own = _own_mean(request, self)
         self.reward.fade()
         return own.mean(self.reward.mean(1.0, POLICY.optimism), POLICY.model_weight)
 
@@ -73,13 +79,10 @@ class DraftGate:
         self._update_prices()
         seconds, chosen = self._seconds(), []
         for request in requests:
-            backlog, sequence = drafter.backlog_seconds(request), request.sequence
-            if backlog is None:
+            backlog = drafter.backlog_seconds(request)
+            if backlog is None or not self._pays(request, ROOT, seconds, backlog):
                 continue
-            horizon = min(sequence.remaining, max(sequence.generated, POLICY.least_horizon))
-            if self._pays(request, ROOT, seconds + backlog / horizon) and drafter.catch_up(
-                sequence
-            ):
+            if drafter.catch_up(request.sequence):
                 chosen.append((request, ROOT))
         proven = self._first.reward.mean(1.0) * (1 - requests[0].break_even)
         drafter.set_paying(proven * requests[0].token_seconds > seconds or not requests[0].measured)
@@ -110,11 +113,19 @@ class DraftGate:
         cost.fade()
         return cost.mean(0.0, 1.0) * self._plan.plain_seconds
 
-    def _pays(self, request: DraftRequest, node: int, seconds: float) -> bool:
+    def _pays(self, request: DraftRequest, node: int, seconds: float, backlog: float = 0) -> bool:
         if not request.measured:
             return True
         tokens = self._arm.expected_reward(request) * request.potential(node)
-        return tokens * request.token_seconds > seconds
+        saving = tokens * request.token_seconds - seconds
+        if not backlog or saving > backlog:
+            return saving > backlog
+        # Catching up is paid for once. In a copy the drafter would seldom be needed afterwards.
+        sequence, rows = request.sequence, request.last_rows
+        missed = _own_mean(request, (self._arm, "missed"))
+        missed.add(max(saving, 0.0), len(rows.committed) if rows else 1)
+        horizon = min(sequence.remaining, max(sequence.generated, POLICY.least_horizon))
+        return saving > 0 and missed.mean(0.0, POLICY.catch_up_delay) * horizon > backlog
 
     def _start(self, ends: Sequence[tuple[DraftRequest, int]]) -> None:
         self._pulls = [_Pull(r, r.potential(node), r.draft.acceptance.copy()) for r, node in ends]

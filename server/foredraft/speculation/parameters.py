@@ -8,8 +8,9 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
     return {
         "constant": (0.0, 0.2),
         # A match of two or three tokens is right about half the time, and one of 40 nearly always.
-        "match": (0.0, 0.2),
+        "match": (-0.1, 0.2),
         "match length": (1.35, 0.15),
+        "in code": (0.6, 0.2),
         "agreement": (1.3, 0.3),
         "unanimous": (0.4, 0.2),
         "confidence": (1.0, 0.3),
@@ -30,7 +31,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
 class PolicyParameters:
     # The acceptance model, in log odds. First the mean and standard deviation of each weight.
     feature_priors: Mapping[str, tuple[float, float]] = field(default_factory=_feature_priors)
-    other_prior: tuple[float, float] = (0.0, 0.4)
+    other_prior: tuple[float, float] = (0.0, 0.6)
     # Requests differ more than anything else does: an edit copies, and an essay only quotes.
     request_std: float = 0.3
     # With each token, the variance of a weight and of a request's bias grows by this much.
@@ -53,6 +54,8 @@ class PolicyParameters:
     model_weight: float = 1.0
     # Reading a prompt must pay back over as many tokens as have been written, or at least these.
     least_horizon: int = 100
+    # It is judged by what the drafter would have gained so far, after this many tokens of no gain.
+    catch_up_delay: float = 16.0
 
     # The learned drafter may collect samples for this share of the passes' time, in spells of this
     # many seconds.

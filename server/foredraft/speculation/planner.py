@@ -139,12 +139,14 @@ class Plan:
             self.nodes[index].append(node)
             self._tokens[index] += request.draft.acceptance[node]
             is_short = len(requests) == 1 and len(taken) <= request.config.draft_min
-            if is_short or (place < len(order) and order[place][0] == rank):
-                continue
-            counts = [len(nodes) for nodes in self.nodes]
-            yield counts, counts
-            if padded := self._padded(counts, spare_rows):
-                yield counts, padded
+            # Of long drafts, near lengths are much alike, and pricing each would slow a GPU down.
+            is_near = place > 8 * len(requests) and place % 4 and len(taken) <= request.limit
+            is_near = is_near and not self._can.splits_uneven_batches
+            if not (is_short or (place < len(order) and (is_near or order[place][0] == rank))):
+                counts = [len(nodes) for nodes in self.nodes]
+                yield counts, counts
+                if padded := self._padded(counts, spare_rows):
+                    yield counts, padded
 
     def _order(self) -> list[tuple[float, int, int]]:
         """Each node with its rank and its request, those that add most to the objective first.

@@ -165,7 +165,7 @@ class Speculator:
                 _cut_forbidden(request)
         plan.choose(batch.spare_rows, gate.spent)
         return batch.with_proposals(
-            Proposal(request.draft.subtree(nodes), padding, request.draft, request.seconds)
+            Proposal(_sent(request.draft, nodes), padding, request.draft, request.seconds)
             for request, nodes, padding in zip(requests, plan.nodes, plan.padding, strict=True)
         )
 
@@ -215,6 +215,10 @@ class Speculator:
     def warnings(self) -> list[str]:
         own = (warning for drafter in self._drafters for warning in drafter.warnings)
         return [*own, *self._failures.warnings.values()]
+
+
+def _sent(draft: Draft, nodes: list[int]) -> Draft:
+    return draft if len(nodes) == len(draft) else draft.subtree(nodes)
 
 
 def _limit(sequence: SequenceView, spare_rows: int) -> int:

@@ -28,7 +28,6 @@ _VOTE_SCALES = {
     "table": 50,
     "aligned with an anchor": 4,
     "just past an anchor": 4,
-    "in the passage at hand": 2,
     "repeats the last token": 2,
     "times in the text": 1,
     "lately in the text": 100,
@@ -62,11 +61,9 @@ _ONE_HOT = np.eye(len(SHAPES), dtype=np.float32)
 
 # The head's candidates have this chance at least. Noise can lift a token from further down.
 _FROM_HEAD, _FROM_HEAD_WITH_NOISE = 0.005, 0.002
-_FROM_TABLE, _FROM_TOPIC = 6, 12
+_FROM_TABLE = 6
 # With twice as many, BLAS would wake its threads, which get in the way of the next pass.
 _MOST_CANDIDATES = 64
-# A token that the text has more often says nothing of a passage.
-_MOST_TOPIC_PLACES = 6
 _LEAST_CHANCE = 1e-4
 # A logit counts down to this far below its row's peak.
 _LOWEST_GAP = -20.0
@@ -117,9 +114,6 @@ class CandidateGenerator:
         if learner.basis:
             cosines = learner.basis.likenesses(row.best, max(0, mentions.tokens[-1]))
             self._unlike = dict(zip(row.best, (1 - cosines).clip(0).tolist(), strict=True))
-        topic, places = mentions.topic, mentions.places
-        rare = [token for token in topic if len(places.get(token, ())) <= _MOST_TOPIC_PLACES]
-        self._topical = sorted(rare, key=topic.__getitem__, reverse=True)[:_FROM_TOPIC]
 
     def features(
         self, context: list[int], ahead: Sequence[int], others: Mapping[int, float]
@@ -138,11 +132,11 @@ class CandidateGenerator:
             least = _FROM_HEAD if self._sampler.is_greedy else _FROM_HEAD_WITH_NOISE
             likely += head.frame.tokens[chances >= least].tolist()
         first = (odds, self._best, self._unlike, text.following, *missed)
-        named = chain(*first, text.aligned, likely, text.close, self._topical)
+        named = chain(*first, text.aligned, likely, text.close)
         tokens = list(dict.fromkeys(named))[: max(_MOST_CANDIDATES, len(others))]
         ids = np.array(tokens, np.intp)
         features = np.zeros((len(FEATURES), len(tokens)), np.float32)
-        sources = (*first, table, text.aligned, text.close, self._mentions.topic, {last: 1.0})
+        sources = (*first, table, text.aligned, text.close, {last: 1.0})
         self._fill_votes(features[:_SHARE], tokens, sources)
         features[_SHARE] = np.log(learner.shares_of(ids))
         features[_LOGIT] = np.fmax(self._row.logits.take(ids, mode="clip"), _LOWEST_GAP)

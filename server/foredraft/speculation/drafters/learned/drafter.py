@@ -115,7 +115,7 @@ class LearnedDrafter(Drafter):
         if learner := own or (sequence not in self._states and self.learners.head_start):
             # What it teaches reaches the disk, as a cached prompt does.
             trainable = bool(own) and request.cache_prompt
-            since, mentions = learner.examples.total, Mentions(sequence.tokens, learner.share_of)
+            since, mentions = learner.examples.total, Mentions(sequence.tokens)
             self._states[sequence] = _SequenceState(learner, trainable, since, mentions)
 
     def end(self, sequence: SequenceView) -> None:

@@ -4,9 +4,8 @@ An answer that retells its prompt copies few runs of it, yet takes many words fr
 that it has just used.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # So much of a long prompt is read, from its end.
@@ -19,17 +18,6 @@ _ANCHORS, _MOST_PLACES = 8, 5
 _BEHIND, _AHEAD, _NEAR_VOTE = 6, 14, 2
 # So many of the last anchors vote for the few tokens after them, with these weights.
 _CLOSE_ANCHORS, _CLOSE_WEIGHTS = 3, (1, 0.5, 0.33, 0.25)
-# So many of the last tokens vote for the passages that they came from, each less by this factor.
-_TOPIC_TOKENS, _TOPIC_FADING = 20, 0.88
-_PASSAGE_WEIGHTS = [
-    *(0.7 * math.exp(-distance / 6) for distance in range(_BEHIND + 2, 0, -1)),
-    0.0,
-    *(math.exp(-distance / 12) for distance in range(1, 21)),
-]
-_PASSAGE_START = _PASSAGE_WEIGHTS.index(0.0)
-_LEAST_TOPIC_VOTE = 0.03
-# A token with this share of all text is of little use in finding a passage.
-_COMMON_SHARE = 1 / 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,13 +31,11 @@ class Votes:
 
 
 class Mentions:
-    def __init__(self, tokens: list[int], share_of: Callable[[int], float]) -> None:
-        """It follows `tokens` as they grow. `share_of` says how much of all text a token is."""
-        self.tokens, self._share_of = tokens, share_of
+    def __init__(self, tokens: list[int]) -> None:
+        """It follows `tokens` as they grow."""
+        self.tokens = tokens
         self._first = self._read = max(0, len(tokens) - _MOST_READ)
         self.places: dict[int, list[int]] = {}
-        # Votes for the tokens of the passages that the latest ones came from.
-        self.topic: dict[int, float] = {}
 
     @property
     def length(self) -> int:
@@ -58,30 +44,9 @@ class Mentions:
 
     def catch_up(self) -> None:
         """Before each step's votes."""
-        tokens, places = self.tokens, self.places
-        if self._read == len(tokens):
-            return
-        first_voter = len(tokens) - _TOPIC_TOKENS
-        fading = _TOPIC_FADING ** (len(tokens) - self._read)
-        least = _LEAST_TOPIC_VOTE / max(fading, 1e-9)
-        self.topic = {token: vote * fading for token, vote in self.topic.items() if vote > least}
-        for place in range(self._read, len(tokens)):
-            earlier = places.setdefault(tokens[place], [])
-            if place >= first_voter and 0 < len(earlier) <= _MOST_PLACES and tokens[place] >= 0:
-                self._vote_for_passages(place, earlier)
-            earlier.append(place)
-        self._read = len(tokens)
-
-    def _vote_for_passages(self, place: int, earlier: list[int]) -> None:
-        tokens, topic = self.tokens, self.topic
-        rarity = math.log1p(_COMMON_SHARE / self._share_of(tokens[place]))
-        vote = rarity * _TOPIC_FADING ** (len(tokens) - 1 - place) / len(earlier)
-        for anchor in earlier:
-            start = anchor - _PASSAGE_START
-            passage = tokens[max(0, start) : min(start + len(_PASSAGE_WEIGHTS), place)]
-            for token, weight in zip(passage, _PASSAGE_WEIGHTS[max(0, -start) :], strict=False):
-                if token >= 0:
-                    topic[token] = topic.get(token, 0.0) + vote * weight
+        for place in range(self._read, len(self.tokens)):
+            self.places.setdefault(self.tokens[place], []).append(place)
+        self._read = len(self.tokens)
 
     def votes(self, ahead: Sequence[int]) -> Votes:
         """For the token after the sequence and these draft tokens."""

@@ -149,4 +149,5 @@ def _features(origin: Origin, length: int, in_code: bool, unanimous: bool) -> To
     scale = f"scale {int(2 * math.log2(length + 1))}"
     # Where a long match came from no longer matters.
     flags = [scale, *[f"{scale} {origin.name}"] * (length < 12), *["unanimous"] * unanimous]
+    flags += ["in code"] * in_code
     return TokenFeatures(SuffixDrafter.name, length, flags=tuple(flags), domain="code" * in_code)
