@@ -10,7 +10,7 @@ import pytest
 from llama_cpp import mtmd_cpp as mtmd
 
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
-from foredraft.contracts.requests import Image
+from foredraft.contracts.requests import IdlePrefillRequest, Image
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.projector import Projector, _Pixels
 from foredraft.loading import engine as loading
@@ -68,6 +68,18 @@ def asking(*seeds, after=(), **fields):
     images = tuple(Image(20 + 10 * n, picture(seed, SIZE)) for n, seed in enumerate(seeds))
     defaults = {"cache_prompt": True, "max_tokens": 32, "speculation": fixed("suffix")}
     return tiny_request((*tiny_prompt(60), *after), images=images, **defaults | fields)
+
+
+@pytest.mark.parametrize("chunks", [2, 30], ids=["interrupted", "whole"])
+def test_idle_prefill_computes_an_image_as_a_request_would(load, chunks):
+    engine, request = load(), asking(7, after=tiny_prompt(40, seed=3), max_tokens=4)
+    engine.prefill_when_idle(IdlePrefillRequest("next", request.prompt[:-9], images=request.images))
+    for _ in range(chunks):
+        engine.work_while_idle()
+    outcome = generate(engine, request)
+    if chunks > 2:
+        assert outcome.finished.prompt_tokens - outcome.finished.cached_tokens == 10
+    assert exact(outcome) == exact(generate(engine, without_speculation(request)))
 
 
 def test_the_logits_are_those_of_mtmds_own_helper(load):

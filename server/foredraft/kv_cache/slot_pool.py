@@ -79,7 +79,9 @@ class SlotPool:
         sequence, tokens = self.sequences[slot], self._kv_cache.tokens[slot]
         sequence.running, sequence.preempted = False, preempted
         sequence.last_used = next(self._clock)
-        if not keep or not self._kv_cache.rewind(slot, before_image(tokens, len(tokens))):
+        # Idle prefill may pause inside an image, and goes on from there.
+        length = len(tokens) if sequence.speculative else before_image(tokens, len(tokens))
+        if not keep or not self._kv_cache.rewind(slot, length):
             self._vacate(sequence)
         elif not self._kv_cache.limits.idle_cells_are_free and self.running_slots:
             self._swap_out(sequence)

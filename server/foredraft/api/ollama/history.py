@@ -86,6 +86,7 @@ def after_context(
     joined = replace(
         prompt,
         tokens=(*kept, *prompt.tokens[start:]),
+        field_starts=((0, "context"), (len(kept), "prompt")),
         images=tuple(replace(each, position=each.position + shift) for each in prompt.images),
         boundaries=tuple(each + shift for each in prompt.boundaries if each > start),
         last_user_end=prompt.last_user_end and prompt.last_user_end + shift,
