@@ -154,8 +154,8 @@ def test_another_keys_request_never_unloads_what_an_admin_loaded(server):
     assert "Only an admin key may unload" in refusal(ask("other", BOB), 403)["message"]
     assert server.http.post("/api/chat", json={"model": "other"}, headers=BOB).status_code == 403
     assert ask("other", ADMIN).status_code == 200
-    assert loaded() == {"other", "third"}
-    assert ask("small", BOB).status_code == 200
+    assert loaded() == {"other", "small"}
+    assert ask("third", BOB).status_code == 403
 
 
 @pytest.mark.parametrize(

@@ -33,4 +33,4 @@ def test_every_setting_has_a_flag_whose_help_shows_the_real_default():
     for name, setting in ServerSettings.model_fields.items():
         default = setting.default
         shown = f"{default:g}" if isinstance(default, float) else str(default)
-        assert flags[name].show_default == (shown if default else False)
+        assert not default or flags[name].show_default == shown

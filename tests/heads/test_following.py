@@ -74,7 +74,7 @@ def test_chunked_prompts_in_one_batch_with_retrieval_beside_them(
     engine, turn, assert_as_if_alone, monkeypatch
 ):
     # However fast the model, a chunk leaves rows for drafts.
-    monkeypatch.setattr("foredraft.engine.scheduler._SHARED_CHUNK_SECONDS", 0.0)
+    monkeypatch.setattr("foredraft.engine.batch_builder._SHARED_CHUNK_SECONDS", 0.0)
     requests = [turn(tiny_prompt(length, seed)) for seed, length in enumerate([300, 20, 110])]
     requests.append(turn(tiny_prompt(90, 3), speculation=SpeculativeConfig(draft_max=2)))
     requests.insert(1, turn(tiny_prompt(50, 4), speculation=OFF))

@@ -102,7 +102,9 @@ class PuppetEngine(ModelEngine):
     def _write(self, request, choice, prompt):
         replies = re.findall(r"<<(.*?)>>(?!>)", prompt, re.DOTALL) or ["Hello there."]
         if "[describe]" in prompt:
-            replies = [to_json({**vars(request), "prompt_text": prompt}).decode()]
+            # Escaped, so that the markup in a prompt or a grammar is not read as a call.
+            described = to_json({**vars(request), "prompt_text": prompt}).decode()
+            replies = [described.replace("<", "\\u003c")]
         tokens = self._vocabulary.encode(replies[-1])
         decoder = codecs.getincrementaldecoder("utf-8")()
         written, reason = 0, "stop"
