@@ -28,7 +28,7 @@ _SAMPLING = {
     "typical": {"typical_p": 0.3, "top_k": 3},
     "xtc": {"xtc_probability": 0.3},
     "top-n-sigma": {"top_n_sigma": 0.1},
-    "dynatemp": {"dynatemp_range": 2},
+    "dynatemp": {"dynatemp_range": 2, "dynatemp_exponent": 0.3},
     "ordered": {"samplers": "kdeta", "top_k": 3, "dry_multiplier": 1.5, "adaptive_target": 0.6},
     "plug-in": {"processors": [{"name": "rotating-ban", "options": {"period": 3}}]},
 }
