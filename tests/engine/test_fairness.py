@@ -163,3 +163,13 @@ def test_beside_a_reply_a_prompt_uploads_experts_at_most_twice_as_often_as_alone
 
     assert uploads(0) == 3
     assert uploads(1) <= 6
+
+
+def test_a_lone_prompt_has_shorter_chunks_while_other_programs_hold_cores(monkeypatch):
+    clients = Clients(batch_rows=512, curve=((1, 0.01), (64, 0.64)))
+    clients.send("long", 2000)
+    for is_short in (True, False):
+        monkeypatch.setattr(ScriptedRunner, "short_of_cores", is_short)
+        clients.step()
+    busy, free = (each[0].rows for each in clients.runner.passes)
+    assert busy < free == 512

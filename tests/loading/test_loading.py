@@ -76,7 +76,7 @@ def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_bu
     measure = threads._Trial.run
     monkeypatch.setattr(threads._Trial, "run", run)
     monkeypatch.setattr(threads, "_CONTEXT", 64)
-    monkeypatch.setattr(records, "_others_cpu_seconds", lambda: 0.0)
+    monkeypatch.setattr(records.Disturbance, "happened", lambda _: False)
     model, settings = LlamaModel(small_model), ContextSettings(cells=256, slots=1)
     first, second = (threads.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
     assert runs == [first] == [second]
@@ -87,7 +87,7 @@ def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_bu
     assert len(runs) == 2
 
     record.unlink()
-    monkeypatch.setattr(records, "_others_cpu_seconds", iter([0.0, 1e6]).__next__)
+    monkeypatch.setattr(records.Disturbance, "happened", lambda _: True)
     assert threads.tune(model, settings, 1, None, tmp_path, "CPU").disturbed
     assert not record.exists()
     model.close()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import llama_cpp
 import numpy as np
 import pytest
 from gguf import GGUFWriter
@@ -18,7 +19,8 @@ from foredraft.llama.devices import list_devices
 from foredraft.loading.engine import check_spec, load_engine
 from foredraft.loading.fit.budget import reclaimed
 from foredraft.loading.fit.planner import plan_load
-from foredraft.loading.measure import passes, records
+from foredraft.loading.measure import passes, records, threads
+from foredraft.platform import cores
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import OFF, exact, tiny_request
 from tests.support.tiny_heads import eagle3_head
@@ -296,3 +298,18 @@ def test_a_head_that_only_auto_found_cannot_stop_the_load(llama, tmp_path):
     info = load_engine(replace(spec_for(llama), draft_path=head)).info
     assert (info.drafters, info.placement.draft_device) == (("suffix", "learned"), None)
     assert info.degraded[0].startswith("head.gguf is not used. The draft-eagle3 head")
+
+
+def test_default_threads_follow_the_free_cores_and_a_stated_count_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "thread_counts", lambda: [2])
+    monkeypatch.setattr(cores, "_WINDOW_SECONDS", float("inf"))
+    path, answers = write_tiny_model(tmp_path, "llama"), []
+    assert load_engine(spec_for(path, threads=2)).kv_cache.runner.settings.free_cores is None
+    engine = load_engine(spec_for(path, threads=None))
+    runner, request = engine.kv_cache.runner, tiny_request(tiny_prompt(40), OFF, max_tokens=4)
+    for free, used in ((1, 1), (64, 2)):
+        runner.settings.free_cores.count = free
+        answers.append(generate(engine, request).ids)
+        assert llama_cpp.llama_n_threads(runner.native) == used
+        assert runner.short_of_cores == (used < 2)
+    assert answers[0] == answers[1]

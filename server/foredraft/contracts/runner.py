@@ -136,6 +136,11 @@ class DeferredPass:
 class Runner(Protocol):
     limits: RunnerLimits
 
+    @property
+    def short_of_cores(self) -> bool:
+        """Whether other programs make the next pass run on fewer threads than it could."""
+        return False
+
     def decode(self, entries: Sequence[BatchEntry]) -> Logits:
         """One whole pass: the `values` that `submit` would lead to."""
 

@@ -11,6 +11,8 @@ from foredraft.kv_cache.cache import KvCache
 # newcomer could be waiting.
 _SHARED_CHUNK_SECONDS, _LONE_CHUNK_SECONDS = 0.3, 1.0
 _LEAST_SHARED_CHUNK = 64
+# The most of its time that a lone chunk, if it is cut short, may spend on the fixed part.
+_LONE_FIXED_SHARE = 0.1
 # The longest that any chunk should take, since cancelling waits for it.
 _STEP_SECONDS, _LEAST_CHUNK = 30.0, 16
 
@@ -27,6 +29,7 @@ class BatchBuilder:
         image_encoder: ImageEncoder | None,
     ) -> None:
         self._limits = kv_cache.limits
+        self._runner = kv_cache.runner
         self._running = running
         self._cost_model = cost_model
         self._entries = EntryBuilder(kv_cache, image_encoder)
@@ -89,6 +92,10 @@ class BatchBuilder:
             # A chunk's rows should take as long as its fixed part, such as an upload of experts.
             # Fewer would slow the prompt a lot, and shorten the others' wait a little.
             seconds = max(_SHARED_CHUNK_SECONDS, 2 * cost.prefill_fixed_seconds)
+            rows = max(_LEAST_SHARED_CHUNK, cost.rows_within(seconds, context))
+        elif self._runner.short_of_cores:
+            # Only between chunks can it take up cores that have come free.
+            seconds = max(_LONE_CHUNK_SECONDS, cost.prefill_fixed_seconds / _LONE_FIXED_SHARE)
             rows = max(_LEAST_SHARED_CHUNK, cost.rows_within(seconds, context))
         else:
             # Whole micro-batches cost nothing extra, and are rounded the same way in every run.

@@ -1,11 +1,12 @@
 """The shape of a llama.cpp context."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import llama_cpp
 from gguf import GGMLQuantizationType
 
 from foredraft.contracts.recipe import CacheType
+from foredraft.platform.cores import FreeCores
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class ContextSettings:
     output_rows: int = 128
     threads: int = 1
     batch_threads: int = 1
+    # Where given, a pass uses no more threads than it finds cores.
+    free_cores: FreeCores | None = field(default=None, repr=False, compare=False)
     flash_attn: bool = True
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"

@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -127,6 +128,11 @@ class LlamaRunner:
         tokens: Any = llama_cpp.llama_vocab_get_suppress_tokens(vocabulary, ctypes.pointer(count))
         return tuple(t for t in tokens[: count.value] if 0 <= t < self.model.vocabulary.size)
 
+    @property
+    def short_of_cores(self) -> bool:
+        cores = self.settings.free_cores
+        return cores is not None and cores.count < self.settings.batch_threads
+
     def set_threads(self, threads: int, batch_threads: int) -> None:
         llama_cpp.llama_set_n_threads(self.native, threads, batch_threads)
 
@@ -244,7 +250,12 @@ class LlamaRunner:
         self._batch.clear()
 
     def _run(self, batch: llama_cpp.llama_batch) -> None:
-        library.check(llama_cpp.llama_decode(self.native, batch), "decode")
+        cores, most = self.settings.free_cores, self.settings
+        if cores:
+            self.set_threads(min(cores.count, most.threads), min(cores.count, most.batch_threads))
+        with cores.in_use() if cores else nullcontext():
+            status = llama_cpp.llama_decode(self.native, batch)
+        library.check(status, "decode")
 
     def _logits(self, entries: Sequence[BatchEntry]) -> Logits:
         """Waits for the device."""

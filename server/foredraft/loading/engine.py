@@ -27,6 +27,7 @@ from foredraft.loading.measure.passes import measure_curve
 from foredraft.loading.measure.threads import tune
 from foredraft.loading.self_test import top_k_fault
 from foredraft.loading.static_runner import StaticRunner
+from foredraft.platform.cores import FreeCores
 from foredraft.sampling.grammar_tokenizer import tokenizer_for
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.registry import retrieval_drafters
@@ -45,7 +46,7 @@ def load_engine(spec: ModelSpec) -> Engine:
     notes = list(plan.placement.notes)
     model = _load_model(spec, plan)
     setup = f"{plan.layout.identity} {kernel_status.name} {plan.placement.paged} {spec.lora}"
-    settings = _tuned(spec, model, plan, setup, notes)
+    settings = _tuned(spec, model, plan, setup)
     placement = plan.placement if settings.flash_attn else plan.without_flash_attn or plan.placement
     target = WatchedRunner(model, settings)
     target.variance = known_variance(plan.layout, kernel_status, settings.flash_attn)
@@ -149,21 +150,15 @@ def _disk_budget(spec: ModelSpec) -> DiskBudget | None:
     return DiskBudget(folder, megabytes and megabytes << 20)
 
 
-def _tuned(
-    spec: ModelSpec, model: LlamaModel, plan: LoadPlan, setup: str, notes: list[str]
-) -> ContextSettings:
-    settings = plan.settings
+def _tuned(spec: ModelSpec, model: LlamaModel, plan: LoadPlan, setup: str) -> ContextSettings:
+    settings, threads = plan.settings, spec.recipe.recipe_options.threads
+    if not (threads or settings.asynchronous):
+        settings = replace(settings, free_cores=FreeCores())
     # Tuning would run passes of other shapes, time the disk, or time threads that have no work.
     if plan.static or plan.placement.paged or settings.asynchronous:
         return settings
     flash_attn = None if plan.without_flash_attn else settings.flash_attn
-    threads = spec.recipe.recipe_options.threads
-    tuning = tune(model, settings, threads, flash_attn, spec.tuning_folder, setup)
-    if tuning.disturbed and tuning.threads < settings.threads:
-        notes.append(
-            f"The machine was busy at load, so the model runs on {tuning.threads} of "
-            f"{settings.threads} threads. Load it again when the machine is idle."
-        )
+    tuning = tune(model, plan.settings, threads, flash_attn, spec.tuning_folder, setup)
     return replace(
         settings,
         threads=tuning.threads,

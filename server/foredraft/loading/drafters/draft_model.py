@@ -35,6 +35,7 @@ class DraftModelLoader(WeightsLoader):
             spare_branches=0,
             threads=target.settings.threads,
             batch_threads=target.settings.batch_threads,
+            free_cores=target.settings.free_cores,
             flash_attn=target.settings.flash_attn,
             captures_graphs=any(device.captures_graphs for device in layout.devices),
         )

@@ -5,15 +5,14 @@ import hashlib
 import logging
 import os
 import platform
-import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Generic, TypeVar
 
-import psutil
 from pydantic import TypeAdapter
 
 from foredraft.platform.atomic import write_atomically
+from foredraft.platform.cores import cpu_times
 
 _log = logging.getLogger("foredraft.engine")
 
@@ -64,13 +63,8 @@ class Disturbance:
     """Watches what other programs take of the machine, from its making on."""
 
     def __init__(self) -> None:
-        self._started, self._others = time.perf_counter(), _others_cpu_seconds()
+        self._started = cpu_times()
 
     def happened(self) -> bool:
-        capacity = (time.perf_counter() - self._started) * (psutil.cpu_count() or 1)
-        return _others_cpu_seconds() - self._others > _BUSY_SHARE * capacity
-
-
-def _others_cpu_seconds() -> float:
-    machine = psutil.cpu_times()
-    return float(machine.user + machine.system + getattr(machine, "nice", 0)) - time.process_time()
+        now = cpu_times()
+        return now.taken_since(self._started) > _BUSY_SHARE * now.cores

@@ -63,8 +63,8 @@ def tune(
     with closing(_Trial(model, settings)) as trial:
         tuning = trial.run(counts, modes)
     if disturbance.happened():
-        # Fewer threads look best then.
-        return replace(tuning, disturbed=True)
+        # Fewer threads look best then, but these counts are for when the cores are free.
+        return Tuning(counts[0], counts[0], tuning.flash_attn, disturbed=True)
     record.write(tuning)
     return tuning
 

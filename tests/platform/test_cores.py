@@ -1,0 +1,42 @@
+import pytest
+
+from foredraft.platform import cores
+
+
+class Machine:
+    """Eight cores, with a clock that only `run` moves."""
+
+    def __init__(self, monkeypatch):
+        self.now = cores.CpuTimes(0.0, 0.0, 8)
+        monkeypatch.setattr(cores, "cpu_times", lambda: self.now)
+        monkeypatch.setattr(cores.time, "monotonic", lambda: self.now.wall)
+        self.free = cores.FreeCores()
+
+    def run(self, seconds, busy):
+        self.now = cores.CpuTimes(self.now.wall + seconds, self.now.others + seconds * busy, 8)
+
+    def passes(self, seconds, busy):
+        for _ in range(round(seconds / 0.02)):
+            with self.free.in_use():
+                self.run(0.02, busy)
+        return self.free.count
+
+
+@pytest.mark.parametrize(("busy", "count"), [(0.1, 8), (0.5, 7), (3, 5), (8, 1)])
+def test_the_count_follows_other_programs_down_and_up_again(monkeypatch, busy, count):
+    machine = Machine(monkeypatch)
+    assert machine.passes(2, busy) == count
+    assert machine.passes(2, 0) == 8
+
+
+def test_what_ran_during_a_pause_takes_no_core_from_the_next_request(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.passes(2, 0)
+    machine.run(60, 8)
+    assert machine.passes(0.1, 0) == 8
+
+
+def test_this_system_reports_its_cores():
+    first, second = cores.cpu_times(), cores.cpu_times()
+    assert first.cores == second.cores >= 1
+    assert second.wall >= first.wall
