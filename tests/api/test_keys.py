@@ -102,6 +102,7 @@ def test_a_key_sees_no_trace_of_another_keys_requests(server):
         paths = ("/v1/stats", "/v1/health", "/api/ps", "/props", "/v1/models", "/v1/recipes")
         bodies = [server.http.get(path, headers=headers).json() for path in paths]
         del bodies[0]["time"], bodies[0]["models"][0]["resident_bytes"]
+        del bodies[0]["memory"]["host_free_bytes"]
         return bodies
 
     own = server.http.post(CHAT, json=saying("<<one two>>"), headers=CY).json()

@@ -78,6 +78,7 @@ def test_a_value_at_the_edge_of_its_range_is_served_or_refused(server, fields):
 
 @pytest.mark.timeout(600 + 10 * EXAMPLES)
 @pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.slow
 def test_no_generated_request_meets_a_server_error_or_harms_the_model(server, mode):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     operations = [result.ok() for result in schema.get_all_operations()]

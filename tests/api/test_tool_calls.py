@@ -143,6 +143,7 @@ def test_a_small_real_model_is_forced_into_a_valid_call(tmp_path, small_model):
     assert json.loads(call.function.arguments) in ({"city": "Oslo"}, {"city": "Lima"})
 
 
+@pytest.mark.slow
 def test_smollm2_makes_a_real_call_which_is_drafted_and_then_cached(tmp_path, large_model):
     messages = user("What is the weather in Oslo?")
     request = {"model": "default", "tools": TOOLS, "temperature": 0, "max_tokens": 60}

@@ -24,6 +24,7 @@ def model(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_medusa_heads_from_the_command_draft_for_their_model(run, model):
     status, output, _ = run("train-heads", "tiny.json", "--tokens", 4000, "--epochs", 16)
     assert status == 0

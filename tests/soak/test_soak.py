@@ -3,6 +3,7 @@ from benchmarks.soak.questions import questions
 from benchmarks.soak.run import Soak
 
 
+@pytest.mark.slow
 def test_each_request_ends_whole_or_in_a_clear_error(tmp_path):
     disturbances = ("kill a model", "reload")
     report = Soak(tmp_path, requests=600, clients=6).run(disturbances)
