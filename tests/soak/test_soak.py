@@ -1,3 +1,5 @@
+import pytest
+
 from benchmarks.soak.client import read_events
 from benchmarks.soak.questions import questions
 from benchmarks.soak.run import Soak
