@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 
 import gguf
@@ -69,3 +70,20 @@ def test_a_tensor_of_an_unknown_type_reaches_to_the_next_one(path, gguf_bytes):
     path.write_bytes(gguf_bytes[:kind] + bytes([99]) + gguf_bytes[kind + 1 :])
     first = read_header(path).tensors["first"]
     assert (first.ggml_type, first.size) == (99, 2 * 32 * 4)
+
+
+def test_a_long_vocabulary_is_stepped_over_and_a_changed_file_is_read_again(tmp_path):
+    path = tmp_path / "long.gguf"
+    for name in ("first", "other"):
+        writer = gguf.GGUFWriter(path, "llama")
+        writer.add_token_list(["x" * (n % 37 + 1) for n in range(9000)] + ["y" * 70_000, "z"])
+        writer.add_name(name)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        os.utime(path, (1, len(name) + ord(name[0])))
+        assert read_header(path).metadata["general.name"] == name
+        assert read_header(path) is read_header(path)
+    path.write_bytes(path.read_bytes()[:100_000])
+    with pytest.raises(ModelLoadError, match="truncated"):
+        read_header(path)

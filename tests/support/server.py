@@ -133,7 +133,7 @@ class Server:
         found = []
         for child in psutil.Process(self.process.pid).children():
             with contextlib.suppress(psutil.Error):
-                found += [child] if child.cmdline()[-1:] == ["model"] else []
+                found += [child] if child.name() == "foredraft-model" and child.cmdline() else []
         return found
 
     def metric(self, name, **labels):

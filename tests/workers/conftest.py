@@ -28,7 +28,7 @@ def new_pool(tmp_path, small_model, opened):
         recipes = [catalog.find(name).recipe for name in served]
         pool = ModelPool(catalog, PoolSettings(PUPPET_ENGINE, **settings), recipes)
         # Reading the vocabulary again for each test would double their time.
-        pool._launcher.last_opened = opened
+        pool._launcher.recent = [opened]
         make.made.append(pool)
         return pool
 

@@ -36,12 +36,12 @@ _SIGNAL_CAUSES = {
 class Child:
     """It ends with its parent, even a killed one, and the terminal's Ctrl-C does not reach it.
 
-    `role` tells it from others in a list of processes. Its output is logged under `log_as`, and
-    explains a crash. A `silent` child's is dropped, for when it could quote a request.
+    `role` tells it from others in a list of processes. Its output explains a crash, and is logged
+    once `log_as` is set. A `silent` child's is dropped, for when it could quote a request.
     """
 
-    def __init__(self, role: str, *, log_as: str | None = None, silent: bool = False) -> None:
-        self._log_as = log_as
+    def __init__(self, role: str, *, silent: bool = False) -> None:
+        self.log_as: str | None = None
         self._output: deque[str] = deque(maxlen=40)
         self._relay = None if silent else threading.Thread(target=self._read_output, daemon=True)
         try:
@@ -122,8 +122,8 @@ class Child:
                 level, text = (levels[prefix], message) if prefix in levels else (None, line)
                 if text and (level is None or level >= logging.ERROR):
                     self._output.append(text[:400])
-                if text and self._log_as:
-                    _log.log(level or logging.WARNING, "%s: %s", self._log_as, text)
+                if text and self.log_as:
+                    _log.log(level or logging.WARNING, "%s: %s", self.log_as, text)
 
 
 def run_in_child(

@@ -4,8 +4,9 @@ import math
 import os
 import re
 import struct
+import time
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,6 +36,9 @@ _LONGEST_ARRAY = 1 << 24
 _SHORT_ARRAY = 1024
 # A head or an adapter has fewer tensors, and only their names tell what it is.
 _FEW_TENSORS = 64
+# File systems keep times coarsely, so a file younger than this could change unseen.
+_SETTLED_SECONDS = 2
+_LENGTH = struct.Struct("<Q")
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 # ggml type: (weights in a block, bytes in a block)
@@ -106,10 +110,24 @@ def read_header(path: Path, arrays: bool = False, *, brief: bool = False) -> Ggu
     try:
         if path.exists() and not path.is_file():
             raise ModelLoadError(f"{path} is not a file. Name a .gguf file.")
-        with path.open("rb") as file:
-            return _Reader(path, file, arrays).header(brief)
+        status = path.stat()
+        if arrays or brief or time.time() - status.st_mtime < _SETTLED_SECONDS:
+            return _read(path, arrays, brief)
+        version = status.st_dev, status.st_ino, status.st_size, status.st_mtime, status.st_ctime
+        return _remembered(path, version)
     except OSError as error:
         raise ModelLoadError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read(path: Path, arrays: bool, brief: bool) -> GgufHeader:
+    with path.open("rb") as file:
+        return _Reader(path, file, arrays).header(brief)
+
+
+# A load asks many times, and each reading steps over every token of the vocabulary.
+@lru_cache(maxsize=8)
+def _remembered(path: Path, _version: object) -> GgufHeader:
+    return _read(path, arrays=False, brief=False)
 
 
 def read_model_header(path: Path, arrays: bool = False) -> GgufHeader:
@@ -200,12 +218,23 @@ class _Reader:
         if kind == _STRING:
             if keep:
                 return [self._string() for _ in range(count)]
-            for _ in range(count):
-                self._string()
+            self._skip_strings(count)
             return None
         layout = struct.Struct(f"<{count}{self._scalar_code(kind)}")
         data = self._take(layout.size)
         return list(layout.unpack(data)) if keep else None
+
+    def _skip_strings(self, count: int) -> None:
+        while count:
+            # The first goes the way that reports damage. The rest of a block go quickly.
+            self._string()
+            count -= 1
+            block, at = self._file.read(1 << 16), 0
+            while count and at + 8 <= len(block):
+                if (end := at + 8 + _LENGTH.unpack_from(block, at)[0]) > len(block):
+                    break
+                at, count = end, count - 1
+            self._file.seek(at - len(block), os.SEEK_CUR)
 
     def _scalar_code(self, kind: int) -> str:
         if kind not in _SCALARS:

@@ -21,6 +21,7 @@ from foredraft.engine.step_stats import StepStats
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.disk import DiskStore
 from foredraft.kv_cache.prefix_cache import PrefixCache
+from foredraft.sampling.grammar_tokenizer import tokenizer_for
 from foredraft.speculation.drafter import RowReader
 from foredraft.speculation.speculator import Speculator
 
@@ -54,6 +55,7 @@ class Engine(ModelEngine):
         )
         entries = EntryBuilder(kv_cache, image_encoder)
         self.idle_prefill = IdlePrefill(kv_cache, self.prefix_cache, entries, cost_model)
+        self._vocabulary = vocabulary
         self._prepared: dict[str, list[Sequence]] = {}
         self._warnings: list[str] = []
 
@@ -112,6 +114,9 @@ class Engine(ModelEngine):
         self.prefix_cache.tiers.limit_host(min(size, self.info.prefix_cache_bytes))
 
     def work_while_idle(self) -> bool:
+        if self._vocabulary.end_tokens:
+            # Building it holds the GIL, so a request's grammar would stop the steps for it.
+            tokenizer_for(self._vocabulary, "grammar")
         is_saving = self.prefix_cache.save_some()
         # What has been saved can make way for idle prefill.
         if self.prefix_cache.has_unsaved or self.idle_prefill.step():

@@ -28,7 +28,6 @@ from foredraft.loading.measure.threads import tune
 from foredraft.loading.self_test import top_k_fault
 from foredraft.loading.static_runner import StaticRunner
 from foredraft.platform.cores import FreeCores
-from foredraft.sampling.grammar_tokenizer import tokenizer_for
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.registry import retrieval_drafters
 from foredraft.speculation.planner import Planner
@@ -88,9 +87,6 @@ def load_engine(spec: ModelSpec) -> Engine:
         degraded=(*notes, *_unmet_options(options, placement)),
         placement=placement,
     )
-    if model.vocabulary.end_tokens:
-        # Building it holds the GIL, so even on another thread it would stop the steps.
-        tokenizer_for(model.vocabulary, "grammar")
     layout = probe_layout(runner)
     disk = None
     if budget:

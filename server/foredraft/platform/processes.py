@@ -18,7 +18,7 @@ from typing import Any
 # OMP_NUM_THREADS is left alone, since llama.cpp's own threads may be OpenMP's.
 SINGLE_THREADED_BLAS = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 # The statuses of a crash on Windows, by the signal that the same fault raises elsewhere.
 _WINDOWS_CRASHES = {
     0xC0000005: "SIGSEGV",
@@ -124,6 +124,12 @@ def die_with_parent() -> None:
         # When memory runs out, the kernel should take the child and leave the parent to say so.
         with contextlib.suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def name_process(name: str) -> None:
+    """As `top` shows it, on Linux."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode())
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Opens a model's tokenizer in the server's own process, without putting that process at risk."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,13 +88,18 @@ def open_model(spec: ModelSpec, known: list[OpenModel], given: Recipe | None = N
     for model in known:
         if model.files[0] == files[0]:
             return OpenModel(spec, model.vocabulary, files, given)
-    run_in_child(f"read the tokenizer of {spec.main_path}", _try_tokenizer, spec.main_path)
+    _check_tokenizer(files[0])
     _check_unchanged(files[0])
     vocabulary = LlamaVocabulary.open(spec.main_path)
     _check_unchanged(files[0])
     # These are computed on first use, which would otherwise fall on the event loop.
     _ = vocabulary.pieces, vocabulary.control_tokens
     return OpenModel(spec, vocabulary, files, given)
+
+
+@lru_cache(maxsize=256)
+def _check_tokenizer(file: FileIdentity) -> None:
+    run_in_child(f"read the tokenizer of {file.path}", _try_tokenizer, file.path)
 
 
 def _try_tokenizer(path: Path) -> None:

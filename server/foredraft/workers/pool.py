@@ -169,8 +169,6 @@ class ModelPool:
         supervisor = self._supervisors.get(name)
         if supervisor is None or supervisor.state == "unloaded":
             return False
-        if (opened := self._launcher.last_opened) and opened.name == name:
-            self._launcher.last_opened = None
         await asyncio.shield(supervisor.unload())
         return True
 
@@ -179,6 +177,7 @@ class ModelPool:
         name = self.canonical(name)
         await self.unload(name)
         self.served.pop(name, None)
+        self._launcher.forget(name)
         if name in self._supervisors and self._supervisors[name].idle:
             del self._supervisors[name], self.activity.totals[name]
 
@@ -235,6 +234,7 @@ class ModelPool:
         self._closed = True
         error = OverloadedError("The server shut down before the answer was whole.")
         await asyncio.gather(*(each.close(error) for each in self._supervisors.values()))
+        await self._launcher.close()
 
     def kill(self) -> None:
         """Cuts `close` short."""
@@ -273,6 +273,8 @@ class ModelPool:
 
     async def _open(self, recipe: Recipe) -> OpenModel:
         """A file that cannot be opened counts as a failed load."""
+        if self._in_use(recipe.model_name) is None:
+            self._launcher.warm_up()
         try:
             return await self._launcher.open(recipe)
         except ModelLoadError as error:

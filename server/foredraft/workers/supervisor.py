@@ -230,6 +230,7 @@ class Supervisor:
             finally:
                 self.state, self.model, self.slot, self._holding = "unloaded", None, None, False
         _log.info("Unloaded %s", self.name)
+        self._launcher.warm_up()
         self.keep_alive = None
         self._slots.share_spare_memory()
         if (self._held or self._loads) and model is not None:

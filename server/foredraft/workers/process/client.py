@@ -83,14 +83,17 @@ class ModelProcess(asyncio.Protocol):
         degraded = (*self._info.degraded, *support.degraded)
         return dataclasses.replace(self._info, tool_format=support.tool_format, degraded=degraded)
 
-    async def start(self, support: Awaitable[ChatSupport] | None = None) -> None:
+    async def start(
+        self, spare: Child | None = None, support: Awaitable[ChatSupport] | None = None
+    ) -> None:
         """Returns once the model has loaded. If it raises, the process is gone."""
         settings = self._settings
         try:
             # Linux ties its life to this thread, which as the event loop's lasts long enough.
-            self._child = Child("model", log_as=self._name)
+            self._child = spare or Child("model")
         except ChildError as error:
             raise ModelLoadError(f"The process of model '{self._name}' {error}") from error
+        self._child.log_as = self._name
         self._watcher = asyncio.create_task(self._watch())
         try:
             loop = asyncio.get_running_loop()
@@ -185,7 +188,7 @@ class ModelProcess(asyncio.Protocol):
                 self._loaded_or_gone.set()
             elif isinstance(report, Fatal):
                 self._kill(report.error)
-            elif isinstance(report, Result):
+            elif isinstance(report, Result) and report.error:
                 self._kill(ModelLoadError(f"Model '{self._name}' could not start: {report.error}"))
 
     def _receive(self, item: ReportItem) -> None:

@@ -1,17 +1,20 @@
 """Opens a model's files, and starts a process on the very ones whose tokenizer the server holds."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakSet
 
 from foredraft.catalog.catalog import Catalog
+from foredraft.children.child import Child
+from foredraft.children.protocol import Call, ChildError, frame
 from foredraft.contracts.errors import ModelLoadError, NotDownloadedError
 from foredraft.contracts.recipe import Recipe
 from foredraft.workers.open_model import OpenModel, open_model
 from foredraft.workers.preflight import check_before_loading
 from foredraft.workers.process.client import ChatSupport, ModelProcess
-from foredraft.workers.settings import PoolSettings
+from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY, PoolSettings
 from foredraft.workers.stats import ModelTotals
 
 # Blocks, and never raises.
@@ -22,8 +25,11 @@ _TRIES = 3
 
 class Launcher:
     def __init__(self, catalog: Catalog, settings: PoolSettings, describe: Describe | None) -> None:
-        # Counting tokens needs no weights, so one vocabulary is kept beside those in use.
-        self.last_opened: OpenModel | None = None
+        # The latest two stay open, loaded or not: counting tokens needs no weights, and a model
+        # that is swapped back finds its tokenizer and its prompt process ready.
+        self.recent: list[OpenModel] = []
+        self._spare: Child | None = None
+        self._closed = False
         self._catalog = catalog
         self._settings = settings
         self._describe = describe
@@ -32,10 +38,28 @@ class Launcher:
 
     async def open(self, recipe: Recipe) -> OpenModel:
         async with self._opening:
-            known = list(filter(None, [self.last_opened, *self._open_models]))
-            self.last_opened = await asyncio.to_thread(self._open, recipe, known)
-            self._open_models.add(self.last_opened)
-            return self.last_opened
+            model = await asyncio.to_thread(self._open, recipe, [*self.recent, *self._open_models])
+            self.forget(model.name)
+            self.recent = [*self.recent[-1:], model]
+            self._open_models.add(model)
+            return model
+
+    def forget(self, name: str) -> None:
+        self.recent = [model for model in self.recent if model.name != name]
+
+    def warm_up(self) -> None:
+        """Has the next model's process import its modules now. They take most of a small load."""
+        if self._spare is None and self._settings.has_own_engine and not self._closed:
+            with contextlib.suppress(ChildError, OSError):
+                self._spare = Child("model")
+                call = Call("foredraft.workers.process.loop:warm_up", (DEFAULT_ENGINE_FACTORY,))
+                self._spare.socket.sendall(frame(call))
+
+    async def close(self) -> None:
+        self._closed = True
+        if spare := self._take_spare():
+            spare.kill()
+            await asyncio.to_thread(spare.close)
 
     async def refresh(self, model: OpenModel) -> OpenModel:
         """The same settings, with the files that have those names now."""
@@ -62,11 +86,18 @@ class Launcher:
             describing = None
             if self._describe is not None:
                 describing = asyncio.get_running_loop().run_in_executor(None, self._describe, model)
-            await process.start(describing)
+            await process.start(self._take_spare(), describing)
             if not model.changed_on_disk:
                 return model, process
             await process.stop()
         raise ModelLoadError(f"The files of model '{model.name}' keep changing while it loads.")
+
+    def _take_spare(self) -> Child | None:
+        spare, self._spare = self._spare, None
+        if spare is None or spare.alive:
+            return spare
+        spare.close()
+        return None
 
     def _open(self, recipe: Recipe, known: list[OpenModel]) -> OpenModel:
         if spec := self._catalog.locate(recipe):

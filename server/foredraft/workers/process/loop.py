@@ -1,5 +1,6 @@
 """What a model's process does: load the engine, then take commands and step it."""
 
+import contextlib
 import logging
 import os
 import pkgutil
@@ -96,7 +97,7 @@ class StepLoop:
         self._awaited = False
         self._step_seconds = 0.0
         # How long to wait for a command before doing idle work. None: there is none to do.
-        self._idle_wait: float | None = None
+        self._idle_wait: float | None = _IDLE_SECONDS
         # What had come by the last pass, if that was looked for then.
         self._early_commands: list[Command] | None = None
         self._info = engine.info
@@ -234,11 +235,18 @@ def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
     return kind(f"The engine raised {type(error).__name__}: {error}")
 
 
+def warm_up(engine_factory: str) -> None:
+    """What a process can do before it knows its model. `serve` reports a failure."""
+    with contextlib.suppress(Exception), platform.lasting_imports():
+        pkgutil.resolve_name(engine_factory)
+
+
 def serve(
     server: socket.socket, spec: ModelSpec, engine_factory: str, log_level: int, hang_seconds: float
 ) -> None:
     """A process that sends nothing for `hang_seconds` while it has work is taken to hang."""
     platform.die_with_parent()
+    platform.name_process("foredraft-model")
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.stack_size(_STACK_BYTES)
     logging.basicConfig(format="%(levelname)s\t%(message)s")
