@@ -59,6 +59,22 @@ def test_a_child_outlives_a_call_that_wanted_too_much_memory():
         assert child.call(Call(abs, (-1,))) == 1
 
 
+def hoard(size):
+    kept = b"x" * size
+    time.sleep(600)
+    return kept
+
+
+def test_where_the_system_refuses_a_memory_limit_the_parent_keeps_it(monkeypatch):
+    monkeypatch.setattr("foredraft.children.child._WATCHES_MEMORY", True)
+    with contextlib.closing(Child("test")) as child:
+        # The child's own limit stays at this first one.
+        assert child.call(Call(abs, (-1,), Limits(memory_bytes=8 << 30))) == 1
+        with pytest.raises(LimitError, match="more than 100 MB"):
+            child.call(Call(hoard, (300 << 20,), Limits(memory_bytes=100 << 20)))
+        assert not child.alive
+
+
 def greet_and_sleep(parent):
     parent.sendall(frame((os.getpid(), parent.fileno())))
     time.sleep(600)

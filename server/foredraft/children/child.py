@@ -5,9 +5,11 @@ import logging
 import os
 import pickle
 import re
+import selectors
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import IO, Any, cast
@@ -20,6 +22,8 @@ _log = logging.getLogger("foredraft.model")
 
 _ONE_CALL = Limits(seconds=300)
 _EXIT_SECONDS = 5
+# macOS refuses a limit that the child would set on itself.
+_WATCHES_MEMORY, _WATCH_SECONDS = sys.platform == "darwin", 0.05
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|bad_alloc|failed to allocate|cannot allocate|MemoryError", re.IGNORECASE
 )
@@ -102,6 +106,8 @@ class Child:
 
     def _receive(self, limits: Limits) -> Any:
         try:
+            if limits.memory_bytes and _WATCHES_MEMORY:
+                self._watch_memory(limits.memory_bytes)
             return pickle.loads(receive(self.socket))
         except TimeoutError:
             self.kill()
@@ -112,6 +118,20 @@ class Child:
         if (seconds := limits.processor_seconds) and platform.ran_out_of_time(status):
             raise LimitError(f"took too long (the limit is {seconds:g} s of processor time)")
         raise ChildError(ending, status)
+
+    def _watch_memory(self, limit: int) -> None:
+        """Until the child has something to say."""
+        most = platform.resident_bytes(self.pid) + limit
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            began, seconds = time.monotonic(), self.socket.gettimeout()
+            while not selector.select(_WATCH_SECONDS):
+                if seconds and time.monotonic() - began > seconds:
+                    raise TimeoutError
+                if platform.resident_bytes(self.pid) > most:
+                    self.kill()
+                    self.reap()
+                    raise LimitError(f"needed more than {limit >> 20} MB of memory")
 
     def _read_output(self) -> None:
         levels = logging.getLevelNamesMapping()
