@@ -8,12 +8,13 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks.race import calls, conversation, embeddings, load, speed
+from benchmarks.race import calls, embeddings, load, speed
+from benchmarks.race.waits import replay
 from foredraft.bench.errors import BenchError
 
 EVENTS = {
+    "waits": replay,
     "speed": speed,
-    "conversation": conversation,
     "calls": calls,
     "embeddings": embeddings,
     "load": load,

@@ -36,6 +36,15 @@ DRAFTING = {
     "--spec-draft-p-min 0.75",
 }
 PEERS = PLAIN | SPECULATING | DRAFTING
+# A hybrid model resumes only at a checkpoint. llama-server puts one a batch before a prompt's end.
+_CHECKPOINTS = "--ctx-checkpoints 128 --cache-ram -1"
+CACHING = {
+    "ik checkpoints": f"-rtr {_CHECKPOINTS} --ctx-checkpoints-interval 256 -b 512",
+    "llama-server": PLAIN["llama-server"],
+    "llama-server checkpoints": f"-fa on {_CHECKPOINTS} --checkpoint-min-step 0",
+    "llama-server one-slot": f"-fa on {_CHECKPOINTS} --checkpoint-min-step 0 -np 1",
+    "llama-server checkpoints-nofa": f"-fa off {_CHECKPOINTS} --checkpoint-min-step 0",
+}
 # Each new client would read the certificates, within a peer's time to start.
 _TLS = httpx.create_ssl_context()
 _PROBE = httpx.Client(trust_env=False, verify=_TLS)
@@ -46,7 +55,7 @@ def program_of(name, options):
 
 
 @contextlib.contextmanager
-def foredraft(model, options, *, draft=None, **recipe_options):
+def foredraft(model, options, *, draft=None, flags=(), **recipe_options):
     recipe = {
         "checkpoint": str(Path(model).resolve()),
         "recipe_options": {"threads": options.threads, **recipe_options},
@@ -57,7 +66,10 @@ def foredraft(model, options, *, draft=None, **recipe_options):
         file = Path(folder, "raced.json")
         file.write_text(json.dumps(recipe))
         # An empty home holds no cached prefix or learned file from an earlier race.
-        with patch.dict(os.environ, FOREDRAFT_HOME=folder), child_server(str(file)) as server:
+        with (
+            patch.dict(os.environ, FOREDRAFT_HOME=folder),
+            child_server(str(file), flags=flags) as server,
+        ):
             yield server
 
 
@@ -70,7 +82,7 @@ def peer(name, model, options, *flags):
         port = probe.getsockname()[1]
     command = [program, "-m", model, "--host", "127.0.0.1", "--port", port, "-t", options.threads]
     # Without these, ik_llama.cpp uses a template of its own and leaves a log in the current folder.
-    command += ["--jinja", "--log-disable", *PEERS[name].split(), *flags]
+    command += ["--jinja", "--log-disable", *(PEERS | CACHING)[name].split(), *flags]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet) as process:
         try:

@@ -1,0 +1,1 @@
+"""The wait for first tokens behind real coding agents."""
