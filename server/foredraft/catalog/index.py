@@ -59,6 +59,8 @@ class ModelIndex:
         # llama-server's flags for each model that the command line named, and for all the others.
         self._flags: dict[str, Layer] = {}
         self._shared_flags = Layer()
+        # As they were given: a save takes the keys that it sets out of `_flags`.
+        self._given_flags: dict[str, Layer] = {}
 
     def entries(self, pending: Iterable[Recipe] = ()) -> list[Entry]:
         """A download is listed only under the recipes that name it, `pending` ones included."""
@@ -132,7 +134,14 @@ class ModelIndex:
                 layer = self._preset_flags(entry.id).under(map_command_line(flags))
         entry = with_flags(entry, layer)
         self._flags = self._flags | {entry.id: layer}
+        self._given_flags = self._given_flags | {entry.id: layer}
         return entry
+
+    def flags_at_start(self, model_id: str) -> dict[str, str]:
+        """The flag behind each key that the same command would set again, whatever is saved."""
+        shared = self._preset_flags(model_id).under(self._shared_flags)
+        sources = self._given_flags.get(model_id, shared).sources
+        return {".".join(key): flag for key, flag in sources.items()}
 
     def share_flags(self, flags: Sequence[Flag]) -> tuple[str, ...]:
         """Sets them for every model that `resolve` was not given. Returns their warnings."""

@@ -1,6 +1,7 @@
 """Finds the recipe that a request means, and puts its changes into force or leaves the old ones."""
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -24,11 +25,14 @@ from foredraft.contracts.errors import (
     RequestCancelledError,
 )
 from foredraft.contracts.recipe import Recipe
+from foredraft.workers.pool import ModelPool
 from foredraft.workers.preflight import needs_reload
 
 Json = dict[str, Any]
 
 _LOCKS: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+# The models that were told to unload while a save held their lock.
+_UNLOADED_MEANWHILE: set[str] = set()
 
 
 class RecipeChanges(Body):
@@ -82,6 +86,24 @@ def change_lock(name: str) -> asyncio.Lock:
     return _LOCKS.setdefault(name, asyncio.Lock())
 
 
+async def unload_model(pool: ModelPool, name: str) -> bool:
+    """It does not wait for a save that is running, which may be waiting for a download."""
+    if change_lock(name).locked():
+        _UNLOADED_MEANWHILE.add(name)
+    return await pool.unload(name)
+
+
+@contextlib.asynccontextmanager
+async def _changing(pool: ModelPool, name: str, *, load: bool) -> AsyncGenerator[None, None]:
+    async with change_lock(name):
+        _UNLOADED_MEANWHILE.discard(name)
+        try:
+            yield
+        finally:
+            if name in _UNLOADED_MEANWHILE and not load:
+                await pool.unload(name)
+
+
 async def apply_changes(
     request: Request, model_name: str, changes: Json, *, load: bool, save: bool
 ) -> str:
@@ -89,7 +111,7 @@ async def apply_changes(
     services = Services.of(request)
     catalog, pool = services.catalog, services.pool
     name = (await asyncio.to_thread(catalog.preview, model_name, changes)).id
-    async with change_lock(name):
+    async with _changing(pool, name, load=load):
         recipe = (await asyncio.to_thread(catalog.preview, name, changes)).recipe
         if save and (missing := await asyncio.to_thread(catalog.missing_files, recipe)):
             raise InvalidRequestError(f"{missing[0]} does not exist. Put it back, or name another.")
@@ -102,7 +124,8 @@ async def apply_changes(
         elif load or in_force is not None:
             if in_force is None or needs_reload(in_force, recipe):
                 await _fetch_and_check(request, recipe, before)
-            await pool.replace(recipe)
+            is_wanted = load or name not in _UNLOADED_MEANWHILE
+            await (pool.replace(recipe) if is_wanted else pool.trial(recipe))
         elif await _needs_trial(catalog, recipe, None if status.state == "failed" else before):
             await _fetch_and_check(request, recipe, before)
             await pool.trial(recipe)

@@ -15,6 +15,7 @@ from foredraft.api.management.changes import (
     change_lock,
     find_wanted,
     success,
+    unload_model,
     wait_for_download,
 )
 from foredraft.api.management.checkpoints import ModelName, require_model
@@ -96,7 +97,7 @@ async def unload(request: Request, body: UnloadRequest | None = None) -> Json:
         name = body.model_name
         names = [name if name in names else (await pool.recipe(name)).model_name]
     Call.of(request.scope).manage("unload", ",".join(names))
-    were_loaded = await asyncio.gather(*map(pool.unload, names))
+    were_loaded = await asyncio.gather(*(unload_model(pool, name) for name in names))
     unloaded = [name for name, was in zip(names, were_loaded, strict=True) if was]
     message = f"Unloaded: {', '.join(unloaded)}" if unloaded else "Nothing to unload"
     return success(message, unloaded=unloaded)

@@ -71,6 +71,7 @@ def _card(catalog: Catalog, entry: Entry, download: Download | None, brief: bool
     return {
         **recipe.model_dump(mode="json", exclude=_WITHHELD),
         "explicit": {key: sorted(getattr(entry.recipe, key).model_fields_set) for key in sections},
+        "set_by_command": catalog.flags_at_start(entry.id),
         "origin": entry.origin,
         "source": entry.source,
         "description": entry.description,

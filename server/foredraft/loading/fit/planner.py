@@ -27,6 +27,8 @@ from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
 # A dense model's layers cost far more speed on the CPU than experts do, so unless it is for agents
 # they leave the devices only for this much context.
 _DENSE_CONTEXT = 8192
+# llama.cpp cuts a batch to the context's size, and the load's own passes have several rows.
+_LEAST_CELLS = 16
 _ASSUMED_CONTEXT = 4096
 # A recurrent model keeps a copy of its state for each token that it can take back.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES, _SNAPSHOT_SHARE = 16, GIBIBYTE, 1 / 8
@@ -200,7 +202,7 @@ class _Planner:
     def _sized(self, context: int) -> ContextSettings:
         # Static passes write their padding into cells of their own.
         padding = self._settings.batch_rows if self._static else 0
-        return replace(self._settings, cells=context + padding)
+        return replace(self._settings, cells=max(context, _LEAST_CELLS) + padding)
 
     def _sizes(
         self, layout: Layout, settings: ContextSettings, drafts: Mapping[WeightsLoader, Layout] = {}
