@@ -22,6 +22,7 @@ from tests.support.server import PUPPET_ENGINE, serve_model, write_recipe
 ADMIN, BOB, CY = ({"Authorization": f"Bearer secret-{key}"} for key in "abc")
 
 ADMIN_ROUTES = {
+    "GET /v1/hub/models", "GET /v1/hub/files",
     "GET /metrics", "GET /slots", "GET /v1/checkpoints", "POST /v1/checkpoints/check_draft",
     "POST /v1/delete", "POST /v1/load", "POST /v1/plan", "POST /v1/pull", "POST /v1/recipes",
     "POST /v1/unload", "GET /v1/downloads", "POST /v1/downloads/control",

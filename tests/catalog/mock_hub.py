@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 COMMIT = "a" * 40
 
@@ -15,6 +15,8 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
         self.claimed_sizes = {}
+        # Anyone may list these, and nobody download from them.
+        self.gated = set()
         self.requests = []
         self.downloads = []
         self.bytes_sent = 0
@@ -32,7 +34,11 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         path = unquote(urlparse(self.path).path).lstrip("/")
         hub.requests.append(path)
+        if path == "api/models":
+            return self.search(parse_qs(urlparse(self.path).query)["search"][0])
         repo, _, name = path.removeprefix("api/models/").partition(f"/resolve/{COMMIT}/")
+        if repo.removesuffix("/auth-check") in hub.gated and (name or repo not in hub.gated):
+            return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         if repo not in hub.repos:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         files = hub.repos[repo]
@@ -41,7 +47,12 @@ class Handler(BaseHTTPRequestHandler):
                 {"rfilename": file, "size": hub.claimed_sizes.get(file, len(data))}
                 for file, data in files.items()
             ]
-            listing = {"id": repo, "sha": COMMIT, "siblings": siblings}
+            listing = {
+                "id": repo,
+                "sha": COMMIT,
+                "siblings": siblings,
+                "gated": repo in hub.gated and "manual",
+            }
             return self.answer(200, json.dumps(listing).encode(), {})
         data = files[name]
         headers = {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": COMMIT}
@@ -60,6 +71,15 @@ class Handler(BaseHTTPRequestHandler):
         return self.answer(206 if start else 200, data, headers)
 
     do_HEAD = do_GET
+
+    def search(self, words):
+        hub = self.server
+        found = [
+            {"id": repo, "downloads": 1000 * len(files), "gated": repo in hub.gated and "manual"}
+            for repo, files in hub.repos.items()
+            if all(word in repo.lower() for word in words.lower().split())
+        ]
+        self.answer(200, json.dumps(found).encode(), {})
 
     def answer(self, status, body, headers):
         self.send_response(status)

@@ -13,7 +13,7 @@ from foredraft.api.http.faults import ERROR_RESPONSES, fault_response
 from foredraft.api.http.guard import GuardMiddleware, allowed_origins
 from foredraft.api.http.paths import PathMiddleware
 from foredraft.api.llama_server import completion, props, tokens
-from foredraft.api.management import checkpoints, pull, recipes, stats
+from foredraft.api.management import checkpoints, hub, pull, recipes, stats
 from foredraft.api.management import models as managed_models
 from foredraft.api.metrics import Metrics
 from foredraft.api.ollama import inference as ollama_inference
@@ -46,6 +46,7 @@ _ROUTERS: tuple[APIRouter, ...] = (
     pull.router,
     recipes.router,
     checkpoints.router,
+    hub.router,
     stats.router,
     health.router,
     webui.router,

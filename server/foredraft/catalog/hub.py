@@ -59,7 +59,7 @@ class Repository:
     @classmethod
     def open(cls, name: str, store: Store, on_progress: OnProgress) -> "Repository":
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-        with _explained(name):
+        with explained(name):
             info = HfApi().model_info(name, files_metadata=True, timeout=_LISTING_SECONDS)
         files = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         return cls(name, info.sha or "main", files, store, on_progress)
@@ -78,7 +78,7 @@ class Repository:
         with self.store.changing_receipt(snapshot) as receipt:
             receipt.published = {name: size for name, size in self.files.items() if is_gguf(name)}
         for name in missing:
-            with _explained(f"{self.name}:{name}"):
+            with explained(f"{self.name}:{name}"):
                 self._download(name)
         return [snapshot / name for name in names]
 
@@ -184,7 +184,7 @@ def _bar_class(name: str, size: int, on_progress: OnProgress) -> Any:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
