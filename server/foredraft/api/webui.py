@@ -1,10 +1,20 @@
-"""Serves the web UI's files."""
+"""Serves the web UI's files, and typesets the code and the formulas that it shows."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Response
+from pydantic import Field
 
+from foredraft.api.serving.fields import Body
+from foredraft.chat import markup
+from foredraft.children.pool import SandboxPool, StoppedError
 from foredraft.contracts.bundled import bundled_folder
+from foredraft.contracts.errors import InvalidRequestError
 
 router = APIRouter(include_in_schema=False)
 
@@ -33,6 +43,20 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-cache",
 }
+# A lexer's regular expressions can take any time on some texts.
+_TYPESET_SECONDS = 2
+# Apart from those that prepare requests, so that opening a long chat holds up none.
+_THREAD, _SANDBOX = ThreadPoolExecutor(1, "typeset"), SandboxPool(limit=1)
+
+
+class Code(Body):
+    code: Annotated[str, Field(max_length=100_000)]
+    language: Annotated[str, Field(max_length=64)]
+
+
+class Formula(Body):
+    tex: Annotated[str, Field(max_length=10_000)]
+    display: bool = False
 
 
 def _files(folder: Path) -> dict[str, Path]:
@@ -59,3 +83,21 @@ def page() -> Response:
 @router.get("/favicon.ico")
 def icon() -> Response:
     return ui_file("icon.svg")
+
+
+@router.post("/v1/ui/highlight")
+async def highlight(body: Code) -> Any:
+    return await _typeset(markup.highlighted, body.code, body.language)
+
+
+@router.post("/v1/ui/mathml")
+async def mathml(body: Formula) -> Any:
+    return await _typeset(markup.mathml, body.tex, body.display)
+
+
+async def _typeset(function: Callable[..., Any], *arguments: object) -> Any:
+    work = partial(_SANDBOX.run, function, *arguments, seconds=_TYPESET_SECONDS)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_THREAD, work)
+    except StoppedError as error:
+        raise InvalidRequestError(f"The text cannot be typeset: {error}.") from None

@@ -29,6 +29,7 @@ _FOR_ANY_KEY = {
         "/v1/messages/count_tokens", "/v1/chat/completions/render", "/v1/completions/render",
         "/v1/responses/render", "/api/chat", "/api/generate", "/api/embed", "/api/embeddings",
         "/api/show", "/api/pull",
+        "/v1/ui/highlight", "/v1/ui/mathml",
     ),
     "GET": (
         "/v1/stats", "/v1/models", "/v1/models/{name:path}", "/v1/recipes",
