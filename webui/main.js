@@ -4,16 +4,18 @@ import { guardControls } from "./page/guards.js";
 import { mountKeyButton } from "./page/key-dialog.js";
 import { mountBanner, mountModelBar } from "./page/model-bar.js";
 import { mountThemeButton } from "./page/theme.js";
-import { startPolling } from "./server/state.js";
+import { refresh, startPolling, state } from "./server/state.js";
 import { chartsView } from "./views/charts.js";
 import { chatView } from "./views/chat.js";
 import { compareView } from "./views/compare.js";
 import { modelsView } from "./views/models.js";
+import { requestsView } from "./views/requests.js";
 
-// Views are hidden, never dropped, so a reply or a download goes on while another is looked at.
+// Views are hidden, never dropped, so a reply goes on while another is looked at.
 const views = new Map([
   ["#chat", chatView()],
   ["#compare", compareView()],
+  ["#requests", requestsView()],
   ["#charts", chartsView()],
   ["#models", modelsView()],
 ]);
@@ -31,6 +33,8 @@ function showView() {
   }
   window.scrollTo(0, scrollPositions.get(current) ?? 0);
   views.get(current).dispatchEvent(new Event("shown"));
+  state.showsRequests = ["#requests", "#charts"].includes(current);
+  if (state.stats) refresh({ recipes: current === "#models" });
 }
 
 history.scrollRestoration = "manual";

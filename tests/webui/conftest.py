@@ -9,7 +9,7 @@ from tests.support.server import PATIENCE, PUPPET_ENGINE, Server, serve_model, w
 from tests.support.tiny_heads import eagle3_head
 from tests.support.tiny_models import WIDTH, tiny_model
 from tests.webui.ggufs import write_gguf
-from tests.webui.using import GUEST_KEY, KEY, MARKUP, THINKING_TEMPLATE
+from tests.webui.using import GUEST_KEY, KEY, MARKUP, THINKING_TEMPLATE, hub_variables
 
 
 # Playwright keeps an event loop running in this thread, which other packages' tests must not meet.
@@ -81,6 +81,18 @@ def hub(tmp_path_factory, small_model):
         projector = write_gguf(tmp_path_factory.mktemp("hub") / "eyes.gguf", "clip").read_bytes()
         hub.repos["org/eyes-GGUF"] = {"eyes.gguf": projector}
         hub.repos["org/spare-GGUF"] = {"spare-Q4_0.gguf": tiny}
+        hub.repos["maker/Otter-GGUF"] = {
+            "README.md": b"",
+            "Otter-Q4_K_M.gguf": tiny,
+            "Otter-UD-Q2_K_XL.gguf": tiny,
+            "BF16/Otter-BF16-00001-of-00002.gguf": tiny,
+            "BF16/Otter-BF16-00002-of-00002.gguf": tiny,
+            "mmproj-F16.gguf": projector,
+        }
+        hub.claimed_sizes |= {f"BF16/Otter-BF16-0000{n}-of-00002.gguf": 10**15 for n in (1, 2)}
+        hub.repos["maker/Otter"] = {"model.safetensors": b""}
+        hub.repos["strict/Otter-Large-GGUF"] = {"large-Q8_0.gguf": tiny}
+        hub.gated.add("strict/Otter-Large-GGUF")
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         yield hub
         hub.resume.set()
@@ -103,6 +115,6 @@ def keyed_server(browser, tmp_path_factory, small_model, hub):
         options={"chat_template": THINKING_TEMPLATE},
         engine=PUPPET_ENGINE,
         api_key=KEY,
-        env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"},
+        env=hub_variables(hub),
     ) as server:
         yield server

@@ -1,6 +1,9 @@
+import pytest
 from playwright.sync_api import expect
 
 from tests.webui.using import press, visit
+
+pytestmark = pytest.mark.slow
 
 _SUMMARY = """async ({ ratio, passes, estimate, seconds }) => {
     const { summary } = await import("/ui/compare/summary.js");
@@ -10,7 +13,7 @@ _SUMMARY = """async ({ ratio, passes, estimate, seconds }) => {
         passes: Array(passes),
         figures: { timings: { predicted_ms: 1000 * seconds }, speculation: { estimated_speedup } },
     });
-    return summary(run(10, 60, 1), run(10 * ratio, passes, estimate), false).textContent;
+    return summary(run(10, 60, 1), run(10 * ratio, passes, estimate), {}).textContent;
 }"""
 
 
@@ -52,3 +55,13 @@ def test_a_ratio_that_cannot_be_trusted_says_why(page, keyed_server):
         said = page.evaluate(_SUMMARY, runs)
         assert words in said
         assert ("not reliable" in said) == (words != "measured speedup")
+
+
+def test_the_result_outlasts_a_reload(page, keyed_server):
+    visit(page, keyed_server, "compare")
+    page.get_by_label("Prompt", exact=True).fill("<<Twice over>>")
+    press(page, "Compare")
+    shown = page.locator(".summary").inner_text()
+    page.reload()
+    expect(page.locator(".summary")).to_have_text(shown, use_inner_text=True)
+    expect(page.locator(".pair .answer")).to_have_text(["Twice over"] * 2)

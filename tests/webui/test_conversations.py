@@ -1,9 +1,23 @@
 """What the browser keeps: conversations, their versions, and what is not sent yet."""
 
+import json
+from pathlib import Path
+
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.server import wait_until
-from tests.webui.using import chat, new_chat, option, press, sent_chats, start_reply, visit
+from tests.webui.using import (
+    chat,
+    contents,
+    new_chat,
+    option,
+    press,
+    press_by_key,
+    sent_chats,
+    start_reply,
+    visit,
+)
 
 _STORED = """async () => {
     const saved = await import("/ui/chat/saved.js");
@@ -17,10 +31,7 @@ def wait_until_stored(page, text):
     wait_until(lambda: any(text in each for each in page.evaluate(_STORED)), f"{text} to be stored")
 
 
-def contents(request):
-    return [message["content"] for message in request["messages"]]
-
-
+@pytest.mark.slow
 def test_a_reload_keeps_the_conversation_the_unsent_text_and_the_options(page, keyed_server):
     sent = sent_chats(page)
     visit(page, keyed_server)
@@ -39,6 +50,7 @@ def test_a_reload_keeps_the_conversation_the_unsent_text_and_the_options(page, k
     assert sent[-1]["temperature"] == 0.3
 
 
+@pytest.mark.slow
 def test_a_reload_during_a_reply_keeps_what_had_come(page, keyed_server):
     visit(page, keyed_server)
     start_reply(page, "[slow] [endless] <<on and >>")
@@ -48,6 +60,7 @@ def test_a_reload_during_a_reply_keeps_what_had_come(page, keyed_server):
     expect(page.locator(".remark")).to_contain_text("before this reply ended")
 
 
+@pytest.mark.slow
 def test_conversations_are_listed_found_reopened_and_deleted(page, keyed_server):
     visit(page, keyed_server)
     option(page, "System prompt").fill("About foxes.")
@@ -75,6 +88,7 @@ def test_conversations_are_listed_found_reopened_and_deleted(page, keyed_server)
     assert page.evaluate(_STORED) == ["Two"]
 
 
+@pytest.mark.slow
 def test_an_edit_and_a_regenerated_reply_keep_the_earlier_versions(page, keyed_server):
     sent = sent_chats(page)
     visit(page, keyed_server)
@@ -101,6 +115,7 @@ def test_an_edit_and_a_regenerated_reply_keep_the_earlier_versions(page, keyed_s
     expect(second).to_contain_text("1 of 3")
 
 
+@pytest.mark.slow
 def test_two_tabs_on_one_conversation_lose_neither_ones_turn(page, keyed_server):
     visit(page, keyed_server)
     chat(page, "<<Shared>>")
@@ -117,9 +132,124 @@ def test_two_tabs_on_one_conversation_lose_neither_ones_turn(page, keyed_server)
     assert {"Mine", "Theirs"} <= set(page.evaluate(_STORED))
 
 
+@pytest.mark.slow
 def test_storage_that_fails_is_told_and_the_chat_goes_on(page, keyed_server):
     full = "new DOMException('Full.', 'QuotaExceededError')"
     page.add_init_script(f"IDBObjectStore.prototype.put = () => {{ throw {full} }}")
     visit(page, keyed_server)
     expect(chat(page, "<<Fine>>").locator(".answer")).to_have_text("Fine")
     expect(page.locator(".dock")).to_contain_text("a reload may lose this chat: Full.")
+
+
+@pytest.mark.slow
+def test_an_old_chat_and_a_new_one_each_keep_their_own_options(page, keyed_server):
+    visit(page, keyed_server)
+    option(page, "System prompt").fill("Old.")
+    chat(page, "<<One>>")
+    new_chat(page)
+    option(page, "System prompt").fill("Typed for a new chat.")
+    press(page, "Chats")
+    page.locator(".saved b").click()
+    expect(page.locator(".answer")).to_have_text("One")
+    expect(option(page, "System prompt")).to_have_value("Old.")
+    option(page, "System prompt").fill("Old, and changed.")
+    page.reload()
+    expect(option(page, "System prompt")).to_have_value("Old, and changed.")
+    new_chat(page)
+    expect(option(page, "System prompt")).to_have_value("Typed for a new chat.")
+
+
+@pytest.mark.slow
+def test_an_open_edit_outlasts_a_reload_and_the_title_follows_it(page, keyed_server):
+    visit(page, keyed_server)
+    chat(page, "First <<One>>")
+    press(page, "Edit")
+    page.get_by_label("Edited text").fill("Better <<Two>>")
+    wait_until_stored(page, "One")
+    page.reload()
+    expect(page.get_by_label("Edited text")).to_have_value("Better <<Two>>")
+    press(page, "Send the edit")
+    wait_until_stored(page, "Two")
+    press(page, "Chats")
+    expect(page.locator(".saved b")).to_have_text("Better <<Two>>")
+    press(page, "Close")
+    press(page, "Previous version")
+    expect(page.locator(".asked")).to_have_text("First <<One>>")
+
+
+@pytest.mark.slow
+def test_the_focus_stays_at_hand(page, keyed_server):
+    visit(page, keyed_server)
+    box, turn = page.get_by_label("Message"), page.locator(".turn")
+    chat(page, "<<One>>")
+    press_by_key(turn, "Regenerate")
+    expect(turn).to_contain_text("2 of 2")
+    expect(box).to_be_focused()
+    expect(turn.locator(".reply")).to_have_attribute("aria-busy", "false")
+    press_by_key(turn, "Edit")
+    page.keyboard.press("Enter")
+    expect(turn).to_contain_text("3 of 3")
+    expect(box).to_be_focused()
+    expect(turn.locator(".reply")).to_have_attribute("aria-busy", "false")
+    press_by_key(turn, "Previous version")
+    for _ in range(2):
+        page.keyboard.press("Enter")
+    expect(turn).to_contain_text("1 of 3")
+    expect(page.get_by_label("Previous version")).to_be_focused()
+
+    press_by_key(page, "Chats")
+    press_by_key(page, "Delete <<One>>")
+    press_by_key(page, "Delete")
+    expect(page.get_by_label("Search", exact=True)).to_be_focused()
+
+
+@pytest.mark.slow
+def test_a_dimmed_arrow_does_nothing_while_a_reply_runs(page, keyed_server):
+    visit(page, keyed_server)
+    chat(page, "<<One>>")
+    press(page, "Edit")
+    page.get_by_label("Edited text").fill("[slow] [endless] <<la >>")
+    page.keyboard.press("Enter")
+    answer = page.locator(".answer")
+    expect(answer).to_contain_text("la la")
+    press_by_key(page, "Previous version")
+    so_far = answer.inner_text()
+    expect(answer).to_contain_text(f"{so_far} la")
+
+
+_STORE_AS_RELEASED = """(stores) => new Promise((resolve) => {
+    const request = indexedDB.open("foredraft", 1);
+    request.onupgradeneeded = () => {
+        for (const [name, records] of Object.entries(stores)) {
+            const store = request.result.createObjectStore(name);
+            for (const [key, record] of Object.entries(records)) store.put(record, key);
+        }
+    };
+    request.onsuccess = () => resolve(request.result.close());
+})"""
+
+
+def test_what_version_1_stored_opens_whole(page, keyed_server):
+    """The file is all that the released page left in a browser, after one chat."""
+    released = json.loads((Path(__file__).parent / "saved_chats_v1.json").read_text())
+    page.goto(f"{keyed_server.url}/ui/icon.svg")
+    page.evaluate(_STORE_AS_RELEASED, released["indexedDB"])
+    page.evaluate("(kept) => Object.assign(localStorage, kept) && 0", released["localStorage"])
+    sent = sent_chats(page)
+    visit(page, keyed_server)
+    page.get_by_label("Model", exact=True).select_option("seeing")
+    expect(option(page, "System prompt")).to_have_value("Be brief.")
+    press(page, "Chats")
+    page.locator(".saved b").click()
+    expect(page.locator(".answer")).to_have_text(["Red", "Deux"])
+    expect(page.locator(".asked").get_by_role("img", name="red.png")).to_be_visible()
+    expect(page.locator(".attachments").get_by_role("img", name="blue.png")).to_be_visible()
+    expect(page.get_by_label("Message")).to_have_value("<<Unsent>>")
+    expect(page.locator(".reasoning").first).to_contain_text("Hm.")
+    expect(page.locator(".passes").first).to_contain_text("passes")
+    expect(page.locator(".turn .notice[data-tone=warn]")).to_have_count(0)
+    press(page.locator(".turn").last, "Previous version")
+    press(page, "Send")
+    expect(page.locator(".answer")).to_have_text(["Red", "Two", "Unsent"])
+    assert contents(sent[-1])[::2] == ["Be brief.", "**Red**", "Two"]
+    assert sent[-1]["temperature"] == 0.3

@@ -1,12 +1,15 @@
 import base64
 import io
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.server import write_recipe
 from tests.support.tiny_projector import write_tiny_projector
 from tests.webui.using import chat, press, sent_chats, visit, wait_for_storage
+
+pytestmark = pytest.mark.slow
 
 _PASTE = """(box, [name, mimeType, data]) => {
     const clipboardData = new DataTransfer();
@@ -99,3 +102,34 @@ def test_a_model_without_a_projector_says_so_and_keeps_the_image(page, keyed_ser
     expect(waiting).to_contain_text("small cannot read images")
     expect(waiting.get_by_role("img")).to_have_count(1)
     expect(page.locator(".turn")).to_have_count(0)
+
+
+def test_an_image_that_the_model_cannot_see_is_told_and_an_edit_removes_it(page, keyed_server):
+    sent = sent_chats(page)
+    visit(page, keyed_server)
+    model, first = page.get_by_label("Model", exact=True), page.locator(".turn").first
+    model.select_option("seeing")
+    attach(page, picture("red.png", (8, 6), "red"), picture("blue.png", (8, 6), "blue"))
+    expect(page.locator(".attachments").get_by_role("img")).to_have_count(2)
+    chat(page, "<<Red>>")
+    model.select_option("small")
+    expect(page.locator(".dock")).to_contain_text("small will not see this chat's 2 images")
+    chat(page, "<<Made up>>")
+    expect(page.locator(".turn").last).to_contain_text("did not see the 2 images above")
+    press(first, "Regenerate")
+    expect(first.get_by_role("alert")).to_have_text(
+        "This model reads only text, and this message has an image. "
+        "A model reads images if its Settings give it a projector."
+    )
+
+    press(first, "Edit")
+    press(first, "Remove red.png")
+    wait_for_storage(page)
+    page.reload()
+    expect(first.locator(".editor img")).to_have_count(1)
+    press(first, "Send the edit")
+    expect(first.locator(".editor")).to_contain_text("small cannot read images")
+    press(first, "Remove blue.png")
+    press(first, "Send the edit")
+    expect(page.locator(".answer")).to_have_text("Red")
+    assert sent[-1]["messages"] == [{"role": "user", "content": "<<Red>>"}]

@@ -15,10 +15,11 @@ _RENDER = """async (texts) => {
 _PIECES = [
     *("*", "**", "_", "`", "```", "~~", "# ", "> ", "- ", "1. ", "  ", "\n", "\n\n", "|", "|-|"),
     *("\\", "[", "](", ")", "<b>", "Q", "Q Q", "🦊", "\r\n", "\t"),
+    *("$", "$$", "\\[", "\\]", "\\(", "\\)"),
 ]
 _TAGS = {
     *("p", "h3", "h4", "h5", "h6", "hr", "pre", "code", "strong", "em", "del", "blockquote"),
-    *("ul", "ol", "li", "div", "table", "thead", "tbody", "tr", "th", "td"),
+    *("ul", "ol", "li", "div", "table", "thead", "tbody", "tr", "th", "td", "span"),
 }
 
 
@@ -74,6 +75,10 @@ def test_markdown_becomes_elements(render, text, expected):
         "f(*args,**kwargs) and g(*a,*b)",
         "src/**/*.js, **/test/** and /*c*/",
         "a~~b~~c",
+        "from $5 to $10",
+        "5$ and 6$",
+        "$HOME/$USER, $PATH:$X and ${a}${b}",
+        "an open \\[ and C:\\dir\\(x",
     ],
 )
 def test_arithmetic_and_globs_keep_their_marks(render, text):
@@ -113,3 +118,24 @@ def test_a_stream_ends_like_the_whole_text_and_adds_no_foreign_element(render, p
     assert set(re.findall(r"<(\w+)", re.sub(r'"[^"]*"', "", whole))) <= _TAGS
     if "```" not in text and "~~~" not in text:
         assert whole.count("Q") == text.count("Q")
+
+
+@pytest.mark.parametrize(
+    "text", [r"\[ x^2 \]", r"\(a_1 * b_1 * c\)", "$x_i$", "$$a|b$$", "\\[\n- a\n+ b_1_\n\\]"]
+)
+def test_a_formula_stays_as_written_until_it_is_typeset(render, text):
+    assert re.fullmatch(f'<p><span class="formula.*">{re.escape(text)}</span></p>', render(text))
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("See https://a.test/x_y_z?q=1.", "https://a.test/x_y_z?q=1"),
+        ("(at http://a.test/Heap_(data))", "http://a.test/Heap_(data)"),
+        ("**https://a.test/**, <b>", "https://a.test/"),
+        ("<https://a.test>", "https://a.test"),
+        ("[https://a.test](https://a.test)", "https://a.test"),
+    ],
+)
+def test_a_bare_url_is_a_link(render, text, address):
+    assert re.findall(r'<a href="(.*?)".*?>(.*?)</a>', render(text)) == [(address, address)]

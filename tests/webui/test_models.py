@@ -1,8 +1,23 @@
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.server import write_recipe
+from tests.support.server import serve_model, write_recipe
 from tests.webui.ggufs import with_other_token, write_gguf
-from tests.webui.using import MARKUP, model_card, open_settings, press, save, saved_recipe, visit
+from tests.webui.using import (
+    MARKUP,
+    add_model,
+    expect_in_sight,
+    hub_variables,
+    model_card,
+    open_settings,
+    press,
+    save,
+    saved_recipe,
+    status,
+    visit,
+)
+
+pytestmark = pytest.mark.slow
 
 
 def test_models_load_and_unload_and_say_what_is_wrong(page, keyed_server):
@@ -19,23 +34,6 @@ def test_models_load_and_unload_and_say_what_is_wrong(page, keyed_server):
     press(card, "Load")
     expect(card.locator(".state")).to_have_text("failed")
     expect(card.get_by_role("alert")).to_have_text("The puppet refuses to load.")
-
-
-def test_a_download_shows_its_progress(page, keyed_server, hub):
-    hub.fault = "stall"
-    visit(page, keyed_server, "models")
-    card = model_card(page, "remote")
-    press(card, "Download")
-    expect(card).to_contain_text("Downloading tiny-Q4_0.gguf")
-    expect(card.get_by_role("progressbar")).to_be_visible()
-    hub.fault = None
-    hub.resume.set()
-    expect(card.locator(".state")).to_have_text("on disk")
-
-    page.get_by_label("Hugging Face checkpoint").fill("org/tiny-GGUF:Q4_0")
-    page.get_by_label("Name", exact=True).fill("added")
-    press(page, "Add")
-    expect(model_card(page, "added").locator(".state")).to_have_text("on disk")
 
 
 def test_a_draft_is_checked_before_it_can_be_saved(page, keyed_server, small_model):
@@ -62,34 +60,10 @@ def test_a_draft_is_checked_before_it_can_be_saved(page, keyed_server, small_mod
     assert saved_recipe(keyed_server, "drafted") == before | {"speculative_config": attached}
 
 
-def add(page, checkpoint, name=""):
-    page.get_by_label("Hugging Face checkpoint").fill(checkpoint)
-    page.get_by_label("Name", exact=True).fill(name)
-    press(page, "Add")
-    return page.locator(".add-model .notice")
-
-
-def test_add_refuses_what_would_not_be_a_new_model(page, keyed_server):
-    (keyed_server.home / "models").mkdir(exist_ok=True)
-    head = write_gguf(keyed_server.home / "models" / "head.gguf", "eagle3")
-    before = set((keyed_server.home / "recipes").iterdir())
-    visit(page, keyed_server, "models")
-    for checkpoint, name, reason in [
-        (str(head), "default", "default"),
-        ("org/spare-GGUF:Q4_0", "Small", "The name Small is taken"),
-        ("org/tiny-GGUF:q4_0", "", "already has this checkpoint"),
-        ("org/eyes-GGUF:eyes.gguf", "", "is an image projector, not a model"),
-        (str(head), "", "is a draft head, not a model"),
-    ]:
-        said = add(page, checkpoint, name)
-        expect(said).to_contain_text(reason)
-        expect(said).to_have_attribute("data-tone", "bad")
-    assert set((keyed_server.home / "recipes").iterdir()) == before
-
-
 def test_removing_says_what_goes_and_deletes_the_download(page, keyed_server):
     visit(page, keyed_server, "models")
-    expect(add(page, "org/spare-GGUF:Q4_0", "mistake")).to_have_text("Added mistake.")
+    add_model(page, "org/spare-GGUF:Q4_0", "mistake")
+    expect(model_card(page, "mistake").locator(".state")).to_have_text("on disk")
     [file] = (keyed_server.home / "hub").rglob("spare-Q4_0.gguf")
     card, dialog = model_card(page, "mistake"), page.get_by_role("dialog")
     press(card, "Remove")
@@ -102,17 +76,29 @@ def test_removing_says_what_goes_and_deletes_the_download(page, keyed_server):
     assert not file.exists()
 
 
-def test_a_file_in_the_models_folder_is_offered_and_its_dead_card_can_go(page, keyed_server):
+def test_a_discovered_model_shows_its_source_and_can_be_hidden_and_shown(page, keyed_server):
+    (keyed_server.home / "models").mkdir(exist_ok=True)
+    file = write_gguf(keyed_server.home / "models" / "found.gguf", "llama")
+    visit(page, keyed_server, "models")
+    card = model_card(page, "found")
+    expect(card).to_contain_text("Found in Foredraft's models folder")
+    press(card, "Hide")
+    press(page.get_by_role("dialog"), "Hide")
+    expect(card).to_have_count(0)
+    assert file.exists()
+    page.get_by_text("1 hidden model").click()
+    press(page, "Show found")
+    expect(card).to_be_focused()
+
+
+def test_a_file_is_added_by_its_bare_name_and_its_dead_card_can_go(page, keyed_server):
     (keyed_server.home / "models").mkdir(exist_ok=True)
     brought = write_gguf(keyed_server.home / "models" / "brought.gguf", "llama")
-    write_gguf(keyed_server.home / "models" / "lens.gguf", "clip")
     visit(page, keyed_server, "models")
-    expect(page.locator(".offers")).to_contain_text("brought.gguf")
-    expect(page.locator(".offers")).not_to_contain_text("lens.gguf")
-    press(page, "Add brought.gguf")
-    card = model_card(page, "brought")
+    add_model(page, "brought.gguf", "zebra")
+    card = model_card(page, "zebra")
     expect(card.locator(".state")).to_have_text("on disk")
-    expect(page.locator(".offers")).not_to_contain_text("brought.gguf")
+    expect_in_sight(card.locator("h2"))
 
     brought.unlink()
     page.reload()
@@ -132,3 +118,22 @@ def test_a_recipe_that_was_mended_by_hand_is_no_longer_failed(page, keyed_server
     write_recipe(keyed_server.home / "recipes", "mended", small_model)
     page.reload()
     expect(card.locator(".state")).to_have_text("on disk")
+
+
+def test_the_budget_shows_a_pinned_model_and_bounds_what_fits(page, tiny_server, hub, tmp_path):
+    hub.repos["org/wide-GGUF"] = {"wide-Q2_K.gguf": b"", "wide-Q8_0.gguf": b""}
+    hub.claimed_sizes |= {"wide-Q2_K.gguf": 10**8, "wide-Q8_0.gguf": 6 * 10**8}
+    model = tiny_server.home / "models" / "dense.gguf"
+    with serve_model(tmp_path, model, "--memory-budget-mb", 500, env=hub_variables(hub)) as server:
+        pid = status(server, "small")["pid"]
+        visit(page, server, "models")
+        card, budget = model_card(page, "small"), page.locator(".budget")
+        expect(budget).to_contain_text("of 524 MB in use")
+        press(card, "Pin")
+        expect(budget).to_contain_text("pinned")
+        assert saved_recipe(server)["pinned"] is True
+        assert status(server, "small")["pid"] == pid
+        page.get_by_label("Hugging Face checkpoint").fill("org/wide-GGUF")
+        expect(page.locator(".fit")).to_contain_text(["Fits in memory", "Too large for the memory"])
+        press(card, "Unpin")
+        expect(budget).not_to_contain_text("pinned")

@@ -1,4 +1,5 @@
 import httpx
+import pytest
 from playwright.sync_api import expect
 
 from tests.webui.using import GUEST_KEY, KEY, chat, go, model_card, open_settings, press, visit
@@ -36,6 +37,7 @@ def test_a_wrong_key_is_refused_and_a_right_one_lasts_for_the_tab(page, keyed_se
     assert all(url.startswith(keyed_server.url) and "sesame" not in url for url in asked)
 
 
+@pytest.mark.slow
 def test_a_typo_and_cancel_leave_the_remembered_key(page, keyed_server):
     page.goto(keyed_server.url)
     dialog = page.get_by_role("dialog")
@@ -54,6 +56,26 @@ def test_a_typo_and_cancel_leave_the_remembered_key(page, keyed_server):
     expect(other_tab.get_by_label("Model", exact=True)).to_have_value("small")
 
 
+@pytest.mark.slow
+def test_unticking_remember_keeps_the_key_for_the_tab_and_forget_drops_it(page, keyed_server):
+    page.goto(keyed_server.url)
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("Key", exact=True).fill(KEY)
+    dialog.get_by_label("Remember it").check()
+    press(dialog, "Continue")
+    press(page, "Set the API key")
+    dialog.get_by_label("Remember it").uncheck()
+    press(dialog, "Continue")
+    expect(dialog).to_have_count(0)
+    assert KEY not in page.evaluate("JSON.stringify(localStorage)")
+    page.reload()
+    expect(page.get_by_label("Model", exact=True)).to_have_value("small")
+    press(page, "Set the API key")
+    press(dialog, "Forget the key")
+    expect(page.locator("#banner")).to_contain_text("needs its API key")
+
+
+@pytest.mark.slow
 def test_a_key_that_is_no_admins_is_offered_only_what_it_may_do(page, keyed_server):
     refused = []
     page.on("response", lambda r: refused.append(r.url) if r.status == 403 else None)
@@ -73,6 +95,7 @@ def test_a_key_that_is_no_admins_is_offered_only_what_it_may_do(page, keyed_serv
     assert refused == []
 
 
+@pytest.mark.slow
 def test_it_works_by_keyboard(page, keyed_server):
     visit(page, keyed_server)
     settings = page.locator(".model-bar button")
@@ -107,13 +130,14 @@ def test_no_view_is_wider_than_a_phone(page, keyed_server):
     visit(page, keyed_server)
     assert width() == 340
     chat(page, f"<<{'w' * 60}\n```\n{'long ' * 20}\n```\n{'|cell' * 12}\n{'|-' * 12}>>")
-    for view in ("Chat", "Compare", "Charts", "Models"):
+    for view in ("Chat", "Compare", "Requests", "Charts", "Models"):
         go(page, view)
         expect(page.get_by_role("heading", name=view, level=1)).to_be_visible()
         assert width() == 340, view
     assert open_settings(page).evaluate("dialog => dialog.scrollWidth <= dialog.clientWidth")
 
 
+@pytest.mark.slow
 def test_the_theme_follows_the_system_until_it_is_chosen(page, keyed_server):
     light, dark = "rgb(245, 246, 244)", "rgb(16, 20, 19)"
     visit(page, keyed_server)

@@ -6,6 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.server import serve_model
 from tests.webui.ggufs import write_gguf
 from tests.webui.using import (
     MARKUP,
@@ -24,6 +25,8 @@ from tests.webui.using import (
     start_reply,
     visit,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def last_request(server):
@@ -208,3 +211,20 @@ def test_each_mode_is_saved_takes_effect_and_outlasts_a_restart(page, real_serve
     save(dialog)
     assert "draft_model" not in saved_recipe(real_server)["speculative_config"]
     assert sources(ask(REPEAT)) - {"learned"} == {"model", "suffix"}
+
+
+def test_a_reasoning_models_thoughts_fold_away_before_its_answer(page, reasoning_model, tmp_path):
+    sections = {"sampling": {"temperature": 0, "reasoning_budget": 12}}
+    with serve_model(tmp_path, reasoning_model, sections=sections) as server:
+        sent = sent_chats(page)
+        visit(page, server)
+        option(page, "System prompt").fill("/think /system_override")
+        reply = start_reply(page, "What is 2 + 3?", 24)
+        expect(reply.locator(".reasoning .token").first).to_be_visible()
+        expect(reply).to_have_attribute("aria-busy", "false")
+        expect(reply.locator(".answer .token").first).to_be_visible()
+        expect(reply.locator(".reasoning .markdown")).to_be_hidden()
+        expect(reply.locator(".text")).not_to_contain_text("think>")
+        thoughts = reply.locator(".reasoning .token").first.text_content()
+        chat(page, "Thanks.", 1)
+        assert sent[-1]["messages"][2]["reasoning_content"].startswith(thoughts)

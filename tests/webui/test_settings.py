@@ -7,18 +7,25 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.rpc import GIB, rpc_servers
-from tests.support.server import write_recipe
-from tests.webui.using import model_card, open_settings, press, save, saved_recipe, visit
+from tests.support.server import Server, wait_until, write_recipe
+from tests.support.tiny_projector import write_tiny_projector
+from tests.webui.using import (
+    hanging,
+    model_card,
+    open_settings,
+    press,
+    save,
+    saved_recipe,
+    status,
+    visit,
+)
+
+pytestmark = pytest.mark.slow
 
 
 def own_recipe(server, name, file="dense.gguf", **sections):
     write_recipe(server.home / "recipes", name, server.home / "models" / file, **sections)
     return saved_recipe(server, name)
-
-
-def status(server, name):
-    models = server.http.get("/v1/stats").json()["models"]
-    return next((each for each in models if each["model_name"] == name), None)
 
 
 def unfold(dialog, title):
@@ -165,3 +172,79 @@ def test_the_picture_follows_the_form_and_the_load_matches_it(page, tiny_server,
     expect(card.locator(".placement .legend")).to_have_text(planned)
     in_force = tiny_server.http.post("/v1/plan", json={"model_name": "sparse"}).json()
     assert in_force == status(tiny_server, "sparse")["info"]["placement"]
+
+
+def test_a_stale_dialog_saves_only_what_was_changed_in_it(page, tiny_server):
+    own_recipe(tiny_server, "shared")
+    visit(page, tiny_server)
+    dialog = open_settings(page, "shared")
+    unfold(dialog, "Sampling")
+    elsewhere = {"speculative_config": {"spec_type": "none"}}
+    tiny_server.http.post("/v1/recipes", json={"model_name": "shared", **elsewhere})
+    dialog.get_by_label("Temperature").fill("0.5")
+    save(dialog)
+    assert saved_recipe(tiny_server, "shared").items() >= elsewhere.items()
+    assert saved_recipe(tiny_server, "shared")["sampling"] == {"temperature": 0.5}
+
+
+def test_a_lost_answer_is_not_called_a_refusal(page, tiny_server):
+    def lose_the_answer(route):
+        route.fetch()
+        route.abort()
+
+    own_recipe(tiny_server, "unheard")
+    visit(page, tiny_server)
+    dialog = open_settings(page, "unheard")
+    unfold(dialog, "Sampling")
+    dialog.get_by_label("Temperature").fill("0.5")
+    page.route("**/v1/recipes", lose_the_answer, times=1)
+    press(dialog, "Save")
+    expect(dialog.locator(".closing .notice")).to_contain_text("may or may not be saved")
+    assert saved_recipe(tiny_server, "unheard")["sampling"] == {"temperature": 0.5}
+
+
+def test_a_setting_that_the_command_overrides_says_so_even_once_saved(page, tiny_server, tmp_path):
+    with Server(tmp_path, tiny_server.home / "models" / "dense.gguf", "-c", 512) as server:
+        visit(page, server)
+        for size in ("1", "256"):
+            dialog = open_settings(page, "dense")
+            expect(dialog).to_contain_text("command sets “Context size” (-c). A change to that")
+            unfold(dialog, "Context and memory")
+            dialog.get_by_label("Context size").fill(size)
+            save(dialog)
+            assert status(server, "dense")["info"]["context_size"] == int(size)
+
+
+def test_a_model_gets_its_projector_by_the_files_name(page, tiny_server):
+    (folder := tiny_server.home / "models" / "lenses").mkdir()
+    projector = write_tiny_projector(folder).rename(folder / "lens.gguf")
+    own_recipe(tiny_server, "blind")
+    visit(page, tiny_server)
+    dialog = open_settings(page, "blind")
+    unfold(dialog, "Images")
+    expect(dialog.locator("datalist")).to_contain_text("lens.gguf")
+    dialog.get_by_label("Projector").fill("nonsense")
+    expect_refusal(dialog, "“Projector”: 'nonsense' is not a checkpoint")
+    dialog.get_by_label("Projector").fill("lens.gguf")
+    save(dialog)
+    expect(model_card(page, "blind")).to_contain_text("Reads images")
+    assert saved_recipe(tiny_server, "blind")["checkpoints"]["mmproj"] == str(projector)
+
+
+def test_a_save_that_is_running_does_not_undo_an_unload(page, keyed_server, hub, small_model):
+    hub.repos["org/late-GGUF"] = {"late.gguf": hub.repos["org/eyes-GGUF"]["eyes.gguf"] + b"\0"}
+    write_recipe(keyed_server.home / "recipes", "leaving", small_model)
+    keyed_server.http.post("/v1/load", json={"model_name": "leaving"})
+    visit(page, keyed_server)
+    dialog, card = open_settings(page, "leaving"), model_card(page, "leaving")
+    unfold(dialog, "Images")
+    dialog.get_by_label("Projector").fill("org/late-GGUF:late.gguf")
+    with page.expect_response(lambda r: r.url.endswith("/recipes")) as saving, hanging(hub):
+        press(dialog, "Save and reload")
+        press(dialog, "Close")
+        expect(card).to_contain_text("Downloading late.gguf")
+        press(card, "Unload")
+        wait_until(lambda: status(keyed_server, "leaving")["state"] == "unloaded")
+    assert saving.value.ok
+    assert status(keyed_server, "leaving")["state"] == "unloaded"
+    assert "late.gguf" in saved_recipe(keyed_server, "leaving")["checkpoints"]["mmproj"]

@@ -1,5 +1,6 @@
 """What a user does on the page."""
 
+import contextlib
 import json
 
 from playwright.sync_api import expect
@@ -103,3 +104,38 @@ def saved_recipe(server, name="small"):
 def wait_for_storage(page):
     """A read of the browser's database waits for the writes that were begun before it."""
     page.evaluate('import("/ui/chat/saved.js").then((saved) => saved.listConversations())')
+
+
+def contents(request):
+    return [message["content"] for message in request["messages"]]
+
+
+def press_by_key(place, name):
+    place.get_by_role("button", name=name, exact=True).press("Enter")
+
+
+def status(server, name):
+    models = server.http.get("/v1/stats").json()["models"]
+    return next((each for each in models if each["model_name"] == name), None)
+
+
+@contextlib.contextmanager
+def hanging(hub):
+    """Within it, the Hub sends half of each file and then nothing."""
+    hub.resume.clear()
+    hub.fault = "stall"
+    try:
+        yield
+    finally:
+        hub.fault = None
+        hub.resume.set()
+
+
+def add_model(page, checkpoint, name=""):
+    page.get_by_label("Hugging Face checkpoint").fill(checkpoint)
+    page.get_by_label("Name", exact=True).fill(name)
+    press(page, "Add")
+
+
+def hub_variables(hub):
+    return {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"}

@@ -1,4 +1,5 @@
 // Tokens per second as they are written, from the differences between polls of the totals.
+// For the time before the page was looking, each request counts at its average speed.
 
 import { svg } from "../page/dom.js";
 import { speed } from "../page/format.js";
@@ -6,7 +7,7 @@ import { plot } from "./plot.js";
 
 const WINDOW_SECONDS = 120;
 // The counts arrive in reports about half a second apart, so a shorter span would be mostly noise.
-const LEAST_SPAN_SECONDS = 1.8;
+const SPAN_SECONDS = 1.8;
 
 // By model, oldest first: { time, tokens, accepted }.
 const samples = new Map();
@@ -33,20 +34,46 @@ export function recordTotals({ time, models }) {
     // The counts start again when the server does.
     const isKept = (each) => each.time > time - WINDOW_SECONDS && each.tokens <= now.tokens;
     const kept = (samples.get(model_name) ?? []).filter(isKept);
-    const isDue = !kept.length || time - kept.at(-1).time >= LEAST_SPAN_SECONDS;
-    samples.set(model_name, isDue ? [...kept, now] : kept);
+    // The last span grows until it is long enough.
+    if (kept.length > 1 && kept.at(-1).time - kept.at(-2).time < SPAN_SECONDS) kept.pop();
+    samples.set(model_name, [...kept, now]);
   }
 }
 
-/** { from, to, all, accepted }: seconds relative to the newest sample, and tokens per second. */
-export function ratesOf(model) {
-  const list = samples.get(model) ?? [];
-  return list.slice(1).map((sample, index) => {
-    const before = list[index];
-    const rate = (key) => (sample[key] - before[key]) / (sample.time - before.time);
-    const [from, to] = [before, sample].map(({ time }) => time - list.at(-1).time);
-    return { from, to, all: rate("tokens"), accepted: Math.min(rate("accepted"), rate("tokens")) };
-  });
+/** { from, to, all, accepted }: seconds relative to now, and tokens per second. */
+export function ratesOf(model, { time, recent, running }) {
+  const polled = samples.get(model) ?? [];
+  const start = polled[0]?.time ?? time;
+  const requests = [...recent, ...running].filter((each) => each.model_name === model);
+  const spans = Math.floor((start - time + WINDOW_SECONDS) / SPAN_SECONDS);
+  const earlier = Array.from({ length: spans + 1 }, (_, index) =>
+    writtenBy(start - (spans - index) * SPAN_SECONDS, requests, time),
+  );
+  return [earlier, polled].flatMap((list) =>
+    list.slice(1).map((sample, index) => {
+      const before = list[index];
+      const seconds = Math.max(SPAN_SECONDS, sample.time - before.time);
+      const rate = (key) => (sample[key] - before[key]) / seconds;
+      const [from, to] = [before.time - time, sample.time - time];
+      return {
+        from,
+        to,
+        all: rate("tokens"),
+        accepted: Math.min(rate("accepted"), rate("tokens")),
+      };
+    }),
+  );
+}
+
+function writtenBy(time, requests, now) {
+  const sample = { time, tokens: 0, accepted: 0 };
+  for (const { ended_at, timings } of requests) {
+    const left = (1000 * ((ended_at ?? now) - time)) / Math.max(1, timings.predicted_ms);
+    const share = Math.min(1, Math.max(0, 1 - left));
+    sample.tokens += share * timings.predicted_n;
+    sample.accepted += share * timings.draft_n_accepted;
+  }
+  return sample;
 }
 
 function draw({ width, rates }) {

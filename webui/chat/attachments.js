@@ -1,7 +1,7 @@
-// Images for the next message: picked, pasted or dropped.
+// Images for a message: picked, pasted or dropped.
 
 import { html, iconButton, notice, show } from "../page/dom.js";
-import { recipeOf, state } from "../server/state.js";
+import { readsImages, state } from "../server/state.js";
 
 const PICTURE = "M4 5h16v14H4zM4 16l5-5 4 4 3-3 4 4M15.5 9h.01";
 const CROSS = "M7 7l10 10M17 7 7 17";
@@ -30,6 +30,7 @@ export class Attachments {
     const take = (event, { files }) => {
       if (!files.length) return;
       event.preventDefault();
+      event.stopPropagation();
       this.#add([...files]);
     };
     // A word processor puts a picture of the copied text beside the text.
@@ -58,7 +59,7 @@ export class Attachments {
 
   /** Says so if the chosen model cannot read images. */
   canBeRead() {
-    if (recipeOf(state.model)?.reads_images) return true;
+    if (readsImages(state.model)) return true;
     const reason = `${state.model} cannot read images: it has no projector. Choose a vision model.`;
     show(this.#remark, notice("warn", reason));
     return false;

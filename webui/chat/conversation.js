@@ -14,8 +14,9 @@ export class Conversation {
   revision = 0;
   updatedAt = 0;
   options = null;
-  // Oldest first: { id, parent, text, images, model, reply, leftOut, returned }. `leftOut` counts
-  // the earliest turns that were not sent with it. A `returned` one went back to the message box.
+  // Oldest first: { id, parent, text, images, model, reply, leftOut, unseenImages, returned }.
+  // `leftOut` counts the earliest turns that were not sent with it, and `unseenImages` the earlier
+  // images that its model could not read. A `returned` one went back to the message box.
   turns = [];
   // The id of the last turn of the branch that is shown.
   leaf = null;
@@ -26,7 +27,7 @@ export class Conversation {
   }
 
   get title() {
-    return this.turns[0]?.text.trim().split("\n")[0].slice(0, TITLE_LENGTH) || "An image";
+    return this.path()[0]?.text.trim().split("\n")[0].slice(0, TITLE_LENGTH) || "An image";
   }
 
   /** The turns from the first to the one with this id. */
@@ -60,6 +61,16 @@ export class Conversation {
     for (let next = turn; next; next = this.turns.findLast((each) => each.parent === this.leaf)) {
       this.leaf = next.id;
     }
+  }
+
+  /** How many turns a message after this one leaves out. One that got no answer has no say. */
+  leftOutAfter(id) {
+    const counts = ({ reply }) => reply.answered || !reply.ended;
+    return this.path(id).findLast(counts)?.leftOut ?? 0;
+  }
+
+  imagesBefore(turn) {
+    return this.historyOf(turn).flatMap((each) => each.images).length;
   }
 
   /** The earlier turns that are sent with this one. */

@@ -1,8 +1,9 @@
 // Keeps the open conversation and what is not sent yet, so that a reload brings both back.
 
 import { html, notice, show } from "../page/dom.js";
-import { enter, recall, remember } from "../page/storage.js";
+import { enter, recall, recallRecord, remember, rememberRecord } from "../page/storage.js";
 import { Conversation } from "./conversation.js";
+import { forgetEdit } from "./editor.js";
 import * as saved from "./saved.js";
 
 const STORE_EVERY_MS = 1000;
@@ -14,12 +15,14 @@ export class Keeper {
   warning = html("div");
   #input;
   #attachments;
+  #options;
   #timers = new Map();
   #deleted = new Set();
   #loaded = false;
 
-  constructor(input, attachments) {
-    [this.#input, this.#attachments] = [input, attachments];
+  constructor(input, attachments, options) {
+    [this.#input, this.#attachments, this.#options] = [input, attachments, options];
+    options.element.addEventListener("input", () => this.#keepOptions());
     input.addEventListener("input", () => remember(`unsent.${this.#slot}`, input.value));
     document.addEventListener("visibilitychange", () => this.#flush());
   }
@@ -34,6 +37,8 @@ export class Keeper {
     const stored = id && (await this.#guarded(saved.loadConversation(id)));
     this.conversation = stored || new Conversation();
     this.#noteOpen();
+    const own = stored && (recallRecord(`options.${id}`) ?? stored.options);
+    this.#options.restore((name) => (own ? own[name] : recall(`chat.${name}`)));
     enter(this.#input, recall(`unsent.${this.#slot}`) ?? "");
     const images = await this.#guarded(saved.loadAttachments(this.#slot));
     this.#loaded = true;
@@ -42,6 +47,13 @@ export class Keeper {
 
   reopen() {
     return this.open(recall("conversation"));
+  }
+
+  /** Each conversation has its own options, and new ones share theirs. */
+  #keepOptions() {
+    const values = this.#options.values();
+    if (this.#slot !== NEW) return rememberRecord(`options.${this.#slot}`, values);
+    for (const [name, value] of Object.entries(values)) remember(`chat.${name}`, value);
   }
 
   keepImages(images) {
@@ -65,7 +77,8 @@ export class Keeper {
 
   async delete(id) {
     this.#deleted.add(id);
-    remember(`unsent.${id}`, "");
+    for (const name of ["unsent", "options"]) remember(`${name}.${id}`, "");
+    (await saved.loadConversation(id))?.turns.forEach(forgetEdit);
     await saved.deleteConversation(id);
   }
 

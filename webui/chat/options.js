@@ -1,7 +1,6 @@
 // The system prompt and the sampling that this page's requests carry.
 
 import { field, html, numberInput, numberOf } from "../page/dom.js";
-import { enter, remembered } from "../page/storage.js";
 import { colourSwitch } from "../views/composer.js";
 
 export function chatOptions() {
@@ -25,8 +24,6 @@ export function chatOptions() {
       "changed",
       named.some(([, input]) => input.value),
     );
-  for (const [name, input] of named) remembered(`chat.${name}`, input);
-  mark();
   element.addEventListener("input", mark);
   document.addEventListener(
     "pointerdown",
@@ -42,7 +39,10 @@ export function chatOptions() {
   return {
     element,
     values: () => Object.fromEntries(named.map(([name, input]) => [name, input.value])),
-    restore: (values) => named.forEach(([name, input]) => enter(input, values[name])),
+    restore(valueOf) {
+      for (const [name, input] of named) input.value = valueOf(name) ?? "";
+      mark();
+    },
     request(model, messages) {
       element.open = false;
       const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];

@@ -9,7 +9,7 @@ const BIN = "M5 7h14M10 7V4h4v3M7 7l1 13h8l1-13";
 
 /** `open(id)` and `remove(id)` act on a choice. */
 export function openSavedList({ currentId, open, remove }) {
-  const search = html("input", {
+  const search = html("input.home", {
     type: "search",
     "aria-label": "Search",
     placeholder: "Search titles",

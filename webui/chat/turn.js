@@ -2,27 +2,33 @@
 
 import { openSettings } from "../models/settings-dialog.js";
 import { copyButton } from "../page/clipboard.js";
-import { button, html, iconButton, notice, show } from "../page/dom.js";
+import { button, html, iconButton, notice, show, showChanged } from "../page/dom.js";
 import { plural } from "../page/format.js";
+import { OVERFLOW } from "../reply/overflow.js";
 import { ReplyCard } from "../reply/reply-card.js";
 import { isAdmin, statusOf } from "../server/state.js";
-import { submitOnEnter } from "../views/composer.js";
 import { thumbnail } from "./attachments.js";
+import { editor, isBeingEdited } from "./editor.js";
 
 const LONG_MESSAGE_LINES = 6;
 const PEN = "M4 20l1-4L16 5l3 3L8 19zM14 7l3 3";
 const [BACK, FORWARD] = ["M14 6l-6 6 6 6", "M10 6l6 6-6 6"];
-
-export function overflowed(reply) {
-  return reply.errorCode === "context_length_exceeded";
-}
+const TOO_LONG = {
+  system: ["The system prompt alone is", "Shorten it under Options."],
+  message: ["This message alone is", "Shorten it."],
+  both: ["Together, the system prompt and this message are", "Shorten one of them."],
+  history: ["With this message, the conversation is", ""],
+};
 
 export class TurnView {
   #turn;
   #conversation;
   #actions;
   #message = html("div.message");
-  #versions = html("span.tools");
+  #note = html("div");
+  #place = html("span.muted");
+  #arrows = [this.#arrow("Previous version", BACK, -1), this.#arrow("Next version", FORWARD, 1)];
+  #versions = html("span.tools", this.#arrows[0], this.#place, this.#arrows[1]);
 
   /** `actions` has `askAgain(turn, changes)`, `choose(turn)` and `moveToNewChat(turn)`. */
   constructor(turn, conversation, actions) {
@@ -30,32 +36,50 @@ export class TurnView {
     this.card = new ReplyCard(turn.model, turn.reply, () => this.#waysOn());
     const again = button("Regenerate", () => actions.askAgain(turn), { class: "quiet when-idle" });
     this.card.tools.append(again, this.#versions);
-    this.element = html("div.turn", this.#message, this.card.element);
-    this.#showMessage();
+    this.element = html("div.turn.stack", this.#message, this.#note, this.card.element);
+    if (isBeingEdited(turn)) this.#showEditor();
+    else this.#showMessage();
   }
 
   update() {
     const versions = this.#conversation.versionsOf(this.#turn);
-    const index = versions.indexOf(this.#turn);
-    const step = (label, path, other) =>
-      iconButton(label, path, () => this.#actions.choose(other), {
-        class: "icon when-idle",
-        disabled: !other,
-        "data-repeats": true,
-      });
-    show(
-      this.#versions,
-      versions.length > 1 && [
-        step("Previous version", BACK, versions[index - 1]),
-        html("span.muted", `${index + 1} of ${versions.length}`),
-        step("Next version", FORWARD, versions[index + 1]),
-      ],
+    const number = versions.indexOf(this.#turn) + 1;
+    this.#versions.hidden = versions.length < 2;
+    this.#place.textContent = `${number} of ${versions.length}`;
+    this.#arrows[0].ariaDisabled = String(number === 1);
+    this.#arrows[1].ariaDisabled = String(number === versions.length);
+    const said = this.#unseen();
+    showChanged(this.#note, said, () => said && notice("warn", said));
+  }
+
+  /** What stands on the screen, but does not reach the model. */
+  #unseen() {
+    const { reply, returned, model, unseenImages } = this.#turn;
+    if (reply.ended && !reply.answered) {
+      // One that went back to the message box is replaced by the next that is sent.
+      const isReplaced = returned && this.#conversation.leaf === this.#turn.id;
+      return !isReplaced && "This message got no answer, so it is left out of later requests.";
+    }
+    const images = plural(unseenImages, "image");
+    return (
+      unseenImages > 0 && `${model} cannot read images, so it did not see the ${images} above.`
     );
+  }
+
+  #arrow(label, path, step) {
+    const go = () => {
+      const versions = this.#conversation.versionsOf(this.#turn);
+      const view = this.#actions.choose(versions[versions.indexOf(this.#turn) + step]);
+      view.#arrows[step < 0 ? 0 : 1].focus();
+    };
+    return iconButton(label, path, go, { class: "icon when-idle", "data-repeats": true });
   }
 
   #showMessage() {
     const { text, images } = this.#turn;
-    const edit = iconButton("Edit", PEN, () => this.#showEditor(), { class: "icon when-idle" });
+    const edit = iconButton("Edit", PEN, () => this.#showEditor().focus(), {
+      class: "icon when-idle",
+    });
     const tools = html(
       "span.tools",
       copyButton("Copy what was asked", () => text),
@@ -67,47 +91,30 @@ export class TurnView {
   }
 
   #showEditor() {
-    const input = html("textarea", { "aria-label": "Edited text" }, this.#turn.text);
-    const cancel = () => this.#showMessage().focus();
-    const onsubmit = (event) => {
-      event.preventDefault();
-      const hasContent = input.value.trim() || this.#turn.images.length;
-      if (hasContent) this.#actions.askAgain(this.#turn, { text: input.value });
-    };
-    const onkeydown = (event) => {
-      if (event.key !== "Escape") return;
-      event.stopPropagation();
-      cancel();
-    };
-    const buttons = [button("Cancel", cancel), html("button.primary.when-idle", "Send the edit")];
-    const form = html(
-      "form.editor.stack",
-      { onsubmit, onkeydown },
-      input,
-      html("div.actions", buttons),
+    const { form, input } = editor(
+      this.#turn,
+      (changes) => this.#actions.askAgain(this.#turn, changes),
+      () => this.#showMessage().focus(),
     );
     show(this.#message, form);
-    submitOnEnter(input);
-    input.focus();
+    return input;
   }
 
   #waysOn() {
     const turn = this.#turn;
-    if (!overflowed(turn.reply)) return null;
+    if (turn.reply.errorCode !== OVERFLOW) return null;
     const size = statusOf(turn.model)?.info?.context_size;
     const context = `the model's context${size ? ` of ${plural(size, "token")}` : ""}`;
-    const hasHistory = this.#conversation.historyOf(turn).length > 0;
+    const [subject, advice] = TOO_LONG[turn.reply.tooLong] ?? ["The prompt is", ""];
+    const canTrim = turn.reply.tooLong === "history";
     const trim = () => this.#actions.askAgain(turn, { trim: true });
-    const cause = hasHistory
-      ? `With this message, the conversation is longer than ${context}.`
-      : `This message alone is longer than ${context}. Shorten it.`;
     return [
-      notice("bad", cause),
+      notice("bad", `${subject} longer than ${context}. ${advice}`),
       html(
         "div.actions",
-        hasHistory && button("Leave out the oldest turns", trim, { class: "primary when-idle" }),
+        canTrim && button("Leave out the oldest turns", trim, { class: "primary when-idle" }),
         isAdmin() && button("Raise the context size", () => openSettings(turn.model, "ctx_size")),
-        hasHistory && button("Move it to a new chat", () => this.#actions.moveToNewChat(turn)),
+        canTrim && button("Move it to a new chat", () => this.#actions.moveToNewChat(turn)),
       ),
     ];
   }

@@ -9,7 +9,7 @@ const SHORTEST_RUN_MS = 1000;
 const ABOVE_BOUND = 1.1;
 const FROM_ESTIMATE = 1.3;
 
-export function summary(off, on, disturbed) {
+export function summary(off, on, { model, disturbed }) {
   const [plain, drafted] = [off.tokensPerSecond, on.tokensPerSecond];
   const ratio = plain && drafted ? drafted / plain : null;
   const doubts = cautions(off, on, ratio, disturbed);
@@ -22,6 +22,7 @@ export function summary(off, on, disturbed) {
       "div.headline",
       html("b", { "data-figure": "ratio" }, times(ratio)),
       doubts.length ? "measured, but not reliable" : "measured speedup",
+      html("div", model),
     ),
     html(
       "div.stack",

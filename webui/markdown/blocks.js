@@ -2,6 +2,7 @@
 // it can tell which tokens wrote it. Any prefix of a text parses, as streaming needs.
 
 const FENCE = /^(\s*)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
+const FORMULA = /^\s*(\$\$|\\\[)(?!.*(?:\$\$|\\\]))/;
 const HEADING = /^ {0,3}(#{1,6})\s+/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,}\s*$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -21,7 +22,7 @@ export function parseBlocks(text) {
 }
 
 function blocksOf(lines, depth) {
-  const readers = depth < DEEPEST ? [code, heading, rule, quote, list, table] : [];
+  const readers = depth < DEEPEST ? [code, formula, heading, rule, quote, list, table] : [];
   const blocks = [];
   for (let index = 0; index < lines.length;) {
     if (isBlank(lines[index])) {
@@ -58,6 +59,18 @@ function code(lines, index) {
   const end = endOfRun(lines, index + 1, (line) => !closing.test(line.text));
   const body = lines.slice(index + 1, end).map((line) => outdented(line, indent.length));
   return [{ kind: "code", language, lines: body }, Math.min(end + 1, lines.length)];
+}
+
+/** One that spans lines. Until it is closed it is a paragraph, so a stray mark swallows nothing. */
+function formula(lines, index) {
+  const opening = FORMULA.exec(lines[index].text);
+  if (!opening) return null;
+  const mark = opening[1] === "$$" ? "$$" : "\\]";
+  const last = endOfRun(lines, index + 1, (line) => !isBlank(line) && !line.text.includes(mark));
+  if (!lines[last]?.text.trimEnd().endsWith(mark)) return null;
+  const own = lines.slice(index, last + 1);
+  const written = own.map((line) => line.text).join("\n");
+  return [{ kind: "formula", tex: written.trim().slice(2, -2), lines: own }, last + 1];
 }
 
 function heading(lines, index) {
@@ -121,7 +134,8 @@ function cells(line) {
 }
 
 function paragraph(lines, index) {
-  const opens = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((mark) => mark.test(line.text));
+  const opens = (line) =>
+    [FENCE, FORMULA, HEADING, RULE, QUOTE, ITEM].some((mark) => mark.test(line.text));
   const goesOn = (line, at) => !isBlank(line) && !opens(line) && !startsTable(lines, at);
   const end = endOfRun(lines, index + 1, goesOn);
   return [{ kind: "paragraph", lines: lines.slice(index, end) }, end];

@@ -4,6 +4,7 @@ import { copyButton } from "../page/clipboard.js";
 import { html } from "../page/dom.js";
 import { parseBlocks } from "./blocks.js";
 import { inline } from "./inline.js";
+import { codeBlock, formula } from "./typeset.js";
 
 /** Returns `draw(text, write)`. Finished blocks are kept, and a selection in them with them. */
 export function markdownIn(element) {
@@ -29,10 +30,23 @@ function drawBlock(block, write) {
   const joined = (draw) => block.lines.map((line, index) => [index > 0 && "\n", draw(line)]);
   switch (block.kind) {
     case "code": {
-      const lines = joined(({ text, at }) => write(at, at + text.length));
       const copy = copyButton("Copy the code", () => block.lines.map((l) => l.text).join("\n"));
-      return html("pre", { "data-language": block.language || null }, copy, html("code", lines));
+      return html(
+        "pre",
+        { "data-language": block.language || null },
+        copy,
+        codeBlock(block, write),
+      );
     }
+    case "formula":
+      return html(
+        "p",
+        formula(
+          block.tex,
+          true,
+          joined(({ text, at }) => write(at, at + text.length)),
+        ),
+      );
     case "heading":
       // The page's own headings take the first two levels.
       return html(`h${Math.min(6, block.level + 2)}`, inline(block.line, write));

@@ -1,72 +1,81 @@
-// Adds a recipe, for a checkpoint on Hugging Face or a GGUF that is already on disk.
+// Adds a model: from a search, a checkpoint, a URL or a file in the server's folders.
 
-import { button, field, html, notice, show, showChanged } from "../page/dom.js";
-import { bytes } from "../page/format.js";
-import { listCheckpoints } from "../server/api.js";
-import { state } from "../server/state.js";
-import { download } from "./download.js";
+import { field, html, notice, show } from "../page/dom.js";
+import { remembered, enter } from "../page/storage.js";
+import { failure } from "../page/words.js";
+import { checkpointMeant } from "../server/api.js";
+import { recipeOf, state } from "../server/state.js";
+import { startDownload } from "./download.js";
+import { HubBrowser } from "./hub.js";
 
-/** `listFiles()` looks at the disk again. */
-export function addForm() {
+const TYPING_MS = 700;
+// A URL, or org/repo with or without a variant. The server reads the rest.
+const ON_THE_HUB = /^(?:https?:\/\/\S+|(?:hf\.co\/)?\w[\w.-]*\/[\w.-]+(?<!\.gguf)(?::\S*)?)$/i;
+
+/** `reveal(name)` brings a model's card into view. */
+export function addForm(reveal) {
   const plain = { spellcheck: "false", autocomplete: "off" };
-  const checkpoint = html("input", { ...plain, required: true, placeholder: "org/repo:Q4_K_M" });
+  const checkpoint = html("input.home", {
+    ...plain,
+    required: true,
+    placeholder: "org/repo:Q4_K_M, a URL, or a file's name",
+  });
   const name = html("input", { ...plain, placeholder: "The checkpoint's" });
-  const offers = html("div.offers");
-  const progress = html("div");
-  const row = html(
-    "div.row",
-    field("Hugging Face checkpoint", checkpoint),
-    field("Name", name),
-    html("button.primary", "Add"),
-  );
-  const controls = html("fieldset.stack", row, offers);
+  const submit = html("button.primary", "Add");
+  const outcome = html("div");
+  const hub = new HubBrowser(add);
+  let typing = null;
 
-  async function add(source) {
+  async function add(typed, mmproj) {
     const id = name.value.trim();
-    const taken = clash(source, id);
-    if (taken) return show(progress, notice("bad", taken));
-    controls.disabled = true;
-    const body = id ? { model_name: id, checkpoint: source } : { model_name: source };
-    const done = await download(progress, body);
-    controls.disabled = false;
-    if (!done) return;
-    element.reset();
-    const { model_name, is_new } = done;
-    const there = notice("plain", `Nothing was added: this is ${model_name}, which is on disk.`);
-    show(progress, is_new ? notice("good", `Added ${model_name}.`) : there);
-  }
-
-  async function listFiles() {
+    submit.ariaDisabled = "true";
     try {
-      const data = await listCheckpoints();
-      const unused = data.filter((file) => file.kind === "model" && !file.used_by.length);
-      showChanged(
-        offers,
-        unused,
-        () => unused.length > 0 && [html("h3", "On disk, with no recipe"), unused.map(offer)],
+      const source = await checkpointMeant(typed);
+      const taken = clash(source, id);
+      if (taken) throw new Error(taken);
+      const body = { model_name: id || source };
+      if (id || mmproj) body.checkpoints = { main: source, ...(mmproj && { mmproj }) };
+      const { model_name, is_new } = await startDownload(body);
+      for (const input of [checkpoint, name]) enter(input, "");
+      hub.clear();
+      const isThere = !is_new && recipeOf(model_name)?.downloaded;
+      show(
+        outcome,
+        isThere && notice("plain", `Nothing was added: this is ${model_name}, which is on disk.`),
       );
+      reveal(model_name);
     } catch (error) {
-      const said = !state.problem && `The files on disk cannot be listed: ${error.message}`;
-      showChanged(offers, said, () => said && notice("warn", said));
+      tell(failure(error, id ? {} : { model_name: "Checkpoint" }));
     }
+    submit.ariaDisabled = null;
   }
 
-  function offer({ checkpoint, file, size }) {
-    const act = button("Add", () => add(checkpoint), { "aria-label": `Add ${file}` });
-    return html(
-      "div",
-      html("span", { title: checkpoint }, file, html("span.muted", ` ${bytes(size)}`)),
-      act,
-    );
+  function tell(said) {
+    show(outcome, said);
+    said.scrollIntoView({ block: "nearest" });
   }
 
+  checkpoint.addEventListener("input", () => {
+    clearTimeout(typing);
+    const typed = checkpoint.value.trim();
+    if (ON_THE_HUB.test(typed)) typing = setTimeout(() => hub.showRepository(typed), TYPING_MS);
+  });
   const onsubmit = (event) => {
     event.preventDefault();
+    clearTimeout(typing);
     add(checkpoint.value.trim());
   };
-  const heading = html("h2", "Add a model");
-  const element = html("form.card.stack.add-model", { onsubmit }, heading, controls, progress);
-  return { element, listFiles };
+  const fields = [
+    field("Hugging Face checkpoint", remembered("add.checkpoint", checkpoint)),
+    field("Name", remembered("add.name", name)),
+  ];
+  return html(
+    "section.card.stack.add-model",
+    html("h2", "Add a model"),
+    html("div.ways", hub.form, html("form.row", { onsubmit }, fields, submit)),
+    outcome,
+    hub.found,
+  );
 }
 
 function clash(source, id) {

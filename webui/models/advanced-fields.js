@@ -3,7 +3,7 @@
 import { field, html, select, show } from "../page/dom.js";
 import { fold, numberFields } from "./fields.js";
 import { MODES, modeOf } from "./modes.js";
-import { LABELS } from "./words.js";
+import { LABELS } from "../page/words.js";
 
 const LIMITS = {
   ngram_size_n: { min: 1, max: 1024 },

@@ -1,45 +1,56 @@
-// A download with its progress bar and a way to cancel it.
+// A download's progress, or why it failed. It belongs to the server, and outlasts the page.
 
-import { button, html, notice, show } from "../page/dom.js";
+import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { bytes } from "../page/format.js";
-import { ApiError, stream, wasAborted } from "../server/api.js";
-import { refresh } from "../server/state.js";
-import { inFormWords } from "./words.js";
+import { failure, inFormWords } from "../page/words.js";
+import { post } from "../server/api.js";
+import { isAdmin, refresh } from "../server/state.js";
 
 const STAGES = { download: "Downloading", convert: "Converting", quantize: "Quantizing" };
 
-/** Draws in `place`, and resolves to the closing event if the files are now whole. */
-export async function download(place, body, control = new AbortController()) {
-  const bar = html("progress", { max: 100, "aria-label": "Download" });
-  const text = html("span.muted", "Looking for the files…");
-  show(
-    place,
-    html(
-      "div.download",
-      html("div", text, bar),
-      button("Cancel", () => control.abort()),
-    ),
-  );
-  try {
-    let last = null;
-    for await (const progress of stream("pull", body, control.signal)) {
-      last = progress;
-      bar.value = progress.percent;
-      if (progress.stage) text.textContent = describe(progress);
+/** Resolves to { model_name, is_new } once the download has begun. */
+export async function startDownload(body) {
+  const begun = await post("pull", { ...body, wait: false });
+  await refresh({ recipes: true });
+  return begun;
+}
+
+export class DownloadRow {
+  #name = null;
+  #text = html("div");
+  #bar = html("progress", { max: 100, "aria-label": "Download" });
+  #stop = button("", () => this.#cancel());
+  #outcome = html("div");
+  element = html("div.download", html("div", this.#text, this.#bar, this.#outcome), this.#stop);
+
+  /** Without a download, it is hidden. */
+  update(download) {
+    this.element.hidden = !download;
+    if (!download) return show(this.#outcome);
+    const { model_name, status, percent, file } = download;
+    this.#name = model_name;
+    this.#bar.hidden = status !== "downloading";
+    if (file) this.#bar.value = percent;
+    else this.#bar.removeAttribute("value");
+    showChanged(this.#text, download, () => describe(download));
+    showChanged(this.#stop, status, () => (status === "downloading" ? "Cancel" : "Discard"));
+    this.#stop.hidden = !isAdmin();
+  }
+
+  async #cancel() {
+    try {
+      await post("downloads/control", { model_name: this.#name, action: "cancel" });
+    } catch (error) {
+      show(this.#outcome, failure(error));
     }
-    if (!last || last.stage) throw new ApiError("The download was cut off.");
     await refresh({ recipes: true });
-    show(place);
-    return last;
-  } catch (error) {
-    show(place, !wasAborted(error) && notice("bad", inFormWords(error.message)));
-    return null;
   }
 }
 
-function describe({ stage, file, bytes_downloaded, bytes_total, percent }) {
-  const amount = bytes_total
-    ? `${bytes(bytes_downloaded)} of ${bytes(bytes_total)}`
-    : `${percent}%`;
-  return `${STAGES[stage]} ${file}: ${amount}`;
+function describe({ status, error, stage, file, bytes_downloaded, bytes_total, percent }) {
+  if (status === "error") return notice("bad", inFormWords(error));
+  const come = bytes(bytes_downloaded);
+  if (status === "incomplete") return `Part of it, ${come}, has come. Download goes on from there.`;
+  if (!file) return "Looking for the files…";
+  return `${STAGES[stage]} ${file}: ${bytes_total ? `${come} of ${bytes(bytes_total)}` : `${percent}%`}`;
 }

@@ -3,8 +3,9 @@
 import { button, field, html, notice, show } from "../page/dom.js";
 import { bytes } from "../page/format.js";
 import { listCheckpoints, post } from "../server/api.js";
-import { download } from "./download.js";
-import { inFormWords } from "./words.js";
+import { failure, inFormWords } from "../page/words.js";
+import { downloadStates, downloads, onChange, state } from "../server/state.js";
+import { DownloadRow, startDownload } from "./download.js";
 
 const BY_NAME = "";
 const TYPING_MS = 500;
@@ -13,25 +14,37 @@ const TONES = { compatible: "good", incompatible: "bad", head: "plain", unchecke
 export class DraftPicker {
   #model;
   #onDisk = html("select", html("option", { value: BY_NAME }, "By checkpoint name…"));
-  #name = html("input", { placeholder: "org/repo:Q4_0", spellcheck: "false", autocomplete: "off" });
+  #name = html("input.home", {
+    placeholder: "org/repo:Q4_0",
+    spellcheck: "false",
+    autocomplete: "off",
+  });
   #nameField = field("Checkpoint", this.#name, "org/repo:QUANT or org/repo:file.gguf");
   #verdict = html("div.draft-verdict", { role: "status" });
-  #progress = html("div");
-  #downloading = null;
+  #progress = new DownloadRow();
+  #downloadStates = downloadStates(state.stats);
   #typing = null;
+  #files = [];
+  close = onChange(() => this.#followDownload());
 
   constructor(model, attached) {
     this.#model = model;
     this.#name.value = attached ?? "";
     const onDisk = field("Draft model", this.#onDisk);
-    this.element = html("div.stack", onDisk, this.#nameField, this.#verdict, this.#progress);
+    this.element = html(
+      "div.stack",
+      onDisk,
+      this.#nameField,
+      this.#verdict,
+      this.#progress.element,
+    );
     this.#onDisk.addEventListener("change", () => this.check());
     this.#name.addEventListener("input", () => {
       show(this.#verdict);
       clearTimeout(this.#typing);
       this.#typing = setTimeout(() => this.check(), TYPING_MS);
     });
-    this.#listFiles(attached).catch((error) => show(this.#verdict, notice("bad", error.message)));
+    this.#listFiles(attached).catch((error) => show(this.#verdict, failure(error)));
   }
 
   get value() {
@@ -42,7 +55,10 @@ export class DraftPicker {
   async check() {
     clearTimeout(this.#typing);
     this.#nameField.hidden = this.#onDisk.value !== BY_NAME;
+    const listed = this.#files.filter(({ file }) => file === this.value);
+    if (listed.length === 1) this.#name.value = listed[0].checkpoint;
     const draft = this.value;
+    this.#progress.update(this.#download);
     const say = (...nodes) => draft === this.value && show(this.#verdict, nodes);
     if (!draft) {
       say(
@@ -54,7 +70,11 @@ export class DraftPicker {
     const { verdict, message, warning } = await post("checkpoints/check_draft", {
       model_name: this.#model,
       draft_model: draft,
-    }).catch((error) => ({ verdict: "incompatible", message: inFormWords(error.message) }));
+    }).catch((error) => ({ verdict: "incompatible", message: error.message }));
+    if (this.#download?.status === "downloading") {
+      say();
+      return false;
+    }
     if (verdict === "not_downloaded") {
       say(
         notice(
@@ -67,21 +87,35 @@ export class DraftPicker {
     }
     const fits =
       verdict === "compatible" && html("b", warning ? "Too large to help. " : "Compatible. ");
-    say(notice(warning ? "warn" : TONES[verdict], fits, message, warning && ` ${warning}`));
+    say(
+      notice(
+        warning ? "warn" : TONES[verdict],
+        fits,
+        inFormWords(message),
+        warning && ` ${warning}`,
+      ),
+    );
     return verdict !== "incompatible" && draft === this.value;
   }
 
-  close() {
-    this.#downloading?.abort();
+  get #download() {
+    return downloads().find((each) => each.checkpoint.toLowerCase() === this.value.toLowerCase());
+  }
+
+  #followDownload() {
+    this.#progress.update(this.#download);
+    if (this.#downloadStates === downloadStates(state.stats)) return;
+    this.#downloadStates = downloadStates(state.stats);
+    this.check();
   }
 
   async #fetch(checkpoint) {
-    this.close();
-    this.#downloading = new AbortController();
-    this.#name.focus();
-    show(this.#verdict);
-    await download(this.#progress, { checkpoint }, this.#downloading);
-    await this.check();
+    try {
+      await startDownload({ checkpoint });
+      await this.check();
+    } catch (error) {
+      show(this.#verdict, failure(error));
+    }
   }
 
   async #listFiles(attached) {
@@ -89,7 +123,7 @@ export class DraftPicker {
     const data = (await listCheckpoints()).filter(canDraft);
     const option = ({ checkpoint, file, size }) =>
       html("option", { value: checkpoint, title: checkpoint }, `${file} (${bytes(size)})`);
-    data.sort((a, b) => a.size - b.size);
+    this.#files = data.sort((a, b) => a.size - b.size);
     this.#onDisk.prepend(html("optgroup", { label: "On disk" }, data.map(option)));
     const isListed = this.value === attached && data.some((each) => each.checkpoint === attached);
     this.#onDisk.value = isListed ? attached : BY_NAME;

@@ -1,7 +1,7 @@
 // Number fields for one section of a recipe.
 
 import { field, html, numberInput, numberOf } from "../page/dom.js";
-import { LABELS } from "./words.js";
+import { LABELS } from "../page/words.js";
 
 /**
  * `limits` has each key's input attributes. A key that the recipe does not set is left empty, and

@@ -4,7 +4,7 @@ import { field, html, notice, numberInput, numberOf, select, show } from "../pag
 import { post, wasAborted } from "../server/api.js";
 import { fold, numberFields } from "./fields.js";
 import { placementFigure } from "./placement.js";
-import { LABELS, inFormWords } from "./words.js";
+import { LABELS, inFormWords } from "../page/words.js";
 
 const TYPING_MS = 500;
 const EXPERTS = { fitted: "Those that do not fit", all: "All", some: "Those of the first layers" };

@@ -2,20 +2,37 @@
 
 import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { bytes, count, plural } from "../page/format.js";
+import { failure, inFormWords } from "../page/words.js";
 import { post } from "../server/api.js";
-import { chooseModel, isAdmin, recipeOf, refresh, stateOf, statusOf } from "../server/state.js";
-import { download } from "./download.js";
+import {
+  chooseModel,
+  downloads,
+  isAdmin,
+  recipeOf,
+  refresh,
+  stateOf,
+  statusOf,
+} from "../server/state.js";
+import { DownloadRow, startDownload } from "./download.js";
 import { MODES, modeOf } from "./modes.js";
 import { placementFigure } from "./placement.js";
 import { askToRemove } from "./removal.js";
 import { openSettings } from "./settings-dialog.js";
-import { inFormWords } from "./words.js";
 
 const ORIGINS = {
   bundled: "Bundled",
   user: "Yours",
   folder: "From a folder",
   argument: "From a file",
+};
+const SOURCES = {
+  foredraft: "Foredraft's models folder",
+  "models-dir": "the models folder",
+  preset: "the presets",
+  huggingface: "the Hugging Face cache",
+  "llama.cpp": "llama.cpp's cache",
+  lmstudio: "LM Studio",
+  ollama: "Ollama",
 };
 const TASKS = { embed: "Embeddings", rerank: "Reranking" };
 
@@ -25,22 +42,34 @@ export class ModelCard {
   #title = html("div.model-title");
   #details = html("div.stack");
   #work = html("div");
-  #main = button("", () => this.#act());
+  #download = new DownloadRow();
+  #main = button("", () => this.#act(), { class: "home" });
+  #pin = button("Pin", () => this.#switchPin(), {
+    title: "A pinned model is never unloaded to make room.",
+  });
   #chat = button("Chat", () => this.#openChat());
   #settings = button("Settings", () => openSettings(this.#name));
-  #remove = button("Remove", () => this.#askToRemove());
+  #remove = button("", () => this.#askToRemove());
   #action = null;
   #pending = null;
 
   constructor(name) {
     this.#name = name;
-    const actions = html("div.actions", this.#chat, this.#settings, this.#remove, this.#main);
+    const actions = html(
+      "div.actions",
+      this.#chat,
+      this.#pin,
+      this.#settings,
+      this.#remove,
+      this.#main,
+    );
     const head = html("header", this.#title, actions);
     this.element = html(
       "article.card.model",
-      { "aria-label": name },
+      { "aria-label": name, tabindex: -1 },
       head,
       this.#details,
+      this.#download.element,
       this.#work,
     );
   }
@@ -56,16 +85,25 @@ export class ModelCard {
       speculative_config,
     } = statusOf(this.#name) ?? {};
     const atRest = state === "unloaded" || state === "failed";
+    const download = downloads().find((each) => each.model_name === this.#name) ?? recipe.download;
+    const isComing = download?.status === "downloading";
+    this.#download.update(download);
     this.#action = this.#pending ?? (atRest ? (recipe.downloaded ? "Load" : "Download") : "Unload");
     showChanged(this.#main, this.#action, () => this.#action);
     this.#main.ariaDisabled = String(this.#pending !== null);
     this.#main.classList.toggle("primary", this.#action === "Load");
     // No download brings back a file of the user's own.
-    this.#main.hidden = !isAdmin() || (atRest && !recipe.downloaded && recipe.missing.length > 0);
-    this.#settings.hidden = !isAdmin();
+    const isGone = !recipe.downloaded && recipe.missing.length > 0;
+    this.#main.hidden = !isAdmin() || (atRest && (isGone || isComing));
+    this.#settings.hidden = !isAdmin() || (atRest && isComing);
+    this.#pin.hidden = !isAdmin() || !recipe.downloaded;
+    showChanged(this.#pin, recipe.pinned, () => (recipe.pinned ? "Unpin" : "Pin"));
+    showChanged(this.#remove, recipe.origin, () => (recipe.source ? "Hide" : "Remove"));
     this.#chat.hidden = state !== "ready" || recipe.recipe_options.task !== "generate";
-    this.#remove.hidden = !isAdmin() || (recipe.origin === "bundled" && !recipe.downloaded);
-    const shown = stateOf(this.#name) === "unloaded" ? presenceOf(recipe) : stateOf(this.#name);
+    this.#remove.hidden =
+      !isAdmin() || (recipe.origin === "bundled" && !recipe.downloaded) || (atRest && isComing);
+    const presence = isComing ? "downloading" : presenceOf(recipe);
+    const shown = stateOf(this.#name) === "unloaded" ? presence : stateOf(this.#name);
     const config = speculative_config ?? recipe.speculative_config;
     showChanged(this.#title, [recipe, shown, config], () => title(recipe, shown, config));
     showChanged(this.#details, [recipe, info, reason, restarts], () => [
@@ -88,22 +126,28 @@ export class ModelCard {
     this.update();
     show(this.#work);
     try {
-      if (action === "Download") await download(this.#work, body);
+      if (action === "Download") await startDownload(body);
       else await post(action.toLowerCase(), body);
       await refresh();
     } catch (error) {
       await refresh({ recipes: true });
       // A failed load is already told as the model's state.
-      if (statusOf(this.#name)?.reason !== error.message)
-        show(this.#work, notice("bad", inFormWords(error.message)));
+      if (statusOf(this.#name)?.reason !== error.message) show(this.#work, failure(error));
     }
     this.#pending = null;
     this.update();
   }
 
+  async #switchPin() {
+    show(this.#work);
+    const body = { model_name: this.#name, pinned: !recipeOf(this.#name).pinned };
+    await post("recipes", body).catch((error) => show(this.#work, failure(error)));
+    await refresh({ recipes: true });
+  }
+
   async #askToRemove() {
     show(this.#work);
-    await askToRemove(this.#name).catch((error) => show(this.#work, notice("bad", error.message)));
+    await askToRemove(this.#name).catch((error) => show(this.#work, failure(error)));
   }
 
   #openChat() {
@@ -121,7 +165,8 @@ function title(recipe, state, config) {
   const tags = [
     TASKS[recipe.recipe_options.task] ?? MODES[modeOf(config)].label,
     recipe.reads_images && "Reads images",
-    ORIGINS[recipe.origin],
+    recipe.pinned && "Pinned",
+    recipe.source ? `Found in ${SOURCES[recipe.source] ?? recipe.source}` : ORIGINS[recipe.origin],
     recipe.size && bytes(1e9 * recipe.size),
     ...recipe.labels,
   ];

@@ -27,14 +27,23 @@ export function modeOf({ spec_type, draft_model }) {
   return draft_model && runsDraft ? "draft" : "auto";
 }
 
-/** The merge patch that takes `config` to the mode, with the Advanced fields' `changes`. */
-export function changesFor(config, mode, changes, draft) {
-  // The type is always written, or a label such as "mtp" would choose it.
-  if (mode === "off") return { spec_type: "none" };
+/**
+ * The merge patch that takes `config` to the mode, with the Advanced fields' `changes`. It names
+ * only what was changed, since another tab or client may have changed the rest meanwhile.
+ */
+export function changesFor(config, mode, { spec_type, ...bounds }, draft) {
+  const isSame =
+    mode === modeOf(config) &&
+    (mode === "off" || JSON.stringify(spec_type) === JSON.stringify(config.spec_type)) &&
+    (mode !== "draft" || draft === config.draft_model);
+  if (mode === "off") return isSame ? {} : { spec_type: "none" };
+  if (isSame) return bounds;
+  // With a new mode the type is always written, or a label such as "mtp" would choose it.
+  const changes = { spec_type, ...bounds };
   if (mode === "draft") {
     return draft === config.draft_model ? changes : { ...changes, draft_model: draft };
   }
   // With a draft still attached, these types would go on running it.
-  const attached = modeOf({ ...changes, draft_model: config.draft_model }) === "draft";
+  const attached = modeOf({ spec_type, draft_model: config.draft_model }) === "draft";
   return attached ? { ...changes, draft_model: null } : changes;
 }

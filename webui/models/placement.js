@@ -3,7 +3,7 @@
 import { html, notice } from "../page/dom.js";
 import { bytes, count, plural } from "../page/format.js";
 import { legend, meter } from "../reply/figures.js";
-import { inFormWords } from "./words.js";
+import { inFormWords } from "../page/words.js";
 
 const PARTS = {
   weight_bytes: ["weights", "Weights"],

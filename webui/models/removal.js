@@ -7,18 +7,19 @@ import { post } from "../server/api.js";
 import { refresh } from "../server/state.js";
 
 export async function askToRemove(name) {
-  const { deleted, kept, size } = await post("delete", { model_name: name, dry_run: true });
+  const plan = await post("delete", { model_name: name, dry_run: true });
   const paths = html(
     "ul.paths",
-    deleted.map((path) => html("li.checkpoint", path)),
+    plan.deleted.map((path) => html("li.checkpoint", path)),
   );
   const content = [
-    deleted.length
-      ? html("div", `This deletes ${bytes(size)}:`, paths)
+    plan.deleted.length
+      ? html("div", `This deletes ${bytes(plan.size)}:`, paths)
       : html("p", "No file is deleted."),
-    kept.map((sentence) => notice("plain", sentence)),
+    plan.kept.map((sentence) => notice("plain", sentence)),
   ];
-  confirmThen(`Remove ${name}?`, content, "Remove", async () => {
+  const action = plan.hidden && !plan.deleted.length ? "Hide" : "Remove";
+  confirmThen(`${action} ${name}?`, content, action, async () => {
     await post("delete", { model_name: name });
     await refresh({ recipes: true });
   });

@@ -1,21 +1,24 @@
 // A model's settings: speculation, sampling, and where it goes in memory.
 
 import { button, field, html, notice, openDialog, select, show } from "../page/dom.js";
-import { get, post } from "../server/api.js";
+import { LABELS, inFormWords } from "../page/words.js";
+import { checkpointMeant, get, post } from "../server/api.js";
 import { recipeOf, refresh, statusOf } from "../server/state.js";
 import { advancedFields } from "./advanced-fields.js";
 import { DraftPicker } from "./draft-picker.js";
 import { samplingFields } from "./fields.js";
 import { memoryFields } from "./memory-fields.js";
 import { MODES, changesFor, modeOf } from "./modes.js";
-import { inFormWords } from "./words.js";
+import { projectorField } from "./projector-field.js";
 
 const SAVED_TO = {
   bundled: "Saving makes your own copy of this recipe.",
   folder: "Saving makes your own copy of this recipe.",
-  argument: "Saving keeps the change for the next start with the same command.",
+  discovered: "Saving makes a recipe for this model.",
+  argument: "Saving changes the recipe that the server's command names.",
 };
 const NOT_TRIED = "The model is not downloaded, so these settings cannot be tried yet.";
+const NO_ANSWER = "No answer came, so the settings may or may not be saved. Saving again is safe. ";
 // The rest of speculative_config, like all of sampling, applies to a loaded model as it is.
 const FIXED_AT_LOAD = ["spec_type", "draft_model"];
 
@@ -35,6 +38,7 @@ class SettingsDialog {
   #advanced;
   #sampling;
   #memory;
+  #projector;
   #outcome = html("div", { role: "status" });
   #submitButton = html("button.primary");
   #saving = false;
@@ -48,6 +52,7 @@ class SettingsDialog {
     this.#mode.addEventListener("change", () => this.#showMode());
     this.#advanced = advancedFields(recipe);
     this.#sampling = samplingFields(recipe);
+    this.#projector = projectorField(recipe);
     this.#memory = memoryFields(recipe, () => (this.#isComplete() ? this.#request() : null));
     const generates = recipe.recipe_options.task === "generate";
     this.#form = html(
@@ -62,9 +67,11 @@ class SettingsDialog {
         this.#draftPlace,
         this.#advanced.element,
         this.#sampling.element,
+        this.#projector.element,
       ],
       this.#memory.element,
       recipe.origin in SAVED_TO && html("small", SAVED_TO[recipe.origin]),
+      overruled(recipe.set_by_command),
       !recipe.downloaded && html("small", NOT_TRIED),
       html(
         "div.stack.closing",
@@ -99,6 +106,7 @@ class SettingsDialog {
       speculative_config: changesFor(config, this.#mode.value, changes, this.#draft?.value),
       sampling: this.#sampling.changes(),
       recipe_options: this.#memory.changes(),
+      checkpoints: this.#projector.changes(),
     };
     const changed = Object.entries(sections).filter(([, keys]) => Object.keys(keys).length);
     return { model_name, ...Object.fromEntries(changed) };
@@ -111,11 +119,13 @@ class SettingsDialog {
   }
 
   #needsLoad() {
-    const { speculative_config = {}, recipe_options } = this.#request();
+    const { speculative_config = {}, recipe_options, checkpoints } = this.#request();
     const saved = this.#recipe.speculative_config;
     const matters = ([key, value]) =>
       FIXED_AT_LOAD.includes(key) && JSON.stringify(value) !== JSON.stringify(saved[key]);
-    return Boolean(recipe_options) || Object.entries(speculative_config).some(matters);
+    return (
+      Boolean(recipe_options ?? checkpoints) || Object.entries(speculative_config).some(matters)
+    );
   }
 
   #changed() {
@@ -145,9 +155,9 @@ class SettingsDialog {
     try {
       await this.#save();
     } catch (error) {
-      await refresh();
-      const name = JSON.stringify(this.#recipe.model_name);
-      this.#refuse(inFormWords(error.message.replace(`${name}: `, "")));
+      await refresh({ recipes: true });
+      if (error.fault) this.#refuse(inFormWords(error.message));
+      else show(this.#outcome, notice("warn", html("b", NO_ANSWER), error.message));
       // Closed during a long load, it is the only place that tells of the failure.
       if (!this.#dialog.open) {
         document.body.append(this.#dialog);
@@ -176,8 +186,20 @@ class SettingsDialog {
     const load = this.#loaded ? "Reloading the model…" : "Trying whether the model loads…";
     const isLong = this.#needsLoad() && this.#recipe.downloaded;
     show(this.#outcome, notice("plain", isLong ? load : "Saving…"));
-    await post("recipes", this.#request());
+    const request = this.#request();
+    if (request.checkpoints?.mmproj) {
+      request.checkpoints.mmproj = await checkpointMeant(request.checkpoints.mmproj);
+    }
+    await post("recipes", request);
     await refresh({ recipes: true });
     this.#dialog.close();
   }
+}
+
+/** `flags` has the flag of the server's command for each key that one sets. */
+function overruled(flags) {
+  const shown = Object.entries(flags).filter(([key]) => key.split(".").at(-1) in LABELS);
+  const named = shown.map(([key, flag]) => `${inFormWords(key)} (${flag})`).join(", ");
+  const said = `The server's command sets ${named}. A change to that lasts until the next start.`;
+  return shown.length > 0 && notice("plain", said);
 }

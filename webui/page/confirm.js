@@ -1,6 +1,7 @@
 // Asks before something is deleted.
 
-import { button, html, notice, openDialog, show } from "./dom.js";
+import { button, html, openDialog, show } from "./dom.js";
+import { failure } from "./words.js";
 
 /** `act` runs on a yes. If it throws, the dialog stays and says why. */
 export function confirmThen(title, content, action, act) {
@@ -13,13 +14,13 @@ export function confirmThen(title, content, action, act) {
   );
 
   async function run() {
-    yes.disabled = true;
+    yes.ariaDisabled = "true";
     try {
       await act();
       dialog.close();
     } catch (error) {
-      show(outcome, notice("bad", error.message));
+      show(outcome, failure(error));
     }
-    yes.disabled = false;
+    yes.ariaDisabled = null;
   }
 }

@@ -1,14 +1,15 @@
 // Builds elements. A string is always a text node, so nothing given here can become markup.
 
 /** `html("p.note.small", { title, onclick, style: { "--share": 0.5 } }, ...children)` */
-export function html(selector, ...rest) {
-  const [tag, ...classes] = selector.split(".");
-  return fill(document.createElement(tag), classes, rest);
-}
+export const html = builder("http://www.w3.org/1999/xhtml");
+export const svg = builder("http://www.w3.org/2000/svg");
+export const mathml = builder("http://www.w3.org/1998/Math/MathML");
 
-export function svg(selector, ...rest) {
-  const [tag, ...classes] = selector.split(".");
-  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, rest);
+function builder(namespace) {
+  return (selector, ...rest) => {
+    const [tag, ...classes] = selector.split(".");
+    return fill(document.createElementNS(namespace, tag), classes, rest);
+  };
 }
 
 function fill(element, classes, rest) {

@@ -18,6 +18,9 @@ export const bytes = known((size) => {
   return size < 1e9 ? `${(size / 1e6).toFixed(0)} MB` : `${(size / 1e9).toFixed(1)} GB`;
 });
 
+/** From seconds since the epoch. */
+export const clock = known((seconds) => new Date(1000 * seconds).toLocaleTimeString());
+
 export function plural(number, one, many = `${one}s`) {
   return `${count(number)} ${number === 1 ? one : many}`;
 }

@@ -3,7 +3,7 @@
 import { get } from "../server/api.js";
 import { onChange, refresh, state } from "../server/state.js";
 import { button, field, html, iconButton, notice, openDialog, show } from "./dom.js";
-import { isLasting, remember } from "./storage.js";
+import { isLasting, recall, remember } from "./storage.js";
 
 const KEY = "M11.5 12.5a4.5 4.5 0 1 1-6.4 6.4 4.5 4.5 0 0 1 6.4-6.4zm0 0L20 4m-3.5 3.5 3 3";
 
@@ -25,7 +25,7 @@ function askForKey() {
 
   async function submit(event) {
     event.preventDefault();
-    const typed = key.value.trim();
+    const typed = key.value.trim() || recall("key");
     try {
       // The key that is remembered stays until a new one has been accepted.
       if (typed) await get("stats?recent=0", { key: typed });
@@ -34,8 +34,11 @@ function askForKey() {
       show(outcome, notice("bad", refused || error.message));
       return key.select();
     }
-    if (!dialog.open) return;
-    remember("key", typed, { lasting: lasting.checked });
+    if (dialog.open) await use(typed);
+  }
+
+  async function use(secret) {
+    remember("key", secret, { lasting: lasting.checked });
     await refresh({ recipes: true });
     dialog.close();
   }
@@ -43,11 +46,12 @@ function askForKey() {
   const form = html(
     "form.stack",
     { onsubmit: submit },
-    field("Key", key, "One of the server's API keys. Leave it empty to forget it."),
+    field("Key", key, recall("key") ? "Empty keeps the key in use." : "One of the server's keys."),
     html("label.check", lasting, "Remember it on this device"),
     outcome,
     html(
       "div.actions",
+      Boolean(recall("key")) && button("Forget the key", () => use("")),
       button("Cancel", () => dialog.close()),
       html("button.primary", "Continue"),
     ),

@@ -2,7 +2,7 @@
 
 import { MODES, modeOf } from "../models/modes.js";
 import { openSettings } from "../models/settings-dialog.js";
-import { inFormWords } from "../models/words.js";
+import { inFormWords } from "./words.js";
 import {
   chooseModel,
   isAdmin,

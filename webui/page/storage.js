@@ -1,5 +1,6 @@
 // What the browser remembers. Where it blocks storage, values last until the page is left.
 
+const RECORD_VERSION = 1;
 const inMemory = new Map();
 
 export function recall(name) {
@@ -12,7 +13,7 @@ export function recall(name) {
 }
 
 export function remember(name, value, { lasting = true } = {}) {
-  inMemory.set(name, value);
+  inMemory.set(name, value ?? "");
   try {
     const key = `foredraft.${name}`;
     for (const storage of [localStorage, sessionStorage]) storage.removeItem(key);
@@ -20,6 +21,20 @@ export function remember(name, value, { lasting = true } = {}) {
   } catch {
     // The copy in memory serves.
   }
+}
+
+/** For an object. What another version of the page stored in another shape counts as absent. */
+export function recallRecord(name) {
+  try {
+    const { version, record } = JSON.parse(recall(name));
+    return version === RECORD_VERSION ? record : null;
+  } catch {
+    return null;
+  }
+}
+
+export function rememberRecord(name, record, options) {
+  remember(name, record && JSON.stringify({ version: RECORD_VERSION, record }), options);
 }
 
 export function isLasting(name) {

@@ -1,11 +1,11 @@
 // A reply on the page: its text, coloured by source, beside its figures.
 
 import { markdownIn } from "../markdown/render.js";
-import { inFormWords } from "../models/words.js";
+import { inFormWords } from "../page/words.js";
 import { copyButton } from "../page/clipboard.js";
 import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { refresh, requestOf, statusOf } from "../server/state.js";
-import { prefillFigure, promptFigure, tiles, timeFigure, verdict } from "./figures.js";
+import { missNotice, prefillFigure, promptFigure, tiles, timeFigure, verdict } from "./figures.js";
 import { linkPasses, passesFigure } from "./passes.js";
 import { tokenWriter } from "./sources.js";
 
@@ -158,6 +158,7 @@ export class ReplyCard {
       passesFigure(reply),
       figures?.speculation.overhead_ms > 0 && timeFigure(figures),
       figures && promptFigure(figures.timings),
+      figures && missNotice(figures.timings),
     ]);
   }
 }

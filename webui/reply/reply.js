@@ -1,6 +1,7 @@
 // One streamed reply: its text, the source of each token, and the server's figures.
 
 import { ApiError, stream, wasAborted } from "../server/api.js";
+import { OVERFLOW, tooLongPart } from "./overflow.js";
 
 export const MODEL = "model";
 
@@ -21,6 +22,8 @@ export class Reply {
   figures = null;
   error = null;
   errorCode = null;
+  // What `tooLongPart` found, if the prompt did not fit.
+  tooLong = null;
   speculating = true;
   // Tokens per second, as the browser timed them.
   pace = null;
@@ -48,6 +51,9 @@ export class Reply {
       }
       if (!this.finish) throw new ApiError("The reply was cut off.");
     } catch (error) {
+      if (error.code === OVERFLOW) {
+        this.tooLong = await tooLongPart(request, error.fault.n_ctx, signal);
+      }
       if (wasAborted(error)) this.finish = "stopped";
       else [this.error, this.errorCode] = [error.message, error.code];
     }

@@ -4,13 +4,16 @@ import { recall } from "../page/storage.js";
 
 // A server that takes longer over a look-up counts as hung.
 const PATIENCE_MS = 5000;
-const DISK_PATIENCE_MS = 60_000;
+// For those that read the disk, or ask Hugging Face.
+const LONG_PATIENCE_MS = 60_000;
 
 export class ApiError extends Error {
-  constructor(message, status = 0, code = null) {
+  /** `fault` is the server's error object. Without one, the request may have had its effect. */
+  constructor(message, status = 0, fault = null) {
     super(message);
     this.status = status;
-    this.code = code;
+    this.fault = fault;
+    this.code = fault?.code ?? null;
   }
 }
 
@@ -19,12 +22,24 @@ export async function get(route, { key, patience = PATIENCE_MS } = {}) {
   return reach(response.json());
 }
 
-export function listRecipes() {
-  return get("recipes", { patience: DISK_PATIENCE_MS });
+export function lookUp(route, query = {}) {
+  return get(`${route}?${new URLSearchParams(query)}`, { patience: LONG_PATIENCE_MS });
 }
 
 export async function listCheckpoints() {
-  return (await get("checkpoints", { patience: DISK_PATIENCE_MS })).data;
+  return (await lookUp("checkpoints")).data;
+}
+
+/** A file's bare name means the one in the server's model folders. Other text stays as it is. */
+export async function checkpointMeant(typed) {
+  if (!/^[^/\\:]+\.gguf$/i.test(typed)) return typed;
+  const found = (await listCheckpoints()).filter(({ file }) => file === typed);
+  if (found.length === 1) return found[0].checkpoint;
+  const names = found.map((each) => each.checkpoint).join(" and ");
+  const message = found.length
+    ? `Several files have this name. Give one in full: ${names}.`
+    : `No file named ${typed} is in the server's model folders.`;
+  throw new ApiError(message, 0, { code: "model_not_found" });
 }
 
 export async function post(route, body, signal) {
@@ -45,7 +60,7 @@ export async function* stream(route, body, signal) {
     for (const line of lines) {
       if (!line.startsWith("data: ") || line === "data: [DONE]") continue;
       const data = JSON.parse(line.slice("data: ".length));
-      if (data.error) throw new ApiError(data.error.message ?? data.error, 0, data.error.code);
+      if (data.error) throw new ApiError(data.error.message ?? data.error, 0, data.error);
       yield data;
     }
   }
@@ -64,7 +79,7 @@ async function send(route, request, key = recall("key")) {
   if (response.ok) return response;
   const fault = await response.json().catch(() => null);
   const message = fault?.error?.message ?? `The server answered ${response.status}.`;
-  throw new ApiError(message, response.status, fault?.error?.code);
+  throw new ApiError(message, response.status, fault?.error);
 }
 
 async function reach(promise) {

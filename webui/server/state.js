@@ -1,28 +1,35 @@
 // What the page knows about the server, kept fresh by polling.
 
+import { clock } from "../page/format.js";
 import { recall, remember } from "../page/storage.js";
-import { get, listRecipes } from "./api.js";
+import { get, lookUp } from "./api.js";
 
 const POLL_MS = 1000;
 // Listing the recipes reads the disk.
 const POLLS_PER_LISTING = 10;
-const RECENT_REQUESTS = 60;
+const FEW_REQUESTS = 20;
+const ALL_REQUESTS = 200;
 
 export const state = {
   stats: null,
   recipes: [],
   brokenRecipes: [],
+  hiddenModels: [],
   model: null,
   problem: null,
   locked: false,
+  // Set by the view in front, if it draws the ended requests.
+  showsRequests: false,
 };
 
-const listeners = [];
+const listeners = new Set();
 // Answers can overtake each other, and an older one must not undo a newer.
 const newest = { asked: 0, stats: 0, listing: 0 };
 
+/** Returns a function that ends the listening. */
 export function onChange(listener) {
-  listeners.push(listener);
+  listeners.add(listener);
+  return () => listeners.delete(listener);
 }
 
 /** Whether the page's key may manage models, and see every key's requests. */
@@ -39,6 +46,10 @@ export function stateOf(name) {
   return state.problem ? "unknown" : (statusOf(name)?.state ?? "unloaded");
 }
 
+export function lastHeard() {
+  return `This is how things stood at ${clock(state.stats.time)}, when the server last answered.`;
+}
+
 /** The server's figures of a request, by the id of its reply, while it runs or once it has ended. */
 export function requestOf(replyId, list) {
   return state.stats?.[list].find((each) => replyId?.endsWith(each.id));
@@ -46,6 +57,19 @@ export function requestOf(replyId, list) {
 
 export function recipeOf(name) {
   return state.recipes.find((each) => each.model_name === name);
+}
+
+export function readsImages(name) {
+  return recipeOf(name)?.reads_images ?? false;
+}
+
+/** Those that run and those that failed. */
+export function downloads() {
+  return state.stats?.downloads ?? [];
+}
+
+export function downloadStates(stats) {
+  return JSON.stringify(stats?.downloads.map((each) => [each.model_name, each.status]));
 }
 
 export function usableModels() {
@@ -62,11 +86,14 @@ export function chooseModel(name) {
 export async function refresh({ recipes = false } = {}) {
   const turn = ++newest.asked;
   try {
-    const stats = await get(`stats?recent=${RECENT_REQUESTS}`);
-    const listing = recipes && (await listRecipes());
+    const stats = await get(`stats?recent=${state.showsRequests ? ALL_REQUESTS : FEW_REQUESTS}`);
+    // A download that begins or ends changes what is on disk.
+    const isStale = recipes || downloadStates(stats) !== downloadStates(state.stats);
+    const listing = isStale && (await lookUp("recipes"));
     if (listing && turn > newest.listing) {
       newest.listing = turn;
-      Object.assign(state, { recipes: listing.data, brokenRecipes: listing.broken });
+      const { data, broken, hidden } = listing;
+      Object.assign(state, { recipes: data, brokenRecipes: broken, hiddenModels: hidden });
     }
     if (turn > newest.stats) Object.assign(state, { stats, problem: null, locked: false });
   } catch (error) {

@@ -5,10 +5,11 @@ import { SPECULATION_CHARTS } from "../charts/speculation-charts.js";
 import { html, showChanged } from "../page/dom.js";
 import { count, duration, percent, plural } from "../page/format.js";
 import { legend, tiles, verdict } from "../reply/figures.js";
-import { isAdmin, onChange, state, statusOf } from "../server/state.js";
+import { isAdmin, lastHeard, onChange, state, statusOf } from "../server/state.js";
 
 const CHARTS = [LIVE_CHART, ...SPECULATION_CHARTS];
 const NARROWEST = 200;
+const MOST_REQUESTS = 60;
 
 export function chartsView() {
   const activity = html("p.muted");
@@ -29,21 +30,26 @@ export function chartsView() {
   function draw() {
     if (view.hidden || !state.stats) return;
     const status = statusOf(state.model);
-    const requests = [...state.stats.recent, ...state.stats.running].filter(
-      (each) => each.model_name === state.model && each.timings.predicted_per_second > 0,
-    );
+    const requests = [...state.stats.recent, ...state.stats.running]
+      .filter((each) => each.model_name === state.model && each.timings.predicted_per_second > 0)
+      .slice(-MOST_REQUESTS);
     const sentence = activityText(status);
     showChanged(activity, sentence, () => sentence);
     showChanged(totals, [status?.totals, status?.info], () => totalsCard(status));
     showChanged(drafters, status?.totals ?? null, () => drafterTable(status));
     CHARTS.forEach((chart, index) => {
       const width = Math.max(NARROWEST, canvases[index].clientWidth);
-      const data = { width, status, requests, rates: chart.live && ratesOf(state.model) };
-      showChanged(canvases[index], data, () => chart.draw(data) ?? html("p.empty", chart.empty));
+      const isUnknown = chart.live && state.problem !== null;
+      const rates = chart.live && !isUnknown ? ratesOf(state.model, state.stats) : [];
+      const data = { width, status, requests, rates, isUnknown };
+      const empty = isUnknown
+        ? "This is not known while the server gives no figures."
+        : chart.empty;
+      showChanged(canvases[index], data, () => chart.draw(data) ?? html("p.empty", empty));
     });
   }
 
-  onChange(() => state.stats && recordTotals(state.stats));
+  onChange(() => !state.problem && recordTotals(state.stats));
   onChange(draw);
   view.addEventListener("shown", draw);
   window.addEventListener("resize", draw);
@@ -56,6 +62,7 @@ function chartCard(chart, canvas) {
 }
 
 function activityText(status) {
+  if (state.problem) return lastHeard();
   if (!status) return "This model has not run since the server started.";
   const { totals, load } = status;
   const done = `${plural(totals.requests, "request")} and ${plural(totals.completion_tokens, "token")}`;

@@ -1,16 +1,17 @@
 // A conversation, with each reply's tokens and figures.
 
 import { Attachments } from "../chat/attachments.js";
+import { forgetEdit } from "../chat/editor.js";
 import { follower } from "../chat/following.js";
 import { Keeper } from "../chat/keeper.js";
 import { chatOptions } from "../chat/options.js";
 import { openSavedList } from "../chat/saved-list.js";
-import { TurnView, overflowed } from "../chat/turn.js";
+import { TurnView } from "../chat/turn.js";
 import { welcome } from "../chat/welcome.js";
-import { button, html, show } from "../page/dom.js";
+import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { plural } from "../page/format.js";
 import { enter } from "../page/storage.js";
-import { state } from "../server/state.js";
+import { onChange, readsImages, state } from "../server/state.js";
 import { composer } from "./composer.js";
 
 export function chatView() {
@@ -19,6 +20,7 @@ export function chatView() {
 
 class Chat {
   #log = html("div.conversation");
+  #caution = html("div");
   #options = chatOptions();
   #attachments = new Attachments((images) => this.#keeper.keepImages(images));
   #views = new Map();
@@ -42,11 +44,12 @@ class Chat {
       ],
       send: (text, signal) => this.#send(text, signal),
     });
-    this.#keeper = new Keeper(this.#box.input, this.#attachments);
-    const dock = html("div.dock.stack", this.#keeper.warning, this.#box.form);
+    this.#keeper = new Keeper(this.#box.input, this.#attachments, this.#options);
+    const dock = html("div.dock.stack", this.#keeper.warning, this.#caution, this.#box.form);
     this.element = html("section.chat", html("h1.unseen", "Chat"), this.#log, dock);
     this.#follower = follower(this.element, dock);
     this.#attachments.listenTo(this.element);
+    onChange(() => this.#drawCaution());
     this.#keeper.reopen().then(() => this.#drawToEnd());
   }
 
@@ -58,7 +61,6 @@ class Chat {
     if (id === this.#conversation.id) return;
     this.#box.stop();
     await this.#keeper.open(id);
-    if (this.#conversation.options) this.#options.restore(this.#conversation.options);
     this.#drawToEnd();
   }
 
@@ -82,7 +84,7 @@ class Chat {
     const conversation = this.#conversation;
     const last = conversation.path().at(-1);
     if (last?.returned) conversation.remove(last);
-    const leftOut = conversation.path().at(-1)?.leftOut ?? 0;
+    const leftOut = conversation.leftOutAfter(conversation.leaf);
     // Whoever has once left turns out need not be asked at every message.
     const question = { parent: conversation.leaf, text, images, leftOut, trim: leftOut > 0 };
     this.#giveBack(await this.#ask(question, signal));
@@ -95,7 +97,7 @@ class Chat {
     turn.returned = true;
     this.#fillBox(turn.text, turn.images);
     this.#keeper.store(this.#conversation);
-    this.#follower.toEnd();
+    this.#drawToEnd();
   }
 
   #takeBack(turn) {
@@ -108,8 +110,12 @@ class Chat {
       const conversation = this.#conversation;
       this.#takeBack(turn);
       this.#views.delete(turn);
+      forgetEdit(turn);
+      // A shorter message may leave room for turns that this one pushed out.
+      const leftOut = "text" in changes ? conversation.leftOutAfter(turn.parent) : turn.leftOut;
+      const question = { ...turn, leftOut, trim: turn.leftOut > 0, ...changes };
       if (!turn.reply.answered && conversation.leaf === turn.id) conversation.remove(turn);
-      const asked = await this.#ask({ ...turn, ...changes }, signal);
+      const asked = await this.#ask(question, signal);
       if (turn.returned) this.#giveBack(asked);
     });
   }
@@ -118,11 +124,15 @@ class Chat {
     this.#conversation.choose(turn);
     this.#keeper.store(this.#conversation);
     this.#draw();
+    return this.#views.get(turn);
   }
 
   async moveToNewChat(turn) {
+    const options = this.#options.values();
     this.#takeBack(turn);
     await this.#open(null);
+    const typed = this.#options.values();
+    this.#options.restore((name) => typed[name] || options[name]);
     const text = [this.#box.input.value, turn.text].filter(Boolean).join("\n\n");
     this.#fillBox(text, [...this.#attachments.images, ...turn.images]);
     this.#box.input.focus();
@@ -132,6 +142,7 @@ class Chat {
   async #ask({ trim, ...question }, signal) {
     const conversation = this.#conversation;
     const turn = conversation.add({ ...question, model: state.model });
+    turn.unseenImages = readsImages(turn.model) ? 0 : conversation.imagesBefore(turn);
     conversation.options = this.#options.values();
     this.#keeper.store(conversation);
     this.#drawToEnd();
@@ -141,8 +152,9 @@ class Chat {
       if (turn.reply.ended) this.#keeper.store(conversation);
       else this.#keeper.storeSoon(conversation);
     });
+    if (!turn.reply.answered) this.#draw();
+    if (!trim || turn.reply.tooLong !== "history" || signal.aborted) return turn;
     const sent = conversation.path(turn.parent).length - turn.leftOut;
-    if (!trim || !sent || !overflowed(turn.reply) || signal.aborted) return turn;
     conversation.remove(turn);
     return this.#ask({ ...question, trim, leftOut: turn.leftOut + Math.ceil(sent / 2) }, signal);
   }
@@ -157,22 +169,34 @@ class Chat {
     const turns = conversation.path();
     const viewOf = (turn) => this.#views.get(turn) ?? new TurnView(turn, conversation, this);
     this.#views = new Map(turns.map((turn) => [turn, viewOf(turn)]));
-    const leftOut = turns.at(-1)?.leftOut ?? 0;
+    const leftOut = conversation.leftOutAfter(conversation.leaf);
     const elements = [...this.#views.values()].map((view, index) => {
       view.update();
       view.element.classList.toggle("left-out", index < leftOut);
       return view.element;
     });
-    if (leftOut) elements.splice(leftOut, 0, this.#leftOutNote(turns.at(-1)));
+    if (leftOut) elements.splice(leftOut, 0, this.#leftOutNote(leftOut));
     show(this.#log, turns.length ? elements : welcome((prompt) => this.#tryExample(prompt)));
+    this.#drawCaution();
   }
 
-  #leftOutNote(last) {
+  #drawCaution() {
+    const { leaf } = this.#conversation;
+    const next = { parent: leaf, leftOut: this.#conversation.leftOutAfter(leaf) };
+    const images =
+      state.model && !readsImages(state.model) && this.#conversation.imagesBefore(next);
+    const said =
+      images > 0 && `${state.model} will not see this chat's ${plural(images, "image")}.`;
+    showChanged(this.#caution, said, () => said && notice("warn", said));
+  }
+
+  #leftOutNote(leftOut) {
     const restore = () => {
-      last.leftOut = 0;
-      this.choose(last);
+      const turns = this.#conversation.path();
+      turns.findLast((turn) => turn.reply.answered).leftOut = 0;
+      this.choose(turns.at(-1));
     };
-    const said = `The model no longer sees the ${plural(last.leftOut, "turn")} above. `;
+    const said = `The model no longer sees the ${plural(leftOut, "turn")} above. `;
     return html(
       "p.cut.muted",
       said,

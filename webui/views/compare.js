@@ -1,18 +1,20 @@
 // One prompt, with speculation off and then on.
 
 import { summary } from "../compare/summary.js";
-import { inFormWords } from "../models/words.js";
 import { button, field, html, notice, numberInput, numberOf, show } from "../page/dom.js";
-import { enter, remembered } from "../page/storage.js";
+import { enter, recallRecord, rememberRecord, remembered } from "../page/storage.js";
+import { failure } from "../page/words.js";
 import { ReplyCard } from "../reply/reply-card.js";
 import { Reply } from "../reply/reply.js";
-import { get, wasAborted } from "../server/api.js";
+import { get } from "../server/api.js";
 import { state } from "../server/state.js";
 import { colourSwitch, composer } from "./composer.js";
 import { EXAMPLES } from "./examples.js";
 
 // For a model whose recipe has speculation off.
 const SWITCHED_ON = { spec_type: "auto", draft_max: 32 };
+const TITLES = ["Speculation off", "Speculation on"];
+const KEPT = "compare.result";
 
 export function compareView() {
   const setting = (name, limits) =>
@@ -22,6 +24,20 @@ export function compareView() {
   const maxTokens = setting("maxTokens", { min: 2, value: 256 });
   const outcome = html("div.outcome", { role: "status" });
   const pair = html("div.pair");
+  // { model, replies, disturbed }. The last is absent unless both runs ended.
+  let result = recallRecord(KEPT);
+  const keep = () => rememberRecord(KEPT, result, { lasting: false });
+  const conclude = () =>
+    show(outcome, "disturbed" in result ? summary(...result.replies, result) : unfinished());
+  if (result) {
+    result.replies = result.replies.map(Reply.revive);
+    show(
+      pair,
+      result.replies.map((reply, run) => new ReplyCard(TITLES[run], reply).element),
+    );
+    conclude();
+  }
+  window.addEventListener("pagehide", keep);
 
   async function send(prompt, signal) {
     const request = {
@@ -37,10 +53,13 @@ export function compareView() {
     show(pair);
     show(outcome, notice("plain", "Running one after the other, so that they share no time…"));
     try {
-      show(outcome, await compare(request, signal, pair));
+      result = { model: request.model, replies: [] };
+      await compare(request, signal, pair, result);
+      conclude();
     } catch (error) {
-      show(outcome, wasAborted(error) ? unfinished() : notice("bad", inFormWords(error.message)));
+      show(outcome, failure(error));
     }
+    keep();
   }
 
   const tools = [
@@ -72,24 +91,24 @@ function unfinished() {
   return notice("plain", "There is no comparison, since a run did not end.");
 }
 
-async function compare(request, signal, pair) {
+/** Fills in `result`. */
+async function compare(request, signal, pair, result) {
   const status = async () =>
     (await get("stats?recent=0")).models.find((each) => each.model_name === request.model);
-  async function run(title, speculative_config) {
+  async function run(speculative_config) {
     const reply = new Reply();
-    const card = new ReplyCard(title, reply);
+    const card = new ReplyCard(TITLES[result.replies.length], reply);
+    result.replies.push(reply);
     pair.append(card.element);
     await card.run({ ...request, speculative_config }, signal);
-    return reply.error || reply.finish === "stopped" ? null : reply;
+    return !reply.error && reply.finish !== "stopped";
   }
 
   const earlier = (await status())?.totals.requests ?? 0;
-  const off = await run("Speculation off", { spec_type: "none" });
-  if (!off) return unfinished();
+  if (!(await run({ spec_type: "none" }))) return;
   // The first run has loaded the model, so its drafters are known by now.
   const drafts = (await status()).info?.drafters.length;
-  const on = await run("Speculation on", drafts ? null : SWITCHED_ON);
-  if (!on) return unfinished();
+  if (!(await run(drafts ? null : SWITCHED_ON))) return;
   const { totals, load } = await status();
-  return summary(off, on, totals.requests - earlier + load.running > 2);
+  result.disturbed = totals.requests - earlier + load.running > 2;
 }

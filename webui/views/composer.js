@@ -10,7 +10,7 @@ import { onChange, state } from "../server/state.js";
  * something to send.
  */
 export function composer({ label, action, rows, tools, send, above, hasMore = () => false }) {
-  const input = html("textarea", { rows, "aria-label": label, placeholder: `${label}…` });
+  const input = html("textarea.home", { rows, "aria-label": label, placeholder: `${label}…` });
   const submit = html("button.primary", action);
   const form = html("form.composer.card", above, input, html("div.composer-bar", tools, submit));
   let running = null;

@@ -1,65 +1,113 @@
-// The recipes, and a form that adds one.
+// The models on this machine, the memory that they take, and the ways to add one.
 
 import { addForm } from "../models/add-form.js";
+import { budgetFigure } from "../models/budget.js";
+import { DownloadRow, startDownload } from "../models/download.js";
 import { ModelCard } from "../models/model-card.js";
-import { html, notice, showChanged } from "../page/dom.js";
+import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { plural } from "../page/format.js";
-import { isAdmin, onChange, recipeOf, refresh, state, statusOf } from "../server/state.js";
+import { failure } from "../page/words.js";
+import { downloads, isAdmin, onChange, recipeOf, state, statusOf } from "../server/state.js";
 
 export function modelsView() {
   const cards = new Map();
   const limit = html("p.muted");
+  const budget = html("div");
   const broken = html("div.stack");
+  const failed = html("div.stack");
   const list = html("div.stack");
-  const adding = addForm();
-  let visits = 0;
-  let listed = null;
+  const hidden = html("div");
+  const adding = addForm(reveal);
+  // Sorted once a visit, so that no card moves away from under the pointer. New ones come first.
+  let order = null;
 
-  function cardOf({ model_name }) {
-    if (!cards.has(model_name)) cards.set(model_name, new ModelCard(model_name));
-    return cards.get(model_name);
+  function cardOf(name) {
+    if (!cards.has(name)) cards.set(name, new ModelCard(name));
+    return cards.get(name);
+  }
+
+  function reveal(name) {
+    const element = cards.get(name)?.element ?? failed;
+    element.scrollIntoView({ block: "nearest" });
+    element.focus({ preventScroll: true });
   }
 
   function draw() {
-    if (!state.stats) return;
+    if (!state.stats || view.hidden) return;
     const { key, max_loaded_models: most } = state.stats;
-    const recipes = state.recipes.filter((each) => isAdmin() || each.downloaded);
-    showChanged(limit, [most, key], () => [
-      `At most ${plural(most, "model")} loaded at once. `,
+    showChanged(limit, [most, key], () =>
       isAdmin()
-        ? "Loading one more unloads the idle one that was used longest ago."
+        ? `At most ${plural(most, "model")} loaded at once. To make room, the idle one that was ` +
+          "used longest ago is unloaded, unless it is pinned."
         : `Your key, ${key.name}, can use these models. Only an admin key can manage them.`,
-    ]);
+    );
+    const figure = budgetFigure();
+    showChanged(budget, figure?.textContent ?? null, () => figure);
     showChanged(broken, state.brokenRecipes, () =>
       state.brokenRecipes.map(({ message }) => notice("warn", html("b", "Skipped: "), message)),
     );
-    // Sorted once a visit, so that a card does not move away from under the pointer.
-    showChanged(list, [visits, recipes.map((each) => each.model_name)], () =>
-      recipes.toSorted(nearestFirst).map((each) => cardOf(each).element),
-    );
+    const cardless = downloads().filter((each) => each.error && !recipeOf(each.model_name));
+    showChanged(failed, [cardless, key], () => isAdmin() && cardless.map(failedDownload));
+    drawCards();
+    showChanged(hidden, state.hiddenModels, () => hiddenModels(state.hiddenModels, reveal));
+    adding.hidden = !isAdmin();
+  }
+
+  function drawCards() {
+    const recipes = state.recipes.filter((each) => isAdmin() || each.downloaded);
+    const names = recipes.toSorted(nearestFirst).map((each) => each.model_name);
+    const place = new Map(order?.map((name, index) => [name, index]));
+    order = names.toSorted((a, b) => (place.get(a) ?? -1) - (place.get(b) ?? -1));
+    showChanged(list, order, () => order.map((name) => cardOf(name).element));
     for (const [name, card] of cards) {
       if (recipeOf(name)) card.update();
       else cards.delete(name);
     }
-    adding.element.hidden = !isAdmin();
-    if (isAdmin() && !view.hidden && listed !== state.recipes) adding.listFiles();
-    listed = state.recipes;
   }
 
   const view = html(
     "section.stack",
     html("header.intro", html("div", html("h1", "Models"), limit)),
+    budget,
+    adding,
+    failed,
     broken,
     list,
-    adding.element,
+    hidden,
   );
   onChange(draw);
   view.addEventListener("shown", () => {
-    visits++;
+    order = null;
     draw();
-    refresh({ recipes: true });
   });
   return view;
+}
+
+/** A new model has no recipe until its files are whole, and so no card once it has failed. */
+function failedDownload(download) {
+  const row = new DownloadRow();
+  row.update(download);
+  const heading = html("h2", `${download.model_name} was not added`);
+  return html("section.card.stack.model.not-added", heading, row.element);
+}
+
+function hiddenModels(names, reveal) {
+  const outcome = html("div");
+  const unhide = (model_name) =>
+    startDownload({ model_name }).then(
+      () => reveal(model_name),
+      (error) => show(outcome, failure(error)),
+    );
+  const row = (name) =>
+    html(
+      "li",
+      html("span", name),
+      button("Show", () => unhide(name), { "aria-label": `Show ${name}` }),
+    );
+  const summary = html("summary", plural(names.length, "hidden model"));
+  return (
+    names.length > 0 && html("details.card", summary, html("ul.choices", names.map(row)), outcome)
+  );
 }
 
 function nearestFirst(a, b) {
@@ -69,5 +117,6 @@ function nearestFirst(a, b) {
 
 function nearness(recipe) {
   const loaded = (statusOf(recipe.model_name)?.state ?? "unloaded") !== "unloaded";
-  return 4 * loaded + 2 * recipe.downloaded + (recipe.origin !== "bundled");
+  const isOwn = !["bundled", "discovered"].includes(recipe.origin);
+  return 8 * Boolean(recipe.download) + 4 * loaded + 2 * recipe.downloaded + isOwn;
 }
