@@ -19,7 +19,13 @@ def test_an_unknown_language_is_left_plain():
     assert highlighted("a = 1", "no such language") == []
 
 
-@pytest.mark.parametrize("tex", ["x^", r"\left( x", "{" * 100 + "x" + "}" * 100, "{" * 5000])
+@pytest.mark.parametrize(
+    "tex", ["x^", r"a \\ b", r"\left( x", "{" * 100 + "x" + "}" * 100, "{" * 5000]
+)
 def test_a_bad_formula_is_the_requests_fault(tex):
     with pytest.raises(InvalidRequestError, match="not valid TeX"):
         mathml(tex, False)
+
+
+def test_aligned_equations_keep_their_rows():
+    assert str(mathml(r"\begin{aligned} a &= b \\ c &= d \end{aligned}", True)).count("'mtr'") == 2

@@ -22,7 +22,7 @@ export function summary(off, on, { model, disturbed }) {
       "div.headline",
       html("b", { "data-figure": "ratio" }, times(ratio)),
       doubts.length ? "measured, but not reliable" : "measured speedup",
-      html("div", model),
+      html("div", `Model: ${model}`),
     ),
     html(
       "div.stack",

@@ -63,7 +63,7 @@ export class HubBrowser {
     const nodes = await lookUp(route, query).then(draw, failure);
     if (turn !== this.#asked) return;
     show(this.found, nodes, after && html("div.actions", after));
-    if (after) this.found.querySelector("button").focus();
+    if (after) (this.found.querySelector("h3") ?? after).focus();
   }
 
   #result({ repo, downloads, gated }, list) {
@@ -99,7 +99,7 @@ export class HubBrowser {
       );
     };
     return [
-      html("h3", repo),
+      html("h3", { tabindex: -1 }, repo),
       is_closed && notice("warn", GATED),
       projector &&
         html("label.check", sees, `With its projector, to read images (${bytes(projector.size)})`),

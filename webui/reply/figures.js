@@ -75,23 +75,6 @@ export function promptFigure({ cache_n, prompt_n, prompt_ms }) {
   );
 }
 
-/** Why a prompt that was sent before was computed again. */
-export function missNotice({ cache_miss }) {
-  if (!cache_miss) return null;
-  const { reason, token, where, tokens } = cache_miss;
-  const why = {
-    changed: `the client changed the prompt in ${where}, at token ${count(token)}`,
-    evicted: "the cache no longer had them, or reading them back would have been slower",
-    no_checkpoint: "the model's last checkpoint was further back",
-    settings: "the model has since been loaded with other settings",
-  }[reason];
-  return notice(
-    "warn",
-    html("b", "Cache miss: "),
-    `${plural(tokens, "token")} computed again, as ${why ?? reason}.`,
-  );
-}
-
 export function prefillFigure({ total, cache, processed, time_ms }) {
   const left = processed > cache && ((total - processed) * time_ms) / (processed - cache);
   const said = [

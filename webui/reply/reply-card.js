@@ -5,7 +5,7 @@ import { inFormWords } from "../page/words.js";
 import { copyButton } from "../page/clipboard.js";
 import { button, html, notice, show, showChanged } from "../page/dom.js";
 import { refresh, requestOf, statusOf } from "../server/state.js";
-import { missNotice, prefillFigure, promptFigure, tiles, timeFigure, verdict } from "./figures.js";
+import { prefillFigure, promptFigure, tiles, timeFigure, verdict } from "./figures.js";
 import { linkPasses, passesFigure } from "./passes.js";
 import { tokenWriter } from "./sources.js";
 
@@ -158,7 +158,6 @@ export class ReplyCard {
       passesFigure(reply),
       figures?.speculation.overhead_ms > 0 && timeFigure(figures),
       figures && promptFigure(figures.timings),
-      figures && missNotice(figures.timings),
     ]);
   }
 }

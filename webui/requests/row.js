@@ -1,10 +1,10 @@
 // One request: a bar of where its time went, which unfolds to the figures behind it.
 
-import { html, showChanged } from "../page/dom.js";
+import { html, notice, showChanged } from "../page/dom.js";
 import { clock, count, duration, percent, plural, speed, times } from "../page/format.js";
-import { legend, missNotice, promptFigure, tiles, timeFigure, verdict } from "../reply/figures.js";
+import { legend, promptFigure, tiles, timeFigure, verdict } from "../reply/figures.js";
 
-export const STAGES = {
+const STAGES = {
   queue_ms: ["waiting", "Waiting"],
   prompt_ms: ["prefill", "Prefill"],
   predicted_ms: ["decoding", "Decoding"],
@@ -105,4 +105,21 @@ function details(request) {
       html("p.checkpoint", `Request ${id}`),
     ),
   ];
+}
+
+/** Why a prompt that was sent before was computed again. */
+function missNotice({ cache_miss }) {
+  if (!cache_miss) return null;
+  const { reason, token, where, tokens } = cache_miss;
+  const why = {
+    changed: `the client changed the prompt in ${where}, at token ${count(token)}`,
+    evicted: "the cache no longer had them, or reading them back would have been slower",
+    no_checkpoint: "the model's last checkpoint was further back",
+    settings: "the model has since been loaded with other settings",
+  }[reason];
+  return notice(
+    "warn",
+    html("b", "Cache miss: "),
+    `${plural(tokens, "token")} computed again, as ${why ?? reason}.`,
+  );
 }

@@ -2,8 +2,7 @@
 
 import { html, showChanged } from "../page/dom.js";
 import { plural } from "../page/format.js";
-import { legend } from "../reply/figures.js";
-import { STAGES, RequestRow, millisecondsOf } from "../requests/row.js";
+import { RequestRow, millisecondsOf } from "../requests/row.js";
 import { isAdmin, lastHeard, onChange, state } from "../server/state.js";
 
 export function requestsView() {
@@ -50,7 +49,7 @@ export function requestsView() {
   const view = html(
     "section.stack",
     html("header.intro", html("div", html("h1", "Requests"), activity), pickers),
-    html("div.card", legend(Object.values(STAGES)), list, empty),
+    html("div.card", list, empty),
   );
   onChange(draw);
   view.addEventListener("shown", draw);

@@ -4,6 +4,7 @@ The results are data, not markup, so that the web UI can keep its tokens' colour
 """
 
 import html
+import re
 from itertools import groupby
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -52,6 +53,8 @@ def mathml(tex: str, display: bool) -> list[Any]:
     """An element is [tag, attributes, *children], and a child may be a string."""
     from latex2mathml.converter import convert_to_element
 
+    # The library lays out rows only under this name.
+    tex = re.sub(r"(\\(?:begin|end))\{(?:aligned|gathered)\}", r"\1{align*}", tex)
     try:
         return _tree(convert_to_element(tex, display="block" if display else "inline"), 0)
     except Exception as error:
@@ -62,6 +65,8 @@ def mathml(tex: str, display: bool) -> list[Any]:
 def _tree(element: Element, depth: int) -> list[Any]:
     if depth > _DEEPEST:
         raise RecursionError("it is nested too deeply")
+    if element.get("linebreak"):
+        raise ValueError("a browser would run its lines together")
     # The library writes symbols as character references.
     text = [html.unescape(element.text)] if element.text else []
     return [element.tag, element.attrib, *text, *(_tree(child, depth + 1) for child in element)]
