@@ -103,7 +103,7 @@ def turns(arguments, folder):
     path, template = model_file(arguments, folder), arguments.template.read_text("utf-8")
     print("| idle prefill | prompt | computed | first token, s | a request in the pause, s |")
     for is_on in (False, True):
-        options = {"threads": None, "ctx_size": 16384, "chat_template": template}
+        options = {"ctx_size": 16384, "chat_template": template}
         with serve_model(
             folder / str(is_on), path, options=options | {"idle_prefill": is_on}
         ) as server:
@@ -127,7 +127,7 @@ def turns(arguments, folder):
 
 def growing(arguments, folder):
     pick, prompt, computed = random.Random(0), [], 0
-    options = {"threads": None, "ctx_size": arguments.tokens + 256}
+    options = {"ctx_size": arguments.tokens + 256}
     with serve_model(folder, model_file(arguments, folder), options=options) as server:
         for step in range(1, 5):
             del prompt[-2:]

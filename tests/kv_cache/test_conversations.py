@@ -66,6 +66,15 @@ def test_a_raw_prompt_that_grows_while_its_last_tokens_change_is_computed_once(e
         assert earlier - cached(engine, plain(prompt)) <= 64
 
 
+def test_a_long_system_prompt_whose_end_differs_is_found_nearly_whole(engine):
+    agent = Agent(system=3000)
+    agent.turn(engine, calls=2)
+    # The change falls just before one of the spaced checkpoints, so those alone lose much more.
+    agent.messages[:] = [("system", (), (*agent.messages[0][2][:2550], *text(450)))]
+    agent.user()
+    assert cached(engine, agent.request()) >= 0.95 * 2550
+
+
 def test_a_long_answer_has_checkpoints_of_its_own(engine):
     first = replace(plain(text(200)), max_tokens=500)
     answer = generate(engine, first).ids

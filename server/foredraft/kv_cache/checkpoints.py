@@ -13,6 +13,8 @@ _LOST_SHARE = 0.25
 _NEAR = 32
 # Two prompts often agree for a few tokens beyond the place where the next one will part from both.
 _MARGIN = 8
+# Agents end their long system prompts with what differs between runs, such as the folder.
+_SYSTEM_TAIL = 512
 # How much likelier a prompt is to part at a marked checkpoint than at another.
 _MARKED_ODDS = 30
 
@@ -27,6 +29,8 @@ def plan_checkpoints(
     ends = [end for end in boundaries if 0 < end < length]
     last = last_checkpoint(length, boundaries)
     marks = [*ends[:1], *([last_user_end] if last_user_end else [])]
+    if ends and _LOST_SHARE * ends[0] > _SYSTEM_TAIL:
+        marks.append(ends[0] - _SYSTEM_TAIL)
     if start + _NEAR < common < last:
         marks.append(max([common - _MARGIN, *(end for end in ends if end <= common)]))
     plan = {last: False} | dict.fromkeys(marks, True)
