@@ -29,3 +29,8 @@ def test_the_cold_start_counts_in_the_total_and_is_not_the_worst_turn(title_firs
     )
     requests = [title, cold, later] if title_first else [cold, title, later]
     assert figures(requests) == ["92.0", "52.0", "50.0", "17,500", "9,500", "9,000"]
+
+
+def test_a_run_may_stop_after_its_cold_start():
+    requests = [{"turn": 0, "seconds": 2, "computed": 500}]
+    assert figures(requests) == ["2.0", "0.0", "0.0", "500", "0", "0"]

@@ -105,9 +105,8 @@ def figures(requests):
     cells = []
     for measure, spec in (("seconds", ".1f"), ("computed", ",")):
         values = [each[measure] for each in later]
-        cells += [
-            format(value, spec) for value in (cold[measure] + sum(values), sum(values), max(values))
-        ]
+        total, worst = sum(values), max(values, default=0)
+        cells += [format(value, spec) for value in (cold[measure] + total, total, worst)]
     return cells
 
 
