@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from foredraft.platform import memory
+from foredraft.platform import cgroups as groups
+from foredraft.platform import memory, usable_cores
 
 MIB = 1 << 20
 
@@ -16,8 +17,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"{text}\n")
         return memory.available_memory()
 
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(groups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(groups, "_CGROUPS", tmp_path)
     return write
 
 
@@ -40,6 +41,23 @@ def test_the_tightest_of_a_services_groups_decides(cgroups):
 def test_version_1_is_read_where_a_container_hides_its_groups_path(cgroups):
     files = {"memory/memory.limit_in_bytes": 90 * MIB, "memory/memory.stat": f"total_rss {MIB}"}
     assert cgroups("5:cpu,cpuacct:/docker/1\n4:memory:/docker/1", files) == 89 * MIB
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/b/cpu.max": "800000 100000", "a/cpu.max": "350000 100000"}, 3),
+        ("4:cpu,cpuacct:/docker/1", {"cpu/cpu.cfs_quota_us": 400, "cpu/cpu.cfs_period_us": 100}, 4),
+        ("4:cpu,cpuacct:/\n0::/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 16),
+    ],
+)
+def test_the_tightest_quota_limits_the_cores(cgroups, monkeypatch, membership, files, cores):
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    cgroups(membership, files)
+    assert usable_cores() == cores
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")

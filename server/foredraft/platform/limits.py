@@ -7,22 +7,28 @@ import signal
 import struct
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+from foredraft.platform.cgroups import cgroup_folders
+
+# By cgroup version: the files that hold a quota and its period.
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 # Windows' JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64 bits: LimitFlags, and ProcessMemoryLimit.
 _JOB_LIMITS = struct.Struct("<16xI92xQ24x")
 _JOB_EXTENDED_LIMITS, _JOB_LIMIT_PROCESS_MEMORY = 9, 0x100
 
 
 def usable_cores() -> int:
-    """Logical cores, within the affinity mask and a container's quota."""
+    """Logical cores, within the affinity mask and the quotas of a container or a service."""
     cores = os.cpu_count() or 1
     if sys.platform == "linux":
         cores = len(os.sched_getaffinity(0))
+    for version, folder in cgroup_folders("cpu"):
+        # No quota is "max" in version 2, and -1 in version 1.
         with contextlib.suppress(OSError, ValueError):
-            quota, period = (_CGROUP / "cpu.max").read_text().split()
-            cores = min(cores, max(1, int(quota) // int(period)))
+            texts = [(folder / name).read_text() for name in _QUOTA_FILES[version]]
+            quota, period = map(int, " ".join(texts).split())
+            if quota > 0:
+                cores = min(cores, max(1, quota // period))
     return cores
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By the controllers that a line of /proc/self/cgroup names, none in version 2: the files with the
-# limits, and the counters of what the kernel cannot reclaim.
+from foredraft.platform.cgroups import cgroup_folders
+
+# By cgroup version: the files with the limits, and the counters of what the kernel cannot reclaim.
 _VERSIONS = {
-    "": (("memory.max", "memory.high"), ("anon", "shmem")),
-    "memory": (("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
+    1: (("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
+    2: (("memory.max", "memory.high"), ("anon", "shmem")),
 }
 
 
@@ -56,19 +56,11 @@ def locked_memory() -> int | None:
 
 
 def _cgroup_rooms() -> Iterator[int]:
-    """Every group above the process's own limits it too."""
-    if not _MEMBERSHIP.exists():
-        return
-    for line in _MEMBERSHIP.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers not in _VERSIONS:
-            continue
-        limits, counters = _VERSIONS[controllers]
-        own = Path(group.lstrip("/"))
-        for folder in (_CGROUPS / controllers / each for each in (own, *own.parents)):
-            for limit in limits:
-                # "max" is no number, and a container does not show the groups above its own.
-                with suppress(OSError, ValueError):
-                    stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    held = sum(int(stats.get(counter, 0)) for counter in counters)
-                    yield int((folder / limit).read_text()) - held
+    for version, folder in cgroup_folders("memory"):
+        limits, counters = _VERSIONS[version]
+        for limit in limits:
+            # "max" is no number.
+            with suppress(OSError, ValueError):
+                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                held = sum(int(stats.get(counter, 0)) for counter in counters)
+                yield int((folder / limit).read_text()) - held

@@ -15,6 +15,7 @@ from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.measure.records import Disturbance, Record
+from foredraft.platform.topology import performance_cores
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
 _CONTEXT, _CHUNK, _FILL_SECONDS = 512, 64, 3.0
@@ -37,7 +38,7 @@ def thread_counts() -> list[int]:
     """The counts worth trying, the usual best first."""
     logical, usable = psutil.cpu_count() or 1, platform.usable_cores()
     physical = min(usable, psutil.cpu_count(logical=False) or logical)
-    counts = (physical, usable, physical * 3 // 4, physical // 2)
+    counts = (physical, usable, min(usable, performance_cores()), physical * 3 // 4, physical // 2)
     return list(dict.fromkeys(count for count in counts if count))
 
 
