@@ -11,10 +11,10 @@ from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.contracts.model import LoraAdapter
 from foredraft.contracts.recipe import RecipeOptions
-from foredraft.llama import kernels, library
+from foredraft.llama import kernels, library, thread_pool
 from foredraft.llama.devices import Device
 from foredraft.llama.pinned.facts import LAZY_TENSOR_BYTES
-from foredraft.llama.split import BY_FREE_MEMORY, Split
+from foredraft.llama.split import BY_FREE_MEMORY, NO_TENSOR, Split
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.llama.watched_file import WatchedFile
 from foredraft.platform import address_space_left
@@ -78,6 +78,8 @@ class LlamaModel:
         self.parameters: int = llama_cpp.llama_model_n_params(self.native)
         self.layers: int = llama_cpp.llama_model_n_layer(self.native)
         self.all_layers: int = self.layers + llama_cpp.llama_model_n_layer_nextn(self.native)
+        spills = any(not each.device and each != NO_TENSOR for each in split.overrides)
+        self._computes_on_cpu = not dry_run and (spills or params.n_gpu_layers <= self.all_layers)
         self.width: int = llama_cpp.llama_model_n_embd(self.native)
         # Of the last hidden state, which hyper-connections make wider than a layer's input.
         self.hidden_width: int = llama_cpp.llama_model_n_embd_out(self.native)
@@ -87,6 +89,14 @@ class LlamaModel:
             llama_cpp.llama_model_is_recurrent(self.native)
             or llama_cpp.llama_model_is_hybrid(self.native)
         )
+
+    def set_threads(
+        self, context: llama_cpp.llama_context_p, threads: int, batch_threads: int
+    ) -> None:
+        llama_cpp.llama_set_n_threads(context, threads, batch_threads)
+        # A pool wakes all its threads for any graph, even a lone lookup of embeddings.
+        if self._computes_on_cpu:
+            thread_pool.attach(context, threads, batch_threads)
 
     def check_files(self) -> None:
         """Call it between a pass and any use of its results."""
@@ -140,6 +150,7 @@ class LlamaModel:
                 f"Cannot create a context of {params.n_ctx} tokens for {self.path.name}: "
                 f"{library.take_errors()}"
             )
+        self.set_threads(context, params.n_threads, params.n_threads_batch)
         if count := len(self._adapters):
             addresses, scales = zip(*self._adapters, strict=True)
             pointer, size = ctypes.c_void_p, ctypes.c_size_t

@@ -134,7 +134,7 @@ class LlamaRunner:
         return cores is not None and cores.count < self.settings.batch_threads
 
     def set_threads(self, threads: int, batch_threads: int) -> None:
-        llama_cpp.llama_set_n_threads(self.native, threads, batch_threads)
+        self.model.set_threads(self.native, threads, batch_threads)
 
     def decode(self, entries: Sequence[BatchEntry]) -> Logits:
         return self.submit(entries).wait().values

@@ -22,6 +22,9 @@ class Override:
     device: Device | None = None
 
 
+NO_TENSOR = Override("^$")
+
+
 @dataclass(frozen=True)
 class Split:
     # For each device, as llama.cpp's tensor_split.

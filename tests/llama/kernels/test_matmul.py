@@ -1,11 +1,17 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import psutil
 import pytest
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Quant
 
 from foredraft.llama.kernels.graph import FLOAT_TYPES, PACKED_TYPES, Graph, Type
 from foredraft.llama.library import call
+from foredraft.llama.thread_pool import has_openmp
 from tests.llama.kernels.arrays import assert_same_bits, noise, quantized
+from tests.llama.kernels.emulation import EMULATOR_VARIABLE
 
 each_packed_type = pytest.mark.parametrize("kind", PACKED_TYPES, ids=lambda kind: kind.name)
 OTHER_TYPES = [*FLOAT_TYPES, Quant.TQ2_0]
@@ -184,6 +190,26 @@ def test_packed_weights_can_be_looked_up_and_read_back(device, kind):
         call("backend_tensor_get", table, read_back, encoded[:3].nbytes, read_back.nbytes)
     assert_close(found.reshape(5, 512), weights[wanted], tolerance=1e-6)
     np.testing.assert_array_equal(read_back, encoded[3:])
+
+
+@pytest.mark.parametrize(("rows", "wakes"), [(1, False), (64, False), (2048, True)])
+def test_a_small_lookup_alone_wakes_no_other_thread(device, rows, wakes):
+    def threads_started():
+        """OpenMP starts a team for each thread that first needs one."""
+        with Graph(device, threads=3) as graph:
+            table, before = graph.weights(encoded, Type.Q4_0), thread_ids()
+            found = graph.evaluate(graph.apply("get_rows", table, graph.input(wanted)))
+            assert_close(found.reshape(rows, 512), weights[wanted], tolerance=1e-6)
+            return thread_ids() - before
+
+    def thread_ids():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    if not has_openmp() or os.environ.get(EMULATOR_VARIABLE):
+        pytest.skip("only OpenMP's threads, in this process, outlive a graph")
+    (encoded, weights), wanted = quantized(Type.Q4_0, 37, 512), np.arange(rows, dtype=np.int32) % 37
+    with ThreadPoolExecutor(1) as fresh:
+        assert bool(fresh.submit(threads_started).result()) == wakes
 
 
 def test_a_slice_of_packed_weights_falls_back_to_stock(library, device):

@@ -19,6 +19,17 @@ class ggml_init_params(Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
+class ggml_threadpool_params(Structure):
+    _fields_ = (
+        ("cpumask", c_bool * 512),
+        ("n_threads", c_int),
+        ("prio", c_int),
+        ("poll", c_int),
+        ("strict_cpu", c_bool),
+        ("paused", c_bool),
+    )
+
+
 class ggml_type_traits(Structure):
     _fields_ = (
         ("type_name", c_char_p),

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 from foredraft.llama.breakdown import HOST
 from foredraft.llama.devices import Device
-from foredraft.llama.split import Override, Split, layer_devices
+from foredraft.llama.split import NO_TENSOR, Override, Split, layer_devices
 
 # The routed experts. Shared experts and the router run for every token, and stay with the layer.
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
-_NO_TENSOR = Override("^$")
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
@@ -47,7 +46,7 @@ class Layout:
         spilled = [Override(rf"blk\.({layers}){_EXPERTS}")] if layers and self.devices else []
         overrides = (*self.overrides, *spilled)
         # llama.cpp has no switch for that, but any override turns it off.
-        return Split(self.shares, overrides=overrides or (() if self.pipelined else (_NO_TENSOR,)))
+        return Split(self.shares, overrides=overrides or (() if self.pipelined else (NO_TENSOR,)))
 
 
 class Tensors:

@@ -7,6 +7,8 @@ enum {
     // How many steps a later one may overtake.
     MOST_OVERTAKEN = 32,
     MOST_STOCK_NODES = 32,
+    // ggml too leaves a smaller lookup to one thread.
+    SHARED_LOOKUP_ELEMENTS = 1 << 18,
 };
 
 static struct extent extent_of(const struct ggml_tensor *t) {
@@ -95,6 +97,19 @@ void add_node(struct planner *planner, struct ggml_tensor *node) {
     planner->open_run = NULL;
 }
 
+// ggml starts as many threads as the graph's most demanding node asks for, and gives every run all
+// of them.
+static void ask_for_threads(struct run *run, int threads) {
+    struct ggml_custom_op_params params = {execute_run, threads, run};
+    memcpy(run->node.op_params, &params, sizeof params);
+}
+
+// The embedding lookup is the CPU's whole graph when a model is on a GPU.
+static bool is_worth_waking_threads(const struct step *step) {
+    return !step->solo && (step->node->op != GGML_OP_GET_ROWS ||
+                           element_count(step->node) >= SHARED_LOOKUP_ELEMENTS);
+}
+
 static struct run *run_with_room(struct planner *planner) {
     if (planner->open_run && planner->open_run->count < MOST_RUN_STEPS) return planner->open_run;
     struct run *run = planner->next_run++;
@@ -102,8 +117,7 @@ static struct run *run_with_room(struct planner *planner) {
         .node = {.op = GGML_OP_CUSTOM, .ne = {1, 1, 1, 1}, .flags = GGML_TENSOR_FLAG_COMPUTE},
         .pass = planner->pass,
         .steps = planner->next_place};
-    struct ggml_custom_op_params params = {execute_run, GGML_N_TASKS_MAX, run};
-    memcpy(run->node.op_params, &params, sizeof params);
+    ask_for_threads(run, 1);
     append_node(planner, &run->node);
     return planner->open_run = run;
 }
@@ -148,6 +162,7 @@ void place(struct planner *planner, struct planned_step *step) {
             shared += !run->steps[i]->step.solo;
         if (shared < MOST_QUEUES) break;
     }
+    if (is_worth_waking_threads(&step->step)) ask_for_threads(run, GGML_N_TASKS_MAX);
     step->step.level = level;
     memmove(run->steps + at + 1, run->steps + at, (run->count - at) * sizeof *run->steps);
     run->steps[at] = step;
