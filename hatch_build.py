@@ -14,11 +14,18 @@ KERNELS = Path("server/foredraft/llama/kernels")
 class KernelsHook(BuildHookInterface):  # type: ignore[type-arg]
     """Leaves the library beside its loader, which is where an editable install looks too."""
 
+    def dependencies(self) -> list[str]:
+        builder = self._builder()
+        return [builder["ZIG"]] if self.target_name == "wheel" and builder["needs_zig"]() else []
+
+    def _builder(self) -> dict[str, Any]:
+        return runpy.run_path(str(Path(self.root) / KERNELS / "build.py"))
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         """Compile the library and, for a wheel, ship it under this platform's tag."""
         if self.target_name != "wheel":
             return
-        builder = runpy.run_path(str(Path(self.root) / KERNELS / "build.py"))
+        builder = self._builder()
         library = builder["LIBRARY"]
         try:
             builder["build"]()

@@ -24,6 +24,7 @@ VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
 PYTHON = BIN / ("python.exe" if sys.platform == "win32" else "python")
 STATE = VENV / "foredraft-install.json"
+KERNELS = ROOT / "server/foredraft/llama/kernels/libforedraft_kernels.so"
 
 # LLAVA_BUILD is mtmd, which reads images. RDMA would tie the wheel to the builder's libibverbs.
 # GGML_NATIVE is spelled out because ggml drops it whenever SOURCE_DATE_EPOCH is set.
@@ -316,23 +317,27 @@ def fetch_source(version: str) -> Path:
 
 
 def project_key() -> str:
-    """Changes with the dependencies, the kernels' source, and the checkout's place."""
+    """Changes with the dependencies, the kernels' source, and the checkout's place.
+
+    While there are no kernels, it also changes with the compiler, so that a new one is tried.
+    """
     native = [path for path in (ROOT / "server").rglob("*") if path.suffix in (".c", ".h", ".inc")]
     digest = hashlib.sha256(str(ROOT).encode())
     for path in [ROOT / "pyproject.toml", ROOT / "hatch_build.py", *sorted(native)]:
         digest.update(path.read_bytes())
+    if not KERNELS.exists():
+        digest.update(repr([os.environ.get("CC"), shutil.which("cc")]).encode())
     return digest.hexdigest()
 
 
 def install_project(state: dict[str, str], test_tools: bool) -> None:
-    key = project_key()
-    if state.get("test_tools" if test_tools else "project") == key:
+    if state.get("test_tools" if test_tools else "project") == project_key():
         return
     say("installing Foredraft and its dependencies.")
     pip("install", "--quiet", "--editable", ".[test]" if test_tools else ".")
-    state["project"] = key
+    state["project"] = project_key()
     if test_tools:
-        state["test_tools"] = key
+        state["test_tools"] = state["project"]
 
 
 def read_state() -> dict[str, str]:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from foredraft.llama.kernels import build
 from scripts import install
 
 VERSION = install.requirement().partition("==")[2]
@@ -168,6 +169,31 @@ def test_without_a_wheel_that_starts_it_says_why_and_compiles_with_progress(run,
 def test_a_cuda_wheel_is_of_the_same_major_version_and_no_newer(monkeypatch, version, folder):
     monkeypatch.setattr(install, "cuda_version", lambda: version)
     assert install.prebuilt_folder("cuda") == folder
+
+
+def test_a_compiler_that_comes_later_is_tried_until_the_kernels_are_built(tmp_path, monkeypatch):
+    state, installs = {}, []
+    assert build.LIBRARY.resolve() == install.KERNELS
+    monkeypatch.setattr(install, "KERNELS", kernels := tmp_path / "kernels.so")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+
+    def pip(*_):
+        installs.append(True)
+        if (tmp_path / "cc").exists():
+            kernels.touch()
+
+    def installs_again():
+        installs.clear()
+        install.install_project(state, test_tools=False)
+        return bool(installs)
+
+    monkeypatch.setattr(install, "pip", pip)
+    assert [installs_again(), installs_again()] == [True, False]
+    (tmp_path / "cc").touch(0o755)
+    assert [installs_again(), installs_again()] == [True, False]
+    (tmp_path / "cc").unlink()
+    assert not installs_again()
 
 
 def test_an_x86_cpu_without_avx2_gets_no_prebuilt_wheel(monkeypatch):

@@ -51,6 +51,21 @@ def test_the_wheel_builds_without_a_working_compiler(tmp_path, monkeypatch, comp
         assert not [name for name in archive.namelist() if name.endswith(".so")]
 
 
+@pytest.mark.parametrize(
+    ("cc", "variable", "fetched"),
+    [(None, "", True), ("exit 1", "", True), ("exit 0", "", False), (None, "clang", False)],
+)
+def test_a_compiler_is_fetched_only_where_none_works_or_is_named(
+    library_path, tmp_path, monkeypatch, cc, variable, fetched
+):
+    if cc:
+        (tmp_path / "cc").write_text(f"#!/bin/sh\n{cc}\n")
+        (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", variable)
+    assert (build.ZIG in WheelBuilder(str(ROOT)).config.dependencies) == fetched
+
+
 def test_a_failed_build_keeps_the_old_library(library_path, tmp_path):
     target = tmp_path / "library.so"
     target.write_text("old")

@@ -1,5 +1,6 @@
 """Compile the kernels. The package's build runs this file alone, so it imports only the stdlib."""
 
+import importlib.util
 import itertools
 import os
 import platform
@@ -10,11 +11,15 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = Path(__file__).parent / "libforedraft_kernels.so"
 _ATOMIC = Path(__file__).resolve().parents[2] / "platform" / "atomic.py"
+
+# Clang and the C library's headers in one wheel, for a machine that has no compiler.
+ZIG = "ziglang>=0.17,<0.18"
 
 _FLAGS = (
     *("-std=gnu11", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-math-errno"),
@@ -46,6 +51,22 @@ def unsupported_platform() -> str | None:
     if os.name != "posix":
         return "the kernels do not support Windows"
     return None
+
+
+def needs_zig() -> bool:
+    return not (unsupported_platform() or os.environ.get("CC") or _has_cc())
+
+
+@cache
+def _has_cc() -> bool:
+    """macOS has a `cc` that only offers to install one, and Linux may have one without headers."""
+    try:
+        probe = subprocess.run(
+            ["cc", "-E", "-xc", "-"], input=b"#include <stdlib.h>", capture_output=True
+        )
+    except OSError:
+        return False
+    return probe.returncode == 0
 
 
 def build(target: Path = LIBRARY, extra_flags: Sequence[str] = ()) -> None:
@@ -87,6 +108,10 @@ def _link(objects: Sequence[str], target: Path, extra_flags: Sequence[str]) -> N
 
 def _run_compiler(arguments: Sequence[str]) -> None:
     compiler = shlex.split(os.environ.get("CC") or "cc")
+    if needs_zig() and importlib.util.find_spec("ziglang"):
+        # Zig would build for this very CPU, and has its own names for Arm's versions.
+        compiler = [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
+        arguments = [each.replace("-march=armv8.2-a", "-mcpu=baseline+v8_2a") for each in arguments]
     try:
         result = subprocess.run(
             [*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False
