@@ -4,6 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from foredraft.children import child
 from foredraft.cli.doctor import advise, doctor
 
 
@@ -19,6 +20,36 @@ def test_it_names_the_back_end_and_why_the_kernels_are_off(monkeypatch):
     assert result.exit_code == 0
     for words in ("llama-cpp-python 0.", "with images", "Models run on", "stock", "'abacus'"):
         assert words in result.stdout
+
+
+def test_verify_runs_operations_on_each_device():
+    result = run("--verify", "--json")
+    verdict = json.loads(result.stdout)["verified"]["CPU"]
+    assert (result.exit_code, verdict["fault"]) == (0, None)
+    assert "Q4_0 matmuls" in verdict["right"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        ("lambda *_: False", "CPU gives wrong results for Q4_0 matmuls"),
+        ("lambda *_: signal.raise_signal(signal.SIGILL)", "instructions that this CPU lacks"),
+    ],
+)
+def test_verify_names_a_device_that_is_wrong_or_crashes(tmp_path, monkeypatch, spoil, words):
+    (tmp_path / "spoiled.py").write_text(
+        "import signal\nfrom foredraft.llama.verify import self_check, verify_device\n"
+        f"self_check.agrees = {spoil}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    run_in_child = child.run_in_child
+
+    def spoiled(what, function, *arguments):
+        return run_in_child(what, function.replace("foredraft.llama.verify", "spoiled"), *arguments)
+
+    monkeypatch.setattr(child, "run_in_child", spoiled)
+    result = run("--verify")
+    assert result.exit_code == 1 and words in result.stdout
 
 
 def test_it_outlives_a_llama_cpp_that_crashes_and_names_the_cause(tmp_path, monkeypatch):

@@ -13,9 +13,16 @@ Facts = dict[str, Any]
 _PARTS = {"images": "images", "rpc": "RPC"}
 
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Also compare each device's results with the CPU's.")
+    ] = False,
+) -> None:
     """Say what was found, which back end and kernels will run, and how to get faster ones."""
     facts = _gather()
+    if verify and facts["llama_cpp"]:
+        facts["verified"] = {name: _verify(name) for name in facts["llama_cpp"]["device_names"]}
     facts["advice"] = advise(facts)
     if as_json:
         typer.echo(json.dumps(facts, indent=2))
@@ -23,8 +30,33 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] 
         print_columns(_rows(facts))
         for sentence in facts["advice"] or ["Nothing here calls for another build."]:
             typer.echo(f"\n{sentence}")
-    if facts["llama_cpp"] is None:
+    if facts["llama_cpp"] is None or _failed_devices(facts):
         raise typer.Exit(1)
+
+
+def _verify(device: str) -> Facts:
+    from foredraft.children.child import run_in_child
+    from foredraft.contracts.errors import ForedraftError
+
+    try:
+        verdict = run_in_child(f"tested {device}", "foredraft.llama.verify:verify_device", device)
+    except ForedraftError as error:
+        return {"right": [], "wrong": [], "unsupported": [], "fault": str(error)}
+    wrong = ", ".join(verdict["wrong"])
+    return {**verdict, "fault": f"{device} gives wrong results for {wrong}." if wrong else None}
+
+
+def _failed_devices(facts: Facts) -> dict[str, str]:
+    return {
+        name: each["fault"] for name, each in facts.get("verified", {}).items() if each["fault"]
+    }
+
+
+def _summary(verdict: Facts) -> str:
+    if verdict["fault"]:
+        return "failed"
+    lacking = ", ".join(verdict["unsupported"])
+    return f"{len(verdict['right'])} checks passed" + (f"; it lacks {lacking}" if lacking else "")
 
 
 def _gather() -> Facts:
@@ -66,7 +98,12 @@ def advise(facts: Facts) -> list[str]:
     command = platform.compile_command()
     if build is None:
         return [f"{facts['fault']} Compile llama.cpp for this machine with `{command}`."]
-    advice = []
+    advice = [
+        f"{fault} Compile llama.cpp for this machine with `{command}`."
+        if name == "CPU"
+        else f"{fault} Update its driver, or name another `device` in your recipes."
+        for name, fault in _failed_devices(facts).items()
+    ]
     if gpu and not build["accelerators"]:
         advice.append(
             f"A GPU sits unused, since llama.cpp finds none that it can drive. Check its driver, "
@@ -103,4 +140,5 @@ def _rows(facts: Facts) -> list[tuple[str, str]]:
         *(("Device", device) for device in build["devices"]),
         ("Models run on", ", ".join(build["accelerators"]) or "CPU"),
         ("CPU kernels", build["kernels"]),
+        *((f"Test of {name}", _summary(each)) for name, each in facts.get("verified", {}).items()),
     ]

@@ -241,6 +241,7 @@ def build_info() -> dict[str, object]:
             f"{each.name}: {each.description}, {each.free_bytes / 1e9:.1f} GB free"
             for each in devices
         ],
+        "device_names": [each.name for each in devices],
         "accelerators": [each.name for each in choose_devices(None, devices, "device")],
         "kernels": status.name,
         "kernels_reason": status.reason,

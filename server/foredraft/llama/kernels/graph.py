@@ -72,7 +72,8 @@ class Graph:
         self._cleanup.callback(call, "free", self._context)
         self._backend = call("backend_dev_init", device, None)
         self._cleanup.callback(call, "backend_free", self._backend)
-        self._device_function("set_n_threads", None, c_void_p, c_int)(self._backend, threads)
+        if set_threads := self._device_function("set_n_threads", None, c_void_p, c_int):
+            set_threads(self._backend, threads)
         self._graph = call("new_graph", self._context)
 
     def __enter__(self) -> Self:
@@ -110,6 +111,10 @@ class Graph:
         """Have `evaluate` compute this tensor too, before any that is included later."""
         call("build_forward_expand", self._graph, tensor)
 
+    def nodes(self) -> list[int]:
+        count = call("graph_n_nodes", self._graph, returns=c_int)
+        return [call("graph_node", self._graph, index) for index in range(count)]
+
     def evaluate(self, tensor: int) -> NDArray[np.float32]:
         """Compute a tensor of floats, and return its values in a flat array."""
         self.include(tensor)
@@ -127,9 +132,8 @@ class Graph:
     def _device_function(self, name: str, *signature: Any) -> Any:
         registration = call("backend_dev_backend_reg", self._device)
         symbol = f"ggml_backend_{name}".encode()
-        return ctypes.CFUNCTYPE(*signature)(
-            call("backend_reg_get_proc_address", registration, symbol)
-        )
+        address = call("backend_reg_get_proc_address", registration, symbol)
+        return ctypes.CFUNCTYPE(*signature)(address) if address else None
 
     def _new_tensor(self, kind: int, shape: Sequence[int]) -> int:
         return self.apply("new_tensor", kind, len(shape), np.array(shape[::-1], np.int64))
@@ -150,6 +154,8 @@ class Graph:
         list_types = self._device_function(
             "dev_get_extra_bufts", ctypes.POINTER(c_void_p), c_void_p
         )
+        if not list_types:
+            return None
         for buffer_type in list_types(self._device):
             if not buffer_type or can_multiply(self._device, kind, shape, buffer_type):
                 break

@@ -22,15 +22,19 @@ _TOLERANCE = 0.03
 _TIMED_ROWS = (1, 8)
 _TIMED_ROUNDS = 15
 
+# Adds operations to a graph, and returns their result.
+Check = Callable[[Graph], int]
+
 
 def find_fault(device: int) -> str | None:
     """The first operation on which `device` disagrees with the stock kernels, if any."""
-    for name, build in _checks():
-        with Graph(device) as ours, Graph(stock_device()) as stock:
-            result, expected = ours.evaluate(build(ours)), stock.evaluate(build(stock))
-        if not np.linalg.norm(result - expected) <= _TOLERANCE * np.linalg.norm(expected):
-            return name
-    return None
+    return next((name for name, build in checks() if not agrees(device, build)), None)
+
+
+def agrees(device: int, build: Check) -> bool:
+    with Graph(device) as ours, Graph(stock_device()) as stock:
+        result, expected = ours.evaluate(build(ours)), stock.evaluate(build(stock))
+    return bool(np.linalg.norm(result - expected) <= _TOLERANCE * np.linalg.norm(expected))
 
 
 def measure_speedup(device: int) -> float:
@@ -62,7 +66,7 @@ def _noise(*shape: int) -> NDArray[np.float32]:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def _checks() -> Iterator[tuple[str, Callable[[Graph], int]]]:
+def checks() -> Iterator[tuple[str, Check]]:
     for kind in (*PACKED_TYPES, *FLOAT_TYPES):
         yield f"{kind.name} matmuls", partial(_matmul, _weights(kind), kind)
     yield "attention", _attention
