@@ -59,6 +59,10 @@ PREBUILT = {
     "rocm": "hip-radeon" if sys.platform == "win32" else "rocm72",
 }
 PREBUILT_CUDA = ((11, 8), (12, 1), (12, 2), (12, 3), (12, 4), (12, 5), (13, 0), (13, 2))
+# The CUDA wheels are built for their builder's CPU, and on an older one crash only at a first pass.
+START_TEST = "from foredraft.llama.verify import verify_device; verify_device('CPU')"
+# As an exit status on POSIX, and on Windows.
+ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 # How Ninja and make report their progress.
 BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\]|\[ *(\d+)%\]")
 # No folder's name here holds a dot, so none leads out of the tree.
@@ -210,7 +214,7 @@ def prebuilt_folder(backend: str) -> str | None:
         have = cuda_version()
         fitting = [each for each in PREBUILT_CUDA if each[:1] == have[:1] and each <= have]
         return "cu{}{}".format(*fitting[-1]) if fitting else None
-    # The x86-64 wheels for the CPU and for Vulkan need AVX2, and would crash only at a first pass.
+    # The x86-64 wheels for the CPU and for Vulkan need AVX2.
     features = cpu_features().split()
     return None if "sse2" in features and "avx2" not in features else PREBUILT.get(backend)
 
@@ -241,10 +245,12 @@ def try_prebuilt(backend: str, index: str, state: dict[str, str]) -> bool:
         wheel = next(Path(scratch).glob("*.whl"))
         put_in_place(wheel, state)
         pip("install", "--quiet", str(wheel))
-    start = [str(PYTHON), "-c", "import llama_cpp; llama_cpp.llama_backend_init()"]
-    started = subprocess.run(start, capture_output=True, errors="replace")
+    install_project(state, test_tools=False)
+    started = subprocess.run([str(PYTHON), "-c", START_TEST], capture_output=True, errors="replace")
     if started.returncode:
         cause = started.stderr.strip().rpartition("\n")[2] or f"status {started.returncode}"
+        if started.returncode in ILLEGAL_INSTRUCTION:
+            cause = "it uses instructions that this CPU lacks."
         say(f"the prebuilt llama.cpp for {backend} does not start here: {cause}")
         return False
     instead = "--test-tools" if sys.platform == "win32" else "`make install`"

@@ -52,8 +52,8 @@ def wheel(stem, files):
     return f"{stem}-py3-none-any.whl", data.getvalue()
 
 
-def bindings(origin, start="pass"):
-    module = f"ORIGIN = {origin!r}\ndef llama_backend_init(): {start}\n"
+def bindings(origin, first_pass="pass"):
+    module = f"import os, signal\nORIGIN = {origin!r}\ndef compute(): {first_pass}\n"
     return wheel(BINDINGS, {"llama_cpp.py": module})
 
 
@@ -71,11 +71,13 @@ def write(folder, files):
 
 @pytest.fixture(scope="module")
 def index(tmp_path_factory):
-    """`simple` has the source. `good` and `broken` have a prebuilt wheel, and `empty` none."""
+    """`simple` has the source. `empty` has no prebuilt wheel, and each other folder has one."""
     folder = tmp_path_factory.mktemp("index")
     write(folder / "good/cpu/llama-cpp-python", dict([bindings("prebuilt")]))
     unfit = bindings("prebuilt", "raise OSError('libcudart.so.12 is missing')")
     write(folder / "broken/cpu/llama-cpp-python", dict([unfit]))
+    too_new = bindings("prebuilt", "os.kill(os.getpid(), signal.SIGILL)")
+    write(folder / "too-new/cpu/llama-cpp-python", dict([too_new]))
     write(source := folder / "simple/llama-cpp-python", {})
     files = source_tree(bindings("compiled"))
     files |= {
@@ -99,7 +101,9 @@ def checkout(tmp_path_factory):
     """The tests share it, since making its environment takes seconds."""
     folder = tmp_path_factory.mktemp("checkout")
     main = "import sys, llama_cpp; print('serving on', llama_cpp.ORIGIN, *sys.argv[1:])"
-    write(folder, source_tree(wheel("foredraft-1", {"foredraft/cli/main.py": main})))
+    verify = "import llama_cpp\ndef verify_device(name): llama_cpp.compute()"
+    modules = {"foredraft/cli/main.py": main, "foredraft/llama/verify.py": verify}
+    write(folder, source_tree(wheel("foredraft-1", modules)))
     write(folder / "scripts", {"install.py": Path(install.__file__).read_bytes()})
     return folder
 
@@ -154,7 +158,12 @@ def test_the_source_is_fetched_in_a_clone_that_was_never_installed(index, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("prebuilt", "cause"), [("empty", "got no prebuilt"), ("broken", "libcudart.so.12 is missing")]
+    ("prebuilt", "cause"),
+    [
+        ("empty", "got no prebuilt"),
+        ("broken", "libcudart.so.12 is missing"),
+        ("too-new", "instructions that this CPU lacks"),
+    ],
 )
 def test_without_a_wheel_that_starts_it_says_why_and_compiles_with_progress(run, prebuilt, cause):
     origin, said = run(prebuilt)
@@ -194,6 +203,10 @@ def test_a_compiler_that_comes_later_is_tried_until_the_kernels_are_built(tmp_pa
     assert [installs_again(), installs_again()] == [True, False]
     (tmp_path / "cc").unlink()
     assert not installs_again()
+
+
+def test_the_start_test_passes_on_the_installed_build():
+    subprocess.run([sys.executable, "-c", install.START_TEST], check=True)
 
 
 def test_an_x86_cpu_without_avx2_gets_no_prebuilt_wheel(monkeypatch):

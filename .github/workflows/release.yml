@@ -22,11 +22,16 @@ jobs:
           # A wheel needs a glibc as new as its builder's, so the older image is the better.
           - { system: linux-x86-64, runner: ubuntu-22.04, backend: cpu }
           - { system: linux-arm64, runner: ubuntu-22.04-arm, backend: cpu }
-          - { system: macos-arm64, runner: macos-14, backend: metal }
+          - { system: macos-arm64, runner: macos-15, backend: metal }
           - { system: windows-x86-64, runner: windows-2022, backend: cpu }
+          - { system: linux-x86-64-cuda, runner: ubuntu-22.04, backend: cuda }
+          - { system: windows-x86-64-cuda, runner: windows-2022, backend: cuda }
+          # The older image has no glslc.
+          - { system: linux-x86-64-vulkan, runner: ubuntu-24.04, backend: vulkan }
+          - { system: windows-x86-64-vulkan, runner: windows-2022, backend: vulkan }
     name: ${{ matrix.system }}
     runs-on: ${{ matrix.runner }}
-    timeout-minutes: 120
+    timeout-minutes: 360
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -37,8 +42,32 @@ jobs:
         run: |
           echo "MACOSX_DEPLOYMENT_TARGET=14.0" >> "$GITHUB_ENV"
           echo "_PYTHON_HOST_PLATFORM=macosx-14.0-arm64" >> "$GITHUB_ENV"
+      - name: Install the CUDA toolkit
+        if: matrix.backend == 'cuda'
+        uses: Jimver/cuda-toolkit@v0.2.23
+        with:
+          # The first that builds for the RTX 50 series.
+          cuda: "12.8.1"
+      - name: Install Vulkan's headers and shader compiler
+        if: matrix.backend == 'vulkan' && runner.os == 'Linux'
+        run: sudo apt-get update && sudo apt-get install -y glslc libvulkan-dev spirv-headers
+      - name: Install the Vulkan SDK
+        if: matrix.backend == 'vulkan' && runner.os == 'Windows'
+        working-directory: ${{ runner.temp }}
+        env:
+          SDK: 1.4.357.0
+        run: |
+          curl --fail --location --output sdk.exe \
+            "https://sdk.lunarg.com/sdk/download/$SDK/windows/vulkansdk-windows-X64-$SDK.exe"
+          ./sdk.exe --accept-licenses --default-answer --confirm-command install
+          echo "VULKAN_SDK=C:/VulkanSDK/$SDK" >> "$GITHUB_ENV"
+          echo "C:/VulkanSDK/$SDK/Bin" >> "$GITHUB_PATH"
       - name: Build
         run: python scripts/dist.py --backend ${{ matrix.backend }}
+      - name: Check that the GPU back end is in the wheel
+        if: matrix.backend != 'cpu'
+        run: python -m zipfile --list dist/llama_cpp_python-*.whl | grep "ggml-${{ matrix.backend }}"
+      # No runner has a CUDA or Vulkan device, so those wheels answer on the CPU.
       - name: Install outside the checkout, and have a model answer
         working-directory: ${{ runner.temp }}
         run: |
