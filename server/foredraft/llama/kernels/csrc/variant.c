@@ -38,14 +38,21 @@ const struct variant *runnable_variant(const char *name) {
 
 extern const struct variant variant_avx2, variant_avx512;
 
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// This asks the CPU itself: built with Zig, __builtin_cpu_supports can deny that it has AVX2.
 const struct variant *runnable_variant(const char *name) {
-    unsigned eax, ebx, ecx, edx;
-    bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    if (!has_f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
+    // The registers that the system must save for a thread, as bits of XCR0.
+    enum { AVX_STATE = 0x06, AVX512_STATE = 0xe6 };
+    unsigned eax, ebx, ecx, edx, saved;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !has_all(ecx, bit_OSXSAVE | bit_F16C | bit_FMA))
+        return NULL;
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));
+    if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return NULL;
+    if (!has_all(saved, AVX_STATE) || !has_all(ebx, bit_AVX2)) return NULL;
     if (!strcmp(name, "avx2")) return &variant_avx2;
-    bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
+    bool has_avx512 = has_all(saved, AVX512_STATE) && has_all(ecx, bit_AVX512VNNI) &&
+                      has_all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
     return has_avx512 && !strcmp(name, "avx512-vnni") ? &variant_avx512 : NULL;
 }
 
