@@ -35,6 +35,8 @@ from foredraft.llama.runner import ContextSettings, LlamaRunner
 
 library.initialize()
 kernels.activate(invariant=True)
+# A lookup in libllama would pass over what is preloaded.
+library._libraries.insert(0, ctypes.CDLL(None))
 thread_pool.has_openmp = lambda: sys.argv[2] == "no pool"
 settings = ContextSettings(cells=256, slots=1, threads=2, batch_threads=3)
 model = LlamaModel(Path(sys.argv[1]))
@@ -64,7 +66,7 @@ def test_without_openmp_no_thread_is_made_for_a_pass(tmp_path):
     model, environment = write_tiny_model(tmp_path, "llama"), os.environ | {"LD_PRELOAD": str(shim)}
     (made_before, expected), (made, digest) = (
         subprocess.check_output(
-            [sys.executable, "-c", PROGRAM, model, mode], env=environment
+            [sys.executable, "-c", PROGRAM, model, mode], env=environment, timeout=120
         ).split()
         for mode in ("no pool", "pool")
     )

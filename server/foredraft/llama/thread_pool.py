@@ -1,8 +1,8 @@
 """The CPU threads of a context. Without OpenMP or a pool, ggml makes new ones for every graph."""
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import llama_cpp
 
@@ -26,10 +26,8 @@ def has_openmp() -> bool:
 
 
 @cache
-def _attach() -> Callable[..., None]:
-    function: Callable[..., None]
-    function = library.ggml("llama_attach_threadpool", None, *[ctypes.c_void_p] * 3)
-    return function
+def _attach() -> Any:
+    return library.ggml("llama_attach_threadpool", None, *[ctypes.c_void_p] * 3)
 
 
 @cache
