@@ -80,7 +80,7 @@ class Forecasts:
             observe(own, sequence, rows)
 
         generator.features, drafter.observe = kept, judged
-        DraftGate._pays = lambda _, request, node, *_seconds: request.potential(node) > 0
+        DraftGate._seconds = lambda _: 0.0
         learned.time = SimpleNamespace(perf_counter=float)
 
     def save(self, path):
