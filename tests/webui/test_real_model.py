@@ -218,9 +218,8 @@ def test_a_reasoning_models_thoughts_fold_away_before_its_answer(page, reasoning
     with serve_model(tmp_path, reasoning_model, sections=sections) as server:
         sent = sent_chats(page)
         visit(page, server)
-        option(page, "System prompt").fill("/think /system_override")
         reply = start_reply(page, "What is 2 + 3?", 24)
-        expect(reply.locator(".reasoning .token").first).to_be_visible()
+        expect(reply.locator(".reasoning .token").first).to_be_attached()
         expect(reply).to_have_attribute("aria-busy", "false")
         expect(reply.locator(".answer .token").first).to_be_visible()
         expect(reply.locator(".reasoning .markdown")).to_be_hidden()

@@ -28,6 +28,7 @@ export function addForm(reveal) {
 
   async function add(typed, mmproj) {
     const id = name.value.trim();
+    const filled = [checkpoint, name].map((input) => [input, input.value]);
     submit.ariaDisabled = "true";
     try {
       const source = await checkpointMeant(typed);
@@ -36,7 +37,8 @@ export function addForm(reveal) {
       const body = { model_name: id || source };
       if (id || mmproj) body.checkpoints = { main: source, ...(mmproj && { mmproj }) };
       const { model_name, is_new } = await startDownload(body);
-      for (const input of [checkpoint, name]) enter(input, "");
+      // The next one may have been typed meanwhile.
+      for (const [input, value] of filled) if (input.value === value) enter(input, "");
       hub.clear();
       const isThere = !is_new && recipeOf(model_name)?.downloaded;
       show(

@@ -131,6 +131,7 @@ class Downloads:
         await asyncio.to_thread(self._catalog.discard_unfinished, recipe, busy)
 
     async def _run(self, download: Download) -> None:
+        is_new = bool(download.then)
         try:
             spec = await self._fetch(download)
             while download.then:
@@ -138,8 +139,10 @@ class Downloads:
                 await asyncio.to_thread(download.then.pop(0), spec)
         except Exception as error:
             download.error = error
-            # A damaged file that was on disk all along is no failed download.
-            if not download.stop and (download.reports or isinstance(error, DownloadError)):
+            # A damaged file that was on disk all along is no failed download. But a new model has
+            # no status that could tell of it.
+            is_told = is_new or download.reports or isinstance(error, DownloadError)
+            if is_told and not download.stop:
                 unforeseen = not isinstance(error, ForedraftError)
                 _log.warning("Cannot fetch %s: %s", download.name, error, exc_info=unforeseen)
                 kept = list(self._failed.items())[1 - _FAILURES_KEPT :]
