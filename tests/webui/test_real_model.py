@@ -226,4 +226,4 @@ def test_a_reasoning_models_thoughts_fold_away_before_its_answer(page, reasoning
         expect(reply.locator(".text")).not_to_contain_text("think>")
         thoughts = reply.locator(".reasoning .token").first.text_content()
         chat(page, "Thanks.", 1)
-        assert sent[-1]["messages"][2]["reasoning_content"].startswith(thoughts)
+        assert sent[-1]["messages"][1]["reasoning_content"].startswith(thoughts)
