@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Callable, Iterator
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 from starlette.responses import Response
@@ -18,6 +18,9 @@ compact_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).enc
 
 # After this much of one response, the event loop serves the others.
 _PIECE_BYTES = 1 << 16
+# A loop that is never idle takes the GIL back before a waiting thread can, such as one that
+# tokenizes another request. So it really sleeps after every few pieces.
+_PAUSE_EVERY, _PAUSE_SECONDS = 4, 0.001
 _HEADERS = [
     (b"cache-control", b"no-cache"),
     # Tells nginx not to buffer the stream.
@@ -108,7 +111,7 @@ class EventStream(Response):
         send = call.send_body
         interval = scope["app"].state.services.settings.heartbeat_interval
         beating = asyncio.create_task(self._beat(send, interval))
-        last, unshared = b"", 0
+        last, unshared, pieces = b"", 0, count(1)
         try:
             async with contextlib.aclosing(self._events) as events:
                 async for body in events:
@@ -119,7 +122,7 @@ class EventStream(Response):
                     # `send` waits only for a slow client, and `events` only when it has nothing.
                     if (unshared := unshared + len(body)) >= _PIECE_BYTES:
                         unshared = 0
-                        await asyncio.sleep(0)
+                        await asyncio.sleep(_PAUSE_SECONDS * (next(pieces) % _PAUSE_EVERY == 0))
         except Exception as error:
             last = self._on_error(call.failed(error))
         finally:
