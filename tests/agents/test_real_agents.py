@@ -111,10 +111,10 @@ def test_an_agent_runs_a_tool_and_reports_back_on_the_real_model(agent, isolated
     sampling = {"temperature": 0, "reasoning_budget": 128, "max_tokens": 512}
     recipes = isolated.state / "recipes"
     write_recipe(recipes, "real", reasoning_model, options=options, sampling=sampling)
-    # Only a tool can tell the model this word.
-    (isolated.project / "note.txt").write_text("The fruit is quince.\n")
+    # Only a tool can tell the model this word. opencode's prompt forbids `cat` in its shell.
+    (isolated.project / "note.sh").write_text("echo The fruit is quince.\n")
     case = CASES[agent]
-    task = f"Call the {case.tool} tool to run `cat note.txt`, then tell me what it printed."
+    task = f"Call the {case.tool} tool to run `sh note.sh`, then tell me what it printed."
     isolated.write(CASES["opencode"].config_file, json.dumps(BRIEF_OPENCODE))
     arguments = [*case.arguments(task), *BRIEF_ARGUMENTS[agent]]
 

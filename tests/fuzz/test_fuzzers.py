@@ -14,6 +14,8 @@ FOLDER = Path(__file__).parent
 def test_the_fuzzer_finds_no_fault(name, tmp_path):
     pytest.importorskip("atheris")
     flags = ["-max_total_time=15", "-seed=1", f"-artifact_prefix={tmp_path}/"]
+    # A child inherits pytest's peak memory, which libFuzzer would take for its own.
+    flags += ["-rss_limit_mb=0", "-malloc_limit_mb=2048"]
     result = subprocess.run(
         [sys.executable, "-m", f"tests.fuzz.{name}", *flags],
         cwd=FOLDER.parents[1],

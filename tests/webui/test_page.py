@@ -90,7 +90,8 @@ def test_a_key_that_is_no_admins_is_offered_only_what_it_may_do(page, keyed_serv
     expect(page.get_by_text("The texts match")).to_be_visible()
     go(page, "Models")
     expect(model_card(page, "small")).to_be_visible()
-    expect(model_card(page, "remote")).to_have_count(0)
+    assert '"qwen3-coder-30b-a3b"' in keyed_server.http.get("/v1/recipes").text
+    expect(model_card(page, "qwen3-coder-30b-a3b")).to_have_count(0)
     assert set(page.get_by_role("main").get_by_role("button").all_inner_texts()) == {"Chat"}
     assert refused == []
 
