@@ -111,3 +111,29 @@ def test_a_written_file_keeps_the_calls_in_it(form, document):
     calls = [call, LOOK][: 1 + form.parallel]
     outcomes = ["parsed"] * len(calls)
     assert parse_at_every_split(parser_for(form), written(form, *calls), outcomes)[2] == calls
+
+
+BARE = '{"name": "edit", "arguments": {"dry": true, "path": "ledger.csv"}}'
+
+
+@formats(lambda form: form.name == "hermes")
+@pytest.mark.parametrize("before", ["", "I will look first.\n\n"])
+@pytest.mark.parametrize("stray", ["", "}"])
+def test_a_call_with_only_its_closing_tag_is_made(form, before, stray):
+    text = f"{before}{BARE}{stray}\n</tool_call>\n\nIt has run."
+    _, content, calls = parse_at_every_split(parser_for(form), text, ["repaired"])
+    assert (calls, "tool_call" in content) == ([LOOK], False)
+
+
+@formats(lambda form: form.name == "hermes")
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"It looks like this:\n{BARE}\nand no more.",
+        f"Like so:\n```\n{BARE}\n</tool_call>\n```",
+        f"Do not write {BARE}</tool_call> here.",
+        'The record:\n{"name": "Ada", "age": 36}',
+    ],
+)
+def test_json_that_is_unclosed_quoted_or_no_call_stays_text(form, text):
+    assert parse_at_every_split(parser_for(form), text) == ("", text, [])

@@ -16,6 +16,7 @@ __all__ = ["ReplyParser", "ReplyShape"]
 _FENCE = re.compile(r"(?m)(`{3,}|^ *~{3,})(\w?)")
 _WORD_OF_SENTENCE = re.compile(r"\b\w++ (?=[A-Za-z])")
 _JUST_FENCED = re.compile(r"[^\n]*\n?\s*")
+_ENVELOPE = '{"name"'
 
 
 def _open_quote(prose: str) -> tuple[str, bool]:
@@ -124,9 +125,12 @@ class ReplyParser:
         """Reads text and the calls in it. True if one of `ends` closed it."""
         cursor, form, start = self._cursor, self._format, self._cursor.position
         sink = self._out.reasoning if is_reasoning else self._out.content
+        is_closable = self._triggers and form.envelope and TAG.fullmatch(form.call_close.strip())
+        unopened = (_ENVELOPE,) if is_closable and not is_reasoning else ()
         while not self._has_its_one_call():
             results = (*form.result_markers, *form.stop) if self.outcomes else ()
-            stop = (yield from cursor.until((*self._triggers, *ends, *results), sink)) or ""
+            stops = (*self._triggers, *ends, *results, *(() if self.outcomes else unopened))
+            stop = (yield from cursor.until(stops, sink)) or ""
             prose, at = cursor.since(start), cursor.position
             if self.outcomes and (name := self._headless_call(prose)):
                 # A call after it may be a quotation in one of its arguments.
@@ -136,6 +140,10 @@ class ReplyParser:
                 cursor.take(len(stop))
                 if not (is_reasoning and is_quoted(prose)):
                     return True
+            elif stop in unopened and stop not in self._triggers:
+                if (yield from self._read_unopened_call(prose)):
+                    start = cursor.position
+                    continue
             elif stop not in self._triggers:
                 break
             elif (yield from self._read_calls(stop, prose, ends[0] if is_reasoning else "")):
@@ -158,6 +166,20 @@ class ReplyParser:
             )
         reader = CallReader(self._cursor, self._shape, self._out)
         return (yield from reader.read(trigger, starts_line=starts_line))
+
+    def _read_unopened_call(self, prose: str) -> Reading[bool]:
+        """A line of JSON that names an offered tool is a call if the closing tag follows it."""
+        if prose.rpartition("\n")[2].strip() or _open_quote(prose)[0]:
+            return False
+        cursor, out, start = self._cursor, self._out.tentative(), self._cursor.position
+        if (yield from CallReader(cursor, self._shape, out, is_misplaced=True).read()):
+            names = {part.name for part in out.parts if isinstance(part, CallStart)}
+            is_closed = cursor.since(start).rstrip().endswith(self._format.call_close.strip())
+            if is_closed and names <= self._shape.tools.keys():
+                self._out.adopt(out)
+                return True
+        cursor.position = start
+        return False
 
     def _read_last_calls(
         self,
