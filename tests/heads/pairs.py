@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from tests.support.tiny_deepseek import deepseek_dspark_head, deepseek_model
-from tests.support.tiny_heads import add_mtp, assistant_head, block_head, eagle3_head
+from tests.support.tiny_heads import (
+    add_mtp,
+    assistant_head,
+    block_head,
+    dflash2_head,
+    eagle3_head,
+    lilicorr_head,
+)
 from tests.support.tiny_models import tiny_model
 
 
@@ -44,6 +51,8 @@ PAIRS = {
     "eagle3-qwen35": Pair("draft-eagle3", "qwen35", eagle3_head),
     "dflash-llama": Pair("draft-dflash", "llama", block_head),
     "dflash-qwen3next": Pair("draft-dflash", "qwen3next", block_head),
+    "dflash2-qwen35": Pair("draft-dflash2", "qwen35", dflash2_head),
+    "lilicorr-llama": Pair("draft-lilicorr", "llama", lilicorr_head),
     "dspark-qwen35": Pair("draft-dspark", "qwen35", partial(block_head, dspark=True)),
     "dspark-deepseek4": Pair("draft-dspark", "deepseek4", deepseek_dspark_head),
     "mtp-in-deepseek4": Pair("draft-mtp", "deepseek4", None),

@@ -5,9 +5,24 @@ import pytest
 
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.loading.drafters import heads
+from tests.heads.pairs import target
 from tests.support.scripted_model import generate
-from tests.support.tiny_engines import fixed, load_tiny, tiny_request
-from tests.support.tiny_heads import add_mtp, assistant_head, block_head, eagle3_head
+from tests.support.tiny_engines import (
+    exact,
+    fixed,
+    load_tiny,
+    run_together,
+    tiny_request,
+    without_speculation,
+)
+from tests.support.tiny_heads import (
+    add_mtp,
+    assistant_head,
+    block_head,
+    dflash2_head,
+    eagle3_head,
+    lilicorr_head,
+)
 from tests.support.tiny_models import WIDTH, tiny_model, tiny_prompt
 
 
@@ -88,6 +103,16 @@ MISFITS = {
         lambda: changed(dspark_head(), {"block_size": None}),
         "block_size is missing",
     ),
+    "dflash with a block that no pass holds": (
+        "llama",
+        lambda: changed(block_head(), {"block_size": 300}),
+        "not between 2 and 256",
+    ),
+    "lilicorr after the last layer": (
+        "llama",
+        lambda: changed(lilicorr_head(), {"target_layers": [1, 2, 4]}),
+        "reads layer 4",
+    ),
     "mtp of another architecture": (
         "qwen3next",
         mtp_file,
@@ -110,6 +135,9 @@ def test_a_head_that_does_not_fit_fails_the_load_with_the_reason(load, case):
         ("draft-eagle3", block_head, "draft-dflash"),
         ("draft-dflash", dspark_head, "draft-dspark"),
         ("draft-dspark", block_head, "draft-dflash"),
+        ("draft-dflash2", block_head, "draft-dflash"),
+        ("draft-dflash2", lilicorr_head, "draft-lilicorr"),
+        ("draft-lilicorr", dflash2_head, "draft-dflash2"),
         ("draft-mtp", eagle3_head, "draft-eagle3"),
         ("draft-simple", mtp_file, "draft-mtp"),
         ("draft-eagle3", lambda: tiny_model("llama"), "draft-simple"),
@@ -118,6 +146,22 @@ def test_a_head_that_does_not_fit_fails_the_load_with_the_reason(load, case):
 def test_a_spec_type_of_another_kind_than_the_file_fails_the_load(load, named, head, kind):
     with pytest.raises(ModelLoadError, match=f"names {named}, but head.gguf is for {kind}"):
         load(add_mtp(tiny_model("qwen35")), head(), spec_type=named)
+
+
+@pytest.mark.parametrize("head", [dflash2_head, lilicorr_head])
+def test_draft_dflash_also_runs_the_heads_with_a_lattice(load, head):
+    engine = load(target("llama"), head(), spec_type="draft-dflash")
+    drafted = generate(engine, tiny_request(tiny_prompt(600), fixed("draft-dflash"))).drafted
+    assert drafted.accepted_tokens > drafted.drafts / 2
+
+
+def test_blocks_that_one_pass_cannot_hold_take_several(load, monkeypatch):
+    monkeypatch.setattr(heads, "_ROWS", 16)
+    engine = load(target("llama"), changed(dflash2_head(), {"block_size": 16}), {"parallel": 3})
+    requests = [tiny_request(tiny_prompt(300, n), fixed("draft-dflash2", 15)) for n in range(3)]
+    for request, outcome in zip(requests, run_together(engine, requests, 0), strict=True):
+        assert outcome.drafted.accepted_tokens
+        assert exact(outcome) == exact(generate(engine, without_speculation(request)))
 
 
 @pytest.mark.parametrize("head", [eagle3_head, block_head, mtp_file, assistant_head])

@@ -29,6 +29,7 @@ from tests.support.tiny_vocabulary import SIZE, WORD_IDS
 
 BLOCK = 4
 AUX_LAYERS = [1, 2, 3]
+_CANDIDATES = 3
 _ONES = np.ones(WIDTH)
 _TRUNK = tuple(f"blk.{layer}." for layer in range(LAYERS))
 
@@ -128,6 +129,77 @@ def block_head(*, dspark=False, from_anchor=True, confident=True):
     if dspark and confident:
         head.add(conf_proj=head.noise(1, WIDTH + 32))
         head.tensors["conf_proj.bias"] = np.ones(1)
+    return head
+
+
+def _lattice_backbone():
+    """Its logits put two wrong words above the right one, so the scores must pick the path. Its
+    convolutions mix the context's half of each row with the row before."""
+    head, groups = block_head(), 8
+    for steps, gain in ((7, 1.1), (14, 1.05)):
+        head.tensors["output.weight"][:, WORD] += gain * word_output(BLOCK + steps)[:, WORD]
+    head.metadata |= {"conv_kernel_size": 2, "conv_group_size": WIDTH // groups}
+    for part in ("attn", "ffn"):
+        base, dynamic = np.zeros((2, 2, WIDTH)), head.noise(2, 2, groups, WIDTH, scale=0.1)
+        base[:, 0], base[:, 1, CONTEXT], dynamic[:, :, : groups // 2] = 1, 0.3, 0
+        head.tensors[f"blk.0.{part}_conv_base"] = base
+        head.tensors[f"blk.0.{part}_conv_proj.weight"] = dynamic.reshape(-1, WIDTH)
+    return head
+
+
+def dflash2_head():
+    """Its selector favours the word that follows the candidate before."""
+    head, rank = _lattice_backbone(), WIDTH // 2
+    head.metadata |= {"selector_rank": rank, "selector_top_k": _CANDIDATES}
+    gate = head.noise(rank, WIDTH, scale=0.1)
+    gate[:, CONSTANT] = 0.5
+    before, after = word_output(-1)[:, :rank], word_output(0)[:, :rank]
+    before[:, CONSTANT] = 0
+    head.add(selector_predecessor=before, selector_successor=after, selector_hidden=gate)
+    return head
+
+
+def lilicorr_head():
+    """Its scorer favours the word that follows the candidate before, and at first the word that
+    lies two on from the features before the anchor."""
+    head, nodes = _lattice_backbone(), (BLOCK - 1) * _CANDIDATES
+    sizes = dict.fromkeys(("hidden_size", "factor_dim", "mlp_hidden_size"), WIDTH)
+    sizes |= {"candidate_topk": _CANDIDATES, "num_heads": 2, "num_layers": 1}
+    for key, value in (sizes | {"vector_eps": 1e-6, "logit_scale": 4.0}).items():
+        head.metadata[f"lilicorr.{key}"] = value
+
+    def factor(steps):
+        matrix = _advance(steps) + head.writing(WIDTH, WIDTH) / 4
+        matrix[:, CONSTANT] = 0
+        return matrix
+
+    # The scorer's own layer, and then its network for a candidate's five statistics.
+    linear = {
+        "lilicorr.pass_hidden_proj": head.writing(WIDTH, WIDTH),
+        "lilicorr.context_proj": np.eye(WIDTH),
+        "lilicorr.layers.0.attn.in_proj": head.noise(3 * WIDTH, WIDTH),
+        "lilicorr.factor_input_proj": np.eye(WIDTH, 3 * WIDTH) + head.writing(WIDTH, 3 * WIDTH),
+        "lilicorr.in_head": factor(0),
+        "lilicorr.out_head": factor(1),
+        "lilicorr.anchor_out_head": factor(2),
+        "blk.1.attn_output": head.writing(WIDTH, WIDTH),
+        "blk.1.ffn_up": head.noise(WIDTH, WIDTH),
+        "blk.1.ffn_down": head.writing(WIDTH, WIDTH),
+        "blk.2.ffn_norm": np.ones(5),
+        "blk.2.ffn_up": head.noise(WIDTH, 5),
+        "blk.2.ffn_down": head.writing(WIDTH, WIDTH),
+    }
+    for name, weight in linear.items():
+        head.tensors |= {f"{name}.weight": weight, f"{name}.bias": np.zeros(len(weight))}
+    head.add("blk.1.", attn_norm=_ONES, ffn_norm=_ONES)
+    head.add(
+        "lilicorr.",
+        slot_embedding=head.writing(WIDTH, BLOCK - 1).T,
+        rank_embedding=head.writing(WIDTH, _CANDIDATES).T,
+        output_norm=_ONES,
+        anchor_norm=_ONES,
+    )
+    head.tensors["lilicorr.attention_bias.bias"] = head.noise(2, nodes, nodes)
     return head
 
 

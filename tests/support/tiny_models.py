@@ -76,7 +76,7 @@ class TinyFile:
                 str: writer.add_string,
                 list: writer.add_array,
             }[type(value)]
-            add(f"{self.architecture}.{key}", value)
+            add(key if key.startswith("lilicorr.") else f"{self.architecture}.{key}", value)
         write_vocabulary(writer, self.vocabulary_size)
         for name, tensor in self.tensors.items():
             if name == "d2t":

@@ -1,7 +1,9 @@
 // The three modes of the settings form, and how they map to a recipe's speculative_config.
 
 const LOOKUPS = ["suffix", "ngram-simple", "ngram-mod", "ngram-map-k", "ngram-map-k4v"];
-const HEADS = ["draft-mtp", "draft-eagle3", "draft-dflash", "draft-dspark", "draft-medusa"];
+const HEADS = ["mtp", "eagle3", "dflash", "dflash2", "dspark", "lilicorr", "medusa"].map(
+  (kind) => `draft-${kind}`,
+);
 
 export const MODES = {
   auto: {

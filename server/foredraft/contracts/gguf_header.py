@@ -91,9 +91,15 @@ class GgufHeader:
         return self.architecture in HEAD_ARCHITECTURES or (self.has_mtp_layers and not has_trunk)
 
     @property
-    def is_dspark(self) -> bool:
-        """DSpark shares DFlash's architecture, and adds a Markov head."""
-        return "markov_w1.weight" in self.tensors
+    def dflash_variant(self) -> str | None:
+        """Four kinds of head share DFlash's architecture, and differ in what reads its block."""
+        if self.architecture != "dflash":
+            return None
+        if "markov_w1.weight" in self.tensors:
+            return "dspark"
+        if "selector_hidden.weight" in self.tensors:
+            return "dflash2"
+        return "lilicorr" if "lilicorr.hidden_size" in self.metadata else "dflash"
 
     @property
     def tokens(self) -> list[str]:

@@ -19,7 +19,9 @@ SpecType = Literal[
     "draft-mtp",
     "draft-eagle3",
     "draft-dflash",
+    "draft-dflash2",
     "draft-dspark",
+    "draft-lilicorr",
     "draft-medusa",
 ]
 Schedule = Literal["measured", "heuristic", "fixed"]

@@ -53,6 +53,10 @@ class HeadRunner(LlamaRunner):
     def set_causal(self, causal: bool) -> None:
         llama_cpp.llama_set_causal_attn(self.native, causal)
 
+    def return_every_hidden_row(self) -> None:
+        """`hidden` then has all the rows of a pass, which needs to ask for no logits."""
+        llama_cpp.llama_set_embeddings_nextn(self.native, True, False)
+
     def use_mtp_layer(self, layer: int) -> None:
         llama_cpp.llama_set_nextn_layer_offset(self.native, layer)
 

@@ -1,4 +1,4 @@
-"""Loads MTP, EAGLE-3, DFlash, DSpark and Medusa heads beside their target.
+"""Loads MTP, EAGLE-3, Medusa and the DFlash family of heads beside their target.
 
 Each is checked first, since llama.cpp aborts or reads out of bounds where a head does not fit.
 """
@@ -20,7 +20,7 @@ from foredraft.loading.drafters.loader import LoadContext, WeightsLoader
 from foredraft.loading.fit.layout import Layout
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.models.chained_head import Eagle3Drafter
-from foredraft.speculation.drafters.models.dflash import DflashDrafter, DsparkDrafter
+from foredraft.speculation.drafters.models.dflash import DRAFTER_OF_VARIANT
 from foredraft.speculation.drafters.models.medusa import MedusaDrafter
 from foredraft.speculation.drafters.models.mtp import (
     AssistantDrafter,
@@ -34,12 +34,9 @@ _SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")
 
 @dataclass(frozen=True)
 class HeadKind:
-    name: str
     # Given the head and its target: the target's hidden states that it reads.
     aux_layers: Callable[[LlamaModel, LlamaModel], list[AuxLayer]]
     check: Callable[[GgufHeader, LlamaModel, LlamaModel], str | None]
-    # Whether its weights are MTP layers, which llama.cpp loads and runs only when asked.
-    mtp: bool = False
 
 
 def misfit(kind: HeadKind, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
@@ -91,16 +88,19 @@ def _eagle3_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> 
 
 
 def _block_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
-    dspark = header.is_dspark
-    if not dspark and any(n.startswith(("selector_", "lilicorr")) for n in header.tensors):
-        return "it is a DFlash2 or LiliCorr head, and only DFlash and DSpark are supported"
+    variant = header.dflash_variant
+    has_other_layers = header.setting("hyper_connection.count") or header.setting(
+        "attention.kv_lora_rank"
+    )
+    if variant in ("dflash2", "lilicorr") and has_other_layers:
+        return f"llama.cpp cannot run a {variant} head on DeepSeek's or Mistral's layers"
     if not target_layers(head):
         return "it names no target_layers"
     if mask_token(head) is None:
         return "its vocabulary has no mask token"
     block = head.vocabulary.metadata("dflash.block_size")
-    if (dspark and block is None) or int(block or 2) < 2:
-        return "its block_size is missing, or below 2"
+    if (variant != "dflash" and block is None) or not 2 <= int(block or 2) <= _ROWS:
+        return f"its block_size is missing, or not between 2 and {_ROWS}"
     return _other_width(head.width, target.width)
 
 
@@ -108,10 +108,9 @@ def _eagle3_layers(head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
     return [HIDDEN if layer == target.layers else layer for layer in target_layers(head)]
 
 
-MTP = HeadKind("draft-mtp", lambda *_: [HIDDEN], _mtp_misfit, mtp=True)
-EAGLE3 = HeadKind("draft-eagle3", _eagle3_layers, _eagle3_misfit)
-DFLASH = HeadKind("draft-dflash", lambda head, _: [*target_layers(head)], _block_misfit)
-DSPARK = HeadKind("draft-dspark", DFLASH.aux_layers, _block_misfit)
+MTP = HeadKind(lambda *_: [HIDDEN], _mtp_misfit)
+EAGLE3 = HeadKind(_eagle3_layers, _eagle3_misfit)
+DFLASH = HeadKind(lambda head, _: [*target_layers(head)], _block_misfit)
 
 
 # The rows of a head's pass. It has as many cells beyond the target's, for its drafts.
@@ -213,19 +212,15 @@ class DflashLoader(HeadLoader):
 
     def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
         # Snapshots and images split a pass into several calls.
-        if not (target.limits.snapshot_rows or self.spec.mmproj_path):
+        is_one_call = not (target.limits.snapshot_rows or self.spec.mmproj_path)
+        # LiliCorr reads back what it makes of the latest row.
+        if is_one_call and read_model_header(self.path).dflash_variant != "lilicorr":
             aux.keep_layers_on_device(head)
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
-        return DflashDrafter(head, aux, kv_cache)
-
-
-class DsparkLoader(DflashLoader):
-    kind = DSPARK
-
-    def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
-        confident = "conf_proj.weight" in read_model_header(self.path).tensor_bytes
-        return DsparkDrafter(head, aux, kv_cache, confident=confident)
+        header = read_model_header(self.path)
+        drafter = DRAFTER_OF_VARIANT[str(header.dflash_variant)]
+        return drafter(self.name, header, head, aux, kv_cache)
 
 
 class MedusaLoader(WeightsLoader):

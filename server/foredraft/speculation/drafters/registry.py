@@ -58,6 +58,11 @@ class DrafterSpec:
 _LOADERS = "foredraft.loading.drafters"
 _HEADS = f"{_LOADERS}.heads"
 
+
+def _block_head(*variants: str) -> Weights:
+    return Weights(f"{_HEADS}:DflashLoader", lambda file: file.dflash_variant in variants)
+
+
 # Cheap ones first, which is the order in which they run. A file that two of them recognize goes
 # to the first, unless the recipe names only the other.
 _SPECS = (
@@ -84,14 +89,11 @@ _SPECS = (
         "draft-eagle3",
         Weights(f"{_HEADS}:Eagle3Loader", lambda file: file.architecture == "eagle3"),
     ),
-    DrafterSpec(
-        "draft-dflash",
-        Weights(
-            f"{_HEADS}:DflashLoader",
-            lambda file: file.architecture == "dflash" and not file.is_dspark,
-        ),
-    ),
-    DrafterSpec("draft-dspark", Weights(f"{_HEADS}:DsparkLoader", lambda file: file.is_dspark)),
+    DrafterSpec("draft-dflash2", _block_head("dflash2")),
+    DrafterSpec("draft-lilicorr", _block_head("lilicorr")),
+    # Recipes for llama-server and Lemonade give this name to the two above as well.
+    DrafterSpec("draft-dflash", _block_head("dflash", "dflash2", "lilicorr")),
+    DrafterSpec("draft-dspark", _block_head("dspark")),
     DrafterSpec(
         "draft-medusa",
         Weights(f"{_HEADS}:MedusaLoader", lambda file: file.architecture == "medusa"),
