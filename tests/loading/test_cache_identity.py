@@ -69,8 +69,8 @@ def load(tmp_path, monkeypatch, runners):
     """Ends the engine before, as a restart does."""
     measure, engines = loading.measure_curve, []
 
-    def stated(runner, model, cell_bytes, _folder, setup):
-        measure(runner, model, cell_bytes, tmp_path / "tuning", "")
+    def stated(runner, model, cell_bytes, _folder, setup, watch):
+        measure(runner, model, cell_bytes, tmp_path / "tuning", "", watch)
         return StatedCurve(SLOW_TARGET)
 
     def stop():

@@ -78,16 +78,23 @@ def test_tuning_is_remembered_unless_the_record_is_damaged_or_the_machine_was_bu
     monkeypatch.setattr(threads, "_CONTEXT", 64)
     monkeypatch.setattr(records.Disturbance, "happened", lambda _: False)
     model, settings = LlamaModel(small_model), ContextSettings(cells=256, slots=1)
-    first, second = (threads.tune(model, settings, 1, None, tmp_path, "CPU") for _ in range(2))
+
+    def tune(count=1, flash_attn=None):
+        watch = records.Disturbance()
+        return threads.tune(model, settings, count, flash_attn, tmp_path, "CPU", watch)
+
+    first, second = (tune() for _ in range(2))
     assert runs == [first] == [second]
     (record,) = tmp_path.iterdir()
     assert json.loads(record.read_text())["flash_attn"] == first.flash_attn
     record.write_text("{")
-    threads.tune(model, settings, 1, None, tmp_path, "CPU")
+    tune()
     assert len(runs) == 2
 
     record.unlink()
     monkeypatch.setattr(records.Disturbance, "happened", lambda _: True)
-    assert threads.tune(model, settings, 1, None, tmp_path, "CPU").disturbed
+    assert tune().disturbed
     assert not record.exists()
+    monkeypatch.setattr(threads, "thread_counts", lambda: [2, 1])
+    assert (tune(None, True).threads, len(runs)) == (2, 3)
     model.close()

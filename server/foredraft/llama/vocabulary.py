@@ -77,7 +77,7 @@ class LlamaVocabulary:
                 length = llama_cpp.llama_token_to_piece(
                     self._vocab, token, buffer, -length, 0, True
                 )
-            pieces.append(ctypes.string_at(buffer, length))
+            pieces.append(buffer.raw[:length])
         return pieces
 
     @cached_property

@@ -24,6 +24,7 @@ from foredraft.loading.fit.budget import GIBIBYTE
 from foredraft.loading.fit.planner import LoadPlan
 from foredraft.loading.invariance import WatchedRunner, known_variance
 from foredraft.loading.measure.passes import measure_curve
+from foredraft.loading.measure.records import Disturbance
 from foredraft.loading.measure.threads import tune
 from foredraft.loading.self_test import top_k_fault
 from foredraft.loading.static_runner import StaticRunner
@@ -41,11 +42,12 @@ _CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 8 * GIBIBYTE
 
 def load_engine(spec: ModelSpec) -> Engine:
     options, config = spec.recipe.recipe_options, spec.recipe.speculative_config
+    watch = Disturbance()
     plan, kernel_status = prepare(spec)
     notes = list(plan.placement.notes)
     model = _load_model(spec, plan)
     setup = f"{plan.layout.identity} {kernel_status.name} {plan.placement.paged} {spec.lora}"
-    settings = _tuned(spec, model, plan, setup)
+    settings = _tuned(spec, model, plan, setup, watch)
     placement = plan.placement if settings.flash_attn else plan.without_flash_attn or plan.placement
     target = WatchedRunner(model, settings)
     target.variance = known_variance(plan.layout, kernel_status, settings.flash_attn)
@@ -64,10 +66,10 @@ def load_engine(spec: ModelSpec) -> Engine:
     source = learning_source(spec, model.vocabulary, budget, plan.max_learners)
     drafters = retrieval_drafters(model.vocabulary, source)
     drafters += _load_drafts(
-        plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup), notes
+        plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup, watch), notes
     )
     setup += f" {[drafter.name for drafter in drafters]}"
-    curve = measure_curve(runner, model, plan.cell_bytes, spec.tuning_folder, setup)
+    curve = measure_curve(runner, model, plan.cell_bytes, spec.tuning_folder, setup, watch)
     planner = Planner(curve, runner.limits)
     speculator = Speculator(drafters, config, planner, model.vocabulary.end_tokens)
     info = EngineInfo(
@@ -146,7 +148,9 @@ def _disk_budget(spec: ModelSpec) -> DiskBudget | None:
     return DiskBudget(folder, megabytes and megabytes << 20)
 
 
-def _tuned(spec: ModelSpec, model: LlamaModel, plan: LoadPlan, setup: str) -> ContextSettings:
+def _tuned(
+    spec: ModelSpec, model: LlamaModel, plan: LoadPlan, setup: str, watch: Disturbance
+) -> ContextSettings:
     settings, threads = plan.settings, spec.recipe.recipe_options.threads
     if not (threads or settings.asynchronous):
         settings = replace(settings, free_cores=FreeCores())
@@ -154,7 +158,7 @@ def _tuned(spec: ModelSpec, model: LlamaModel, plan: LoadPlan, setup: str) -> Co
     if plan.static or plan.placement.paged or settings.asynchronous:
         return settings
     flash_attn = None if plan.without_flash_attn else settings.flash_attn
-    tuning = tune(model, plan.settings, threads, flash_attn, spec.tuning_folder, setup)
+    tuning = tune(model, plan.settings, threads, flash_attn, spec.tuning_folder, setup, watch)
     return replace(
         settings,
         threads=tuning.threads,

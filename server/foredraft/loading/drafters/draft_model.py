@@ -55,7 +55,9 @@ class DraftModelLoader(WeightsLoader):
         if self._is_static(context.layout):
             runner = StaticRunner(runner, self.path.name)
         setup = f"{context.setup} {context.layout.identity}"
-        curve = measure_curve(runner, model, self._cell_bytes, self.spec.tuning_folder, setup)
+        curve = measure_curve(
+            runner, model, self._cell_bytes, self.spec.tuning_folder, setup, context.watch
+        )
         return DraftModelDrafter(runner, curve, model.vocabulary.size)
 
     def _is_static(self, layout: Layout) -> bool:

@@ -14,6 +14,7 @@ from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.fit.layout import Layout
+from foredraft.loading.measure.records import Disturbance
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.learned.store import Budget, Source
 
@@ -27,6 +28,8 @@ class LoadContext:
     kv_cache: KvCache
     # Names the kernels, the threads and the rest that a pass's cost depends on.
     setup: str
+    # What other programs have taken of the machine since the load began.
+    watch: Disturbance
 
 
 class WeightsLoader(ABC):

@@ -22,7 +22,7 @@ _ROUNDS = (
     (1, *WIDTHS[:8], 1, 1, 48, 64),
     (1, *WIDTHS[:10]),
 )
-_BUDGET_SECONDS, _WATCH_SECONDS = 3.0, 0.2
+_BUDGET_SECONDS = 3.0
 # First estimates, which live steps correct: how many quantized products take as long as one of
 # attention's, and the time to build a graph for each layer.
 _ATTENTION_PRICE = 3
@@ -57,19 +57,22 @@ class Timings:
 
 
 def measure_curve(
-    runner: Runner, model: LlamaModel, cell_bytes: float, folder: Path | None, setup: str
+    runner: Runner,
+    model: LlamaModel,
+    cell_bytes: float,
+    folder: Path | None,
+    setup: str,
+    watch: Disturbance,
 ) -> CostModel:
-    """`setup` names all else that the cost of a pass depends on."""
+    """`setup` names all else that the cost of a pass depends on. `watch` began with the load."""
     limits = runner.limits
     shape = limits.slots, limits.batch_rows, limits.output_rows, limits.snapshot_rows
     record = Record(Timings, folder, model.path, setup, shape)
-    known, disturbance = record.read(), Disturbance()
+    known = record.read()
     # Whatever is known, a first pass takes longer and may fail, so no request should run it.
     _timed(runner, [0] * min(2, limits.output_rows))
-    if known and known.disturbed:
-        time.sleep(_WATCH_SECONDS)
-        known = known if disturbance.happened() else None
-    if not known or not _is_usable(known):
+    if not known or not _is_usable(known) or (known.disturbed and not watch.is_likely()):
+        disturbance = Disturbance()
         known = Timings(_time_passes(runner, _sample(model)), disturbance.happened())
         record.write(known)
     return _curve(known.passes, model, cell_bytes, limits)

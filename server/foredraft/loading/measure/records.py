@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import platform
+import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -21,6 +22,8 @@ T = TypeVar("T")
 _NAME_LENGTH, _MOST_RECORDS = 24, 256
 # Other programs that use more than this share of the machine disturb a timing.
 _BUSY_SHARE = 0.15
+# The system counts processor time in ticks, so a shorter watch tells little.
+_WATCH_SECONDS = 0.2
 
 
 class Record(Generic[T]):
@@ -68,3 +71,8 @@ class Disturbance:
     def happened(self) -> bool:
         now = cpu_times()
         return now.taken_since(self._started) > _BUSY_SHARE * now.cores
+
+    def is_likely(self) -> bool:
+        """Whether a timing that began now would be disturbed. A watch that just began waits."""
+        time.sleep(max(0, self._started.wall + _WATCH_SECONDS - time.monotonic()))
+        return self.happened()

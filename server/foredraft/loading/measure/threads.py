@@ -49,8 +49,12 @@ def tune(
     flash_attn: bool | None,
     folder: Path | None,
     setup: str,
+    watch: Disturbance,
 ) -> Tuning:
-    """Measures what is given as None. `setup` names the devices and the kernels."""
+    """Measures what is given as None.
+
+    `setup` names the devices and the kernels, and `watch` began with the load.
+    """
     counts = [threads] if threads else thread_counts()
     modes = [True, False] if flash_attn is None else [flash_attn]
     if len(counts) == len(modes) == 1:
@@ -60,6 +64,9 @@ def tune(
     known = record.read()
     if known and {known.threads, known.batch_threads} <= set(counts) and known.flash_attn in modes:
         return known
+    # A disturbed trial's counts are not used, and every load on a busy machine would wait for it.
+    if len(modes) == 1 and watch.is_likely():
+        return Tuning(counts[0], counts[0], modes[0], disturbed=True)
     disturbance = Disturbance()
     with closing(_Trial(model, settings)) as trial:
         tuning = trial.run(counts, modes)
