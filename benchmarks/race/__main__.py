@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.race import calls, embeddings, load, speed
 from benchmarks.race.waits import replay
-from foredraft.bench.errors import BenchError
+from foredraft.contracts.errors import BenchError
 
 EVENTS = {
     "waits": replay,

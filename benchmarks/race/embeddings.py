@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.race import servers
-from foredraft.bench.errors import BenchError
+from foredraft.contracts.errors import BenchError
 
 QUERY = "How do I set an API key?"
 # Its slots share one context, so this lets it put eight full inputs into a pass.

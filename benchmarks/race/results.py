@@ -2,7 +2,7 @@
 
 import json
 
-from foredraft.bench.errors import BenchError
+from foredraft.contracts.errors import BenchError
 
 VERSION = 4
 

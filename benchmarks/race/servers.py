@@ -14,7 +14,7 @@ import httpx
 
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
-from foredraft.bench.errors import BenchError
+from foredraft.contracts.errors import BenchError
 
 OURS = "foredraft"
 # The settings that were the fastest on some workload. A name starts with its program's.

@@ -25,11 +25,11 @@ from benchmarks.race.results import Results
 from benchmarks.race.servers import DRAFTING, OURS, PLAIN, SPECULATING
 from benchmarks.race.standings import report
 from benchmarks.unseen import unseen_prompts
-from foredraft.bench.errors import BenchError
 from foredraft.bench.live import Settings, request_body
 from foredraft.bench.reply import read_reply
 from foredraft.bench.targets import Target
 from foredraft.bench.workloads import WARM_UP, Prompt, load_prompts, select
+from foredraft.contracts.errors import BenchError
 
 CONTEXT, MOST_ROUNDS = 8192, 6
 # Longer than the server waits before it trains. Idle servers stay under this share of a core.

@@ -45,7 +45,7 @@ def test_a_key_comes_in_either_header(keyless, headers, status):
     assert keyless.get("/v1/models", headers=headers).status_code == status
 
 
-def test_each_key_has_its_own_cache_scope_which_does_not_reveal_it(puppet_server):
+def test_each_key_has_its_own_cache_salt_which_does_not_reveal_it(puppet_server):
     first, second = (
         engine_request(puppet_server, {"Authorization": f"Bearer {key}"})["cache_salt"]
         for key in ("first", "second")

@@ -8,9 +8,9 @@ import typer
 from typer.testing import CliRunner
 
 from foredraft.bench import live
-from foredraft.bench.errors import BenchError
 from foredraft.bench.workloads import WARM_UP
 from foredraft.cli.bench import bench
+from foredraft.contracts.errors import BenchError
 from tests.bench.mock_server import mock_server
 
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from foredraft.bench.chart import chart
 from foredraft.bench.client import Stream
-from foredraft.bench.errors import BenchError
 from foredraft.bench.estimates import with_interval
 from foredraft.bench.live import Sample, Turn
 from foredraft.bench.reply import read_reply
 from foredraft.bench.report import Report
 from foredraft.bench.results import summarise
 from foredraft.bench.workloads import Prompt
+from foredraft.contracts.errors import BenchError
 from tests.bench.mock_server import FINISH, delta, events, usage
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}

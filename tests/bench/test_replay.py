@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from foredraft.bench.errors import BenchError
 from foredraft.bench.replay import choose_curve, replay_report
 from foredraft.bench.targets import parse_configs
 from foredraft.bench.traces import FLAT_CURVE, Trace, read_traces, saved_curve
+from foredraft.contracts.errors import BenchError
 
 TEXT = tuple(range(100))
 TRACES = [

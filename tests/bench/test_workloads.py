@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from foredraft.bench.errors import BenchError
 from foredraft.bench.workloads import BUNDLED, WARM_UP, load_prompts, select
+from foredraft.contracts.errors import BenchError
 
 
 def test_each_bundled_workload_has_six_distinct_prompts():

@@ -6,7 +6,7 @@ import pytest
 from foredraft.catalog.formats.speculation import KEYS
 from foredraft.catalog.recipe_reader import CHECKPOINT_KEYS, OPTION_KEYS, TOP_KEYS
 from foredraft.catalog.schema import recipe_schema
-from foredraft.contracts.bundled import bundled_folder
+from foredraft.contracts.files import bundled_folder
 
 SCHEMA = bundled_folder("recipes") / "recipe.schema.json"
 

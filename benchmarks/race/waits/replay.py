@@ -16,8 +16,8 @@ from benchmarks.race import servers
 from benchmarks.race.results import Results
 from benchmarks.race.servers import CACHING, OURS
 from benchmarks.race.waits import held_engine, recorder
-from foredraft.bench.errors import BenchError
 from foredraft.bench.reply import read_reply
+from foredraft.contracts.errors import BenchError
 from foredraft.llama.vocabulary import LlamaVocabulary
 from tests.agents.isolation import Isolation, obstacle
 

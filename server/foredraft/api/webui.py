@@ -13,8 +13,8 @@ from pydantic import Field
 from foredraft.api.serving.fields import Body
 from foredraft.chat import markup
 from foredraft.children.pool import SandboxPool, StoppedError
-from foredraft.contracts.bundled import bundled_folder
 from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.files import bundled_folder
 
 router = APIRouter(include_in_schema=False)
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from foredraft import platform
 from foredraft.bench.client import Server
-from foredraft.bench.errors import BenchError
 from foredraft.catalog.catalog import default_home
+from foredraft.contracts.errors import BenchError
 from foredraft.platform.atomic import atomic_write
 
 _SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from foredraft.bench.errors import BenchError
+from foredraft.contracts.errors import BenchError
 
 _SILENCE_SECONDS = 600
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from foredraft.bench.errors import BenchError
-from foredraft.contracts.text import decode_text
+from foredraft.contracts.errors import BenchError
+from foredraft.contracts.files import decode_text
 
 
 def read_json(path: Path) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
-from foredraft.bench.errors import BenchError
 from foredraft.bench.targets import Target, key_for, labelled, parse_configs, parse_extras
+from foredraft.contracts.errors import BenchError
 
 
 @dataclass(frozen=True)

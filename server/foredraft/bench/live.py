@@ -14,10 +14,10 @@ from itertools import accumulate, zip_longest
 from typing import Any
 
 from foredraft.bench.client import Stream
-from foredraft.bench.errors import BenchError
 from foredraft.bench.reply import Reply, read_reply
 from foredraft.bench.targets import Target
 from foredraft.bench.workloads import WARM_UP, Prompt
+from foredraft.contracts.errors import BenchError
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.bench.client import Server
-from foredraft.bench.errors import BenchError
 from foredraft.bench.estimates import with_interval, with_range
 from foredraft.bench.reply import Speculation
 from foredraft.bench.report import Report
 from foredraft.bench.results import ALL_WORKLOADS, Result, drafting_of
 from foredraft.bench.traces import FLAT_CURVE, Curve, Trace, saved_curve, served_curve
 from foredraft.catalog.overrides import override_speculation
+from foredraft.contracts.errors import BenchError
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.speculation_stats import SpeculationStats
 from foredraft.contracts.vocabulary import Vocabulary

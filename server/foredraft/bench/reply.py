@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from foredraft.bench.client import Stream, event_data
-from foredraft.bench.errors import BenchError
+from foredraft.contracts.errors import BenchError
 
 
 class Speculation(BaseModel, frozen=True):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from foredraft.bench.errors import BenchError
 from foredraft.bench.live import Settings, Turn, run, warm_up
 from foredraft.bench.report import Report, live_report
 from foredraft.bench.targets import Target
 from foredraft.bench.traces import served_curve, traces_as_json_lines
 from foredraft.bench.workloads import Prompt
+from foredraft.contracts.errors import BenchError
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.bench.client import Server
-from foredraft.bench.errors import BenchError
 from foredraft.bench.files import parse_json
 from foredraft.catalog.overrides import override_speculation
-from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.errors import BenchError, InvalidRequestError
 from foredraft.contracts.recipe import SpeculativeConfig
 
 _LABELLED = re.compile(r"([^={]+)=(.*)", re.DOTALL)

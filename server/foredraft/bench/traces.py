@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from foredraft.bench.client import Server
-from foredraft.bench.errors import BenchError
 from foredraft.bench.files import read_json, read_json_lines
 from foredraft.bench.live import Turn
+from foredraft.contracts.errors import BenchError
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 # (rows, seconds) of one pass.

@@ -8,8 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from foredraft.bench.errors import BenchError
 from foredraft.bench.files import read_json_lines
+from foredraft.contracts.errors import BenchError
 
 BUNDLED = ("edits", "tool-calls", "grounded", "new-code", "prose")
 _TEXT_KEYS = ("prompt", "question", "turns")

@@ -22,8 +22,8 @@ from foredraft.catalog.recipe_folders import (
 )
 from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe
 from foredraft.catalog.validation import nearest, shown
-from foredraft.contracts.bundled import bundled_folder
 from foredraft.contracts.errors import RecipeError, UnknownModelError
+from foredraft.contracts.files import bundled_folder
 from foredraft.contracts.recipe import ANY_MODEL, Recipe
 
 STARTER = "smollm2-1.7b"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.validation import FieldError, shown
-from foredraft.contracts.text import decode_text, undecodable
+from foredraft.contracts.files import decode_text, undecodable
 
 LARGEST_FILE = 1 << 20
 _DEEPEST = 32

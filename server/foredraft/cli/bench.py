@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft.bench.errors import BenchError
 from foredraft.cli.llamacpp_flags import check_flags_have_a_server, resolve, typed_words
 from foredraft.cli.models import RecipeFolders
+from foredraft.contracts.errors import BenchError
 
 if TYPE_CHECKING:
     from foredraft.bench.session import Outcome

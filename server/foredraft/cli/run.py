@@ -45,7 +45,7 @@ def run(
 
 
 def _piped() -> str | None:
-    from foredraft.contracts.text import decode_text
+    from foredraft.contracts.files import decode_text
 
     if sys.stdin.isatty():
         return None

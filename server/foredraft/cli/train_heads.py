@@ -93,13 +93,13 @@ def _train(
 ) -> "Distilled":
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
+    from foredraft.contracts.errors import TrainingError
     from foredraft.llama.heads.medusa import write_heads
     from foredraft.llama.vocabulary import LlamaVocabulary
     from foredraft.loading.drafters.loader import learning_source
     from foredraft.platform.atomic import publish
     from foredraft.speculation.drafters.learned.store import write_learned
     from foredraft.training.distillation import distil
-    from foredraft.training.errors import TrainingError
     from foredraft.training.head_start import train_head_start
     from foredraft.training.output_layer import OutputLayer
     from foredraft.training.teacher import collect_lessons

@@ -36,7 +36,7 @@ def score_watermark(
 ) -> None:
     """Score a text for the SynthID-Text watermark."""
     from foredraft.cli.models import vocabulary_of
-    from foredraft.contracts.text import decode_text
+    from foredraft.contracts.files import decode_text
     from foredraft.sampling.watermark import score
 
     try:

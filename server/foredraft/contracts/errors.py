@@ -77,6 +77,14 @@ class SettingsError(ForedraftError):
     """The server cannot start with these flags or variables."""
 
 
+class BenchError(ForedraftError):
+    """An option, a file or a server keeps the benchmark from going on."""
+
+
+class TrainingError(ForedraftError):
+    """The model, the prompts or the output file keep heads from being trained."""
+
+
 class ContextOverflowError(ForedraftError):
     """The prompt leaves no room for an answer."""
 

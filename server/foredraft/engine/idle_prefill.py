@@ -15,7 +15,7 @@ from foredraft.engine.entries import EntryBuilder
 from foredraft.engine.sequence import Sequence, Status
 from foredraft.kv_cache.cache import KvCache
 from foredraft.kv_cache.checkpoints import plan_checkpoints
-from foredraft.kv_cache.history import Conversation
+from foredraft.kv_cache.history import PastSequence
 from foredraft.kv_cache.prefix_cache import PrefixCache
 from foredraft.kv_cache.slot_pool import CachedSequence
 from foredraft.kv_cache.tokens import before_image, common_prefix
@@ -39,7 +39,7 @@ class _Prediction:
     # The cache salt, and the client among those that share it.
     client: tuple[str, str]
     # The conversation whose reply it follows.
-    origin: Conversation | None
+    origin: PastSequence | None
     slot: CachedSequence | None = None
     # How much of it was cached already.
     start: int = 0

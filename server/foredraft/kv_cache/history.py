@@ -29,7 +29,7 @@ _MOST_TIES = 8
 
 
 @dataclass(eq=False)
-class Conversation:
+class PastSequence:
     # The key of the empty prefix, which stands for the cache salt and the model's identity.
     root: bytes
     tokens: Tokens
@@ -55,17 +55,17 @@ class History:
         """`files` has the blocks on the disk by their identity, of which this load has one."""
         self._identity, self._identities = identity, {identity, *files}
         # The oldest first.
-        self._conversations: list[Conversation] = []
+        self._conversations: list[PastSequence] = []
         self._recall(block for blocks in files.values() for block in blocks)
 
-    def __contains__(self, conversation: Conversation) -> bool:
+    def __contains__(self, conversation: PastSequence) -> bool:
         return conversation in self._conversations
 
     def add(self, salt: str, tokens: Sequence[int], prompt_length: int) -> None:
         """It takes the place of the turn that it continues."""
         if len(tokens) < _LEAST_MISS:
             return
-        new = Conversation(
+        new = PastSequence(
             root_key(self._identity, salt), np.array(tokens, np.int64), prompt_length
         )
         old = self._closest(salt, new.tokens, len(tokens))
@@ -76,7 +76,7 @@ class History:
         while size > _MOST_TOKENS or len(self._conversations) > _MOST_CONVERSATIONS:
             size -= len(self._conversations.pop(0).tokens)
 
-    def closest(self, salt: str, prompt: Sequence[int]) -> Conversation | None:
+    def closest(self, salt: str, prompt: Sequence[int]) -> PastSequence | None:
         """The one that has the most of the prompt."""
         return self._closest(salt, np.array(prompt, np.int64), 0)
 
@@ -121,9 +121,9 @@ class History:
                 return
             if chain[-1].length <= BLOCK:
                 tokens = np.frombuffer(b"".join(block.tokens for block in chain[::-1]), np.int64)
-                self._conversations.insert(0, Conversation(chain[-1].parent, tokens, len(tokens)))
+                self._conversations.insert(0, PastSequence(chain[-1].parent, tokens, len(tokens)))
 
-    def _closest(self, salt: str, tokens: Tokens, cached: int) -> Conversation | None:
+    def _closest(self, salt: str, tokens: Tokens, cached: int) -> PastSequence | None:
         """The `cached` tokens cannot have moved, so fewer of their runs are looked for."""
         roots = {root_key(identity, salt) for identity in self._identities}
         own = [each for each in self._conversations if each.root in roots]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.contracts.errors import TrainingError
 from foredraft.llama.heads.medusa import BLOCK, Floats
 from foredraft.training.answers import Answer
-from foredraft.training.errors import TrainingError
 from foredraft.training.network import Network
 from foredraft.training.output_layer import OutputLayer, whitening
 from foredraft.training.teacher import Lessons

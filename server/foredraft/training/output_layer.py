@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft.contracts.errors import ModelLoadError
+from foredraft.contracts.errors import ModelLoadError, TrainingError
 from foredraft.llama.heads.medusa import Floats
 from foredraft.llama.heads.output_rows import OutputRows
-from foredraft.training.errors import TrainingError
 
 # With more equations than unknowns, the rounding of the logits averages out.
 _PROBES_PER_UNKNOWN, _LEAST_PROBES = 1.5, 1024

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from foredraft.bench.workloads import Prompt, load_prompts
 from foredraft.chat.conversation import Conversation, Message, Role
-from foredraft.training.errors import TrainingError
+from foredraft.contracts.errors import TrainingError
 
 
 def load_conversations(paths: Sequence[Path] = ()) -> list[Conversation]:

@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from foredraft.chat.conversation import Conversation
 from foredraft.chat.prompter import Prompter
+from foredraft.contracts.errors import TrainingError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.llama.heads.medusa import Floats, Target
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.engine import load_engine
 from foredraft.training.answers import Answer, generate_answers
-from foredraft.training.errors import TrainingError
 from foredraft.training.output_layer import OutputLayer
 
 _PARALLEL, _CONTEXT = 16, 8192

@@ -39,7 +39,7 @@ class Call:
     # The model for which an error counts as a failed request.
     model: str | None = None
     # A digest of the caller's API key. Caches are shared only within it.
-    cache_scope: str = ""
+    cache_salt: str = ""
     caller: Caller = _UNKNOWN
     status: int = 0
     # Only the code is kept: an exception would hold its frames, and they the whole request.

@@ -81,7 +81,7 @@ class GuardMiddleware:
             )
         if not (reading and (path in self._open or path.startswith(_UI_FILES))):
             call = Call.of(scope)
-            call.cache_scope, call.caller = self._authenticate(headers)
+            call.cache_salt, call.caller = self._authenticate(headers)
             if not call.caller.is_admin and _is_for_admins(scope):
                 raise call.refusal(f"call {scope['method']} {path[:100]}")
 

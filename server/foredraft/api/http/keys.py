@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foredraft.contracts.errors import SettingsError
-from foredraft.contracts.text import decode_text
+from foredraft.contracts.files import decode_text
 from foredraft.workers.stats import Caller
 
 _LARGEST_FILE = 1 << 20

@@ -48,7 +48,7 @@ async def count_input_tokens(body: ResponsesRequest, request: Request) -> dict[s
 
 @router.get("/v1/responses/{response_id}")
 async def retrieve_response(response_id: str, request: Request) -> Response:
-    stored = ResponseStore.of(request).get(Call.of(request.scope).cache_scope, response_id)
+    stored = ResponseStore.of(request).get(Call.of(request.scope).cache_salt, response_id)
     if stored is None:
         raise _not_found(response_id)
     return Response(stored.response, media_type="application/json")
@@ -56,7 +56,7 @@ async def retrieve_response(response_id: str, request: Request) -> Response:
 
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(response_id: str, request: Request) -> dict[str, Any]:
-    if not ResponseStore.of(request).delete(Call.of(request.scope).cache_scope, response_id):
+    if not ResponseStore.of(request).delete(Call.of(request.scope).cache_salt, response_id):
         raise _not_found(response_id)
     return {"id": response_id, "object": "response", "deleted": True}
 

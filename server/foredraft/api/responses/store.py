@@ -88,7 +88,7 @@ class History:
 
     def __init__(self, request: Request, body: ResponsesRequest) -> None:
         self._store = ResponseStore.of(request)
-        self._owner = Call.of(request.scope).cache_scope
+        self._owner = Call.of(request.scope).cache_salt
         self._outputs: dict[str, dict[str, Any]] = {}
         self.items = [(item, "previous_response_id") for item in self._earlier(body)]
         for index, item in enumerate(body.items()):

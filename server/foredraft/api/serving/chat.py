@@ -57,7 +57,7 @@ def prepared(request: Request, client: EngineClient, conversation: Conversation)
     if system and not any(message.role in ("system", "developer") for message in messages):
         opening = Message("system", system, param="system")
         conversation = dataclasses.replace(conversation, messages=(opening, *messages))
-    return Services.of(request).dates.dated(conversation, client.call.cache_scope)
+    return Services.of(request).dates.dated(conversation, client.call.cache_salt)
 
 
 def _prompt(client: EngineClient, conversation: Conversation, size: int | None) -> ChatPrompt:

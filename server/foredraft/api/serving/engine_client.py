@@ -185,7 +185,7 @@ def _shared_request(
         cache_prompt=fields.cache_prompt is not False,
         prompt_logprobs=options.prompt_logprobs,
         return_progress=bool(fields.return_progress and fields.stream),
-        cache_salt=call.cache_scope + (f"/{fields.cache_salt}" if fields.cache_salt else ""),
+        cache_salt=call.cache_salt + (f"/{fields.cache_salt}" if fields.cache_salt else ""),
         # A salt may be new in each request, and what is learned under each is kept.
         use_history=fields.use_history is not False and not fields.cache_salt,
     )

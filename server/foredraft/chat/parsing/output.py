@@ -1,6 +1,7 @@
 """Buffers the parser's output until it is safe to stream."""
 
 import secrets
+from collections.abc import Collection
 
 from foredraft.chat.reply import (
     CallArguments,
@@ -62,6 +63,9 @@ class OutputBuffer:
         other = OutputBuffer(trim_start=False, expects_calls=True)
         other.outcomes = [*self.outcomes]
         return other
+
+    def calls_only(self, tools: Collection[str]) -> bool:
+        return all(part.name in tools for part in self.parts if isinstance(part, CallStart))
 
     def adopt(self, other: "OutputBuffer") -> None:
         self.outcomes = other.outcomes

@@ -8,7 +8,7 @@ from foredraft.chat.formats.spec import Channels, Reasoning, ReplyShape
 from foredraft.chat.parsing.calls import CallReader, tool_named_in
 from foredraft.chat.parsing.cursor import Cursor, Reading
 from foredraft.chat.parsing.output import OutputBuffer
-from foredraft.chat.reply import CallOutcome, CallStart, ReplyPart
+from foredraft.chat.reply import CallOutcome, ReplyPart
 from foredraft.sampling.trigger import is_quoted
 
 __all__ = ["ReplyParser", "ReplyShape"]
@@ -173,9 +173,8 @@ class ReplyParser:
             return False
         cursor, out, start = self._cursor, self._out.tentative(), self._cursor.position
         if (yield from CallReader(cursor, self._shape, out, is_misplaced=True).read()):
-            names = {part.name for part in out.parts if isinstance(part, CallStart)}
             is_closed = cursor.since(start).rstrip().endswith(self._format.call_close.strip())
-            if is_closed and names <= self._shape.tools.keys():
+            if is_closed and out.calls_only(self._shape.tools):
                 self._out.adopt(out)
                 return True
         cursor.position = start
@@ -208,11 +207,10 @@ class ReplyParser:
             return False
         closers = (tags.close if tags else "", *self._format.layout.text_closes)
         yield from cursor.accept((yield from cursor.sees_any(closers if found else ())))
-        if found and not is_example and (yield from cursor.ends_turn()):
-            names = {part.name for part in out.parts if isinstance(part, CallStart)}
-            if not must_be_offered or names <= self._shape.tools.keys():
-                self._out.adopt(out)
-                return True
+        is_allowed = not must_be_offered or out.calls_only(self._shape.tools)
+        if found and not is_example and (yield from cursor.ends_turn()) and is_allowed:
+            self._out.adopt(out)
+            return True
         cursor.position = end
         return False
 

@@ -1,6 +1,16 @@
-"""The text of a user's file."""
+"""The folders that ship with the package, and the text of a user's file."""
 
 import json
+from pathlib import Path
+from typing import Literal
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def bundled_folder(name: Literal["recipes", "webui"]) -> Path:
+    """A wheel holds the folder inside the package; a checkout holds it at its root."""
+    installed = _PACKAGE / "bundled" / name
+    return installed if installed.is_dir() else _PACKAGE.parent.parent / name
 
 
 def decode_text(data: bytes) -> str:
