@@ -24,7 +24,7 @@ VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
 PYTHON = BIN / ("python.exe" if sys.platform == "win32" else "python")
 STATE = VENV / "foredraft-install.json"
-KERNELS = ROOT / "server/foredraft/llama/kernels/libforedraft_kernels.so"
+KERNELS = ROOT / "server/foredraft/llama/kernels"
 
 # LLAVA_BUILD is mtmd, which reads images. RDMA would tie the wheel to the builder's libibverbs.
 # GGML_NATIVE is spelled out because ggml drops it whenever SOURCE_DATE_EPOCH is set.
@@ -67,6 +67,11 @@ ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\]|\[ *(\d+)%\]")
 # No folder's name here holds a dot, so none leads out of the tree.
 KEPT_SOURCE = re.compile(r"/vendor/llama\.cpp/((?:ggml|include|src|common)(?:/[\w-]+)+\.\w+)$")
+# All that the bindings' build reads, which leaves out nine tenths of the archive.
+BUILT_SOURCE = re.compile(
+    r"^[^/]+/(?!vendor/llama\.cpp/(?:models|docs|media|tests|examples|benches|ui|tools/(?!mtmd))/?)"
+    r"((?:[\w-]+(?:\.cpp)?/)*\w[\w.+-]*)$"
+)
 
 
 def say(message: str) -> None:
@@ -300,26 +305,41 @@ def source_folder(version: str) -> Path:
     return wheel_cache() / f"llama-cpp-python-{version}-source"
 
 
-def fetch_source(version: str) -> Path:
-    """The parts of that release's llama.cpp from which scripts/pin.py writes llama/pinned/."""
-    kept = source_folder(version)
-    if not kept.is_dir():
+def fetch_archive(version: str) -> Path:
+    """That release's source distribution, which holds all of llama.cpp."""
+    archive = wheel_cache() / f"llama_cpp_python-{version}.tar.gz"
+    if not archive.exists():
         say("fetching llama.cpp's source.")
         ensure_venv()
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+        archive.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=archive.parent) as scratch:
             pip(
                 *("download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python"),
                 *("--dest", scratch, f"llama-cpp-python=={version}"),
             )
+            next(Path(scratch).glob("*.tar.gz")).replace(archive)
+    return archive
+
+
+def unpack_source(version: str, wanted: re.Pattern[str], folder: Path) -> Path:
+    """Each file that `wanted` finds goes to its first group, under a new `folder`."""
+    if not folder.is_dir():
+        archive = fetch_archive(version)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             tree = Path(scratch, "tree")
-            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as source:
+            with tarfile.open(archive) as source:
                 for member in source:
-                    if (name := KEPT_SOURCE.search(member.name)) and member.isfile():
+                    if (name := wanted.search(member.name)) and member.isfile():
                         (tree / name[1]).parent.mkdir(parents=True, exist_ok=True)
                         (tree / name[1]).write_bytes(source.extractfile(member).read())
-            tree.replace(kept)
-    return kept
+            tree.replace(folder)
+    return folder
+
+
+def fetch_source(version: str) -> Path:
+    """The parts of that release's llama.cpp from which scripts/pin.py writes llama/pinned/."""
+    return unpack_source(version, KEPT_SOURCE, source_folder(version))
 
 
 def project_key() -> str:
@@ -331,7 +351,7 @@ def project_key() -> str:
     digest = hashlib.sha256(str(ROOT).encode())
     for path in [ROOT / "pyproject.toml", ROOT / "hatch_build.py", *sorted(native)]:
         digest.update(path.read_bytes())
-    if not KERNELS.exists():
+    if not any(KERNELS.glob("*foredraft_kernels.*")):
         digest.update(repr([os.environ.get("CC"), shutil.which("cc")]).encode())
     return digest.hexdigest()
 

@@ -182,15 +182,15 @@ def test_a_cuda_wheel_is_of_the_same_major_version_and_no_newer(monkeypatch, ver
 
 def test_a_compiler_that_comes_later_is_tried_until_the_kernels_are_built(tmp_path, monkeypatch):
     state, installs = {}, []
-    assert build.LIBRARY.resolve() == install.KERNELS
-    monkeypatch.setattr(install, "KERNELS", kernels := tmp_path / "kernels.so")
+    assert build.LIBRARY.resolve().parent == install.KERNELS
+    monkeypatch.setattr(install, "KERNELS", tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
 
     def pip(*_):
         installs.append(True)
         if (tmp_path / "cc").exists():
-            kernels.touch()
+            (tmp_path / build.LIBRARY.name).touch()
 
     def installs_again():
         installs.clear()

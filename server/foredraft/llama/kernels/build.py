@@ -4,8 +4,10 @@ import importlib.util
 import itertools
 import os
 import platform
+import re
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,7 +17,11 @@ from functools import cache
 from pathlib import Path
 
 SOURCES = Path(__file__).parent / "csrc"
-LIBRARY = Path(__file__).parent / "libforedraft_kernels.so"
+_WINDOWS = sys.platform == "win32"
+LIBRARY = Path(__file__).with_name(
+    "foredraft_kernels.dll" if _WINDOWS else "libforedraft_kernels.so"
+)
+_ABI = Path(__file__).resolve().parents[1] / "pinned" / "ggml_abi.h"
 _ATOMIC = Path(__file__).resolve().parents[2] / "platform" / "atomic.py"
 
 # Clang and the C library's headers in one wheel, for a machine that has no compiler.
@@ -48,13 +54,14 @@ def unsupported_platform() -> str | None:
     """Why this kind of machine has no kernels, or None if it has."""
     if platform.machine().lower() not in VARIANT_FLAGS:
         return f"the kernels are for x86-64 and ARM64, and this machine is {platform.machine()}"
-    if os.name != "posix":
-        return "the kernels do not support Windows"
+    if _WINDOWS and VARIANT_FLAGS[platform.machine().lower()] is _ARM:
+        return "on Windows the kernels are for x86-64, and this machine is ARM64"
     return None
 
 
 def needs_zig() -> bool:
-    return not (unsupported_platform() or os.environ.get("CC") or _has_cc())
+    """On Windows always: Visual C++ lacks GNU C, and GCC cannot align the stack for AVX there."""
+    return not unsupported_platform() and (_WINDOWS or not (os.environ.get("CC") or _has_cc()))
 
 
 @cache
@@ -75,7 +82,31 @@ def build(target: Path = LIBRARY, extra_flags: Sequence[str] = ()) -> None:
         raise BuildError(reason)
     units = compilation_units(VARIANT_FLAGS[platform.machine().lower()])
     with tempfile.TemporaryDirectory() as folder:
-        _link(compile_units(units, Path(folder), extra_flags), target, extra_flags)
+        if _WINDOWS:
+            units.append((_write_imports(Path(folder)), ()))
+        linked = _link(compile_units(units, Path(folder), extra_flags), extra_flags)
+        with runpy.run_path(str(_ATOMIC))["atomic_write"](target) as partial:
+            shutil.copy(linked, partial)
+
+
+def ggml_functions() -> list[str]:
+    """Those that the kernels call."""
+    declarations = _ABI.read_text("utf-8").partition("visibility push")[2]
+    return re.findall(r"(ggml_\w+)\(", declarations)
+
+
+def _write_imports(folder: Path) -> Path:
+    """A DLL must name the file of each function that it imports, and ggml's CPU code has many
+    names. So each function jumps through a pointer, `to_NAME`, which the loader sets."""
+    source = folder / "imports.c"
+    source.write_text(
+        "".join(
+            f"__declspec(dllexport) void *to_{name};\n"
+            f'__asm__(".text; .globl {name}; {name}: jmp *to_{name}(%rip)");\n'
+            for name in ggml_functions()
+        )
+    )
+    return source
 
 
 def compilation_units(variants: Sequence[Sequence[str]]) -> list[tuple[Path, Sequence[str]]]:
@@ -99,11 +130,13 @@ def compile_units(
     return objects
 
 
-def _link(objects: Sequence[str], target: Path, extra_flags: Sequence[str]) -> None:
+def _link(objects: Sequence[str], extra_flags: Sequence[str]) -> Path:
+    """Beside the objects, since on Windows the linker leaves other files too."""
+    linked = Path(objects[0]).with_name(LIBRARY.name)
     # ggml's symbols stay undefined until the library is loaded beside the bindings.
     undefined = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
-    with runpy.run_path(str(_ATOMIC))["atomic_write"](target) as partial:
-        _run_compiler(["-shared", *undefined, *extra_flags, *objects, "-lm", "-o", str(partial)])
+    _run_compiler(["-shared", *undefined, *extra_flags, *objects, "-lm", "-o", str(linked)])
+    return linked
 
 
 def _run_compiler(arguments: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """The compiled library, behind typed calls."""
 
 import ctypes
+import sys
 from pathlib import Path
 
 import llama_cpp
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from foredraft import platform
 from foredraft.llama import library
+from foredraft.llama.kernels.build import ggml_functions
 from foredraft.llama.kernels.graph import ggml_version
 from foredraft.llama.pinned.facts import BINDINGS_VERSION, GGML_VERSION
 
@@ -19,24 +21,34 @@ class UnavailableError(Exception):
     """The kernels cannot be used. The message says why."""
 
 
+def _load_beside_ggml(path: Path) -> ctypes.CDLL:
+    """The kernels find ggml as libllama links it: the bindings' libggml is a second copy."""
+    for each in library.libraries():
+        platform.share_symbols(each)
+    kernels = ctypes.CDLL(str(path))
+    for name in ggml_functions() if sys.platform == "win32" else ():
+        address = ctypes.cast(library.ggml(name, None), ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(kernels, f"to_{name}").value = address
+    return kernels
+
+
 class Library:
     """The kernels, loaded beside a llama.cpp that they match."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         if not path.exists():
-            raise UnavailableError("not built: reinstall Foredraft with a C compiler on the PATH")
+            raise UnavailableError(
+                "not built: reinstall Foredraft with `pip install -v` to see why"
+            )
         if llama_cpp.__version__ != BINDINGS_VERSION:
             raise UnavailableError(
                 f"written for llama-cpp-python {BINDINGS_VERSION}, not {llama_cpp.__version__}"
             )
         try:
-            # The kernels find ggml as libllama links it: the bindings' libggml is a second copy.
-            for each in library.libraries():
-                platform.share_symbols(each)
             if ggml_version() != GGML_VERSION:
                 raise UnavailableError(f"written for ggml {GGML_VERSION}, not {ggml_version()}")
-            self._c = ctypes.CDLL(str(path))
+            self._c = _load_beside_ggml(path)
             self._c.foredraft_configure.restype = ctypes.c_void_p
             self._c.foredraft_take_variance.restype = ctypes.c_char_p
             self._c.foredraft_install.restype = self._c.foredraft_lock_weights.restype = None

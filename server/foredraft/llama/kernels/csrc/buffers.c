@@ -1,30 +1,22 @@
 #include "buffers.h"
 
-#include <stdlib.h>
-#include <sys/mman.h>
-
 #include "panels.h"
-
-enum { HUGE_PAGE = 2 << 20 };
+#include "system.h"
 
 bool locks_packed_weights;
 
-static void free_buffer(struct ggml_backend_buffer *buffer) { free(buffer->context); }
+static void free_buffer(struct ggml_backend_buffer *buffer) { free_aligned(buffer->context); }
 
 static void free_locked_buffer(struct ggml_backend_buffer *buffer) {
-    munlock(buffer->context, buffer->size);
+    unlock_memory(buffer->context, buffer->size);
     free_buffer(buffer);
 }
 
 // Huge pages matter most to attention, where each cell of the KV cache is on another small page.
 static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_type *type,
                                                   size_t size) {
-    bool huge = size >= HUGE_PAGE;
-    void *memory;
-    if (posix_memalign(&memory, huge ? HUGE_PAGE : CACHE_LINE, size)) return NULL;
-#ifdef MADV_HUGEPAGE
-    if (huge) madvise(memory, size, MADV_HUGEPAGE);
-#endif
+    void *memory = allocate_huge(size);
+    if (!memory) return NULL;
     struct ggml_backend_buffer *buffer = ggml_backend_cpu_buffer_from_ptr(memory, size);
     buffer->buft = type;
     buffer->iface.free_buffer = free_buffer;
@@ -50,7 +42,7 @@ static struct ggml_backend_buffer *allocate_packed(struct ggml_backend_buffer_ty
     struct ggml_backend_buffer *buffer = allocate_plain(type, size);
     if (!buffer) return NULL;
     // A failure leaves them swappable, which the loader finds out and reports.
-    if (locks_packed_weights && !mlock(buffer->context, size))
+    if (locks_packed_weights && lock_memory(buffer->context, size))
         buffer->iface.free_buffer = free_locked_buffer;
     buffer->iface.set_tensor = set_packed;
     buffer->iface.get_tensor = get_packed;

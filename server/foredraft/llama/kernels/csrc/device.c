@@ -11,7 +11,11 @@
 #include "plan/pass.h"
 #include "variant.h"
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 
 enum { MOST_BUFFER_TYPES = 8 };
 

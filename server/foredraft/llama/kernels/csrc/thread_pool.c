@@ -1,6 +1,6 @@
 #include "thread_pool.h"
 
-#include <sched.h>
+#include "system.h"
 
 enum {
     // Helping everyone would cost threads squared cache misses at the end of each step.
@@ -84,7 +84,7 @@ void barrier(const struct worker *worker) {
     while (atomic_load_explicit(&pool->generation, memory_order_acquire) == generation) {
         if (fetch_ahead(worker->self)) continue;
         if (spins == SPINS_BEFORE_YIELDING) {
-            sched_yield();
+            yield_core();
         } else {
             spins++;
             relax();

@@ -2,6 +2,7 @@
 
 #include "../attention.h"
 #include "../matmul.h"
+#include "../system.h"
 #include "../variant.h"
 #include "planner.h"
 
@@ -29,9 +30,9 @@ static const bool is_light[GGML_OP_COUNT] = {
 
 static bool provide(struct region *region, size_t bytes) {
     if (bytes <= region->capacity) return true;
-    free(region->data);
+    free_aligned(region->data);
     *region = (struct region){0};
-    if (posix_memalign(&region->data, CACHE_LINE, bytes)) return false;
+    if (!(region->data = allocate_aligned(bytes))) return false;
     region->capacity = bytes;
     return true;
 }
@@ -191,5 +192,5 @@ void finish_pass(struct pass *pass) {
 }
 
 void free_pass(struct pass *pass) {
-    for (int i = 0; i < REGIONS; i++) free(regions_of(pass)[i].data);
+    for (int i = 0; i < REGIONS; i++) free_aligned(regions_of(pass)[i].data);
 }
