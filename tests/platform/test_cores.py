@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 from foredraft.platform import cores
@@ -34,6 +37,25 @@ def test_what_ran_during_a_pause_takes_no_core_from_the_next_request(monkeypatch
     machine.passes(2, 0)
     machine.run(60, 8)
     assert machine.passes(0.1, 0) == 8
+
+
+def test_cores_that_came_free_in_a_pause_serve_even_the_shortest_request(monkeypatch):
+    machine = Machine(monkeypatch)
+    assert machine.passes(2, 7) == 1
+    machine.run(5, 0)
+    with machine.free.in_use():
+        assert machine.free.count == 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells priorities apart")
+@pytest.mark.parametrize(("niceness", "others"), [(0, 1), (10, 6)])
+def test_its_own_time_is_not_taken_for_others_at_any_priority(monkeypatch, niceness, others):
+    own = {"nice" if niceness else "user": 20}
+    times = {name: rest + own.get(name, 0) for name, rest in {"user": 1, "nice": 5}.items()}
+    monkeypatch.setattr("psutil.cpu_times", lambda percpu: [SimpleNamespace(system=0, **times)])
+    monkeypatch.setattr(cores.os, "nice", lambda _: niceness)
+    monkeypatch.setattr(cores.time, "process_time", lambda: 20)
+    assert cores.cpu_times().others == others
 
 
 def test_this_system_reports_its_cores():

@@ -251,9 +251,9 @@ class LlamaRunner:
 
     def _run(self, batch: llama_cpp.llama_batch) -> None:
         cores, most = self.settings.free_cores, self.settings
-        if cores:
-            self.set_threads(min(cores.count, most.threads), min(cores.count, most.batch_threads))
         with cores.in_use() if cores else nullcontext():
+            if cores:
+                self.set_threads(*(min(cores.count, n) for n in (most.threads, most.batch_threads)))
             status = llama_cpp.llama_decode(self.native, batch)
         library.check(status, "decode")
 

@@ -25,21 +25,27 @@ class CpuTimes(NamedTuple):
         """How many cores other programs have kept busy, on average."""
         return (self.others - before.others) / max(self.wall - before.wall, 1e-3)
 
+    def free_since(self, before: "CpuTimes") -> int:
+        return max(1, int(self.cores - self.taken_since(before) + _TAKEN_SHARE))
+
 
 def cpu_times() -> CpuTimes:
-    """Programs with a lowered priority do not count where the system tells them apart."""
+    """Where the system tells them apart, programs of low priority count only if this is one."""
     cores = psutil.cpu_times(percpu=True)
+    lowered = 0.0
     if sys.platform == "linux":
         allowed = os.sched_getaffinity(0)
         cores = [each for index, each in enumerate(cores) if index in allowed] or cores
-    busy = sum(each.user + each.system for each in cores)
+        lowered = sum(each.nice for each in cores) if os.nice(0) > 0 else 0
+    busy = lowered + sum(each.user + each.system for each in cores)
     return CpuTimes(time.monotonic(), busy - time.process_time(), len(cores))
 
 
 class FreeCores:
     """Threads wait for one another many times in a pass, so one that shares its core stalls all.
 
-    Pauses are not measured: an agent's tools keep the machine busy just then.
+    A pause can only raise the count: an agent's tools keep the machine busy just then, and work
+    that comes in short bursts is never measured by itself.
     """
 
     def __init__(self) -> None:
@@ -49,12 +55,12 @@ class FreeCores:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Wraps a piece of work. `count` may change when that ends."""
+        """Wraps a piece of work. `count` may change when that begins, and when it ends."""
         if time.monotonic() - self._last_used > _WINDOW_SECONDS:
-            self._since = cpu_times()
+            now = cpu_times()
+            self.count, self._since = max(self.count, now.free_since(self._since)), now
         yield
         self._last_used = time.monotonic()
         if self._last_used - self._since.wall >= _WINDOW_SECONDS:
             now = cpu_times()
-            self.count = max(1, int(now.cores - now.taken_since(self._since) + _TAKEN_SHARE))
-            self._since = now
+            self.count, self._since = now.free_since(self._since), now
