@@ -1,4 +1,9 @@
+import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
 
 from foredraft.loading.measure import threads
 from foredraft.platform import topology
@@ -39,3 +44,24 @@ def test_the_performance_cores_count_is_tried_within_the_quota(monkeypatch):
     assert 6 in threads.thread_counts()
     monkeypatch.setattr("foredraft.platform.usable_cores", lambda: 4)
     assert max(threads.thread_counts()) == 4
+
+
+@pytest.mark.skipif(not Path("/proc/self/numa_maps").exists(), reason="it needs Linux with NUMA")
+@pytest.mark.parametrize(("second", "policy"), [("2-3", "interleave"), ("8-9", "default")])
+def test_memory_is_interleaved_when_the_cores_span_nodes(tmp_path, monkeypatch, second, policy):
+    """The nodes are made up. The system call is real, and the kernel drops nodes that it lacks."""
+    monkeypatch.setattr(topology, "_DEVICES", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    for node, cpus in enumerate(("0-1", second, "")):
+        (folder := tmp_path / f"system/node/node{node}").mkdir(parents=True)
+        (folder / "cpulist").write_text(f"{cpus}\n")
+
+    def in_own_thread():
+        try:
+            topology.interleave_memory()
+        except PermissionError:
+            pytest.skip("this container may not set a memory policy")
+        return Path("/proc/thread-self/numa_maps").read_text().split()[1]
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(in_own_thread).result().startswith(policy)

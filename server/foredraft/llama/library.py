@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from foredraft import platform
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.llama.pinned import facts
+from foredraft.platform.topology import interleave_memory
 
 _log = logging.getLogger("foredraft.llama")
 
@@ -52,6 +53,11 @@ def listening(listener: Callable[[str], None]) -> Iterator[None]:
 
 @cache
 def initialize() -> None:
+    # Before ggml starts its threads, which inherit it.
+    try:
+        interleave_memory()
+    except OSError as error:
+        _log.warning("Weights may all lie in one socket's memory. Interleaving failed: %s", error)
     llama_cpp.llama_log_set(on_log, ctypes.c_void_p())
     if not call("backend_reg_count"):
         _load_backends()
