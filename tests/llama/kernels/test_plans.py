@@ -10,9 +10,13 @@ from foredraft.contracts.runner import BatchEntry
 from foredraft.llama import kernels
 from foredraft.llama import library as llama_library
 from foredraft.llama.context_settings import ContextSettings
+from foredraft.llama.heads.runner import HeadRunner
 from foredraft.llama.library import call
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
+from tests.heads.pairs import PAIRS
+from tests.support.scripted_model import generate
+from tests.support.tiny_engines import fixed, load_tiny, tiny_request
 from tests.support.tiny_models import LAYERS, tiny_model, tiny_prompt
 
 SETTINGS = ContextSettings(cells=256, slots=2)
@@ -74,3 +78,29 @@ def test_every_layer_is_fused_and_no_costly_operation_is_left_to_ggml(
         assert not COSTLY & planned.keys(), name
     runner.close()
     model.close()
+
+
+@pytest.mark.parametrize("name", ["mtp-in-qwen35", "eagle3-llama"])
+def test_a_head_gives_a_prompt_no_attention_and_accepted_tokens_no_logits(
+    name, tmp_path, planned, monkeypatch
+):
+    engine, filled, scored = load_tiny(*PAIRS[name].write(tmp_path)), [], []
+
+    def logits(self, entries):
+        rows = LlamaRunner._logits(self, entries)
+        if len(rows):
+            scored.append([row.max() > 0 for row in rows])
+        else:
+            filled.append({"mask_scan", "gated_ffn"} & planned.keys())
+        return rows
+
+    def run(self, batch):
+        planned.clear()
+        LlamaRunner._run(self, batch)
+
+    monkeypatch.setattr(HeadRunner, "_logits", logits)
+    monkeypatch.setattr(HeadRunner, "_run", run)
+    generate(engine, tiny_request(tiny_prompt(300), fixed(PAIRS[name].kind)))
+    assert filled == [set(), set()]
+    assert max(map(len, scored)) > 2
+    assert all(rows == [False] * (len(rows) - 1) + [True] for rows in scored)

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import llama_cpp
@@ -9,10 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.runner import BatchEntry, Features, Logits, spread
-from foredraft.llama import library
+from foredraft.llama import kernels, library
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
+
+# llama.cpp calls samplers in the order of their sequence ids, and no sequence has this one.
+_AFTER_ALL_SEQUENCES = 256
 
 
 def target_layers(model: LlamaModel) -> list[int]:
@@ -44,11 +48,25 @@ class HeadRunner(LlamaRunner):
         super().__init__(model, settings, params)
         llama_cpp.llama_set_embeddings_nextn(self.native, True, True)
         self._row_batch: Any = None
+        self._pruner: Any = None
 
     def close(self) -> None:
         if self._row_batch:
             llama_cpp.llama_batch_ext_free(self._row_batch)
         super().close()
+        if self._pruner:
+            llama_cpp.llama_sampler_free(self._pruner)
+
+    def prune_graphs(self) -> None:
+        """From now on a row whose output is not read gets only its keys and values computed.
+
+        That holds on any device for a pass without outputs, and on the CPU for the others too.
+        """
+        if native := kernels.active_library():
+            params = llama_cpp.llama_sampler_chain_default_params()
+            self._pruner = llama_cpp.llama_sampler_chain_init(params)
+            llama_cpp.llama_sampler_chain_add(self._pruner, native.new_graph_pruner())
+            llama_cpp.llama_set_sampler(self.native, _AFTER_ALL_SEQUENCES, self._pruner)
 
     def set_causal(self, causal: bool) -> None:
         llama_cpp.llama_set_causal_attn(self.native, causal)
@@ -72,9 +90,37 @@ class HeadRunner(LlamaRunner):
 
     def decode_pairs(self, entries: Sequence[BatchEntry], features: Features) -> Logits:
         """A pass in which each token comes with a row of `features`."""
+        wanted = b"".join(bytes(e.rows - e.output_rows) + b"\1" * e.output_rows for e in entries)
+        return self._decode_pairs(entries, features, wanted)
+
+    def decode_last(
+        self, entries: Sequence[BatchEntry], features: Features
+    ) -> tuple[Sequence[Logits], Features]:
+        """Like `decode_pairs`, for the logits and the hidden state of each entry's last row.
+
+        Some graphs ignore which rows are marked as outputs and return the first ones. So all are
+        marked, and must be few enough for `can_output`.
+        """
+        wanted = b"".join(bytes(entry.rows - 1) + b"\1" for entry in entries)
+        marked = [BatchEntry(e.slot, e.start, e.tokens[:1], True, e.tokens[1:]) for e in entries]
+        logits = self._decode_pairs(marked, features, wanted)
+        last = [end - 1 for end in accumulate(entry.rows for entry in entries)]
+        return [logits[row] for row in last], self.hidden(len(wanted))[last]
+
+    def can_output(self, rows: Sequence[int]) -> bool:
+        """Given each entry's. A device that picks top candidates would have to stop doing so, and
+        to plan its buffers again."""
+        limits = self.limits
+        most = limits.candidate_rows or limits.output_rows
+        return sum(rows) <= limits.output_rows and max(rows) <= most
+
+    def _decode_pairs(
+        self, entries: Sequence[BatchEntry], features: Features, wanted: bytes
+    ) -> Logits:
         features = self._fill(entries, features)
         top = self._choose_output(entries, candidates=True)
-        self._run(self._batch.with_features(features, tokens=True))
+        with kernels.computing_only(wanted):
+            self._run(self._batch.with_features(features, tokens=True))
         return self._whole_rows(*self._read(entries, top))
 
     def write_device_rows(
@@ -92,7 +138,9 @@ class HeadRunner(LlamaRunner):
                 llama_cpp.llama_batch_ext_set_embd_state_row(batch, index, row)
             sections: Any = (ctypes.c_int32 * 4)(*[position + index] * 3, 0)
             llama_cpp.llama_batch_ext_set_pos(batch, index, sections)
-        status = llama_cpp.llama_process(self.native, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, batch)
+        with kernels.computing_only(bytes(len(rows))):
+            kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
+            status = llama_cpp.llama_process(self.native, kind, batch)
         library.check(status, "decode")
         self.model.check_files()
 

@@ -94,6 +94,20 @@ def scoring_only(panels: NDArray[np.intp], vocabulary_size: int) -> Iterator[Non
         library.set_shortlist(listed[:0], vocabulary_size)
 
 
+@contextmanager
+def computing_only(is_wanted: bytes) -> Iterator[None]:
+    """Within this, a context with the graph pruner may skip the outputs of rows whose byte is 0."""
+    library = active_library()
+    if library is None:
+        yield
+        return
+    library.want_rows(is_wanted)
+    try:
+        yield
+    finally:
+        library.want_rows(b"")
+
+
 def is_batch_invariant() -> bool:
     """Whether a pass has run since `activate`, and none left a row-dependent node to stock."""
     return _installed is not None and _installed.library.is_batch_invariant()

@@ -89,3 +89,13 @@ class Library:
         """The caller keeps `panels` until its next call. An empty array lists every panel."""
         count = ctypes.c_int64(len(panels))
         self._c.foredraft_shortlist(panels.ctypes, count, ctypes.c_int64(columns))
+
+    def new_graph_pruner(self) -> "llama_cpp.llama_sampler_p":
+        interface = self._c.foredraft_graph_pruner
+        interface.restype = ctypes.POINTER(llama_cpp.llama_sampler_i)
+        sampler: llama_cpp.llama_sampler_p = llama_cpp.llama_sampler_init(interface(), None)
+        return sampler
+
+    def want_rows(self, is_wanted: bytes) -> None:
+        """The caller keeps `is_wanted` until its next call. An empty one wants every row."""
+        self._c.foredraft_want_rows(is_wanted, ctypes.c_int64(len(is_wanted)))

@@ -91,6 +91,8 @@ struct ggml_backend_buffer;
 struct ggml_backend_buffer_type;
 struct ggml_backend_device;
 struct ggml_backend_reg;
+struct ggml_context;
+struct llama_sampler;
 
 struct ggml_tensor {
     int type;
@@ -229,6 +231,19 @@ struct ggml_backend_reg {
     int api_version;
     struct ggml_backend_reg_i iface;
     void *context;
+};
+
+struct llama_sampler_data {
+    char unused_0[32];
+};
+
+struct llama_sampler_i {
+    char unused_0[48];
+    bool (*backend_init)(struct llama_sampler *, struct ggml_backend_buffer_type *, uint32_t);
+    char unused_56[8];
+    void (*backend_apply)(struct llama_sampler *, struct ggml_context *, struct ggml_cgraph *,
+                          struct llama_sampler_data *);
+    char unused_72[24];
 };
 
 // Resolved at load time, against the libraries that the bindings have already loaded.

@@ -2,6 +2,7 @@
 #include "attention.h"
 
 #include "buffers.h"
+#include "outputs.h"
 
 enum {
     HALF_MINUS_INFINITY = 0xFC00,
@@ -70,13 +71,18 @@ size_t attention_scratch_bytes(const struct ggml_tensor *node) {
 bool attentions_share_tiles(const struct ggml_tensor *a, const struct ggml_tensor *b) {
     for (int i = 0; i < 3; i++)
         if (memcmp(a->src[i]->ne, b->src[i]->ne, sizeof a->ne)) return false;
-    return a->src[3] == b->src[3] && a->src[5] == b->src[5];
+    return a->src[3] == b->src[3] && a->src[5] == b->src[5] && a->flags == b->flags;
 }
 
 // NULL when there is no mask, and every row sees every column.
 static const uint16_t *mask_row(const struct ggml_tensor *node, int slice, int row) {
     const struct ggml_tensor *mask = node->src[3];
     return mask ? row_at(mask, row, 0, slice % mask->ne[3]) : NULL;
+}
+
+static bool is_wanted(const struct ggml_tensor *node, int slice, int row) {
+    const struct ggml_tensor *q = node->src[0];
+    return is_row_wanted(node, slice * q->ne[1] + row, q->ne[1] * q->ne[3]);
 }
 
 // Whether one more row is cheaper inside the tile, whose columns are `seen`, than in a new one.
@@ -101,6 +107,7 @@ static int grow_tile(const struct ggml_tensor *node, int slice, int first, uint8
     memset(seen, !node->src[3], columns);
     for (int rows = 0; rows < limit; rows++) {
         const uint16_t *mask = mask_row(node, slice, first + rows);
+        if (!is_wanted(node, slice, first + rows)) return rows;
         if (rows && !is_worth_joining(seen, rows, mask, columns)) return rows;
         if (mask)
             for (int i = 0; i < columns; i++) seen[i] |= mask[i] != HALF_MINUS_INFINITY;
@@ -165,6 +172,10 @@ void find_attention_tiles(const struct step *step, const struct worker *worker) 
     tiles->count = tiles->rows = tiles->blocks = 0;
     for (int slice = 0; slice < q->ne[3]; slice++) {
         for (int row = 0; row < q->ne[1];) {
+            if (!is_wanted(node, slice, row)) {
+                row++;
+                continue;
+            }
             struct attention_tile *tile = &tiles->tile[tiles->count++];
             *tile = (struct attention_tile){
                 .slice = slice, .first_row = row, .rows = grow_tile(node, slice, row, seen)};

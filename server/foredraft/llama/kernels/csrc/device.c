@@ -8,6 +8,7 @@
 
 #include "buffers.h"
 #include "matmul.h"
+#include "outputs.h"
 #include "plan/pass.h"
 #include "variant.h"
 
@@ -204,4 +205,11 @@ EXPORT void foredraft_lock_weights(bool locks) { locks_packed_weights = locks; }
 // The caller keeps the panels until its next call.
 EXPORT void foredraft_shortlist(const int32_t *panels, int64_t count, int64_t columns) {
     shortlist = (struct shortlist){panels, count, columns};
+}
+
+EXPORT const struct llama_sampler_i *foredraft_graph_pruner(void) { return &graph_pruner; }
+
+// The caller keeps the flags until its next call.
+EXPORT void foredraft_want_rows(const bool *is_wanted, int64_t count) {
+    wanted_rows = (struct wanted_rows){is_wanted, count};
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "buffers.h"
+#include "outputs.h"
 #include "variant.h"
 
 enum {
@@ -101,10 +102,14 @@ void prepare_activations(const struct step *step, const struct worker *worker) {
     }
 }
 
-// Which matrix makes a row of the result; negative for an expert slot that is switched off.
+// Which matrix makes a row of the result; negative for an expert slot that is switched off, and
+// for a row that nobody reads.
 static int64_t matrix_of(const struct ggml_tensor *node, struct row_index at) {
     const struct ggml_tensor *weights = node->src[0];
-    if (node->op == GGML_OP_MUL_MAT_ID) return index_at(node->src[2], at.i1, at.i2, 0);
+    if (node->op == GGML_OP_MUL_MAT_ID)
+        return is_row_wanted(node, at.i2, node->ne[2]) ? index_at(node->src[2], at.i1, at.i2, 0)
+                                                       : -1;
+    if (matrix_count(node) == 1 && !is_row_wanted(node, at.i1, node->ne[1])) return -1;
     if (matrix_count(weights) == 1) return 0;
     return at.i3 * weights->ne[3] / node->ne[3] * weights->ne[2] +
            at.i2 * weights->ne[2] / node->ne[2];

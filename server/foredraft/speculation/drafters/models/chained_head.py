@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from foredraft.contracts.runner import BatchEntry, Features
-from foredraft.speculation.drafter import Gate
+from foredraft.kv_cache.cache import KvCache
+from foredraft.llama.heads.hidden_states import AuxHiddenStates
+from foredraft.llama.heads.runner import HeadRunner
+from foredraft.speculation.drafter import Gate, SequenceView
 from foredraft.speculation.drafters.models.chain import Chain, worth_extending
 from foredraft.speculation.drafters.models.feature_feed import Rows
 from foredraft.speculation.drafters.models.trained_head import TrainedHead
@@ -14,6 +17,10 @@ from foredraft.speculation.drafters.models.trained_head import TrainedHead
 class ChainedHead(TrainedHead):
     # How far each draft token moves the position on.
     stride = 1
+
+    def __init__(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> None:
+        head.prune_graphs()
+        super().__init__(head, aux, kv_cache)
 
     def _pairs(self, rows: Sequence[Rows]) -> tuple[list[BatchEntry], Features]:
         """The rows, each with the token after it."""
@@ -26,30 +33,29 @@ class ChainedHead(TrainedHead):
     def _write(self, rows: Sequence[Rows]) -> None:
         self.head.decode_pairs(*self._pairs(rows))
 
+    def _rows_behind(self, sequence: SequenceView) -> int:
+        """A head with an offset has one more row at the start of a text."""
+        behind = self.feed.behind(sequence) or 0
+        return behind + self.offset * (behind == len(sequence.tokens) - 1)
+
     def _draft(self, chains: Sequence[Chain], gate: Gate) -> None:
-        """One pass reads the accepted tokens and drafts the first new one. Some graphs ignore
-        which rows are marked as outputs and return the first ones, so all its rows are outputs."""
+        """One pass reads the accepted tokens and drafts the first new one."""
         sequences = [chain.sequence for chain in chains]
-        rows = sum((self.feed.behind(each) or 0) + self.offset for each in sequences)
-        if rows > self.head.limits.output_rows:
+        rows = [self._rows_behind(sequence) for sequence in sequences]
+        if not self.head.can_output(rows):
             for sequence in sequences:
                 self.feed.catch_up(sequence, 1)
         entries, features = self._pairs([self.feed.take(sequence) for sequence in sequences])
-        entries = [BatchEntry(e.slot, e.start, e.tokens[:1], True, e.tokens[1:]) for e in entries]
         while chains:
-            logits = self.head.decode_pairs(entries, features)
-            hidden, following, last = self.head.hidden(len(logits)), {}, -1
-            for chain, entry in zip(chains, entries, strict=True):
-                last += entry.output_rows
-                if chain.extend(logits[last]):
+            logits, hidden = self.head.decode_last(entries, features)
+            following = {}
+            for chain, entry, row, state in zip(chains, entries, logits, hidden, strict=True):
+                if chain.extend(row):
                     position = entry.start + entry.rows - 1 + self.stride
-                    following[chain] = (
-                        BatchEntry(entry.slot, position, chain.ahead[-1:], True),
-                        last,
-                    )
+                    following[chain] = BatchEntry(entry.slot, position, chain.ahead[-1:]), state
             chains = worth_extending(list(following), gate)
             entries = [following[chain][0] for chain in chains]
-            features = hidden[[following[chain][1] for chain in chains]]
+            features = np.array([following[chain][1] for chain in chains])
 
 
 class Eagle3Drafter(ChainedHead):
