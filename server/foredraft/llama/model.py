@@ -17,7 +17,7 @@ from foredraft.llama.pinned.facts import LAZY_TENSOR_BYTES
 from foredraft.llama.split import BY_FREE_MEMORY, NO_TENSOR, Split
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.llama.watched_file import WatchedFile
-from foredraft.platform import address_space_left
+from foredraft.platform import address_space_left, usable_cores
 
 # The recipe and llama_context_params give these the same names.
 _ROPE_SETTINGS = (
@@ -44,9 +44,9 @@ class LlamaModel:
         load_mtp: bool = False,
         dry_run: bool = False,
     ) -> None:
-        """Of `options` it takes mmap, mlock and the RoPE settings. `paged` weights stay in the
-        file's own pages, which the system may drop. With `dry_run` nothing is read or allocated,
-        and contexts only report their sizes."""
+        """Of `options` it takes mmap, mlock, threads and the RoPE settings. `paged` weights stay in
+        the file's own pages, which the system may drop. With `dry_run` nothing is read or
+        allocated, and contexts only report their sizes."""
         library.initialize()
         self._options = options or RecipeOptions()
         self._adapters: list[tuple[int, float]] = []
@@ -61,6 +61,8 @@ class LlamaModel:
             params.use_extra_bufts = False
         else:
             kernels.prepare_model_params(params)
+        if ours := kernels.active_library():
+            ours.set_pack_threads(self._options.threads or usable_cores())
         if self._options.mmap:
             # The kernels would rather not have the file mapped beside their repacked copy.
             params.load_mode = _load_mode(self._options, paged)

@@ -44,6 +44,8 @@ static int compute_stock_nodes(struct ggml_backend *backend, struct ggml_cgraph 
 
 void ggml_abort(const char *file, int line, const char *format, ...) { abort(); }
 struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *p, size_t size) { abort(); }
+struct ggml_backend *ggml_backend_cpu_init(void) { abort(); }
+void ggml_backend_cpu_set_n_threads(struct ggml_backend *backend, int threads) { abort(); }
 const struct ggml_type_traits *ggml_get_type_traits(int type) { return &traits[type]; }
 size_t ggml_row_size(int type, int64_t n) {
     return traits[type].type_size * n / traits[type].blck_size;

@@ -192,6 +192,15 @@ def test_packed_weights_can_be_looked_up_and_read_back(device, kind):
     np.testing.assert_array_equal(read_back, encoded[3:])
 
 
+@pytest.mark.parametrize("threads", [2, 7])
+def test_weights_packed_on_several_threads_give_the_same_bits(library, device, threads):
+    encoded, rows = quantized(Type.Q8_0, 5, 333, 1024)[0], noise(5, 1, 1024)
+    library.set_pack_threads(threads)
+    shared = multiply(device, encoded, Type.Q8_0, rows)
+    library.set_pack_threads(1)
+    assert_same_bits(shared, multiply(device, encoded, Type.Q8_0, rows, repack=False))
+
+
 @pytest.mark.parametrize(("rows", "wakes"), [(1, False), (64, False), (2048, True)])
 def test_a_small_lookup_alone_wakes_no_other_thread(device, rows, wakes):
     def threads_started():

@@ -85,6 +85,10 @@ class Library:
         """Whether weights that are repacked from now on are kept out of swap."""
         self._c.foredraft_lock_weights(locks)
 
+    def set_pack_threads(self, threads: int) -> None:
+        """The most threads that repack a tensor from now on."""
+        self._c.foredraft_pack_threads(threads)
+
     def set_shortlist(self, panels: NDArray[np.int32], columns: int) -> None:
         """The caller keeps `panels` until its next call. An empty array lists every panel."""
         count = ctypes.c_int64(len(panels))

@@ -256,6 +256,7 @@ const struct ggml_type_traits *ggml_get_type_traits(int type);
 const struct ggml_type_traits_cpu *ggml_get_type_traits_cpu(int type);
 struct ggml_backend_reg *ggml_backend_cpu_reg(void);
 struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *, size_t);
+struct ggml_backend *ggml_backend_cpu_init(void);
 void ggml_backend_cpu_set_n_threads(struct ggml_backend *, int);
 void ggml_backend_register(struct ggml_backend_reg *);
 void ggml_backend_unload(struct ggml_backend_reg *);

@@ -202,6 +202,8 @@ EXPORT void foredraft_observe_plans(plan_observer *function) { observer = functi
 
 EXPORT void foredraft_lock_weights(bool locks) { locks_packed_weights = locks; }
 
+EXPORT void foredraft_pack_threads(int threads) { pack_threads = threads; }
+
 // The caller keeps the panels until its next call.
 EXPORT void foredraft_shortlist(const int32_t *panels, int64_t count, int64_t columns) {
     shortlist = (struct shortlist){panels, count, columns};

@@ -3,7 +3,13 @@
 
 #include "variant.h"
 
-enum { LARGEST_BLOCK_BYTES = 256 };
+enum {
+    LARGEST_BLOCK_BYTES = 256,
+    // Packing less takes about as long as waking a thread.
+    LEAST_SHARE_BYTES = 256 << 10,
+};
+
+int pack_threads = 1;
 
 static inline void move(uint8_t *packed, uint8_t *plain, size_t bytes, bool pack) {
     memcpy(pack ? packed : plain, pack ? plain : packed, bytes);
@@ -46,17 +52,38 @@ void pack_panel(const struct weight_type *type, const uint8_t *plain, size_t str
                     (uint8_t *)plain + smaller(column, columns - 1) * stride, blocks, true);
 }
 
-void pack_tensor(struct ggml_tensor *weights, const void *plain) {
+// A page lies on the socket of the thread that first writes it, so this also spreads the weights.
+static void pack_share(struct ggml_tensor *node, int thread, int threads, void *plain) {
+    const struct ggml_tensor *weights = node->src[0];
     const struct weight_type *type = type_of(weights);
     const struct panels panels = panels_of(weights);
     const int64_t columns = weights->ne[1];
-    for (int64_t matrix = 0; matrix < matrix_count(weights); matrix++)
-        for (int64_t first = 0; first < columns; first += PANEL_COLUMNS) {
-            uint8_t *rows = (uint8_t *)plain + (matrix * columns + first) * weights->nb[1];
-            pack_panel(type, rows, weights->nb[1], smaller(PANEL_COLUMNS, columns - first),
-                       weights->ne[0] / type->layout.weights, panel_at(&panels, matrix, first),
-                       (struct streams){rows + panel_bytes(weights), panels.stream_bytes});
-        }
+    const struct range share = share_of(matrix_count(weights) * panels.per_matrix, thread, threads);
+    for (int64_t panel = share.begin; panel < share.end; panel++) {
+        int64_t matrix = panel / panels.per_matrix;
+        int64_t first = panel % panels.per_matrix * PANEL_COLUMNS;
+        uint8_t *rows = (uint8_t *)plain + (matrix * columns + first) * weights->nb[1];
+        pack_panel(type, rows, weights->nb[1], smaller(PANEL_COLUMNS, columns - first),
+                   weights->ne[0] / type->layout.weights, panel_at(&panels, matrix, first),
+                   (struct streams){rows + panel_bytes(weights), panels.stream_bytes});
+    }
+}
+
+// It borrows ggml's threads, as a graph of one custom node.
+void pack_tensor(struct ggml_tensor *weights, const void *plain) {
+    struct ggml_tensor node = {.op = GGML_OP_CUSTOM,
+                               .ne = {1, 1, 1, 1},
+                               .flags = GGML_TENSOR_FLAG_COMPUTE,
+                               .src = {weights}};
+    struct ggml_custom_op_params params = {pack_share, GGML_N_TASKS_MAX, (void *)plain};
+    memcpy(node.op_params, &params, sizeof params);
+    struct ggml_cgraph graph = {.n_nodes = 1, .nodes = (struct ggml_tensor *[]){&node}};
+    const int threads = smaller(pack_threads, ggml_nbytes(weights) / LEAST_SHARE_BYTES);
+    struct ggml_backend *backend = threads > 1 ? ggml_backend_cpu_init() : NULL;
+    if (backend) ggml_backend_cpu_set_n_threads(backend, threads);
+    if (!backend || backend->iface.graph_compute(backend, &graph))
+        pack_share(&node, 0, 1, (void *)plain);
+    if (backend) backend->iface.free(backend);
 }
 
 void unpack_rows(const struct ggml_tensor *weights, int64_t first, int64_t count, void *plain) {

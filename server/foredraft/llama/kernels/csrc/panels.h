@@ -92,6 +92,9 @@ static inline struct blocks panel_at(const struct panels *panels, int64_t matrix
         panels->first.heads + index * panels->head_bytes};
 }
 
+// The most threads that pack a tensor.
+extern int pack_threads;
+
 struct panels panels_of(const struct ggml_tensor *weights);
 size_t packed_bytes(const struct ggml_tensor *weights);
 // Packs some blocks of each of `columns` rows, which lie `stride` bytes apart.
