@@ -50,9 +50,15 @@ def test_the_usual_llama_server_flags_fit_a_30b_mixture_on_12_gb(plan):
 
 
 def test_an_agent_with_a_short_context_is_told_why(plan):
-    placed = plan("qwen3-coder-30b-a3b", "12 GB", gpu_layers=99, cpu_moe_layers=22)
+    placed = plan("qwen3-coder-30b-a3b", "12 GB", gpu_layers=99, cpu_moe_layers=25)
     assert 4096 < placed.context_size < 32768
     assert "the weights that the recipe fixes on the GPU leave no room" in " ".join(placed.notes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, files in SHAPES.items() if len(files) > 1])
+def test_the_draft_that_a_recipe_names_fits_its_model(plan, name):
+    assert plan(name, "24 GB").draft_device == "RPC0"
 
 
 def test_a_large_heads_experts_leave_the_gpu_to_its_target(plan):

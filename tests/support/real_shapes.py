@@ -227,6 +227,84 @@ def gemma4():
     return model
 
 
+def gemma4_assistant():
+    head = ShapedFile("gemma4-assistant", 4, 1024, 262144, 262144, Type.Q8_0)
+    sliding = [True, True, True, False]
+    head.set_heads(16, [8 if slides else 2 for slides in sliding], 512)
+    head.metadata |= {
+        "embedding_length_out": 2816,
+        "nextn_predict_layers": 4,
+        "attention.sliding_window": 1024,
+        "attention.sliding_window_pattern": sliding,
+        "attention.key_length_swa": 256,
+        "attention.value_length_swa": 256,
+        "feed_forward_length": 8192,
+    }
+    head.add_ends(tied=True)
+    head.add(rope_freqs=256)
+    head.add("nextn.", pre_projection=(1024, 2 * 2816), post_projection=(2816, 1024))
+    norms = ["attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm"]
+    for slides, at in zip(sliding, _blocks(4), strict=True):
+        size = 256 if slides else 512
+        head.add(at, **dict.fromkeys(norms, 1024), attn_q_norm=size, layer_output_scale=1)
+        head.add(at, attn_q=(16 * size, 1024), attn_output=(1024, 16 * size))
+        head.add_feed_forward(at, 8192)
+    return head
+
+
+def gpt_oss():
+    model = ShapedFile("gpt-oss", 24, 2880, 201088, 131072, Type.Q8_0, (Type.MXFP4,) * 3)
+    model.set_heads(64, 8, 64)
+    model.metadata["attention.sliding_window"] = 128
+    model.add_ends()
+    biases = {"attn_q": 4096, "attn_k": 512, "attn_v": 512, "attn_output": 2880, "ffn_gate_inp": 32}
+    for at in _blocks(24):
+        model.add(at, attn_norm=2880, post_attention_norm=2880, attn_sinks=64)
+        model.add_attention(at, 64, 8, 64, normed=False)
+        model.add_experts(at, 32, 4, 2880)
+        for name, size in biases.items():
+            model.put(f"{at}{name}.bias", size)
+        for part in ("gate", "up", "down"):
+            model.put(f"{at}ffn_{part}_exps.bias", (32, 2880), Type.F32)
+    return model
+
+
+def gpt_oss_eagle3():
+    """It drafts among 64,000 tokens."""
+    head = ShapedFile("eagle3", 1, 2880, 201088, 131072, Type.Q8_0)
+    head.set_heads(64, 8, 64)
+    head.metadata |= {
+        "target_layers": [2, 12, 21],
+        "target_hidden_size": 2880,
+        "feed_forward_length": 2880,
+    }
+    head.add_ends(tied=True)
+    head.add(fc=(2880, 3 * 2880), output=(64000, 2880))
+    head.put("d2t", (64000,), Type.I64)
+    head.add("blk.0.", attn_norm=2880, attn_norm_2=2880, ffn_norm=2880, attn_output=(2880, 4096))
+    head.add("blk.0.", attn_q=(4096, 5760), attn_k=(512, 5760), attn_v=(512, 5760))
+    head.add_feed_forward("blk.0.", 2880)
+    return head
+
+
+def qwen3_coder_dflash():
+    """Both Qwen3 coders have one of this shape. It borrows their embeddings and output layer."""
+    head = ShapedFile("dflash", 8, 2048, 151936, 262144, Type.Q8_0)
+    head.set_heads(32, 4, 128)
+    head.metadata |= {
+        "target_layers": [2, 13, 24, 35, 46],
+        "block_size": 16,
+        "feed_forward_length": 6144,
+    }
+    head.add(fc=(2048, 5 * 2048), output_norm=2048)
+    head.add("enc.", output_norm=2048)
+    for at in _blocks(8):
+        head.add(at, attn_norm=2048, ffn_norm=2048)
+        head.add_attention(at, 32, 4, 128)
+        head.add_feed_forward(at, 6144)
+    return head
+
+
 def deepseek_flash():
     experts = (Type.IQ2_XS, Type.IQ2_XS, Type.IQ3_XXS)
     model = ShapedFile("deepseek4", 43, 4096, 129280, 1 << 20, Type.Q8_0, experts)
@@ -306,18 +384,26 @@ def _qwen35_moe(mtp):
     return qwen_hybrid("qwen35moe", 40, 2048, 248320, 2, Type.Q8_0, experts, mtp=mtp)
 
 
+def _mtp_layer_alone(model):
+    trunk = tuple(_blocks(model.metadata["block_count"] - 1))
+    model.tensors = {n: tensor for n, tensor in model.tensors.items() if not n.startswith(trunk)}
+    return model
+
+
 _STARTER = smollm("llama", 24, 2048, 49152, 8192, 32, 32, 8192)
 _SMALLEST = smollm("llama", 30, 576, 49152, 8192, 9, 3, 1536)
 # By recipe: its model, and its draft if it has one.
 SHAPES = {
-    "qwen3-coder-30b-a3b": (qwen3_coder(),),
+    "qwen3-coder-30b-a3b": (qwen3_coder(), qwen3_coder_dflash()),
     "qwen3-coder-next": (
         qwen_hybrid("qwen3next", 48, 2048, 151936, 2, Type.Q8_0, (Type.MXFP4,) * 2 + (Type.Q5_K,)),
+        qwen3_coder_dflash(),
     ),
-    "qwen3.5-35b-a3b": (_qwen35_moe(mtp=False),),
+    "qwen3.5-35b-a3b": (_qwen35_moe(mtp=False), _mtp_layer_alone(_qwen35_moe(mtp=True))),
     "qwen3.6-35b-a3b": (_qwen35_moe(mtp=True),),
     "glm-4.7-flash": (glm_flash(),),
-    "gemma-4-26b-a4b": (gemma4(),),
+    "gemma-4-26b-a4b": (gemma4(), gemma4_assistant()),
+    "gpt-oss-20b": (gpt_oss(), gpt_oss_eagle3()),
     "deepseek-v4-flash-dspark": (deepseek_flash(), deepseek_dspark()),
     "qwen3.5-4b-mtp": (qwen_hybrid("qwen35", 32, 2560, 248320, 4, Type.Q6_K, mtp=True),),
     "smollm2-1.7b": (_STARTER, _SMALLEST),

@@ -35,9 +35,11 @@ def checked_dry_runs(spec: ModelSpec, notes: list[str], *, static: bool) -> DryR
 
 
 def note_or_raise(spec: ModelSpec, error: ModelLoadError) -> str:
-    """A draft that only `auto` found must not keep the model from loading."""
+    """A draft that `auto` found must not keep the model from loading. Nor must the one in an
+    untested recipe, which its user did not choose."""
     config = spec.recipe.speculative_config
-    if config.draft_model or WEIGHTS.keys() & config.spec_types:
+    is_chosen = config.draft_model and "untested" not in spec.recipe.labels
+    if is_chosen or WEIGHTS.keys() & config.spec_types:
         raise error
     what = f"{spec.draft_path.name} is" if spec.draft_path else "The model's MTP layers are"
     return f"{what} not used. {error}"
