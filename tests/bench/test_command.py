@@ -133,3 +133,10 @@ def test_a_server_that_is_down_is_named():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(BenchError, match=r"127\.0\.0\.1.*refused"):
             run(f"--url=127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_another_programs_server_gets_no_advice_and_cannot_be_taught(server, tmp_path):
+    options = f"--url={server.url}", prompts_file(tmp_path, "a", "b")
+    assert "Advice" not in run(*options).output
+    with pytest.raises(BenchError, match="--learn needs a Foredraft server"):
+        run(*options, "--learn=100")

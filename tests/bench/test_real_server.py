@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import psutil
+import pytest
 
 from foredraft.bench.traces import read_traces
 from foredraft.llama.vocabulary import LlamaVocabulary
@@ -45,6 +47,24 @@ def test_a_model_is_served_compared_recorded_and_replayed(tmp_path, small_model)
     replayed = bench(tmp_path, recipe, "--replay=traces.jsonl", "--config=suffix")
     assert replayed.returncode == 0, replayed.stderr
     assert "Simulated: 1 traces replayed against the cost curve recorded" in replayed.stdout
+
+
+@pytest.mark.slow
+def test_the_learned_drafter_is_taught_and_timed_and_leaves_nothing_on_disk(tmp_path, small_model):
+    recipe = write_recipe(tmp_path, "small", small_model)
+    # The fixed schedule keeps the drafts from depending on this machine's speed.
+    fixed = '--config=own={"spec_type": "learned", "schedule": "fixed", "draft_max": 1}'
+    options = ["--workload=prose", "--limit=2", "--max-tokens=32", "--learn=300", "--json=-"]
+    live = bench(tmp_path, recipe, fixed, *options)
+    assert live.returncode == 0, live.stderr
+    report = json.loads(live.stdout)
+    accepted = Counter()
+    for request in report["requests"]:
+        accepted[request["label"]] += request["speculation"]["accepted_tokens"]
+    assert accepted["own"] == 0 < accepted["own+learning"]
+    assert report["advice"][0]["text"].startswith("own+learning decoded")
+    assert "\nAdvice\n" in live.stderr
+    assert not [path for path in tmp_path.glob("kv-cache/**/*") if path.is_file()]
 
 
 def test_a_model_that_cannot_be_served_says_why(tmp_path, small_model):

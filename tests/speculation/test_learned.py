@@ -147,6 +147,7 @@ def test_it_learns_from_no_request_that_is_kept_out_of_the_history_or_the_cache(
     before = learner_of(engine).examples.total
     assert generate(engine, request(use_history=False)).drafted.draft_tokens == 0
     assert first_tokens_right(engine, cache_prompt=False) >= 5
+    assert first_tokens_right(engine, use_history=False, use_learned=True) >= 5
     assert learner_of(engine).examples.total == before
 
 

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.webui.using import press, visit
+from tests.webui.using import press, sent_chats, visit
 
 pytestmark = pytest.mark.slow
 
@@ -13,7 +13,7 @@ _SUMMARY = """async ({ ratio, passes, estimate, seconds }) => {
         passes: Array(passes),
         figures: { timings: { predicted_ms: 1000 * seconds }, speculation: { estimated_speedup } },
     });
-    return summary(run(10, 60, 1), run(10 * ratio, passes, estimate), {}).textContent;
+    return summary([run(10, 60, 1), run(10 * ratio, passes, estimate)], {}).textContent;
 }"""
 
 
@@ -55,6 +55,20 @@ def test_a_ratio_that_cannot_be_trusted_says_why(page, keyed_server):
         said = page.evaluate(_SUMMARY, runs)
         assert words in said
         assert ("not reliable" in said) == (words != "measured speedup")
+
+
+def test_a_third_run_reads_what_the_learned_drafter_knows(page, keyed_server):
+    sent = sent_chats(page)
+    visit(page, keyed_server, "compare")
+    page.get_by_label("Prompt", exact=True).fill("<<Thrice over>>")
+    page.get_by_label("Learned drafter").check()
+    press(page, "Compare")
+    expect(page.locator(".summary")).to_contain_text("The learned drafter supplied no token.")
+    expect(page.locator(".summary")).not_to_contain_text("Other requests")
+    assert sent[2] == sent[1] | {"use_history": "learned"}
+    page.reload()
+    expect(page.get_by_label("Learned drafter")).to_be_checked()
+    expect(page.locator(".pair .answer")).to_have_text(["Thrice over"] * 3)
 
 
 def test_the_result_outlasts_a_reload(page, keyed_server):

@@ -1,4 +1,4 @@
-// What two runs of one prompt show, and why the figure may not be trusted.
+// What the runs of one prompt show, and why the figure may not be trusted.
 
 import { html, notice } from "../page/dom.js";
 import { count, plural, speed, times } from "../page/format.js";
@@ -9,12 +9,18 @@ const SHORTEST_RUN_MS = 1000;
 const ABOVE_BOUND = 1.1;
 const FROM_ESTIMATE = 1.3;
 
-export function summary(off, on, { model, disturbed }) {
-  const [plain, drafted] = [off.tokensPerSecond, on.tokensPerSecond];
-  const ratio = plain && drafted ? drafted / plain : null;
-  const doubts = cautions(off, on, ratio, disturbed);
-  const bar = (label, series, value) =>
-    meter(label, `${speed(value)} tokens/s`, [[series, value / Math.max(plain, drafted, 1e-9)]]);
+export function summary([off, on, learned], { model, disturbed }) {
+  const drafting = learned ? [on, learned] : [on];
+  const over = ({ tokensPerSecond: ours }, { tokensPerSecond: theirs }) =>
+    ours && theirs ? ours / theirs : null;
+  const ratio = over(on, off);
+  const doubts = [
+    ...new Set(drafting.flatMap((run) => cautions(off, run, over(run, off), disturbed))),
+  ];
+  const fastest = Math.max(1e-9, ...[off, ...drafting].map((run) => run.tokensPerSecond));
+  const bar = (label, series, { tokensPerSecond: value }) =>
+    meter(label, `${speed(value)} tokens/s`, [[series, value / fastest]]);
+  const differing = drafting.find((run) => String(run.tokenIds) !== String(off.tokenIds));
   return html(
     "div.card.summary",
     { "data-doubtful": doubts.length > 0 },
@@ -26,14 +32,35 @@ export function summary(off, on, { model, disturbed }) {
     ),
     html(
       "div.stack",
-      bar("Speculation off", "plain", plain),
-      bar("Speculation on", "useful", drafted),
+      bar("Speculation off", "plain", off),
+      bar("Speculation on", "useful", on),
+      learned && bar("With what it has learned", "useful", learned),
     ),
     html(
       "div.stack",
-      agreement(off.tokenIds, on.tokenIds),
+      agreement(off.tokenIds, (differing ?? on).tokenIds),
+      learned && learnedGain(on, learned, over(learned, on)),
       doubts.map((sentence) => notice("warn", sentence)),
     ),
+  );
+}
+
+/** Passes are counted, so they hold on a busy machine too. */
+function learnedGain(on, learned, ratio) {
+  const supplied = learned.figures.speculation.by_drafter.learned?.accepted_tokens;
+  if (!supplied) {
+    return notice(
+      "plain",
+      html("b", "The learned drafter supplied no token."),
+      " It learns from this key's chats, if the recipe runs it, and drafts only where that pays.",
+    );
+  }
+  return notice(
+    "plain",
+    html("b", { "data-figure": "learned" }, `Learning made it ${times(ratio)} as fast`),
+    `, in ${plural(learned.passes.length, "pass", "passes")} for ${count(on.passes.length)}. `,
+    `The learned drafter supplied ${plural(supplied, "token")}. If it has seen this prompt `,
+    "answered, new text will gain less.",
   );
 }
 

@@ -1,8 +1,15 @@
-// One prompt, with speculation off and then on.
+// One prompt, with speculation off and then on, and if asked once more with what has been learned.
 
 import { summary } from "../compare/summary.js";
 import { button, field, html, notice, numberInput, numberOf, show } from "../page/dom.js";
-import { enter, recallRecord, rememberRecord, remembered } from "../page/storage.js";
+import {
+  enter,
+  recall,
+  recallRecord,
+  remember,
+  rememberRecord,
+  remembered,
+} from "../page/storage.js";
 import { failure } from "../page/words.js";
 import { ReplyCard } from "../reply/reply-card.js";
 import { Reply } from "../reply/reply.js";
@@ -13,7 +20,7 @@ import { EXAMPLES } from "./examples.js";
 
 // For a model whose recipe has speculation off.
 const SWITCHED_ON = { spec_type: "auto", draft_max: 32 };
-const TITLES = ["Speculation off", "Speculation on"];
+const TITLES = ["Speculation off", "Speculation on", "With what it has learned"];
 const KEPT = "compare.result";
 
 export function compareView() {
@@ -22,13 +29,18 @@ export function compareView() {
   const temperature = setting("temperature", { min: 0, step: "any", value: 0 });
   const seed = setting("seed", { min: 0, value: 1 });
   const maxTokens = setting("maxTokens", { min: 2, value: 256 });
+  const learned = html("input", { type: "checkbox" });
+  learned.checked = recall("compare.learned") === "on";
+  learned.addEventListener("change", () =>
+    remember("compare.learned", learned.checked ? "on" : ""),
+  );
   const outcome = html("div.outcome", { role: "status" });
   const pair = html("div.pair");
-  // { model, replies, disturbed }. The last is absent unless both runs ended.
+  // { model, replies, disturbed }. The last is absent unless all the runs ended.
   let result = recallRecord(KEPT);
   const keep = () => rememberRecord(KEPT, result, { lasting: false });
   const conclude = () =>
-    show(outcome, "disturbed" in result ? summary(...result.replies, result) : unfinished());
+    show(outcome, "disturbed" in result ? summary(result.replies, result) : unfinished());
   if (result) {
     result.replies = result.replies.map(Reply.revive);
     show(
@@ -54,7 +66,7 @@ export function compareView() {
     show(outcome, notice("plain", "Running one after the other, so that they share no time…"));
     try {
       result = { model: request.model, replies: [] };
-      await compare(request, signal, pair, result);
+      await compare(request, learned.checked, signal, pair, result);
       conclude();
     } catch (error) {
       show(outcome, failure(error));
@@ -66,6 +78,12 @@ export function compareView() {
     field("Temperature", temperature),
     field("Seed", seed),
     field("Max tokens", maxTokens),
+    html(
+      "label.check",
+      { title: "A third run reads what the learned drafter knows from this key's requests." },
+      learned,
+      "Learned drafter",
+    ),
     colourSwitch(),
   ];
   const box = composer({ label: "Prompt", action: "Compare", rows: 3, tools, send });
@@ -73,7 +91,7 @@ export function compareView() {
   remembered("compare.prompt", box.input);
   const example = ({ title, prompt }) => button(title, () => enter(box.input, prompt));
   const intro =
-    "The same prompt and seed, twice. Neither run can use a cache or an earlier answer.";
+    "The same prompt and seed in each run. None uses a cache or copies an earlier answer.";
   return html(
     "section.compare.stack",
     html(
@@ -92,15 +110,15 @@ function unfinished() {
 }
 
 /** Fills in `result`. */
-async function compare(request, signal, pair, result) {
+async function compare(request, learned, signal, pair, result) {
   const status = async () =>
     (await get("stats?recent=0")).models.find((each) => each.model_name === request.model);
-  async function run(speculative_config) {
+  async function run(speculative_config, fields = {}) {
     const reply = new Reply();
     const card = new ReplyCard(TITLES[result.replies.length], reply);
     result.replies.push(reply);
     pair.append(card.element);
-    await card.run({ ...request, speculative_config }, signal);
+    await card.run({ ...request, speculative_config, ...fields }, signal);
     return !reply.error && reply.finish !== "stopped";
   }
 
@@ -108,7 +126,9 @@ async function compare(request, signal, pair, result) {
   if (!(await run({ spec_type: "none" }))) return;
   // The first run has loaded the model, so its drafters are known by now.
   const drafts = (await status()).info?.drafters.length;
-  if (!(await run(drafts ? null : SWITCHED_ON))) return;
+  const on = drafts ? null : SWITCHED_ON;
+  if (!(await run(on))) return;
+  if (learned && !(await run(on, { use_history: "learned" }))) return;
   const { totals, load } = await status();
-  result.disturbed = totals.requests - earlier + load.running > 2;
+  result.disturbed = totals.requests - earlier + load.running > result.replies.length;
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
-from foredraft.bench.targets import Target, key_for, labelled, parse_configs, parse_extras
+from foredraft.bench.targets import LEARNED, Target, key_for, labelled, parse_configs, parse_extras
 from foredraft.contracts.errors import BenchError
 
 
@@ -24,7 +24,8 @@ class Lineup:
     """Checks every option at once, before any model is loaded.
 
     `models` maps a label to what `foredraft serve` is given. Configurations apply to the models,
-    or to the URLs when there is no model.
+    or to the URLs when there is no model. With `learned`, the last target runs a second time, with
+    what the learned drafter knows.
     """
 
     def __init__(
@@ -34,6 +35,8 @@ class Lineup:
         configs: Sequence[str] = (),
         extras: Sequence[str] = (),
         api_keys: Sequence[str] = (),
+        *,
+        learned: bool = False,
     ) -> None:
         self._models = models
         addresses = labelled(urls, "--url")
@@ -53,6 +56,10 @@ class Lineup:
                 )
                 for name, config in variants.items()
             ] or [_Entry(source, source)]
+        if learned:
+            last = self._entries[-1]
+            fields = {**last.fields, "use_history": "learned"}
+            self._entries.append(_Entry(last.label + LEARNED, last.source, fields))
         self.labels = [entry.label for entry in self._entries]
         if len(set(self.labels)) < len(self.labels) or models.keys() & addresses.keys():
             raise BenchError(f"Two targets share a label: {', '.join(self.labels)}.")

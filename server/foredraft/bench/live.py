@@ -80,7 +80,7 @@ def warm_up(targets: Sequence[Target], prompts: Sequence[Prompt], settings: Sett
         if body.get("return_token_ids") and not reply.prompt_token_ids:
             raise BenchError(f"{target.label} returns no token ids, which --record needs.")
         is_foredraft = reply.speculation and reply.speculation.estimated_speedup is not None
-        isolated = is_foredraft and body.get("use_history") is False
+        isolated = is_foredraft and body.get("use_history") in (False, "learned")
         if not isolated and settings.repeats * visits[target.server.url] > 1:
             warnings.append(
                 f"{target.label} gets each prompt more than once. If it drafts from earlier "

@@ -11,6 +11,11 @@ from foredraft.bench.client import Stream, event_data
 from foredraft.contracts.errors import BenchError
 
 
+class DrafterRecord(BaseModel, frozen=True):
+    accepted_tokens: int = 0
+    overhead_ms: float = 0.0
+
+
 class Speculation(BaseModel, frozen=True):
     """Foredraft's `speculation` object. llama-server's `timings` give the two token counts."""
 
@@ -21,6 +26,7 @@ class Speculation(BaseModel, frozen=True):
     overhead_ms: float | None = None
     overhead_ratio: float | None = None
     estimated_speedup: float | None = None
+    by_drafter: dict[str, DrafterRecord] = {}
 
 
 class _Delta(BaseModel):

@@ -3,10 +3,12 @@
 import json
 import os
 import platform
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from foredraft.bench.advice import Advice
 from foredraft.bench.estimates import Estimate, Latency
 from foredraft.bench.live import Settings, Turn
 from foredraft.bench.results import Drafting, Result, summarise
@@ -26,6 +28,7 @@ class Report:
     results: Sequence[Result]
     warnings: Sequence[str] = ()
     requests: Sequence[Mapping[str, Any]] = field(default_factory=list)
+    advice: Sequence[Advice] = ()
 
     def as_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"
@@ -41,6 +44,17 @@ class Report:
         }
         tables = (_table(self.results, columns) for columns in (speed, _LATENCY, _DRAFTING))
         return "\n\n".join([self.title, *filter(None, tables)])
+
+    def advice_as_text(self) -> str:
+        lines = ["", "Advice", ""]
+        for advice in self.advice:
+            text = printable(advice.text)
+            lines += textwrap.wrap(
+                text, 100, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False
+            )
+            lines += [f'      "{key}": {json.dumps(each)}' for key, each in advice.recipe.items()]
+            lines += [f"      {printable(advice.command)}"] * bool(advice.command)
+        return "\n".join(lines)
 
 
 def live_report(

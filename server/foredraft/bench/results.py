@@ -95,6 +95,12 @@ def drafting_of(parts: Sequence[tuple[Speculation, float]]) -> Drafting | None:
     )
 
 
+def speed_ratio(turns: Sequence[Turn], label: str, reference: str) -> Estimate | None:
+    """One target's decode speed over another's, prompt by prompt."""
+    ours, theirs = ([turn for turn in turns if turn.label == each] for each in (label, reference))
+    return _paired_ratio(_replies(ours), _replies(theirs))
+
+
 def _replies(turns: Sequence[Turn]) -> Replies:
     samples = [sample for turn in turns for sample in turn.samples]
     return {(sample.prompt.name, sample.repeat): sample.reply for sample in samples if sample.reply}

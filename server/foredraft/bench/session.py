@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from foredraft.bench.advice import advise
 from foredraft.bench.live import Settings, Turn, run, warm_up
 from foredraft.bench.report import Report, live_report
+from foredraft.bench.served import served_models
 from foredraft.bench.targets import Target
 from foredraft.bench.traces import served_curve, traces_as_json_lines
 from foredraft.bench.workloads import Prompt
@@ -54,4 +56,6 @@ def measure(
             curve = served_curve(recorded.server, recorded.fields.get("model"))
         traces = traces_as_json_lines(turns, recorded.label, curve)
     whole = done == total and all(sample.reply for turn in turns for sample in turn.samples)
-    return Outcome(live_report(turns, targets, settings, baseline, warnings), whole, traces)
+    report = live_report(turns, targets, settings, baseline, warnings)
+    advice = advise(turns, served_models(targets), settings)
+    return Outcome(replace(report, advice=advice), whole, traces)

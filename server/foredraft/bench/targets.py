@@ -11,6 +11,8 @@ from foredraft.catalog.overrides import override_speculation
 from foredraft.contracts.errors import BenchError, InvalidRequestError
 from foredraft.contracts.recipe import SpeculativeConfig
 
+# Ends the label of the target that reads what the learned drafter knows.
+LEARNED = "+learning"
 _LABELLED = re.compile(r"([^={]+)=(.*)", re.DOTALL)
 
 

@@ -1,10 +1,13 @@
 """The command bench."""
 
+import json
 import math
 import os
 import signal
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,6 +18,7 @@ from foredraft.contracts.errors import BenchError
 
 if TYPE_CHECKING:
     from foredraft.bench.session import Outcome
+    from foredraft.bench.targets import Target
     from foredraft.bench.traces import Trace
 
 _COMPARE, _LOAD, _OUTPUT, _REPLAY = "What to compare", "What to send", "Output", "Replay"
@@ -52,6 +56,17 @@ ApiKeys = Annotated[
 ]
 Baseline = Annotated[
     str | None, _option(_COMPARE, "--baseline", "LABEL", "What ratios are to. Default: the first.")
+]
+Learn = Annotated[
+    int | None,
+    _option(
+        _COMPARE,
+        "--learn",
+        "TOKENS",
+        "Also time the learned drafter, after this many tokens on other prompts. Try 20000.",
+        min=0,
+        max=100_000,
+    ),
 ]
 Workloads = Annotated[
     list[str] | None,
@@ -104,6 +119,7 @@ def bench(
     extras: Extras = None,
     api_keys: ApiKeys = None,
     baseline: Baseline = None,
+    learn: Learn = None,
     workloads: Workloads = None,
     prompt_files: PromptFiles = None,
     limit: Limit = None,
@@ -133,6 +149,8 @@ def bench(
     if replay:
         if flags or urls or extras or prompt_files or record or rate or concurrency > 1:
             raise BenchError("--replay sends no requests. For a server's costs, use --cost-curve.")
+        if learn is not None:
+            raise BenchError("--learn needs a running model: traces hold no logits to learn from.")
         from foredraft.bench.traces import read_traces
 
         traces = select(read_traces(replay), workloads or (), limit)
@@ -146,20 +164,30 @@ def bench(
             raise BenchError("--temperature and --rate must be finite numbers.")
         settings = Settings(max_tokens, temperature, seed, repeats, concurrency, rate)
         prompts = select(load_prompts(prompt_files or ()), workloads or (), limit)
-        served = _fetched(context, models or (), recipes or ()) if models or not urls else {}
-        lineup = Lineup(served, urls or (), configs or (), extras or (), api_keys or ())
-        baseline = baseline_among(lineup.labels, baseline)
-        # The servers must be stopped however the run ends.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with lineup.running(recipes or (), flags) as targets:
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(TemporaryDirectory())) if learn else None
+            is_local = models or not urls
+            served = _fetched(context, models or (), recipes or (), scratch) if is_local else {}
+            compared = urls or (), configs or (), extras or (), api_keys or ()
+            lineup = Lineup(served, *compared, learned=learn is not None)
+            baseline = baseline_among(lineup.labels, baseline)
+            # The servers must be stopped however the run ends.
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            targets = stack.enter_context(lineup.running(recipes or (), flags))
+            if learn:
+                _teach(targets[-1], learn)
             outcome = measure(targets, prompts, settings, baseline, _tell, record=bool(record))
     _deliver(outcome, json_file, chart_file, record)
 
 
 def _fetched(
-    context: typer.Context, models: Sequence[str], folders: Sequence[Path]
+    context: typer.Context, models: Sequence[str], folders: Sequence[Path], scratch: Path | None
 ) -> dict[str, str]:
-    """Downloads here, where the progress shows. Returns each MODEL by its label."""
+    """Downloads here, where the progress shows. Returns what to serve, by its label.
+
+    With `scratch`, that is a recipe there that keeps the model off the disk: what a throwaway key
+    teaches must not push the user's conversations and learned files out.
+    """
     from foredraft.catalog.catalog import Catalog
     from foredraft.cli.progress import progress_bars
 
@@ -169,8 +197,27 @@ def _fetched(
         (entry,) = resolve(context, Catalog(recipe_folders=folders), [model])
         with progress_bars() as on_progress:
             catalog.fetch(entry.recipe, on_progress)
-        served[model if entry.id in served else entry.id] = model
+        label = model if entry.id in served else entry.id
+        served[label] = model
+        if scratch:
+            document = entry.recipe.model_dump(mode="json", exclude_defaults=True)
+            document.setdefault("recipe_options", {})["cache_disk_mb"] = 0
+            served[label] = str(path := scratch / f"{len(served)}.json")
+            path.write_text(json.dumps(document))
     return served
+
+
+def _teach(target: "Target", tokens: int) -> None:
+    """On the prompts of train-heads, none of which is timed."""
+    from foredraft.bench.served import teach
+    from foredraft.bench.workloads import Prompt
+    from foredraft.training.prompts import load_conversations
+
+    chats = (
+        tuple({"role": message.role, "content": message.content} for message in each.messages)
+        for each in load_conversations()
+    )
+    teach(target, (Prompt("learning", "learning", chat) for chat in chats), tokens, _tell)
 
 
 def _replayed(
@@ -217,6 +264,8 @@ def _deliver(
     typer.echo(report.as_text(), err=Path("-") in files)
     for warning in report.warnings:
         _tell(f"warning: {warning}")
+    if report.advice:
+        typer.echo(report.advice_as_text(), err=Path("-") in files)
     whole = outcome.whole
     for path, text in files.items():
         if path == Path("-"):

@@ -84,6 +84,8 @@ class SchedulerStats:
     steps: int = 0
     outside_seconds: float = 0.0
     idle_prefill_tokens: Mapping[PrefillOutcome, int] = field(default_factory=dict)
+    # Whether saving, idle prefill or training may be left for the next idle spell.
+    has_idle_work: bool = False
     progress: tuple[ChoiceProgress, ...] = ()
 
 

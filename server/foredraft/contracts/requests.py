@@ -120,6 +120,8 @@ class GenerationRequest:
     hints: tuple[tuple[int, ...], ...] = ()
     # False keeps earlier outputs out of this request's drafts, and its output out of later ones.
     use_history: bool = True
+    # Without `use_history`, it still reads what the learned drafter knows, and teaches it nothing.
+    use_learned: bool = False
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Engine(ModelEngine):
         self._vocabulary = vocabulary
         self._prepared: dict[str, list[Sequence]] = {}
         self._warnings: list[str] = []
+        self._has_idle_work = False
 
     def step(self) -> list[Event]:
         try:
@@ -96,6 +97,7 @@ class Engine(ModelEngine):
         for sequence in sequences:
             sequence.draft_state.row_readers += row_readers
         self.scheduler.add(sequences)
+        self._has_idle_work = True
 
     def prefill_when_idle(self, request: IdlePrefillRequest) -> None:
         self.idle_prefill.add(self._sequences(request)[0], request.client)
@@ -121,7 +123,8 @@ class Engine(ModelEngine):
         # What has been saved can make way for idle prefill.
         if self.prefix_cache.has_unsaved or self.idle_prefill.step():
             return True
-        return is_saving or self.speculator.work_while_idle()
+        self._has_idle_work = is_saving or self.speculator.work_while_idle()
+        return self._has_idle_work
 
     def close(self) -> None:
         for sequence in list(self.scheduler.running):
@@ -144,6 +147,7 @@ class Engine(ModelEngine):
             steps=self.output.step_stats.steps,
             outside_seconds=self.output.step_stats.outside_seconds,
             idle_prefill_tokens=self.idle_prefill.tokens,
+            has_idle_work=self._has_idle_work,
             progress=tuple(map(_progress, running)),
         )
 

@@ -84,6 +84,15 @@ def test_request_fields_are_laid_over_the_recipe(puppet_server):
     assert len(asked["prediction"]) == 1
 
 
+def test_use_history_learned_reads_only_the_learned_drafter(puppet_server):
+    asked = engine_request(puppet_server, use_history="learned")
+    assert (asked["use_history"], asked["use_learned"]) == (False, True)
+    assert not engine_request(puppet_server, use_history="learned", cache_salt="s")["use_learned"]
+    body = {"messages": [{"role": "user", "content": "Hi"}], "use_history": "sometimes"}
+    refused = puppet_server.http.post("/v1/chat/completions", json=body)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "use_history")
+
+
 def test_guidance_needs_a_scale_other_than_one(puppet_server):
     assert engine_request(puppet_server, guidance_scale=1, negative_prompt="x")["guidance"] is None
     asked = engine_request(puppet_server, guidance_scale=2, negative_prompt="Be rude.")

@@ -187,7 +187,8 @@ def _shared_request(
         return_progress=bool(fields.return_progress and fields.stream),
         cache_salt=call.cache_salt + (f"/{fields.cache_salt}" if fields.cache_salt else ""),
         # A salt may be new in each request, and what is learned under each is kept.
-        use_history=fields.use_history is not False and not fields.cache_salt,
+        use_history=fields.use_history in (None, True) and not fields.cache_salt,
+        use_learned=fields.use_history == "learned" and not fields.cache_salt,
     )
 
 

@@ -1,7 +1,7 @@
 """The request fields that every dialect takes: the model, sampling, and Foredraft's extensions."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, field_validator
 from pydantic_core import from_json
@@ -91,9 +91,10 @@ class GenerationFields(Body):
     cache_salt: str | None = Field(
         None, max_length=1024, description="Cached prefixes are shared only where this is the same."
     )
-    use_history: bool | None = Field(
+    use_history: bool | Literal["learned"] | None = Field(
         None,
-        description="False keeps earlier outputs out of the drafts, and this one out of later.",
+        description="False keeps earlier outputs out of the drafts, and this one out of later. "
+        "So does `learned`, which still reads what the learned drafter knows.",
     )
     ignore_eos: bool | None = None
     guidance_scale: float | None = Field(None, ge=-100, le=100, description="1 is no guidance.")

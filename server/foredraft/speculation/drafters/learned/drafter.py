@@ -107,14 +107,15 @@ class LearnedDrafter(Drafter):
     def _attach(self, sequence: SequenceView) -> None:
         """Until its key's file has been read, a sequence makes do with the head start."""
         request = sequence.request
-        own = self.learners.of(request.cache_salt) if request.use_history else None
-        if request.use_history and not own:
+        reads_own = request.use_history or request.use_learned
+        own = self.learners.of(request.cache_salt) if reads_own else None
+        if reads_own and not own:
             self._waiting.add(sequence)
         else:
             self._waiting.discard(sequence)
         if learner := own or (sequence not in self._states and self.learners.head_start):
             # What it teaches reaches the disk, as a cached prompt does.
-            trainable = bool(own) and request.cache_prompt
+            trainable = bool(own) and request.use_history and request.cache_prompt
             since, mentions = learner.examples.total, Mentions(sequence.tokens)
             self._states[sequence] = _SequenceState(learner, trainable, since, mentions)
 
