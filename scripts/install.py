@@ -19,6 +19,9 @@ import tempfile
 from collections import deque
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parent))
+import cuda_wheels
+
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if sys.platform == "win32" else "bin")
@@ -51,14 +54,13 @@ GPU_VENDORS = ("0x1002", "0x10de", "0x8086")
 
 # The bindings' own wheels. FOREDRAFT_WHEEL_INDEX names a mirror, or is "none" to always compile.
 WHEEL_INDEX = "https://abetlen.github.io/llama-cpp-python/whl"
-# The index's folder for each back end, and the CUDA versions that have one.
+# The index's folder for each back end but CUDA, which has one for each version.
 PREBUILT = {
     "cpu": "cpu",
     "metal": "metal",
     "vulkan": "vulkan",
     "rocm": "hip-radeon" if sys.platform == "win32" else "rocm72",
 }
-PREBUILT_CUDA = ((11, 8), (12, 1), (12, 2), (12, 3), (12, 4), (12, 5), (13, 0), (13, 2))
 # The CUDA wheels are built for their builder's CPU, and on an older one crash only at a first pass.
 START_TEST = "from foredraft.llama.verify import verify_device; verify_device('CPU')"
 # As an exit status on POSIX, and on Windows.
@@ -86,6 +88,20 @@ def has_toolkit(backend: str) -> bool:
     return backend not in TOOLS or shutil.which(TOOLS[backend], path=tool_path()) is not None
 
 
+def cuda_version() -> cuda_wheels.Version:
+    return cuda_wheels.newest_version(tool_path())
+
+
+def fetched_compiler(backend: str) -> str | None:
+    """The requirement that stands in for a missing toolkit, if there is one."""
+    lacks_nvcc = backend == "cuda" and not has_toolkit(backend)
+    return cuda_wheels.compiler_requirement(cuda_version()) if lacks_nvcc else None
+
+
+def can_compile(backend: str) -> bool:
+    return has_toolkit(backend) or fetched_compiler(backend) is not None
+
+
 def backends_for_devices(root: Path = Path("/")) -> list[str]:
     """The back ends that could drive a GPU of this machine, best first."""
     if sys.platform == "darwin":
@@ -110,7 +126,7 @@ def backends_for_devices(root: Path = Path("/")) -> list[str]:
 def detect_backend(root: Path = Path("/")) -> str:
     candidates = backends_for_devices(root)
     for backend in candidates:
-        if has_toolkit(backend):
+        if can_compile(backend):
             return backend
     if candidates:
         tools = " or ".join(TOOLS[backend] for backend in candidates)
@@ -188,8 +204,12 @@ def run_with_progress(command: list[str], **variables: str) -> None:
 
 def llama_wheel(backend: str) -> Path:
     folder = wheel_cache() / build_key(backend)
+    # A build that is kept needs the libraries among these too.
+    if compiler := fetched_compiler(backend):
+        say("found no CUDA toolkit, so installing NVIDIA's wheels of it.")
+        pip("install", "--quiet", compiler)
     if not any(folder.glob("*.whl")):
-        if not has_toolkit(backend):
+        if not can_compile(backend):
             sys.exit(f"foredraft: BACKEND={backend} needs {TOOLS[backend]}. See docs/install.md.")
         say(f"compiling llama.cpp for {backend}. This happens once, and takes several minutes.")
         folder.mkdir(parents=True, exist_ok=True)
@@ -198,27 +218,19 @@ def llama_wheel(backend: str) -> Path:
                 *("wheel", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python"),
                 *("--wheel-dir", scratch, requirement(), "--verbose"),
             )
-            run_with_progress(command, CMAKE_ARGS=cmake_args(backend), PATH=tool_path())
+            variables = {"PATH": tool_path()}
+            if compiler:
+                variables = cuda_wheels.build_variables(PYTHON, Path(scratch, "lib"), tool_path())
+            run_with_progress(command, CMAKE_ARGS=cmake_args(backend), **variables)
             built = next(Path(scratch).glob("*.whl"))
             built.replace(folder / built.name)
     return next(folder.glob("*.whl"))
 
 
-def cuda_version() -> tuple[int, ...]:
-    """The toolkit's, whose libraries a wheel needs, or else the newest that the driver runs."""
-    for tool, *arguments in (("nvcc", "--version"), ("nvidia-smi",)):
-        if program := shutil.which(tool, path=tool_path()):
-            said = subprocess.run([program, *arguments], capture_output=True, errors="replace")
-            if found := re.search(r"(?:release|CUDA Version:) (\d+)\.(\d+)", said.stdout):
-                return tuple(map(int, found.groups()))
-    return ()
-
-
 def prebuilt_folder(backend: str) -> str | None:
     if backend == "cuda":
-        have = cuda_version()
-        fitting = [each for each in PREBUILT_CUDA if each[:1] == have[:1] and each <= have]
-        return "cu{}{}".format(*fitting[-1]) if fitting else None
+        version = cuda_wheels.prebuilt_version(cuda_version())
+        return "cu{}{}".format(*version) if version else None
     # The x86-64 wheels for the CPU and for Vulkan need AVX2.
     features = cpu_features().split()
     return None if "sse2" in features and "avx2" not in features else PREBUILT.get(backend)
@@ -229,6 +241,14 @@ def put_in_place(wheel: Path, state: dict[str, str]) -> None:
     state.pop("llama", None)
     STATE.write_text(json.dumps(state))
     pip("install", "--quiet", "--force-reinstall", "--no-deps", str(wheel))
+
+
+def install_cuda_runtime() -> None:
+    """If it fails, so does the start test, and another way is tried."""
+    version = cuda_wheels.prebuilt_version(cuda_version())
+    if version and (runtime := cuda_wheels.runtime_requirement(version)):
+        say("found no CUDA libraries of that version, so installing NVIDIA's wheels of them.")
+        subprocess.run(pip_command("install", "--quiet", runtime))
 
 
 def try_prebuilt(backend: str, index: str, state: dict[str, str]) -> bool:
@@ -250,6 +270,8 @@ def try_prebuilt(backend: str, index: str, state: dict[str, str]) -> bool:
         wheel = next(Path(scratch).glob("*.whl"))
         put_in_place(wheel, state)
         pip("install", "--quiet", str(wheel))
+    if backend == "cuda":
+        install_cuda_runtime()
     install_project(state, test_tools=False)
     started = subprocess.run([str(PYTHON), "-c", START_TEST], capture_output=True, errors="replace")
     if started.returncode:
@@ -279,7 +301,7 @@ def install_prebuilt(state: dict[str, str]) -> bool:
         if try_prebuilt(backend, index, state):
             state["llama"] = key
             return True
-        if has_toolkit(backend):
+        if can_compile(backend):
             return False
     return False
 

@@ -8,6 +8,7 @@ import http.server
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -69,6 +70,20 @@ def write(folder, files):
         (folder / name).write_bytes(data)
 
 
+def copy_scripts(folder):
+    shutil.copytree(Path(install.__file__).parent, folder / "scripts")
+
+
+def fake_driver(folder, version, *capabilities):
+    """An nvidia-smi that answers as the real one does. Returns the folder that it is in."""
+    listed = " ".join(("compute_cap", *capabilities))
+    header = f"| NVIDIA-SMI 580.65.06    Driver Version: 580.65.06    CUDA Version: {version} |"
+    script = f'#!/bin/sh\nif [ $# = 0 ]; then echo "{header}"; else printf "%s\\n" {listed}; fi\n'
+    write(folder, {"nvidia-smi": script.encode()})
+    (folder / "nvidia-smi").chmod(0o755)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def index(tmp_path_factory):
     """`simple` has the source. `empty` has no prebuilt wheel, and each other folder has one."""
@@ -78,6 +93,10 @@ def index(tmp_path_factory):
     write(folder / "broken/cpu/llama-cpp-python", dict([unfit]))
     too_new = bindings("prebuilt", "os.kill(os.getpid(), signal.SIGILL)")
     write(folder / "too-new/cpu/llama-cpp-python", dict([too_new]))
+    needs_cublas = bindings("prebuilt", "import nvidia.cublas")
+    write(folder / "good/cu125/llama-cpp-python", dict([needs_cublas]))
+    toolkit = wheel("cuda_toolkit-12.5.1", {"nvidia/cublas/__init__.py": ""})
+    write(folder / "simple/cuda-toolkit", dict([toolkit]))
     write(source := folder / "simple/llama-cpp-python", {})
     files = source_tree(bindings("compiled"))
     files |= {
@@ -104,7 +123,7 @@ def checkout(tmp_path_factory):
     verify = "import llama_cpp\ndef verify_device(name): llama_cpp.compute()"
     modules = {"foredraft/cli/main.py": main, "foredraft/llama/verify.py": verify}
     write(folder, source_tree(wheel("foredraft-1", modules)))
-    write(folder / "scripts", {"install.py": Path(install.__file__).read_bytes()})
+    copy_scripts(folder)
     return folder
 
 
@@ -115,9 +134,9 @@ def run(checkout, index, tmp_path):
     if state.exists():
         state.write_text(json.dumps(json.loads(state.read_text()) | {"llama": ""}))
 
-    def run(prebuilt, *flags):
+    def run(prebuilt, *flags, path=os.defpath):
         environment = {
-            "PATH": os.defpath,
+            "PATH": path,
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_INDEX_URL": f"{index}/simple",
             "FOREDRAFT_WHEEL_INDEX": f"{index}/{prebuilt}",
@@ -145,7 +164,7 @@ def test_a_prebuilt_wheel_is_taken_once_and_the_test_tools_compile(run, tmp_path
 
 @pytest.mark.slow
 def test_the_source_is_fetched_in_a_clone_that_was_never_installed(index, tmp_path):
-    write(tmp_path / "scripts", {"install.py": Path(install.__file__).read_bytes()})
+    copy_scripts(tmp_path)
     environment = {
         "PIP_CONFIG_FILE": os.devnull,
         "PIP_INDEX_URL": f"{index}/simple",
@@ -173,11 +192,34 @@ def test_without_a_wheel_that_starts_it_says_why_and_compiles_with_progress(run,
 
 
 @pytest.mark.parametrize(
-    ("version", "folder"), [((12, 8), "cu125"), ((13, 1), "cu130"), ((12, 0), None), ((), None)]
+    ("driver", "cards", "folder", "compiler"),
+    [
+        ("12.8", ["8.6"], "cu125", None),
+        ("13.1", ["12.0"], "cu130", ">=13,<13.2"),
+        ("13.0", ["8.9", "6.1"], "cu125", None),
+        ("12.0", ["7.5"], "cu118", None),
+        ("11.4", [], None, None),
+        ("N/A", [], None, None),
+    ],
 )
-def test_a_cuda_wheel_is_of_the_same_major_version_and_no_newer(monkeypatch, version, folder):
-    monkeypatch.setattr(install, "cuda_version", lambda: version)
+def test_cuda_is_the_newest_that_the_driver_and_every_card_run(
+    tmp_path, monkeypatch, driver, cards, folder, compiler
+):
+    monkeypatch.setattr(install, "tool_path", lambda: str(fake_driver(tmp_path, driver, *cards)))
+    monkeypatch.setattr(install, "backends_for_devices", lambda _: ["cuda"])
     assert install.prebuilt_folder("cuda") == folder
+    fetched = install.fetched_compiler("cuda")
+    assert (fetched and fetched.partition("]")[2]) == compiler
+    assert install.detect_backend() == ("cuda" if compiler else "cpu")
+
+
+@pytest.mark.slow
+def test_a_driver_without_a_toolkit_gets_the_cuda_wheel_and_its_runtime(run, tmp_path):
+    if install.cuda_wheels.runtime_requirement((12, 5)) is None:
+        pytest.skip("this system has CUDA 12")
+    path = f"{fake_driver(tmp_path / 'driver', '12.8', '8.6')}:{os.defpath}"
+    origin, said = run("good", "--backend=cuda", path=path)
+    assert (origin, "NVIDIA's wheels" in said) == ("prebuilt", True)
 
 
 def test_a_compiler_that_comes_later_is_tried_until_the_kernels_are_built(tmp_path, monkeypatch):

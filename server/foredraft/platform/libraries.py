@@ -1,9 +1,11 @@
 """Shared libraries and their symbols."""
 
 import ctypes
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 _BY_ADDRESS, _LONGEST_PATH = 0x4, 32768
@@ -49,6 +51,29 @@ def library_at(address: int) -> ctypes.CDLL:
 def share_symbols(library: ctypes.CDLL) -> None:
     """Lets libraries that load later find their undefined symbols in it, and in those it links."""
     ctypes.CDLL(library._name, ctypes.RTLD_GLOBAL)
+
+
+def load_cuda_runtime(package: str) -> None:
+    """If `package` has ggml's CUDA back end, loads what the system lacks from NVIDIA's wheels.
+
+    Their folders are on no search path, but a library that is loaded already is found by its name.
+    """
+    if not _files_of(package, "lib/*ggml-cuda*"):
+        return
+    for stem in ("cudart", "cublasLt", "cublas"):
+        pattern = f"**/{stem}64_*.dll" if sys.platform == "win32" else f"*/lib/lib{stem}.so.*"
+        for file in _files_of("nvidia", pattern):
+            # If neither loads, the back end's own failure names the library.
+            for name in (file.name, str(file)):
+                with suppress(OSError):
+                    ctypes.CDLL(name)
+                    break
+
+
+def _files_of(package: str, pattern: str) -> list[Path]:
+    spec = importlib.util.find_spec(package)
+    folders = (spec and spec.submodule_search_locations) or ()
+    return [file for folder in folders for file in Path(folder).glob(pattern)]
 
 
 def return_freed_memory() -> None:
