@@ -75,12 +75,12 @@ class ShapedFile:
         self.add(at, up, ffn_up_exps=(count, inner, self.width))
         self.add(at, down, ffn_down_exps=(count, self.width, inner))
 
-    def write(self, path):
+    def write(self, path, vocabulary=write_vocabulary):
         writer = GGUFWriter(path, self.architecture)
         adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
         for key, value in self.metadata.items():
             adders.get(type(value), writer.add_array)(f"{self.architecture}.{key}", value)
-        write_vocabulary(writer, self.tokens)
+        vocabulary(writer, self.tokens)
         for name, (shape, kind) in self.tensors.items():
             writer.add_tensor_info(name, shape, np.dtype(np.float32), _bytes(shape, kind), kind)
         writer.write_header_to_file()

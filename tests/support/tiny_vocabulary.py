@@ -12,16 +12,16 @@ _TEMPLATE = (
 )
 
 
-def _byte_spellings():
+def byte_spellings():
     """Byte-level BPE writes each byte that does not print as a letter from U+0100 on."""
     unprintable = [b for b in range(256) if b <= 32 or 127 <= b <= 160 or b == 173]
     return [chr(256 + unprintable.index(b)) if b in unprintable else chr(b) for b in range(256)]
 
 
-_SPACE = _byte_spellings()[32]
+_SPACE = byte_spellings()[32]
 _MERGES = [(_SPACE, consonant) for consonant in dict.fromkeys(word[0] for word in WORDS)]
 _MERGES += [(_SPACE + word[0], word[1]) for word in WORDS]
-_TOKENS = [*_byte_spellings(), *(left + right for left, right in _MERGES), *_CONTROL]
+_TOKENS = [*byte_spellings(), *(left + right for left, right in _MERGES), *_CONTROL]
 
 WORD_IDS = [_TOKENS.index(_SPACE + word) for word in WORDS]
 END, MASK = _TOKENS.index("<|im_end|>"), _TOKENS.index("<|mask|>")
