@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
 from foredraft.llama.heads.runner import HeadRunner
+from foredraft.llama.kernels import PANEL
 from foredraft.loading.drafters import heads
 from foredraft.speculation.drafters.models import feature_feed
+from foredraft.speculation.drafters.models.chain import Chain
+from foredraft.speculation.drafters.models.shortlist import _Shortlist
 from tests.heads.pairs import PAIRS
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import (
@@ -20,6 +24,7 @@ from tests.support.tiny_engines import (
     without_speculation,
 )
 from tests.support.tiny_models import tiny_prompt
+from tests.support.tiny_vocabulary import WORD_IDS
 
 # A pass of a microsecond a row: no head is quick enough for this target.
 INSTANT_TARGET = ((1, 1e-6), (64, 65e-6))
@@ -89,3 +94,33 @@ def test_a_head_with_too_few_cells_drafts_from_the_latest_tokens(
     failures.clear()
     assert sum(token.source == pair.kind for token in outcome.tokens[60:]) >= 5
     assert exact(outcome) == exact(generate(engine, without_speculation(request)))
+
+
+@pytest.mark.parametrize("schedule", ["fixed", "heuristic", "measured"])
+def test_a_head_scores_only_its_shortlist(files, pair, schedule, monkeypatch):
+    rows, extend = [], Chain.extend
+
+    def recorded(chain, row, *arguments):
+        rows.append(np.isfinite(row))
+        return extend(chain, row, *arguments)
+
+    def start_and_words(shortlist, tokens):
+        shortlist.seen[:] = False
+        shortlist.seen[WORD_IDS[0] // PANEL] = True
+        return 1
+
+    monkeypatch.setattr(Chain, "extend", recorded)
+    monkeypatch.setattr(_Shortlist, "follow", start_and_words)
+    speculation = SpeculativeConfig(spec_type=pair.kind, schedule=schedule, draft_max=3)
+    assert generate(load_tiny(*files), tiny_request(tiny_prompt(300), speculation)).drafted.drafts
+    scored = np.flatnonzero(np.any(rows, axis=0))
+    assert WORD_IDS[0] in scored
+    assert set(scored // PANEL) <= {0, WORD_IDS[0] // PANEL}
+
+
+def test_a_step_takes_no_pass_that_the_heads_graph_does_not_need(files, pair, head_passes):
+    engine = load_tiny(*files)
+    head_passes.clear()
+    drafted = generate(engine, tiny_request(tiny_prompt(10), fixed(pair.kind, 3))).drafted
+    is_chained = pair.kind in ("draft-mtp", "draft-eagle3")
+    assert len(head_passes) == (drafted.draft_tokens if is_chained else 2 * drafted.drafts)

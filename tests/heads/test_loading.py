@@ -88,6 +88,11 @@ MISFITS = {
         lambda: changed(eagle3_head(), tensors={"output.weight": None}),
         "reduced vocabulary",
     ),
+    "eagle3 that drafts tokens which do not exist": (
+        "llama",
+        lambda: changed(eagle3_head(), tensors={"d2t": np.arange(300, 364)}),
+        "not a list of the target's tokens",
+    ),
     "eagle3 with another vocabulary": (
         "llama",
         lambda: changed(eagle3_head(), vocabulary_size=352),

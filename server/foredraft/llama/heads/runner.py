@@ -9,6 +9,7 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.runner import BatchEntry, Features, Logits, spread
 from foredraft.llama import kernels, library
 from foredraft.llama.context_settings import ContextSettings
@@ -17,6 +18,8 @@ from foredraft.llama.runner import LlamaRunner
 
 # llama.cpp calls samplers in the order of their sequence ids, and no sequence has this one.
 _AFTER_ALL_SEQUENCES = 256
+# The encoder computes no logits, but llama.cpp keeps room for them: megabytes for each row.
+_ENCODED_ROWS = 16
 
 
 def target_layers(model: LlamaModel) -> list[int]:
@@ -24,6 +27,13 @@ def target_layers(model: LlamaModel) -> list[int]:
     count = llama_cpp.llama_model_target_layer_ids_n(model.native)
     layers = llama_cpp.llama_model_target_layer_ids(model.native)
     return [layers[index] for index in range(count)] if layers else []
+
+
+def drafted_tokens(model: LlamaModel) -> NDArray[np.int64] | None:
+    """The token of each row of the output layer, for a head with a reduced vocabulary."""
+    if info := read_header(model.path).tensors.get("d2t"):
+        return np.fromfile(model.path, np.int64, info.size // 8, offset=info.offset)
+    return None
 
 
 def mask_token(model: LlamaModel) -> int | None:
@@ -152,6 +162,10 @@ class HeadRunner(LlamaRunner):
 
     def encode(self, features: Features) -> Features:
         """Fuses the auxiliary hidden states into rows as wide as the head."""
+        starts = range(0, len(features), _ENCODED_ROWS)
+        return np.concatenate([self._encode(features[at : at + _ENCODED_ROWS]) for at in starts])
+
+    def _encode(self, features: Features) -> Features:
         # The encoder writes no cells, but llama.cpp still checks that the positions follow on.
         features = self._fill([BatchEntry(0, self.held(0), [0] * len(features))], features)
         batch = self._batch.with_features(features, tokens=False)

@@ -12,7 +12,7 @@ from foredraft.contracts.gguf_header import ASSISTANT, GgufHeader, read_model_he
 from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.heads.hidden_states import HIDDEN, AuxHiddenStates, AuxLayer, missing_layer
 from foredraft.llama.heads.medusa import MedusaHeads, read_heads
-from foredraft.llama.heads.runner import HeadRunner, mask_token, target_layers
+from foredraft.llama.heads.runner import HeadRunner, drafted_tokens, mask_token, target_layers
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pinned.facts import MTP_ARCHITECTURES, SEVERAL_MTP_LAYERS
 from foredraft.llama.runner import LlamaRunner
@@ -51,6 +51,10 @@ def misfit(kind: HeadKind, header: GgufHeader, head: LlamaModel, target: LlamaMo
         )
     if "d2t" in header.tensors and "output.weight" not in header.tensors:
         return "it has a reduced vocabulary, but no output layer for it"
+    # llama.cpp writes each logit where this table says.
+    tokens = drafted_tokens(head)
+    if tokens is not None and not ((tokens >= 0) & (tokens < head.vocabulary.size)).all():
+        return "its reduced vocabulary (d2t) is not a list of the target's tokens"
     return None
 
 

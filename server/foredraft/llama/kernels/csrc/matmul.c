@@ -212,7 +212,7 @@ static bool is_shortlisted(const struct ggml_tensor *node) {
     const char *name = node->src[0]->name;
     return shortlist.count && node->ne[0] == shortlist.columns && matmul_kind(node) == QUANTIZED &&
            (!strcmp(name, "output.weight") || !strcmp(name, "token_embd.weight") ||
-            strstr(name, "shared_head_head"));
+            strstr(name, "shared_head_head") || !strcmp(name, "markov_w2.weight"));
 }
 
 static struct items open_items(const struct step *step, const struct worker *worker,

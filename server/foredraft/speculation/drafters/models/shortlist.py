@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foredraft.llama.kernels import PANEL, scoring_only
 from foredraft.speculation.drafter import DraftRequest, SequenceView
@@ -45,8 +46,10 @@ class _Shortlist:
 
 
 class Shortlists:
-    def __init__(self, vocabulary_size: int) -> None:
+    def __init__(self, vocabulary_size: int, drafted: NDArray[np.int64] | None = None) -> None:
+        """`drafted` has the token of each row of an output layer that leaves some out."""
         self._size = vocabulary_size
+        self._panel_of_row = None if drafted is None else drafted // PANEL
         self._lists: dict[SequenceView, _Shortlist] = {}
 
     def forget(self, sequence: SequenceView) -> None:
@@ -64,5 +67,9 @@ class Shortlists:
             wanted[:start] = True
             wanted |= self._lists[sequence].seen
             wanted[[t // PANEL for t in request.draft.tokens if t < self._size]] = True
-        with scoring_only(np.flatnonzero(wanted), self._size):
+        rows = self._size
+        if self._panel_of_row is not None:
+            rows = len(self._panel_of_row)
+            wanted = np.logical_or.reduceat(wanted[self._panel_of_row], np.arange(0, rows, PANEL))
+        with scoring_only(np.flatnonzero(wanted), rows):
             yield

@@ -11,7 +11,7 @@ from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import State
 from foredraft.kv_cache.cache import KvCache
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
-from foredraft.llama.heads.runner import HeadRunner
+from foredraft.llama.heads.runner import HeadRunner, drafted_tokens
 from foredraft.speculation.drafter import Drafter, DraftRequest, Gate, SequenceView
 from foredraft.speculation.drafters.models.chain import Chain
 from foredraft.speculation.drafters.models.feature_feed import FeatureFeed, Rows
@@ -29,7 +29,7 @@ class TrainedHead(Drafter):
         self.head = head
         self.feed = FeatureFeed(head, aux, kv_cache.tokens, self._feed, self.offset)
         self.warnings = self.feed.warnings
-        self._shortlists = Shortlists(head.model.vocabulary.size)
+        self._shortlists = Shortlists(head.model.vocabulary.size, drafted_tokens(head.model))
         # The rows that each sequence may bring to a pass that they all share.
         self._few = min(16, head.limits.batch_rows // head.limits.slots - self.offset)
         self._sample = np.random.default_rng(0).standard_normal((16, aux.width), np.float32)
