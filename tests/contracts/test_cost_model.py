@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from foredraft.contracts.cost_model import WIDTHS, BatchShape, CostModel, split_by_length
+from foredraft.contracts.cost_model import WIDTHS, BatchShape, CostModel, Upload, split_by_length
 
 
 def true_seconds(rows, context=0):
@@ -93,3 +93,29 @@ def test_a_recurrent_model_runs_one_pass_for_each_length():
     model = CostModel(POINTS)
     split = model.seconds(BatchShape(11, 4, passes=(4, 3, 4)))
     assert split == pytest.approx(3 * true_seconds(4))
+
+
+def uploading_model():
+    model = CostModel(POINTS, experts_used=1 / 32, ubatch_rows=4096)
+    model.expect(Upload(400, 1.2, 0.0003))
+    return model
+
+
+def test_only_the_micro_batches_that_are_wide_enough_pay_for_an_upload():
+    model, plain = uploading_model(), CostModel(POINTS, experts_used=1 / 32, ubatch_rows=4096)
+    assert model.prefill_seconds(399) == plain.prefill_seconds(399)
+    whole = 1.2 + 4096 * 0.0003
+    assert model.prefill_seconds(2 * 4096 + 100) == pytest.approx(
+        2 * whole + plain.prefill_seconds(100), rel=0.001
+    )
+    assert model.rows_within(2 * model.prefill_fixed_seconds) == pytest.approx(4000, abs=2)
+
+
+def test_passes_that_upload_correct_the_uploads_terms_and_not_the_cpus():
+    model = uploading_model()
+    for rows in (500, 4096, 1500, 1) * 10:
+        seconds = true_seconds(1) if rows == 1 else 0.6 + rows * 0.0004
+        model.observe(BatchShape(rows, prompt_rows=rows - 1), seconds)
+    assert model.prefill_fixed_seconds == pytest.approx(0.6, rel=0.1)
+    assert model.row_seconds() == pytest.approx(0.0004, rel=0.1)
+    assert model.seconds(shape(16)) == pytest.approx(true_seconds(16), rel=0.1)

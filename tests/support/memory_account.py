@@ -37,12 +37,15 @@ def _shim():
 
 
 def exact_breakdown(context, devices):
+    """It counts a cache of experts as `cache`."""
     names = {device.handle: device.name for device in devices}
     usage = dict.fromkeys([*names.values(), HOST], Usage())
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_size_t] * 3)
     def add(buffer_type, *sizes):
-        usage[names.get(call("backend_buft_get_device", buffer_type), HOST)] += Usage(*sizes)
+        device = call("backend_buft_get_device", buffer_type)
+        is_host = call("backend_buft_is_host", buffer_type, returns=ctypes.c_bool)
+        usage[HOST if is_host else names.get(device, HOST)] += Usage(*sizes)
 
     _shim().visit(ctypes.c_void_p(context.native), add)
     return usage

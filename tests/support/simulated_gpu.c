@@ -50,9 +50,12 @@ static bool is_stored(const struct ggml_tensor *t) {
     return !card->skips_arithmetic || t->type == GGML_TYPE_I32;
 }
 
+static bool is_broken(const struct ggml_tensor *t) {
+    return *card->broken && strstr((t->view_src ? t->view_src : t)->name, card->broken);
+}
+
 static void store(struct ggml_tensor *t, const void *data, size_t offset, size_t size) {
-    const char *name = (t->view_src ? t->view_src : t)->name;
-    if (*card->broken && strstr(name, card->broken)) memset((char *)t->data + offset, 0, size);
+    if (is_broken(t)) memset((char *)t->data + offset, 0, size);
     else if (is_stored(t)) memcpy((char *)t->data + offset, data, size);
 }
 
@@ -193,7 +196,13 @@ static enum ggml_status compute(ggml_backend_t backend, struct ggml_cgraph *grap
         else ggml_backend_graph_compute(backend->context, &alone);
     }
     if (card->skips_arithmetic) return GGML_STATUS_SUCCESS;
-    return ggml_backend_graph_compute(backend->context, graph);
+    enum ggml_status status = ggml_backend_graph_compute(backend->context, graph);
+    for (int i = 0; i < graph->n_nodes; i++) {
+        struct ggml_tensor *node = graph->nodes[i];
+        if (node->op == GGML_OP_SET_ROWS && is_broken(node))
+            memset(node->data, 0, ggml_nbytes(node));
+    }
+    return status;
 }
 
 static const char *backend_name(ggml_backend_t _) { return "SIM0"; }

@@ -29,7 +29,7 @@ COUNTERS = ("uploaded", "uploaded_experts", "uploaded_pageable", "downloaded", "
 
 class Card(ctypes.Structure):
     """Its settings, which may change at any time, and its counters. A rate of 0 takes no time.
-    What is copied into a tensor whose name holds `broken` arrives as zeros."""
+    What is written into a tensor whose name holds `broken` arrives as zeros."""
 
     _fields_ = (
         *((name, ctypes.c_int64) for name in ("memory", "skips_arithmetic")),

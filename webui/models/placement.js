@@ -8,6 +8,7 @@ import { inFormWords } from "../page/words.js";
 const PARTS = {
   weight_bytes: ["weights", "Weights"],
   expert_bytes: ["experts", "Experts"],
+  expert_cache_bytes: ["experts", "Cache of experts"],
   cache_bytes: ["cache", "KV cache"],
   compute_bytes: ["plain", "Compute buffers"],
   draft_bytes: ["drafter", "Draft"],

@@ -64,8 +64,10 @@ def _print(placement: "Placement", *, fixed: bool) -> None:
     rows = [
         ("DEVICE", "LAYERS", "WEIGHTS", "EXPERTS", "CACHE", "COMPUTE", "DRAFT", "TOTAL", "FREE")
     ]
+    expert_cache = sum(use.expert_cache_bytes for use in placement.devices)
     for use in placement.devices:
-        sizes = [use.weight_bytes, use.expert_bytes, use.cache_bytes, use.compute_bytes]
+        experts = use.expert_bytes + use.expert_cache_bytes
+        sizes = [use.weight_bytes, experts, use.cache_bytes, use.compute_bytes]
         sizes += [use.draft_bytes, use.used_bytes, use.free_bytes]
         cells = (f"{size / (1 << 30):.2f}" if size else "-" for size in sizes)
         rows.append((use.name, str(use.layers), *cells))  # type: ignore[arg-type]
@@ -78,6 +80,10 @@ def _print(placement: "Placement", *, fixed: bool) -> None:
         typer.echo(
             f"Experts on the CPU: {placement.cpu_moe_layers} of {placement.moe_layers} layers"
         )
+    if expert_cache:
+        typer.echo(f"Cache of experts: {expert_cache / (1 << 30):.2f} GiB of the GPU's EXPERTS")
+    if placement.ubatch_size:
+        typer.echo(f"Micro-batch: {placement.ubatch_size:,} tokens")
     if placement.draft_device:
         typer.echo(f"Draft: on {placement.draft_device}")
     for note in placement.notes:

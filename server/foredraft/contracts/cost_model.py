@@ -3,8 +3,9 @@
     seconds = width(rows) + experts * distinct + sequences + context + reshape + states + branches
 
 `width` holds the fixed part and the rows. Up to 64 rows it is a table, since kernels work in tiles,
-the first rows hide behind the weights, and from 32 rows on a GPU uploads the CPU's experts. Wider
-passes are prefill: a fixed part for each micro-batch, a cost for each row, and one for its logits.
+the first rows hide behind the weights, and from 32 rows on a GPU may upload the CPU's weights.
+Wider passes are prefill: a fixed part for each micro-batch, a cost for each row, and one for its
+logits. Micro-batches for which a GPU uploads the experts have terms of their own.
 
 A Kalman filter tracks the terms. It lets them all drift together, so that a busy machine rescales
 the curve instead of bending it at whichever width happened to run.
@@ -13,6 +14,7 @@ the curve instead of bending it at whichever width happened to run.
 import statistics
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -34,6 +36,9 @@ _INITIAL_STD, _DRIFT = (0.5, 0.2, 0.04, 0.6), (0.02, 0.005, 0.002, 0.003)
 _SAME_TEXT = 0.6
 # The first estimate of the share of a row's time that goes to its logits.
 _LOGITS = 0.1
+# An upload's terms come last: its fixed part, a row, and a row's attention to a cell.
+_UPLOAD = slice(-3, None)
+_NEVER = 1 << 30
 
 
 class BatchShape(NamedTuple):
@@ -62,6 +67,20 @@ class BatchShape(NamedTuple):
             row_cells += entry.rows * (entry.start + entry.rows // 2)
         passes = split_by_length([entry.rows for entry in entries]) if recurrent else ()
         return cls(rows, len(entries), cells, row_cells, rows - outputs, passes)
+
+
+class Upload(NamedTuple):
+    """A GPU computes the CPU's experts in a micro-batch of `least_rows` or more."""
+
+    least_rows: int
+    # Sending all of them, and then each row.
+    seconds: float
+    row_seconds: float
+
+
+def distinct_share(experts_used: float, rows: float, sequences: float = 1) -> float:
+    """The expected share of the experts that one micro-batch reads."""
+    return float(1 - (1 - experts_used) ** (rows - max(0, rows - sequences) * (1 - _SAME_TEXT)))
 
 
 def split_by_length(lengths: Sequence[int]) -> tuple[int, ...]:
@@ -115,7 +134,7 @@ class CostModel:
     ) -> None:
         """`points` are the rows and seconds of one sequence's passes in an empty context. A token
         uses the share `experts_used` of the experts, and reading all takes `expert_seconds`."""
-        self._experts_used, self._ubatch_rows = experts_used, ubatch_rows or 1 << 30
+        self._experts_used, self._ubatch_rows = experts_used, ubatch_rows or _NEVER
         rows, seconds = np.array(sorted(points), np.float64).T
         seconds -= [expert_seconds * self._distinct_experts(int(own), 1) for own in rows]
         seconds = seconds.clip(seconds[0] / 2)
@@ -127,7 +146,9 @@ class CostModel:
         fixed = max(widths[-1] - _WIDEST * slope, widths[0] / 100)
         prefill = fixed, slope * (1 - _LOGITS), slope * _LOGITS, row_cell_seconds
         others = expert_seconds, sequence_seconds, cell_seconds, row_cell_seconds, reshape_seconds
-        self._terms = np.array([*widths, *prefill, *others])
+        self._terms = np.array([*widths, *prefill, *others, 0, 0, 0])
+        # The narrowest micro-batch that an upload's terms stand for.
+        self._uploads_from = _NEVER
         self._covariance = np.outer(self._terms, self._terms) * self._relative(*_INITIAL_STD)
         self._drift = self._relative(*_DRIFT)
         self._noise = 0.05**2
@@ -177,12 +198,29 @@ class CostModel:
         terms["reshape_seconds"] = line.reshape_seconds
         return cls(points, ubatch_rows=ubatch_rows, **terms)
 
+    def expect(self, upload: Upload) -> None:
+        if upload.least_rows > self._ubatch_rows:
+            return
+        self._uploads_from = max(upload.least_rows, _WIDEST + 1)
+        row_cell = upload.row_seconds * self._prefill_row_cell / self._prefill_row
+        terms = self._terms[_UPLOAD] = upload.seconds, upload.row_seconds, row_cell
+        self._covariance[_UPLOAD, _UPLOAD] = np.diag(np.square(terms) * _INITIAL_STD[-1] ** 2)
+        self._refresh()
+
+    def uploads(self, rows: int) -> bool:
+        """Whether a pass of this many rows pays for an upload of experts."""
+        return self._uploads_from <= min(rows, self._ubatch_rows)
+
     def seconds(self, shape: BatchShape, *, optimistic: bool = False) -> float:
         """`optimistic` takes a standard error off a width that has not been timed for long.
         Otherwise one that once looked dear would never be planned, and so never corrected."""
+        seconds = 0.0
+        if shape.rows >= self._uploads_from:
+            shape, uploaded = self._take_uploads(shape)
+            seconds = float(self._terms[_UPLOAD] @ uploaded)
         rows, sequences, cells, row_cells, prompt_rows, passes, reshapes, states, branches = shape
         table = self._lower_bounds if optimistic else self._by_rows
-        seconds = (
+        seconds += (
             (sequences - 1) * self._sequence
             + cells * self._cell
             + row_cells * (self._row_cell if rows <= _WIDEST else self._prefill_row_cell)
@@ -202,7 +240,7 @@ class CostModel:
 
     def row_seconds(self, context: float = 0) -> float:
         """One more token of a prompt, in a pass that is already wide."""
-        return self._prefill_row + context * self._prefill_row_cell
+        return self._widest_row + context * self._widest_row_cell
 
     def prefill_seconds(self, rows: int, context: int = 0) -> float:
         """Computing this many tokens of a prompt, after `context` others."""
@@ -210,31 +248,35 @@ class CostModel:
 
     def rows_within(self, seconds: float, context: int = 0) -> int:
         """The longest chunk of a prompt that takes no longer than this. It may be 0."""
-        lengths = range(1, 1 << 20)
-        return bisect_left(lengths, seconds, key=lambda rows: self.prefill_seconds(rows, context))
+        # The estimates of the CPU's way and of the GPU's need not meet where one takes over.
+        first, cost = self._uploads_from, partial(self.prefill_seconds, context=context)
+        start = first if self._upload and cost(first) < seconds else 1
+        return start - 1 + bisect_left(range(start, 1 << 20), seconds, key=cost)
 
     @property
     def prefill_fixed_seconds(self) -> float:
         """What a wide micro-batch takes whatever its rows: reading or uploading the weights."""
-        return self._prefill_fixed + self._experts
+        return self._upload or self._prefill_fixed + self._experts
 
     def points(self, context: int = 0) -> tuple[tuple[int, float], ...]:
         return tuple((n, self.seconds(BatchShape(n, 1, context, n * context))) for n in WIDTHS)
 
     def observe(self, shape: BatchShape, seconds: float) -> None:
         """`seconds` is the time of the pass alone."""
+        shape, uploaded = self._take_uploads(shape)
         passes, is_wide = shape.passes or (shape.rows,), shape.rows > _WIDEST
         wide = [rows for rows in passes if rows > _WIDEST]
         others = (
             sum(map(self._ubatches, wide)),
             sum(wide),
-            sum(wide) * (1 - shape.prompt_rows / shape.rows),
+            sum(wide) * (1 - shape.prompt_rows / (shape.rows or 1)),
             shape.row_cells * is_wide,
             sum(self._distinct_experts(rows, shape.sequences) for rows in passes),
             shape.sequences - 1,
             shape.cells,
             shape.row_cells * (not is_wide),
             shape.reshapes,
+            *uploaded,
         )
         widths = _INTERPOLATION[[rows for rows in passes if rows <= _WIDEST]].sum(axis=0)
         features = np.append(widths, others)
@@ -254,12 +296,34 @@ class CostModel:
         count = len(WIDTHS)
         others: list[float] = self._terms[count:].tolist()
         self._prefill_fixed, self._prefill_row, self._logits, self._prefill_row_cell = others[:4]
-        self._experts, self._sequence, self._cell, self._row_cell, self.reshape_seconds = others[4:]
+        self._experts, self._sequence, self._cell, self._row_cell = others[4:8]
+        self.reshape_seconds, self._upload = others[8:10]
+        self._widest_row, self._widest_row_cell = others[10:] if self._upload else others[1:4:2]
         widths = self._terms[:count]
         std = np.sqrt(self._covariance.diagonal()[:count].clip(0)) / widths
         lower = widths * (1 - np.minimum(std - std.min(), 0.5))
         self._by_rows: list[float] = (_INTERPOLATION @ widths).tolist()
         self._lower_bounds: list[float] = (_INTERPOLATION @ lower).tolist()
+
+    def _take_uploads(self, shape: BatchShape) -> tuple[BatchShape, tuple[float, float, float]]:
+        """What is left without the micro-batches that upload, and the amounts of their terms."""
+        if not self.uploads(shape.rows):
+            return shape, (0, 0, 0)
+        left, sent = [], 0.0
+        for own in shape.passes or (shape.rows,):
+            last = own % self._ubatch_rows
+            left.append(0 if self.uploads(last) else last)
+            rows = own - left[-1]
+            sent += self._distinct_experts(rows, shape.sequences) or self._ubatches(rows)
+        taken = shape.rows - sum(left)
+        row_cells = shape.row_cells * taken / shape.rows
+        rest = shape._replace(
+            rows=sum(left),
+            passes=tuple(left),
+            row_cells=shape.row_cells - row_cells,
+            prompt_rows=max(0, shape.prompt_rows - taken),
+        )
+        return rest, (sent, taken, row_cells)
 
     def _ubatches(self, rows: int) -> int:
         return -(-rows // self._ubatch_rows)
@@ -267,8 +331,7 @@ class CostModel:
     def _distinct_experts(self, rows: int, sequences: int) -> float:
         """The expected share of the experts that a pass reads, summed over its micro-batches."""
         count = self._ubatches(rows) or 1
-        draws = (rows - max(0, rows - sequences) * (1 - _SAME_TEXT)) / count
-        return float(count * (1 - (1 - self._experts_used) ** draws))
+        return count * distinct_share(self._experts_used, rows / count, sequences / count)
 
     def _relative(
         self, common: float, smooth: float, width: float, other: float

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DeviceUse:
-    """What a model takes on one device. No byte is in two of the five sizes."""
+    """What a model takes on one device. No byte is in two of the sizes."""
 
     name: str
     description: str
@@ -26,10 +26,12 @@ class DeviceUse:
     compute_bytes: int
     # A draft model's or head's weights, cache and compute buffers.
     draft_bytes: int
+    # A GPU's copies of the CPU's experts that were used last.
+    expert_cache_bytes: int = 0
 
     @property
     def used_bytes(self) -> int:
-        weights = self.weight_bytes + self.expert_bytes
+        weights = self.weight_bytes + self.expert_bytes + self.expert_cache_bytes
         return weights + self.cache_bytes + self.compute_bytes + self.draft_bytes
 
 
@@ -53,6 +55,8 @@ class Placement:
     devices: tuple[DeviceUse, ...]
     # A sentence for each thing that runs worse than the recipe asked. They are in `degraded` too.
     notes: tuple[str, ...] = ()
+    # The most tokens in one pass through the model. None for embedding and reranking models.
+    ubatch_size: int | None = None
 
     @property
     def used_bytes(self) -> int:

@@ -192,6 +192,10 @@ class RecipeOptions(Section):
     """Layers on the GPU. Absent or -1: fitted to free memory."""
     cpu_moe_layers: Annotated[int, Field(ge=0, le=_INT32)] | Literal["all"] | None = None
     """The first layers, whose experts stay on the CPU, or "all". Absent: fitted."""
+    expert_cache_mb: int | None = Field(None, ge=0, le=_INT32)
+    """GPU memory for a cache of the CPU's experts, in megabytes. 0: none. Absent: fitted."""
+    expert_cache_cpu_share: float | None = Field(None, ge=0, le=1)
+    """The share of that cache's misses that the CPU computes. Absent: measured."""
     tensor_overrides: tuple[Annotated[str, Field(pattern=r"^.+=[^=]+$")], ...] = ()
     """PATTERN=BUFFER_TYPE for each group of tensors to put somewhere, such as "exps=CPU"."""
     tensor_split: tuple[Annotated[float, Field(ge=0)], ...] = Field((), max_length=128)
@@ -240,7 +244,7 @@ class RecipeOptions(Section):
     batch_size: int | None = Field(None, ge=1, le=_INT32)
     """The most tokens in one step."""
     ubatch_size: int | None = Field(None, ge=1, le=_INT32)
-    """The most tokens in one pass through the model."""
+    """The most tokens in one pass through the model. Absent: fitted."""
     cache_type_k: CacheType = "f16"
     """How the KV cache stores keys."""
     cache_type_v: CacheType = "f16"

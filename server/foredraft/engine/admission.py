@@ -2,9 +2,15 @@
 
 from dataclasses import replace
 
+from foredraft.contracts.cost_model import CostModel
 from foredraft.engine.sequence import Branch, Sequence, Status
 from foredraft.kv_cache.cache import KvCache
-from foredraft.kv_cache.checkpoints import last_checkpoint, next_spaced, plan_checkpoints
+from foredraft.kv_cache.checkpoints import (
+    last_checkpoint,
+    next_spaced,
+    plan_checkpoints,
+    worth_an_upload,
+)
 from foredraft.kv_cache.prefix_cache import PrefixCache
 from foredraft.kv_cache.tokens import before_image, common_prefix
 
@@ -16,11 +22,16 @@ _WORTH_WAITING_FOR = 32
 
 class Admission:
     def __init__(
-        self, kv_cache: KvCache, prefix_cache: PrefixCache, running: list[Sequence]
+        self,
+        kv_cache: KvCache,
+        prefix_cache: PrefixCache,
+        running: list[Sequence],
+        cost_model: CostModel,
     ) -> None:
         self._kv_cache = kv_cache
         self._prefix_cache = prefix_cache
         self._running = running
+        self._cost_model = cost_model
 
     def should_wait_for_prefix(self, sequence: Sequence) -> bool:
         """Whether a running prefill is about to compute much of this prompt. If that takes a
@@ -86,7 +97,8 @@ class Admission:
         if sequence.choice == 0:
             self._explain_miss(sequence, acquired[0].common)
         if not self._kv_cache.capabilities.can_trim:
-            _plan_checkpoints(sequence, acquired[0].common)
+            ubatch_rows = self._kv_cache.limits.ubatch_rows or 0
+            _plan_checkpoints(sequence, acquired[0].common, ubatch_rows, self._cost_model)
         sequence.draft_state.begin(sequence)
 
     def _explain_miss(self, sequence: Sequence, stored: int) -> None:
@@ -108,11 +120,13 @@ def _most_reused(sequence: Sequence, branch: Branch) -> int:
     return len(branch.tokens) - 1
 
 
-def _plan_checkpoints(sequence: Sequence, common: int) -> None:
+def _plan_checkpoints(sequence: Sequence, common: int, ubatch_rows: int, costs: CostModel) -> None:
     prompt, length = sequence.prompt, sequence.prompt_length
     if not sequence.salt.private:
         start = sequence.num_computed_tokens
         plan = plan_checkpoints(start, length, prompt.boundaries, prompt.last_user_end, common)
+        if costs.uploads(ubatch_rows):
+            plan = worth_an_upload(plan, start, length, ubatch_rows, costs)
         sequence.next_checkpoint = next_spaced(length)
     elif sequence.request.choices > 1:
         plan = {last_checkpoint(length, prompt.boundaries): False}

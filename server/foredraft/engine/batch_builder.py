@@ -50,6 +50,7 @@ class BatchBuilder:
         """Sequences that are decoding go first, and then the prompt with the least left.
 
         Further prompts join only if they fit whole, since each row delays that one's first token.
+        An upload of experts would delay it most, so none joins that would bring one about.
         """
         sampling: list[ScheduledSequence] = []
         chunks: list[PrefillChunk] = []
@@ -60,13 +61,17 @@ class BatchBuilder:
         ranked = sorted(self._running, key=lambda sequence: sequence.prefill_rank)
         first = next((sequence for sequence in ranked if sequence.prefill_tokens), ranked[0])
         prefill_rows = chunk_rows = self._chunk_rows(first, reserved)
-        has_prompt = False
+        prompt_rows, uploads = 0, self._cost_model.uploads
         for sequence in ranked:
             own = 0 if sequence.prefill_tokens else sequence.rows_per_token
             reserved -= own
             rows = min(spare_rows - reserved, prefill_rows + own)
-            if has_prompt and sequence.pending * sequence.rows_per_token > rows:
-                sequence.forgone_rows += chunk_rows
+            wanted = sequence.pending * sequence.rows_per_token
+            brings_upload = uploads(prompt_rows + wanted) > uploads(prompt_rows)
+            if prompt_rows and (wanted > rows or brings_upload):
+                # A pass on the CPU is over far sooner than a chunk would have been.
+                is_brief = uploads(chunk_rows) > uploads(prompt_rows)
+                sequence.forgone_rows += prompt_rows if is_brief else chunk_rows
                 continue
             if sequence.scoring_prompt:
                 entries = self._entries.scoring(sequence, min(rows, spare_outputs + 1))
@@ -78,7 +83,7 @@ class BatchBuilder:
                 entries = self._entries.chunks(sequence, max(rows, whole))
                 chunks += [PrefillChunk(sequence, entry) for entry in entries]
             taken = sum(len(entry.tokens) for entry in entries)
-            has_prompt = has_prompt or bool(taken and not own)
+            prompt_rows += 0 if own else taken
             spare_rows -= taken
             prefill_rows = max(0, prefill_rows - max(0, taken - own))
         outputs = sum(len(scheduled.entries) for scheduled in sampling)
@@ -92,7 +97,9 @@ class BatchBuilder:
             # A chunk's rows should take as long as its fixed part, such as an upload of experts.
             # Fewer would slow the prompt a lot, and shorten the others' wait a little.
             seconds = max(_SHARED_CHUNK_SECONDS, 2 * cost.prefill_fixed_seconds)
-            rows = max(_LEAST_SHARED_CHUNK, cost.rows_within(seconds, context))
+            # The fitter made the micro-batch as wide as the uploads call for.
+            least = ubatch // 2 if cost.uploads(ubatch // 2) else _LEAST_SHARED_CHUNK
+            rows = max(least, cost.rows_within(seconds, context))
         elif self._runner.short_of_cores:
             # Only between chunks can it take up cores that have come free.
             seconds = max(_LONE_CHUNK_SECONDS, cost.prefill_fixed_seconds / _LONE_FIXED_SHARE)

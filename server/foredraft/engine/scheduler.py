@@ -38,7 +38,8 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._output = output
         self._parallel = parallel
-        self._admission = Admission(kv_cache, prefix_cache, self.running)
+        self._admission = Admission(kv_cache, prefix_cache, self.running, cost_model)
+        self._cost_model = cost_model
         self.builder = BatchBuilder(kv_cache, self.running, cost_model, image_encoder)
         self.timer = StepTimer()
         self._step_began = 0.0
@@ -122,6 +123,9 @@ class Scheduler:
             if branch.num_computed_tokens in branch.checkpoint_positions:
                 marked = branch.checkpoint_positions.pop(branch.num_computed_tokens)
                 self._prefix_cache.checkpoint(branch.slot, marked=marked)
+            elif chunk.sequence.next_checkpoint and self._cost_model.uploads(chunk.entry.rows):
+                # In place of those that would each have cost another upload.
+                self._prefix_cache.checkpoint(branch.slot, marked=False)
 
     def finish(self, request_id: str, reason: FinishReason) -> None:
         for sequence in self._sequences_of(request_id):

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from foredraft.contracts.cost_model import CostModel
 from foredraft.kv_cache.prefix_index import KvBlock
 
 # Each checkpoint ends a pass early, so the spaced ones begin only here.
@@ -47,6 +48,28 @@ def plan_checkpoints(
         if before < min(at, (1 - _LOST_SHARE) * after):
             plan[at] = False
     return {at: marked for at, marked in plan.items() if start < at < length}
+
+
+def worth_an_upload(
+    plan: dict[int, bool], start: int, length: int, ubatch_rows: int, costs: CostModel
+) -> dict[int, bool]:
+    """Those of a plan that pay where a GPU uploads the experts once more for each pass.
+
+    Each pass that uploads leaves a checkpoint at its end anyway. Another one must be likely to save
+    a later prompt more time than it takes from this one.
+    """
+    kept = {at: marked for at, marked in plan.items() if at >= length - _NEAR}
+    for at in sorted(plan.keys() - kept.keys(), key=lambda at: (not plan[at], -at)):
+        before = max(other for other in (start, *kept) if other < at)
+        after = min(other for other in (length, *kept) if other > at)
+        before += (at - before) // ubatch_rows * ubatch_rows
+        whole, first, second = (
+            costs.prefill_seconds(end - begin, begin)
+            for begin, end in ((before, after), (before, at), (at, after))
+        )
+        if (first + second - whole) * (1 if plan[at] else _MARKED_ODDS) < whole - second:
+            kept[at] = plan[at]
+    return kept
 
 
 def last_checkpoint(length: int, boundaries: Sequence[int]) -> int:

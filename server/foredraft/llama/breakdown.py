@@ -3,7 +3,7 @@
 import ctypes
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
@@ -28,15 +28,14 @@ class Usage:
     weights: int = 0
     cache: int = 0
     compute: int = 0
+    expert_cache: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.cache + self.compute
+        return self.weights + self.cache + self.compute + self.expert_cache
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            self.weights + other.weights, self.cache + other.cache, self.compute + other.compute
-        )
+        return Usage(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
 
 class Context(Protocol):
@@ -59,6 +58,7 @@ def memory_breakdown(context: Context, devices: Sequence[Device]) -> dict[str, U
         ("weights", _weight_bytes(context.model, places)),
         ("cache", load_log.cache_bytes([*context.model.log, *context.log])),
         ("compute", load_log.compute_bytes(context.log)),
+        ("expert_cache", load_log.expert_cache_bytes(context.log)),
     ):
         for place, size in sizes.items():
             usage[places[place].name if place in places else HOST] += Usage(**{kind: size})

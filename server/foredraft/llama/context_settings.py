@@ -32,6 +32,9 @@ class ContextSettings:
     captures_graphs: bool = False
     # The rows of one entry whose top candidates the device can pick. 0: it always sends logits.
     candidate_rows: int = 0
+    # The GPUs' cache of the CPU's experts, and the share of its misses that the CPU computes.
+    expert_cache_bytes: int = 0
+    expert_cache_cpu_share: float = 0.0
 
     def native(self) -> llama_cpp.llama_context_params:
         params: llama_cpp.llama_context_params = llama_cpp.llama_context_default_params()
@@ -52,5 +55,7 @@ class ContextSettings:
         params.kv_unified = True
         # Only the window is kept; `truncate` checks that it is still there.
         params.swa_full = False
+        params.moe_cache_size = self.expert_cache_bytes
+        params.moe_cache_cpu_share = self.expert_cache_cpu_share
         params.no_perf = True
         return params

@@ -18,6 +18,7 @@ from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama import kernels, library
 from foredraft.llama.library import call, call_for_text
 from foredraft.llama.pinned import facts, structs
+from foredraft.llama.uploads import uploads_experts
 
 Kind = Literal["cpu", "gpu", "igpu", "npu"]
 
@@ -46,6 +47,8 @@ class Device:
     shared_bytes: int = 0
     # The same for one card under every back end. Empty where the driver does not say.
     pci_id: str = ""
+    # Whether it computes the CPU's experts in wide passes, after sending them over a bus.
+    uploads_experts: bool = False
 
     @property
     def idle_cells_are_free(self) -> bool:
@@ -101,7 +104,9 @@ def _describe(device: int) -> Device | None:
     free = free_host_bytes() if kind == "cpu" else found.memory_free
     described = Device(found.name.decode(), about, kind, free, found.memory_total, device, backend)
     pci_id = (found.device_id or b"").decode()
-    return replace(described, shared_bytes=shared_bytes(described, pci_id), pci_id=pci_id)
+    shared = shared_bytes(described, pci_id)
+    uploads = not shared and uploads_experts(device)
+    return replace(described, shared_bytes=shared, pci_id=pci_id, uploads_experts=uploads)
 
 
 def shared_bytes(device: Device, pci_id: str) -> int:

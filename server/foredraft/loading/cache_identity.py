@@ -58,7 +58,9 @@ def cache_identity(
     neutral = NEUTRAL_OPTIONS | (set() if target.variance else BATCH_OPTIONS)
     heads = [drafter for drafter in drafters if isinstance(drafter, TrainedHead)]
     probed = _probe(target.model, runner, heads)
-    if plan.layout.devices and _probe(target.model, runner, heads) != probed:
+    # What a cache of experts holds decides whether the CPU or the GPU rounds.
+    varies = target.settings.expert_cache_bytes and target.settings.expert_cache_cpu_share
+    if varies or (plan.layout.devices and _probe(target.model, runner, heads) != probed):
         _log.info("%s does not repeat its results, so no probe checks the disk cache.", info.device)
         probed = b"", b""
     cells = [

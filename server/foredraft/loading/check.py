@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 
 from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
@@ -13,6 +14,8 @@ from foredraft.loading.drafters.selection import checked_dry_runs
 from foredraft.loading.fit.budget import reclaimed
 from foredraft.loading.fit.offload import draft_offload, target_offload
 from foredraft.loading.fit.planner import LoadPlan, plan_load
+from foredraft.loading.measure.expert_cache import after_trial, trial_record
+from foredraft.loading.self_test import pinned_weights_fault
 from foredraft.loading.static_runner import needs_static_shapes, static_width
 from foredraft.sampling.plugins import check_processors
 
@@ -30,7 +33,17 @@ def prepare(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> tuple[LoadPla
     present = reclaimed(list_devices(options.rpc_servers), reclaim)
     # Foredraft's kernels are faster with flash attention, and batch invariant only with it.
     tunes = options.flash_attn is None and not options.batch_invariant and not status.active
-    return plan_load(spec, present, tunes_flash_attn=tunes), status
+    plan = plan_load(spec, present, tunes_flash_attn=tunes)
+    host = next(device for device in present if device.kind == "cpu")
+    computes = status.active and not plan.settings.asynchronous
+    if computes and (fault := pinned_weights_fault(host, plan.layout.devices)):
+        kernels.deactivate()
+        status = KernelStatus(False, "stock", f"the self-check failed on {fault} in pinned memory")
+        notes = (*spec.notes, f"llama.cpp's own CPU kernels run, since {status.reason}.")
+        plan = plan_load(replace(spec, notes=notes), present, tunes_flash_attn=False)
+    if plan.without_expert_cache and (trial := trial_record(spec, plan, status.name).read()):
+        plan = after_trial(plan, trial)
+    return plan, status
 
 
 def check_spec(spec: ModelSpec) -> None:

@@ -9,6 +9,15 @@ from foredraft.loading.static_runner import static_width
 # Slots beyond the running requests', for finished conversations; and spare ids for trees.
 _IDLE_SLOTS, _SPARE_BRANCHES = 8, 12
 _DEFAULT_ROWS = 512
+# Each expert sees few of a pass's rows, so a mixture takes more at once, where batch_size allows.
+_MIXTURE_ROWS = 1024
+
+
+def experts_used(model: LlamaModel) -> float:
+    """The share of a layer's experts that one token uses. 0 for a dense model."""
+    key = f"{model.vocabulary.architecture}.expert"
+    used, experts = (model.vocabulary.metadata(f"{key}_{n}") or "" for n in ("used_count", "count"))
+    return int(used) / int(experts) if used.isdigit() and experts.strip("0") else 0.0
 
 
 def context_settings(
@@ -23,7 +32,8 @@ def context_settings(
         slots, branches = 2 * parallel + _IDLE_SLOTS, _SPARE_BRANCHES
     least_rows = max(4 * parallel, slots + branches, 8)
     batch_rows = max(options.batch_size or options.ubatch_size or _DEFAULT_ROWS, least_rows)
-    ubatch_rows = min(batch_rows, max(options.ubatch_size or _DEFAULT_ROWS, least_rows))
+    usual_rows = _MIXTURE_ROWS if experts_used(model) else _DEFAULT_ROWS
+    ubatch_rows = min(batch_rows, max(options.ubatch_size or usual_rows, least_rows))
     output_rows = max(128, 4 * parallel, 2 * (draft_max + 1))
     if static:
         slots, branches = 1, 0

@@ -23,9 +23,11 @@ from foredraft.loading.drafters.selection import note_or_raise
 from foredraft.loading.fit.budget import GIBIBYTE
 from foredraft.loading.fit.planner import LoadPlan
 from foredraft.loading.invariance import WatchedRunner, known_variance
+from foredraft.loading.measure.expert_cache import after_trial, trial_record, try_cache
 from foredraft.loading.measure.passes import measure_curve
 from foredraft.loading.measure.records import Disturbance
 from foredraft.loading.measure.threads import tune
+from foredraft.loading.measure.uploads import tune_uploads
 from foredraft.loading.self_test import top_k_fault
 from foredraft.loading.static_runner import StaticRunner
 from foredraft.platform.cores import FreeCores
@@ -44,9 +46,8 @@ def load_engine(spec: ModelSpec) -> Engine:
     options, config = spec.recipe.recipe_options, spec.recipe.speculative_config
     watch = Disturbance()
     plan, kernel_status = prepare(spec)
-    notes = list(plan.placement.notes)
-    model = _load_model(spec, plan)
-    setup = f"{plan.layout.identity} {kernel_status.name} {plan.placement.paged} {spec.lora}"
+    plan, model = _load_and_try_cache(spec, plan, kernel_status.name, watch)
+    notes, setup = list(plan.placement.notes), _setup(spec, plan, kernel_status.name)
     settings = _tuned(spec, model, plan, setup, watch)
     placement = plan.placement if settings.flash_attn else plan.without_flash_attn or plan.placement
     target = WatchedRunner(model, settings)
@@ -60,16 +61,22 @@ def load_engine(spec: ModelSpec) -> Engine:
     if options.cache_ram_mb is not None:
         cache_bytes = options.cache_ram_mb << 20
     kv_cache = KvCache(runner)
-    # The size of the context does not change what a short pass costs.
-    setup += f" {replace(settings, cells=0)} {options.batch_invariant}"
+    # The size of the context does not change what a short pass costs, nor does a little more cache.
+    rough = replace(settings, cells=0, expert_cache_bytes=settings.expert_cache_bytes.bit_length())
+    setup += f" {rough} {options.batch_invariant}"
     budget = _disk_budget(spec)
     source = learning_source(spec, model.vocabulary, budget, plan.max_learners)
     drafters = retrieval_drafters(model.vocabulary, source)
     drafters += _load_drafts(
-        plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup, watch), notes
+        plan, LoadContext(plan.layout, placement.paged, target, kv_cache, setup, watch, notes)
     )
     setup += f" {[drafter.name for drafter in drafters]}"
+    upload = None
+    if plan.uploads_experts:
+        upload = tune_uploads(target, plan.layout.devices, spec.tuning_folder, setup, watch)
     curve = measure_curve(runner, model, plan.cell_bytes, spec.tuning_folder, setup, watch)
+    if upload:
+        curve.expect(upload)
     planner = Planner(curve, runner.limits)
     speculator = Speculator(drafters, config, planner, model.vocabulary.end_tokens)
     info = EngineInfo(
@@ -108,8 +115,32 @@ def load_engine(spec: ModelSpec) -> Engine:
     return engine
 
 
+def _setup(spec: ModelSpec, plan: LoadPlan, kernels: str) -> str:
+    return f"{plan.layout.identity} {kernels} {plan.placement.paged} {spec.lora}"
+
+
+def _load_and_try_cache(
+    spec: ModelSpec, plan: LoadPlan, kernels: str, watch: Disturbance
+) -> tuple[LoadPlan, LlamaModel]:
+    """Where resident experts turn out to be faster than a cache of them, it loads again."""
+    model = _load_model(spec, plan)
+    if not plan.without_expert_cache:
+        return plan, model
+    settings = _tuned(spec, model, plan, _setup(spec, plan, kernels), watch)
+    trial = try_cache(model, settings, spec.recipe.recipe_options.expert_cache_cpu_share)
+    trial_record(spec, plan, kernels).write(trial)
+    settled = after_trial(plan, trial)
+    if settled.layout == plan.layout:
+        return settled, model
+    model.close()
+    return settled, _load_model(spec, settled)
+
+
 def _load_model(spec: ModelSpec, plan: LoadPlan) -> LlamaModel:
     options, layout = spec.recipe.recipe_options, plan.layout
+    if plan.uploads_experts and options.mmap is None:
+        # A mapped file is not pinned, and uploads at about half the speed.
+        options = options.model_copy(update={"mmap": False})
     split = layout.split
     if options.split_mode in ("row", "tensor"):
         split = replace(split, mode=options.split_mode)
@@ -168,13 +199,13 @@ def _tuned(
     )
 
 
-def _load_drafts(plan: LoadPlan, context: LoadContext, notes: list[str]) -> list[Drafter]:
+def _load_drafts(plan: LoadPlan, context: LoadContext) -> list[Drafter]:
     drafters = []
     for loader, layout in plan.drafts.items():
         try:
             drafters.append(loader.load(replace(context, layout=layout)))
         except ModelLoadError as error:
-            notes.append(note_or_raise(loader.spec, error))
+            context.notes.append(note_or_raise(loader.spec, error))
     return drafters
 
 

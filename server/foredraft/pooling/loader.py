@@ -27,7 +27,13 @@ _CHUNK_TOKENS = 512
 _INPUTS, _RECURRENT_INPUTS = 64, 4
 # What a GPU must have free beside the weights.
 _GPU_MARGIN_BYTES = 1 << 30
-_PLACEMENT_OPTIONS = ("cpu_moe_layers", "tensor_overrides", "tensor_split", "split_mode")
+_PLACEMENT_OPTIONS = (
+    "cpu_moe_layers",
+    "expert_cache_mb",
+    "tensor_overrides",
+    "tensor_split",
+    "split_mode",
+)
 
 
 def load_pooling_engine(spec: ModelSpec) -> PoolingEngine:

@@ -20,6 +20,10 @@ def flags(load):
     ("args", "expected"),
     [
         ("-ngl 99 --n-cpu-moe 32", {"gpu_layers": 99, "cpu_moe_layers": 32}),
+        (
+            "--moe-cache-mib 4096 --moe-cache-cpu-share 0.5",
+            {"expert_cache_mb": 4096, "expert_cache_cpu_share": 0.5},
+        ),
         ("-ngl all -cmoe", {"gpu_layers": 999, "cpu_moe_layers": "all"}),
         (
             r"-ot 'blk\.[0-9]{1,2}\.ffn_.*=CPU,a=CUDA0' -ot b=CPU",

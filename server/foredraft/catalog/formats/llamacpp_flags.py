@@ -54,6 +54,8 @@ _ONE_VALUE: dict[Key, dict[str, str]] = {
         "device": "-dev --device",
         "gpu_layers": "-ngl --gpu-layers --n-gpu-layers",
         "cpu_moe_layers": "-ncmoe --n-cpu-moe",
+        "expert_cache_mb": "--moe-cache-mib",
+        "expert_cache_cpu_share": "--moe-cache-cpu-share",
         "tensor_overrides": "-ot --override-tensor",
         "tensor_split": "-ts --tensor-split",
         "split_mode": "-sm --split-mode",
@@ -179,7 +181,7 @@ UNSUPPORTED = _counted(
     "--json-schema-file --override-kv --control-vector "
     "--control-vector-scaled --reasoning-format --reasoning-budget-message --attention "
     "--image-min-tokens --image-max-tokens -mmdev --mmproj-device -ncffn --n-cpu-ffn "
-    "--moe-cache-mib -fitc --fit-ctx -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd "
+    "-fitc --fit-ctx -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd "
     "--cache-type-v-draft --spec-draft-type-v -otd --override-tensor-draft "
     "--spec-draft-override-tensor -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe",
 )

@@ -29,7 +29,7 @@ _AUTOMATIC = {
     **dict.fromkeys(
         ("draft_device", "flash_attn", "batch_invariant", "static_shapes", "cpu_moe_layers"), ()
     ),
-    "mmap": (),
+    **dict.fromkeys(("mmap", "expert_cache_mb", "expert_cache_cpu_share"), ()),
     "device": ("",),
 }
 # What each item of a list should look like.

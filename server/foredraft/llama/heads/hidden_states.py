@@ -61,8 +61,7 @@ class AuxHiddenStates:
             self._context, True
         ) and llama_cpp.llama_set_ctx_state_src(head.native, self._context)
         if not self.on_device:
-            llama_cpp.llama_set_ctx_state_src(head.native, None)
-            llama_cpp.llama_set_embeddings_nextn_dev(self._context, False)
+            self.keep_on_host(head)
 
     def keep_layers_on_device(self, head: LlamaRunner) -> None:
         """For a DFlash head, if llama.cpp can. It has no way to read that buffer back, so the
@@ -74,6 +73,12 @@ class AuxHiddenStates:
             self.on_device = llama_cpp.llama_supports_embd_row(head.native)
             self.readable = not self.on_device
             llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, self.on_device)
+
+    def keep_on_host(self, head: LlamaRunner) -> None:
+        self.on_device, self.readable = False, True
+        llama_cpp.llama_set_ctx_state_src(head.native, None)
+        llama_cpp.llama_set_embeddings_nextn_dev(self._context, False)
+        llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, False)
 
     @property
     def rows_on_device(self) -> bool:

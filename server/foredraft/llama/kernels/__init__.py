@@ -58,6 +58,14 @@ def activate(*, invariant: bool = False) -> KernelStatus:
     return KernelStatus(active=True, name=variant, reason=None)
 
 
+def deactivate() -> None:
+    """Puts the stock kernels back. No model may be loaded."""
+    global _installed
+    if _installed:
+        _installed.library.install(False)
+    _installed = None
+
+
 def prepare_model_params(params: llama_cpp.llama_model_params) -> None:
     """Have the weights repacked as they load. Without this the kernels read ggml's layout."""
     if not _installed:

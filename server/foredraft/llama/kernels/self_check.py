@@ -33,7 +33,10 @@ def find_fault(device: int) -> str | None:
 
 def agrees(device: int, build: Check) -> bool:
     with Graph(device) as ours, Graph(stock_device()) as stock:
-        result, expected = ours.evaluate(build(ours)), stock.evaluate(build(stock))
+        return is_close(ours.evaluate(build(ours)), stock.evaluate(build(stock)))
+
+
+def is_close(result: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
     return bool(np.linalg.norm(result - expected) <= _TOLERANCE * np.linalg.norm(expected))
 
 

@@ -9,6 +9,8 @@ GGML_BACKEND_DEVICE_TYPE_GPU = 1
 GGML_BACKEND_DEVICE_TYPE_IGPU = 2
 GGML_LOG_LEVEL_CONT = 5
 GGML_LOG_LEVEL_ERROR = 4
+GGML_OP_ADD_ID = 3
+GGML_OP_MUL_MAT_ID = 29
 
 # A larger tensor, such as a table of per-layer embeddings, may be mapped in any mode.
 LAZY_TENSOR_BYTES = 4294967296

@@ -28,6 +28,7 @@ _STATES = re.compile(r"llama_\w+: size = +([\d.]+) MiB")
 _COMPRESSOR = re.compile(r".* state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+)")
 _ROTATION = re.compile(r"llama_kv_cache: n_rot_[kv] = (\d+)")
 _COMPUTE = re.compile(r"sched_reserve: +(.+) compute buffer size = +([\d.]+) MiB")
+_EXPERT_CACHE = re.compile(r"[\w:]+: +(.+) MoE cache size = +([\d.]+) MiB")
 
 
 def weights(log: Iterable[str], in_file: Container[str]) -> list[tuple[str, str]]:
@@ -100,8 +101,16 @@ def cache_bytes(log: Iterable[str]) -> Counter[str]:
 
 def compute_bytes(log: Iterable[str]) -> Counter[str]:
     """Of a context, by place."""
+    return _by_place(_COMPUTE, log)
+
+
+def expert_cache_bytes(log: Iterable[str]) -> Counter[str]:
+    return _by_place(_EXPERT_CACHE, log)
+
+
+def _by_place(line: re.Pattern[str], log: Iterable[str]) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    for found in filter(None, map(_COMPUTE.match, log)):
+    for found in filter(None, map(line.match, log)):
         sizes[found[1]] += _bytes(found[2])
     return sizes
 

@@ -18,6 +18,7 @@ from foredraft.llama.pinned.facts import MTP_ARCHITECTURES, SEVERAL_MTP_LAYERS
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.drafters.loader import LoadContext, WeightsLoader
 from foredraft.loading.fit.layout import Layout
+from foredraft.loading.self_test import features_fault
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.models.chained_head import Eagle3Drafter
 from foredraft.speculation.drafters.models.dflash import DRAFTER_OF_VARIANT
@@ -157,6 +158,7 @@ class HeadLoader(WeightsLoader):
             output_rows=max(16, target.limits.slots) if self.load_mtp else rows,
             snapshots=0,
             spare_branches=0,
+            expert_cache_bytes=0,
             candidate_rows=target.settings.candidate_rows and (1 if self.load_mtp else _BLOCK_ROWS),
         )
         return HeadRunner(model, settings, target, mtp=self.load_mtp)
@@ -176,14 +178,25 @@ class HeadLoader(WeightsLoader):
         model = target.model if self.in_main_file else self._load_model(context)
         head = self.open_context(model, context.layout, target)
         aux = AuxHiddenStates(target, self.kind.aux_layers(model, target.model))
-        # That is set where the host is a bus away.
-        if target.settings.candidate_rows:
-            self._keep_on_device(aux, head, target)
         try:
+            # That is set where the host is a bus away.
+            if target.settings.candidate_rows:
+                self._try_on_device(aux, head, context)
             return self._drafter(head, aux, context.kv_cache)
         except ModelFailedError as error:
             head.close()
             raise ModelLoadError(f"The head in {self.path.name} cannot run: {error}") from error
+
+    def _try_on_device(self, aux: AuxHiddenStates, head: HeadRunner, context: LoadContext) -> None:
+        self._keep_on_device(aux, head, context.target)
+        if not aux.on_device:
+            return
+        if fault := features_fault(context.target, head, aux, paired=self.load_mtp):
+            context.notes.append(
+                f"{self.name} gets its features by way of the host. On the GPU's own way {fault}."
+            )
+        else:
+            self._keep_on_device(aux, head, context.target)
 
 
 class MtpLoader(HeadLoader):

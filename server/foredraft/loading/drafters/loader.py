@@ -30,6 +30,8 @@ class LoadContext:
     setup: str
     # What other programs have taken of the machine since the load began.
     watch: Disturbance
+    # A loader adds a sentence for each thing that runs worse than planned.
+    notes: list[str]
 
 
 class WeightsLoader(ABC):

@@ -44,9 +44,8 @@ class DryModel:
         self._path, self._load_mtp, self._layout = path, load_mtp, Layout()
         self.model = LlamaModel(path, load_mtp=load_mtp, dry_run=True)
         loaded = self.model.all_layers if load_mtp else self.model.layers
-        self.tensors = Tensors(
-            read_model_header(path).tensor_bytes, self.model.all_layers + 1, loaded
-        )
+        sizes, layers = read_model_header(path).tensor_bytes, self.model.all_layers
+        self.tensors = Tensors(sizes, layers + 1, loaded, layers - self.model.layers)
 
     def laid_out(self, layout: Layout) -> LlamaModel:
         if layout != self._layout:

@@ -34,6 +34,10 @@ class Layout:
         return ",".join(device.name for device in self.devices) or HOST
 
     @property
+    def uploads_experts(self) -> bool:
+        return any(device.uploads_experts for device in self.devices)
+
+    @property
     def identity(self) -> str:
         """The same in every process that has these devices."""
         devices = [(device.name, device.description) for device in self.devices]
@@ -52,10 +56,12 @@ class Layout:
 class Tensors:
     """A model's tensor sizes by layer. The output layer is the last."""
 
-    def __init__(self, sizes: Mapping[str, int], layers: int, loaded_layers: int) -> None:
+    def __init__(
+        self, sizes: Mapping[str, int], layers: int, loaded_layers: int, mtp_layers: int = 0
+    ) -> None:
         """`layers` counts the MTP layers and the output layer, as llama.cpp does even when it
         leaves the MTP layers out. Blocks from `loaded_layers` on are left out."""
-        self.layers = layers
+        self.layers, self.main_layers = layers, layers - 1 - mtp_layers
         self._sizes: list[dict[str, int]] = [{} for _ in range(layers)]
         for name, size in sizes.items():
             if (block := _BLOCK.match(name)) and int(block[1]) < loaded_layers:
@@ -93,6 +99,13 @@ class Tensors:
 
     def cpu_moe_layers(self, layout: Layout) -> int:
         return sum(HOST in layer for layer in self.experts(layout))
+
+    def has_cacheable_experts(self, layout: Layout) -> bool:
+        """Whether a main layer that is on a device has all its experts on the CPU."""
+        homes, layers = self.homes(layout), zip(self.moe_layers, self.experts(layout), strict=True)
+        return any(
+            n < self.main_layers and homes[n] != HOST and own.keys() == {HOST} for n, own in layers
+        )
 
 
 def _overridden(name: str, overrides: Sequence[Override]) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
@@ -16,10 +17,12 @@ from foredraft.loading.drafters.loader import WeightsLoader
 from foredraft.loading.drafters.selection import checked_dry_runs
 from foredraft.loading.fit.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, with_known_memory
 from foredraft.loading.fit.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
+from foredraft.loading.fit.experts import CachedFit, ExpertFitter
 from foredraft.loading.fit.layout import Layout
 from foredraft.loading.fit.offload import OffloadConfig, Offloader, draft_offload, target_offload
 from foredraft.loading.fit.report import AGENT_CONTEXT, agent_context, describe, shortfalls
 from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
+from foredraft.loading.fit.task_cost import TaskCost
 from foredraft.loading.static_runner import needs_static_shapes
 from foredraft.speculation.drafters.learned.learner import learner_bytes
 from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
@@ -55,6 +58,15 @@ class LoadPlan:
     max_learners: int
     # The same without flash attention, where tuning may choose that.
     without_flash_attn: Placement | None
+    # The same without a cache of experts, where a load's trial of it may choose that, and the
+    # share of a reply's time that the cache must save. Without a share it need only be correct.
+    without_expert_cache: "LoadPlan | None" = None
+    least_cache_gain: float | None = None
+
+    @property
+    def uploads_experts(self) -> bool:
+        on_cpu = self.placement.cpu_moe_layers
+        return bool(on_cpu) and self.layout.uploads_experts and not self.static
 
 
 def plan_load(spec: ModelSpec, present: list[Device], *, tunes_flash_attn: bool) -> LoadPlan:
@@ -124,19 +136,78 @@ class _Planner:
     def plan(
         self, draft_config: OffloadConfig, host: Device, notes: list[str], tunes_flash_attn: bool
     ) -> LoadPlan:
-        runs, budget = self._runs, self._budget
+        runs, options = self._runs, self._options
         one_cell = cell_bytes(runs.target.model, self._settings)
         self._refuse_hopeless_context(one_cell)
-        whole = self._offloader().arrange(0, self._goal.needed)[0]
+        whole = self._offloader(self._settings).arrange(0, self._goal.needed)[0]
         if whole.devices and not self._static:
             notes += self._check_flash_attn(whole)
         for loader in runs.drafts:
             self._drafts[loader] = self._fit_draft(loader, draft_config, whole)
-        found = fit(
-            self._spec.main_path.name, self._offloader(), self._goal, may_page=self._may_page()
+        share = options.expert_cache_cpu_share
+        settings = replace(
+            self._settings,
+            expert_cache_bytes=(options.expert_cache_mb or 0) << 20,
+            # Any share but 0 takes the same buffers.
+            expert_cache_cpu_share=0.5 if share is None else share,
         )
-        notes += shortfalls(
-            self._spec, found, self._goal, self._config, runs.target.tensors, budget
+        found, settings, cached = self._fit_experts(self._fit(settings), settings)
+        finish = partial(self._finish, draft_config, host, notes, tunes_flash_attn, one_cell)
+        plan = finish(found, settings)
+        if cached:
+            return replace(
+                finish(cached.found, cached.settings),
+                without_expert_cache=plan,
+                least_cache_gain=cached.least_gain,
+            )
+        if plan.settings.expert_cache_bytes:
+            settings = replace(settings, expert_cache_bytes=0)
+            footprint = self._footprint(settings, found.layout, found.context_size)
+            without = finish(replace(found, footprint=footprint), settings)
+            return replace(plan, without_expert_cache=without)
+        return plan
+
+    def _fit(self, settings: ContextSettings) -> Fit:
+        name, offloader = self._spec.main_path.name, self._offloader(settings)
+        return fit(name, offloader, self._goal, may_page=self._may_page())
+
+    def _fit_experts(
+        self, found: Fit, settings: ContextSettings
+    ) -> tuple[Fit, ContextSettings, CachedFit | None]:
+        options, model, tensors = self._options, self._runs.target.model, self._runs.target.tensors
+        if self._static or not (
+            found.layout.uploads_experts and tensors.cpu_moe_layers(found.layout)
+        ):
+            return found, settings, None
+        cost = TaskCost.of(model, tensors, settings.batch_threads)
+        fitter = ExpertFitter(
+            tensors, self._config, self._budget, self._goal, cost, self._footprint, self._fit
+        )
+        may_cache = (
+            options.expert_cache_mb is None
+            and options.split_mode not in ("row", "tensor")
+            and found.layout.gpu_layers == tensors.layers
+            and not found.paged
+            and tensors.has_cacheable_experts(found.layout)
+            and all(device.uploads_experts for device in self._config.devices)
+        )
+        if options.ubatch_size is None:
+            found, settings = fitter.widen(found, settings, options.batch_size, may_cache=may_cache)
+        return found, settings, fitter.add_cache(found, settings) if may_cache else None
+
+    def _finish(
+        self,
+        draft_config: OffloadConfig,
+        host: Device,
+        earlier_notes: list[str],
+        tunes_flash_attn: bool,
+        one_cell: float,
+        found: Fit,
+        settings: ContextSettings,
+    ) -> LoadPlan:
+        runs, budget, tensors = self._runs, self._budget, self._runs.target.tensors
+        notes = earlier_notes + shortfalls(
+            self._spec, found, self._goal, self._config, tensors, budget
         )
         for loader, layout in self._drafts.items():
             notes += loader.notes(found.context_size)
@@ -144,12 +215,15 @@ class _Planner:
                 notes.append(note)
 
         def placement(settings: ContextSettings) -> Placement:
-            sizes = self._sizes(found.layout, settings)
-            tensors, devices = runs.target.tensors, (*budget.devices, host)
-            described = describe(found, self._goal, tensors, sizes, self._drafts, devices)
-            return replace(described, flash_attn=settings.flash_attn, notes=tuple(notes))
+            sizes, devices = self._sizes(found.layout, settings), (*budget.devices, host)
+            return replace(
+                describe(found, self._goal, tensors, sizes, self._drafts, devices),
+                flash_attn=settings.flash_attn,
+                notes=tuple(notes),
+                ubatch_size=min(settings.ubatch_rows, settings.cells),
+            )
 
-        settings = self._final_settings(found)
+        settings = self._final_settings(found, settings)
         unfused = replace(settings, flash_attn=False)
         may_tune = tunes_flash_attn and not found.layout.devices and not self._static
         may_tune = may_tune and self._spare(found, unfused) >= 0
@@ -199,18 +273,25 @@ class _Planner:
                 f"{free / GIBIBYTE:.1f} GiB is free in all. Lower ctx_size."
             )
 
-    def _sized(self, context: int) -> ContextSettings:
+    def _sized(self, settings: ContextSettings, layout: Layout, context: int) -> ContextSettings:
         # Static passes write their padding into cells of their own.
-        padding = self._settings.batch_rows if self._static else 0
-        return replace(self._settings, cells=max(context, _LEAST_CELLS) + padding)
+        padding = settings.batch_rows if self._static else 0
+        # llama.cpp refuses a cache of experts to a model that has no use for one.
+        caches = self._runs.target.tensors.has_cacheable_experts(layout)
+        return replace(
+            settings,
+            cells=max(context, _LEAST_CELLS) + padding,
+            candidate_rows=self._candidate_rows(layout),
+            expert_cache_bytes=settings.expert_cache_bytes * caches,
+        )
 
     def _sizes(
         self, layout: Layout, settings: ContextSettings, drafts: Mapping[WeightsLoader, Layout] = {}
     ) -> Sizes:
         drafts = {**self._drafts, **drafts}
-        key = layout, settings.cells, settings.flash_attn, *drafts.values()
+        shape = settings.cells, settings.ubatch_rows, settings.expert_cache_bytes
+        key = layout, shape, settings.flash_attn, *drafts.values()
         if key not in self._measured:
-            settings = replace(settings, candidate_rows=self._candidate_rows(layout))
             sizes = self._runs.measure(layout, settings, drafts)
             self._measured[key] = replace(sizes, learned_bytes=self._learned_bytes())
         return self._measured[key]
@@ -220,10 +301,11 @@ class _Planner:
         runs = DRAFTERS["learned"].runs(spec_types, grammar=False)
         return self._learns * (runs + bool(start and start.is_file())) * self._learner_bytes
 
-    def _offloader(self) -> Offloader:
-        def measure(layout: Layout, context: int) -> Footprint:
-            return self._sizes(layout, self._sized(context)).total
+    def _footprint(self, settings: ContextSettings, layout: Layout, context: int) -> Footprint:
+        return self._sizes(layout, self._sized(settings, layout, context)).total
 
+    def _offloader(self, settings: ContextSettings) -> Offloader:
+        measure = partial(self._footprint, settings)
         return Offloader(self._runs.target.tensors, self._config, self._budget, measure)
 
     def _check_flash_attn(self, layout: Layout) -> list[str]:
@@ -237,12 +319,13 @@ class _Planner:
 
     def _fit_draft(self, loader: WeightsLoader, config: OffloadConfig, whole: Layout) -> Layout:
         """`whole` is the target with nothing spilled. The draft's experts get only what that
-        leaves, and its layers up to `_DRAFT_SHARE`."""
+        leaves, and its layers up to `_DRAFT_SHARE`, if the recipe lets the target give way."""
         budget, shared, context = self._budget, self._config.devices, self._goal.needed
         tensors = self._runs.drafts[loader].tensors
 
         def measure(layout: Layout, context: int) -> Footprint:
-            return self._sizes(whole, self._sized(context), {loader: layout}).drafts[loader]
+            settings = self._sized(self._settings, whole, context)
+            return self._sizes(whole, settings, {loader: layout}).drafts[loader]
 
         def within(size: int, config: OffloadConfig) -> Layout:
             devices = tuple(
@@ -254,15 +337,22 @@ class _Planner:
             step = offloader.first_step(context, own.device_slack)
             return offloader.arrange(offloader.last_step if step is None else step, context)[0]
 
-        target = self._sizes(whole, self._sized(context)).target
+        def left_by(layout: Layout) -> int:
+            target = self._sizes(layout, self._sized(self._settings, layout, context)).target
+            return room - sum(target[device.name].total for device in layout.devices)
+
         room = sum(map(budget.room, shared))
-        left = room - sum(target[device.name].total for device in whole.devices)
+        left = left_by(whole)
         if left > 0 or not set(config.devices) & set(shared):
             layout = within(left, config)
             if layout.gpu_layers == tensors.layers or left >= _DRAFT_SHARE * room:
                 return layout
         spilled = tensors.layers if tensors.moe_layers else 0
-        return within(int(_DRAFT_SHARE * room), replace(config, cpu_moe_layers=spilled))
+        size = int(_DRAFT_SHARE * room)
+        if self._config.gpu_layers is not None:
+            offloader = self._offloader(self._settings)
+            size = min(size, max(0, left_by(offloader.arrange(offloader.last_step, context)[0])))
+        return within(size, replace(config, cpu_moe_layers=spilled))
 
     def _draft_note(
         self, loader: WeightsLoader, layout: Layout, config: OffloadConfig
@@ -294,12 +384,11 @@ class _Planner:
         picks = picks and all(loader.runs_in_llama for loader in self._drafts)
         return min(self._draft_max, _MOST_CANDIDATE_DRAFTS) + 1 if picks else 0
 
-    def _final_settings(self, found: Fit) -> ContextSettings:
+    def _final_settings(self, found: Fit, settings: ContextSettings) -> ContextSettings:
         devices, tensors = found.layout.devices, self._runs.target.tensors
         return replace(
-            self._sized(found.context_size),
-            candidate_rows=self._candidate_rows(found.layout),
-            idle_cells_are_free=self._settings.flash_attn
+            self._sized(settings, found.layout, found.context_size),
+            idle_cells_are_free=settings.flash_attn
             and all(device.idle_cells_are_free for device in devices),
             captures_graphs=any(device.captures_graphs for device in devices),
             # Any part on the CPU keeps llama_decode's thread.

@@ -104,6 +104,7 @@ def _uses(
             cache_bytes=target.cache,
             compute_bytes=target.compute,
             draft_bytes=sizes.speculation.get(name, Usage()).total,
+            expert_cache_bytes=target.expert_cache,
         )
 
     return tuple(each for each in map(use, devices) if each.used_bytes)
@@ -118,10 +119,16 @@ def shortfalls(
     budget: Budget,
 ) -> list[str]:
     layout, notes = found.layout, _context_notes(spec, found, goal, budget)
+    cached = any(use.expert_cache for use in found.footprint.values())
     if layout.devices and layout.cpu_moe_layers and config.cpu_moe_layers is None:
         notes.append(
             f"The experts of {tensors.cpu_moe_layers(layout)} of {len(tensors.moe_layers)} layers "
-            "are on the CPU, since they do not fit on the GPU."
+            "are on the CPU, since they do not fit on the GPU"
+            + (", which keeps a cache of them." if cached else ".")
+        )
+    if spec.recipe.recipe_options.expert_cache_mb and not tensors.has_cacheable_experts(layout):
+        notes.append(
+            "expert_cache_mb has no effect, since no layer is on a GPU with its experts on the CPU."
         )
     if config.devices and config.gpu_layers is None and layout.gpu_layers < tensors.layers:
         notes.append(

@@ -11,6 +11,7 @@ from typing import Literal
 from foredraft.contracts.cost_model import WIDTHS, CostModel
 from foredraft.contracts.runner import BatchEntry, Runner, RunnerLimits
 from foredraft.llama.model import LlamaModel
+from foredraft.loading.context import experts_used
 from foredraft.loading.measure.records import Disturbance, Record
 
 # Every estimate is relative to one row, so that is timed most often, and twice running: the second
@@ -73,12 +74,12 @@ def measure_curve(
     _timed(runner, [0] * min(2, limits.output_rows))
     if not known or not _is_usable(known) or (known.disturbed and not watch.is_likely()):
         disturbance = Disturbance()
-        known = Timings(_time_passes(runner, _sample(model)), disturbance.happened())
+        known = Timings(_time_passes(runner, sample_tokens(model)), disturbance.happened())
         record.write(known)
     return _curve(known.passes, model, cell_bytes, limits)
 
 
-def _sample(model: LlamaModel) -> Sequence[int]:
+def sample_tokens(model: LlamaModel) -> Sequence[int]:
     return model.vocabulary.encode(_TEXT) or [0]
 
 
@@ -93,11 +94,9 @@ def _curve(
 ) -> CostModel:
     # Filling a context would take too long, so attention is priced from its size.
     products = cell_bytes / 2 * _heads_per_cache_head(model)
-    key = f"{model.vocabulary.architecture}.expert"
-    used, experts = (model.vocabulary.metadata(f"{key}_{n}") or "" for n in ("used_count", "count"))
     return CostModel.fit(
         timings,
-        experts_used=int(used) / int(experts) if used.isdigit() and experts.strip("0") else 0.0,
+        experts_used=experts_used(model),
         cell_share=cell_bytes / model.weight_bytes,
         row_cell_share=_ATTENTION_PRICE * products / model.parameters,
         reshape_seconds=model.layers * _RESHAPE_SECONDS_PER_LAYER,

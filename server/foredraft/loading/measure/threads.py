@@ -80,7 +80,9 @@ def tune(
 class _Trial:
     def __init__(self, model: LlamaModel, settings: ContextSettings) -> None:
         self._model = model
-        self._settings = replace(settings, cells=2048, slots=1, snapshots=0, spare_branches=0)
+        self._settings = replace(
+            settings, cells=2048, slots=1, snapshots=0, spare_branches=0, expert_cache_bytes=0
+        )
         self._runners: dict[bool, LlamaRunner] = {}
         self._pick = random.Random(0).randrange
 
