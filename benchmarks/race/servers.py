@@ -35,7 +35,15 @@ DRAFTING = {
     "llama-server draft-nofa": "-fa off --spec-type draft-simple --spec-draft-n-max 7 "
     "--spec-draft-p-min 0.75",
 }
-PEERS = PLAIN | SPECULATING | DRAFTING
+# ik_llama.cpp takes a shorter draft's length from each request, and llama-server does not.
+MTP = {
+    "ik mtp": "-rtr --spec-type mtp:n_max=4,p_min=0.0",
+    **{
+        f"llama-server mtp-{length}": f"-fa on --spec-type draft-mtp --spec-draft-n-max {length}"
+        for length in (1, 2, 3)
+    },
+}
+PEERS = PLAIN | SPECULATING | DRAFTING | MTP
 # A hybrid model resumes only at a checkpoint. llama-server puts one a batch before a prompt's end.
 _CHECKPOINTS = "--ctx-checkpoints 128 --cache-ram -1"
 CACHING = {
@@ -55,13 +63,12 @@ def program_of(name, options):
 
 
 @contextlib.contextmanager
-def foredraft(model, options, *, draft=None, flags=(), **recipe_options):
+def foredraft(model, options, *, draft=None, spec_type="auto", flags=(), **recipe_options):
     recipe = {
         "checkpoint": str(Path(model).resolve()),
         "recipe_options": {"threads": options.threads, **recipe_options},
+        "speculative_config": {"spec_type": spec_type, "draft_model": draft and str(draft)},
     }
-    if draft:
-        recipe["speculative_config"] = {"draft_model": str(draft)}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "raced.json")
         file.write_text(json.dumps(recipe))

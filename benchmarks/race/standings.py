@@ -1,15 +1,15 @@
-"""The table of a race: Foredraft's speed over that of the best of the peers' settings."""
+"""The table of a race: Foredraft's speed over that of each peer's best setting, and of its own."""
 
 from collections import defaultdict
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 from benchmarks.race.servers import OURS
 
 COLUMNS = (
     "Row",
     "Measure",
-    "Best peer",
-    "Peer, tok/s",
+    "Against",
+    "Its tok/s",
     "Foredraft, tok/s",
     "Ratio (range)",
     "Rounds",
@@ -21,8 +21,13 @@ def request_of(result):
     return result["row"], result["round"], result["workload"]
 
 
+def rival_of(name):
+    """A peer's settings compete with each other, and each of Foredraft's own stands alone."""
+    return name if name.startswith(OURS) else name.split()[0]
+
+
 def pair_up(results):
-    """By measure and setting, its result and Foredraft's in each round; and what has no pair."""
+    """By measure, rival and setting: its result and ours in each round; and what has no pair."""
     ours = {request_of(r): r for r in results if r["server"] == OURS and "error" not in r}
     pairs, left_out = defaultdict(lambda: defaultdict(list)), []
     for result in results:
@@ -33,7 +38,8 @@ def pair_up(results):
             left_out.append(f"Left out: {result['server']} on {result['row']}: {problem}")
         elif own and result is not own:
             for measure in result["speeds"]:
-                pairs[result["row"], measure][result["server"]].append((result, own))
+                name = result["server"]
+                pairs[result["row"], measure, rival_of(name)][name].append((result, own))
     return pairs, left_out
 
 
@@ -55,10 +61,21 @@ def standing(measure, pairs):
     )
 
 
+def drafting_times(results):
+    times = defaultdict(list)
+    for result in results:
+        if "draft_ms" in result and "decode" in result["speeds"]:
+            times[result["row"], result["server"]].append(result["draft_ms"])
+    return [
+        f"Drafting: {name} on {row}: {median(ms):.2f} ms a step ({min(ms):.2f}-{max(ms):.2f})"
+        for (row, name), ms in times.items()
+    ]
+
+
 def report(results):
     pairs, left_out = pair_up(results)
     rows = [COLUMNS, ["---"] * len(COLUMNS)]
-    for (label, measure), settings in pairs.items():
+    for (label, measure, _), settings in pairs.items():
         (_, cells), best = min((standing(measure, own), name) for name, own in settings.items())
         rows.append((label, measure, f"`{best}`", *cells))
-    return [f"| {' | '.join(row)} |" for row in rows] + left_out
+    return [f"| {' | '.join(row)} |" for row in rows] + drafting_times(results) + left_out
