@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from foredraft.loading.measure import records
 from foredraft.platform import cores
 
 
@@ -56,6 +57,19 @@ def test_its_own_time_is_not_taken_for_others_at_any_priority(monkeypatch, nicen
     monkeypatch.setattr(cores.os, "nice", lambda _: niceness)
     monkeypatch.setattr(cores.time, "process_time", lambda: 20)
     assert cores.cpu_times().others == others
+
+
+@pytest.mark.parametrize(
+    ("logical", "busy", "disturbed"), [(16, 0.1, False), (16, 1, True), (32, 1, False)]
+)
+def test_a_timing_on_16_cores_is_not_kept_if_a_thread_lacked_one(
+    monkeypatch, logical, busy, disturbed
+):
+    times = iter([cores.CpuTimes(0, 0, logical), cores.CpuTimes(1, busy, logical)])
+    monkeypatch.setattr(records, "cpu_times", lambda: next(times))
+    monkeypatch.setattr(records, "usable_cores", lambda: logical)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 16)
+    assert records.Disturbance().happened() == disturbed
 
 
 def test_this_system_reports_its_cores():

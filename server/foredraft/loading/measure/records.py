@@ -10,8 +10,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Generic, TypeVar
 
+import psutil
 from pydantic import TypeAdapter
 
+from foredraft.platform import usable_cores
 from foredraft.platform.atomic import write_atomically
 from foredraft.platform.cores import cpu_times
 
@@ -70,7 +72,10 @@ class Disturbance:
 
     def happened(self) -> bool:
         now = cpu_times()
-        return now.taken_since(self._started) > _BUSY_SHARE * now.cores
+        # One busy core of many is a small share, and still makes fewer threads look best.
+        physical = min(usable_cores(), psutil.cpu_count(logical=False) or now.cores)
+        is_short = now.free_since(self._started) < physical
+        return is_short or now.taken_since(self._started) > _BUSY_SHARE * now.cores
 
     def is_likely(self) -> bool:
         """Whether a timing that began now would be disturbed. A watch that just began waits."""
