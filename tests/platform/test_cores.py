@@ -19,14 +19,18 @@ class Machine:
     def run(self, seconds, busy):
         self.now = cores.CpuTimes(self.now.wall + seconds, self.now.others + seconds * busy, 8)
 
-    def passes(self, seconds, busy):
+    def passes(self, seconds, busy, fills_idle_cores=False):
+        """Programs share a core evenly. One that fills idle cores gives way to all the others."""
+        self.used = []
         for _ in range(round(seconds / 0.02)):
-            with self.free.in_use():
-                self.run(0.02, busy)
+            with self.free.in_use(8) as threads:
+                self.used.append(threads)
+                taken = min(busy, 8 * busy / (busy + threads))
+                self.run(0.02, max(taken, (8 - threads) * fills_idle_cores))
         return self.free.count
 
 
-@pytest.mark.parametrize(("busy", "count"), [(0.1, 8), (0.5, 7), (3, 5), (8, 1)])
+@pytest.mark.parametrize(("busy", "count"), [(0.1, 8), (0.5, 7), (3, 5), (30, 1)])
 def test_the_count_follows_other_programs_down_and_up_again(monkeypatch, busy, count):
     machine = Machine(monkeypatch)
     assert machine.passes(2, busy) == count
@@ -40,12 +44,27 @@ def test_what_ran_during_a_pause_takes_no_core_from_the_next_request(monkeypatch
     assert machine.passes(0.1, 0) == 8
 
 
-def test_cores_that_came_free_in_a_pause_serve_even_the_shortest_request(monkeypatch):
+def test_cores_that_came_free_serve_even_the_shortest_requests(monkeypatch):
     machine = Machine(monkeypatch)
-    assert machine.passes(2, 7) == 1
-    machine.run(5, 0)
-    with machine.free.in_use():
-        assert machine.free.count == 8
+    assert machine.passes(2, 3) == 5
+    for _ in range(6):
+        machine.run(1, 0)
+        machine.passes(0.02, 0)
+    assert machine.used == [8]
+
+
+def test_a_program_that_only_fills_idle_cores_does_not_keep_them(monkeypatch):
+    machine = Machine(monkeypatch)
+    assert machine.passes(3, 3, fills_idle_cores=True) == 5
+    assert machine.passes(5, 0, fills_idle_cores=True) == 8
+
+
+def test_beside_a_lasting_program_nine_passes_in_ten_leave_it_its_cores(monkeypatch):
+    machine = Machine(monkeypatch)
+    machine.passes(3, 4)
+    machine.passes(60, 4)
+    assert set(machine.used) == {4, 8}
+    assert machine.used.count(4) > 0.9 * len(machine.used)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells priorities apart")

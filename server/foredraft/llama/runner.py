@@ -250,10 +250,10 @@ class LlamaRunner:
         self._batch.clear()
 
     def _run(self, batch: llama_cpp.llama_batch) -> None:
-        cores, most = self.settings.free_cores, self.settings
-        with cores.in_use() if cores else nullcontext():
-            if cores:
-                self.set_threads(*(min(cores.count, n) for n in (most.threads, most.batch_threads)))
+        cores, best = self.settings.free_cores, (self.settings.threads, self.settings.batch_threads)
+        with cores.in_use(min(best)) if cores else nullcontext() as most:
+            if most:
+                self.set_threads(*(min(most, count) for count in best))
             status = llama_cpp.llama_decode(self.native, batch)
         library.check(status, "decode")
 

@@ -13,6 +13,8 @@ import psutil
 _WINDOW_SECONDS = 0.5
 # A busy program that shares a core with one of our threads gets only half of it.
 _TAKEN_SHARE = 0.4
+# A probe is slow beside a program that does not give way, so it takes a small part of the time.
+_PROBE_SECONDS, _SECONDS_BETWEEN_PROBES = 0.2, 4.0
 
 
 class CpuTimes(NamedTuple):
@@ -44,23 +46,29 @@ def cpu_times() -> CpuTimes:
 class FreeCores:
     """Threads wait for one another many times in a pass, so one that shares its core stalls all.
 
-    A pause can only raise the count: an agent's tools keep the machine busy just then, and work
-    that comes in short bursts is never measured by itself.
+    Pauses are not measured: an agent's tools keep the machine busy just then. A lowered count could
+    confirm itself for good, since programs of low priority fill the cores that it leaves, and short
+    bursts of work measure nothing. So now and then a probe takes all the cores again.
     """
 
     def __init__(self) -> None:
         self._since = cpu_times()
         self.count = self._since.cores
-        self._last_used = self._since.wall
+        self._last_used = self._probe_from = self._since.wall
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Wraps a piece of work. `count` may change when that begins, and when it ends."""
+    def in_use(self, wanted: int) -> Iterator[int]:
+        """Wraps a piece of work that is best on `wanted` threads. Yields the most it may use."""
         if time.monotonic() - self._last_used > _WINDOW_SECONDS:
-            now = cpu_times()
-            self.count, self._since = max(self.count, now.free_since(self._since)), now
-        yield
+            self._since = cpu_times()
+        probes = self.count < wanted and self._since.wall >= self._probe_from
+        yield self._since.cores if probes else self.count
         self._last_used = time.monotonic()
-        if self._last_used - self._since.wall >= _WINDOW_SECONDS:
+        if self._last_used - self._since.wall >= (_PROBE_SECONDS if probes else _WINDOW_SECONDS):
             now = cpu_times()
-            self.count, self._since = now.free_since(self._since), now
+            free, self._since = now.free_since(self._since), now
+            if probes or self.count >= wanted:
+                self._probe_from = now.wall + _SECONDS_BETWEEN_PROBES
+            # In a probe that fails, other programs get less than they want.
+            if not probes or free >= wanted:
+                self.count = free
