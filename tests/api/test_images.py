@@ -123,3 +123,20 @@ def test_post_sampling_probs_add_up_over_what_top_k_leaves(server):
         chances = {rival["id"]: rival["prob"] for rival in entry["top_probs"]}
         assert (len(chances), sum(chances.values())) == (3, pytest.approx(1))
         assert entry["prob"] == chances[entry["id"]]
+
+
+def test_ollamas_oldest_turns_go_when_their_images_fill_the_context(server):
+    def send(history, **fields):
+        body = {"messages": history, "stream": False, "options": {"num_predict": 1}, **fields}
+        return server.http.post("/api/chat", json=body)
+
+    history = []
+    for turn in range(8):
+        images = [encoded(picture(4 * turn + number)) for number in range(4)]
+        history += [{"role": "user", "images": images}, {"role": "assistant", "content": "Yes."}]
+    history.append({"role": "user", "content": "What?"})
+    texts = [{**message, "images": []} for message in history]
+    assert "truncated" not in send(texts).json()
+    dropped = send(history).json()["dropped_messages"]
+    assert "truncated" not in send(history[dropped:]).json()
+    assert send(history[dropped - 2 :], truncate=False).status_code == 400

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 from foredraft.contracts.events import CacheTier, ChoiceProgress, Event
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Recipe
-from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
+from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest, Image
 
 PrefillOutcome = Literal["used", "wasted"]
 
@@ -123,6 +123,10 @@ class ModelEngine(Protocol):
     def prepare(self, request: GenerationRequest) -> None:
         """Does the slow part of `submit`, and raises as that would. Any thread may call it."""
         return
+
+    def count_image_tokens(self, image: Image, cache_salt: str) -> int:
+        """How many the image adds to a prompt. It is slow, and any thread may call it."""
+        return 0
 
     def limit_step_seconds(self, seconds: float) -> None:
         """Asks that prompts be cut into chunks that take no longer."""

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.events import ChoiceProgress, Event
-from foredraft.contracts.images import ImageEncoder
+from foredraft.contracts.images import ImageChunk, ImageEncoder
 from foredraft.contracts.model import EngineInfo, ModelEngine, SchedulerStats
-from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
+from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest, Image
 from foredraft.contracts.runner import CellLayout
 from foredraft.contracts.vocabulary import Vocabulary
 from foredraft.engine.entries import EntryBuilder
@@ -90,6 +90,11 @@ class Engine(ModelEngine):
 
     def prepare(self, request: GenerationRequest) -> None:
         self._prepared[request.id] = self.input.sequences(request)
+
+    def count_image_tokens(self, image: Image, cache_salt: str) -> int:
+        encoder = self.input.image_encoder
+        parts = encoder.split(image, cache_salt) if encoder else ()
+        return sum(part.cells if isinstance(part, ImageChunk) else len(part) for part in parts)
 
     def submit(self, request: GenerationRequest, *row_readers: RowReader) -> None:
         sequences = self._sequences(request)

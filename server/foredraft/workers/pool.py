@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine, Sequence
 
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import (
+    ModelFailedError,
     ModelLoadError,
     OverloadedError,
     UnknownModelError,
@@ -18,6 +19,7 @@ from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.open_model import FileIdentity, OpenModel
 from foredraft.workers.process.client import ModelProcess
 from foredraft.workers.process.launcher import Describe, Launcher
+from foredraft.workers.process.messages import CountImageTokens
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.stats import OPERATOR, Activity, Caller, ModelTotals
 from foredraft.workers.status import ModelStatus
@@ -217,6 +219,16 @@ class ModelPool:
         )  # fmt: skip
         self._admit(model, caller).submit(model, generation)
         return generation
+
+    async def count_image_tokens(
+        self, model: OpenModel, command: CountImageTokens, caller: Caller
+    ) -> dict[str, int]:
+        """Loads the model if need be. As with a request, a process that ends gets one retry."""
+        for _ in range(2):
+            counts = await self._admit(model, caller).count_image_tokens(model, command)
+            if counts is not None:
+                return counts
+        raise ModelFailedError(f"Model '{model.name}' stopped while it measured the images.")
 
     def prefill_when_idle(self, model: OpenModel, request: IdlePrefillRequest) -> None:
         """It neither loads the model nor keeps it loaded."""

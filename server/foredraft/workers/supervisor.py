@@ -22,6 +22,7 @@ from foredraft.workers.open_model import OpenModel
 from foredraft.workers.preflight import needs_reload
 from foredraft.workers.process.client import ModelProcess
 from foredraft.workers.process.launcher import Launcher
+from foredraft.workers.process.messages import CountImageTokens
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.stats import Caller, ModelTotals
 from foredraft.workers.status import ModelState, ModelStatus, announce
@@ -114,7 +115,8 @@ class Supervisor:
 
     @property
     def drained(self) -> bool:
-        return not (self._transition.locked() or (self._process and self._process.generations))
+        works = self._process and (self._process.generations or self._process.counting)
+        return not (self._transition.locked() or works)
 
     @property
     def idle(self) -> bool:
@@ -171,6 +173,12 @@ class Supervisor:
             self._loads.append(loaded := asyncio.get_running_loop().create_future())
             self._load_soon(model)
             await loaded
+
+    async def count_image_tokens(
+        self, model: OpenModel, command: CountImageTokens
+    ) -> dict[str, int] | None:
+        await self.load(model)
+        return await self._process.count_image_tokens(command) if self._process else None
 
     def abort(self, generation: Generation) -> None:
         if self._held.pop(generation, None):

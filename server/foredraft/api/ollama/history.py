@@ -6,7 +6,7 @@ as this one does, and find it in the prefix cache.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, takewhile
 
@@ -14,6 +14,7 @@ from foredraft.api.serving.engine_client import EngineClient, check_tokens
 from foredraft.chat.conversation import Conversation, Message
 from foredraft.chat.prompter import ChatPrompt
 from foredraft.contracts.errors import ContextOverflowError
+from foredraft.workers.process.messages import CountImageTokens
 
 # A step is about this part of the context, and so is the room that is kept for a reply.
 _PARTS = 8
@@ -26,8 +27,25 @@ def longest_prompt(context_size: int, max_tokens: int | None) -> int:
     return context_size - (min(room, max_tokens) if max_tokens and max_tokens > 0 else room)
 
 
-def without_oldest(client: EngineClient, conversation: Conversation, longest: int) -> Conversation:
-    """System messages stay, as do the last user message and the last turn. Blocks."""
+async def without_oldest(
+    client: EngineClient, conversation: Conversation, longest: int
+) -> Conversation:
+    """System messages stay, as do the last user message and the last turn."""
+    kept = await client.run(_without_oldest, client, conversation, longest, {})
+    if not (client.model.spec.mmproj_path and any(message.images for message in kept.messages)):
+        return kept
+    # Only the images whose text stays are measured.
+    call, prompt = client.call, await client.run(client.process.prompt, kept, client.context_size)
+    command = CountImageTokens(call.id, prompt.images, call.cache_salt)
+    image_tokens = await call.pool.count_image_tokens(client.model, command, call.caller)
+    if len(prompt.tokens) + sum(image_tokens.values()) <= longest:
+        return kept
+    return await client.run(_without_oldest, client, conversation, longest, image_tokens)
+
+
+def _without_oldest(
+    client: EngineClient, conversation: Conversation, longest: int, image_tokens: Mapping[str, int]
+) -> Conversation:
     messages, size = conversation.messages, client.context_size
     question = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
     starts = [
@@ -46,13 +64,15 @@ def without_oldest(client: EngineClient, conversation: Conversation, longest: in
 
     def fits(start: int) -> bool:
         try:
-            return len(client.process.prompt(kept(start), size).tokens) <= longest
+            prompt = client.process.prompt(kept(start), size)
         except ContextOverflowError:
             return False
+        images = sum(image_tokens.get(image.param, 0) for image in prompt.images)
+        return len(prompt.tokens) + images <= longest
 
     if not starts or fits(0):
         return conversation
-    offsets = [0, *accumulate(_bytes(each) // _BYTES_A_TOKEN + 1 for each in messages)]
+    offsets = [0, *accumulate(_estimated_tokens(each, size) for each in messages)]
     steps = [starts[at] for at in _steps([offsets[start] for start in starts], size)]
     return kept(steps[bisect_left(steps, True, hi=len(steps) - 1, key=fits)])
 
@@ -101,6 +121,8 @@ def _steps(offsets: Sequence[int], context_size: int) -> list[int]:
     return sorted({*firsts.values(), len(offsets) - 1})
 
 
-def _bytes(message: Message) -> int:
+def _estimated_tokens(message: Message, context_size: int) -> int:
+    """An image counts as a whole step, since its own size is known only while it stays."""
     texts = (message.content, message.reasoning, *(call.arguments for call in message.tool_calls))
-    return sum(len(text.encode()) for text in texts)
+    size = sum(len(text.encode()) for text in texts)
+    return size // _BYTES_A_TOKEN + 1 + len(message.images) * (context_size // _PARTS)

@@ -54,7 +54,7 @@ async def chat(request: Request, body: OllamaChatRequest) -> Response:
         client = await _loaded(request, name)
         whole = await client.run(prepared, request, client, conversation)
         longest = history.longest_prompt(client.context_size, options.max_tokens)
-        kept = await client.run(history.without_oldest, client, whole, longest)
+        kept = await history.without_oldest(client, whole, longest)
         if count := len(whole.messages) - len(kept.messages):
             conversation = kept
             _note_dropped(request, writer, count, "messages")

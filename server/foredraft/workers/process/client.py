@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from foredraft.children.child import Child
 from foredraft.children.protocol import Call, ChildError, FrameReader, Result, frame
@@ -22,7 +22,9 @@ from foredraft.workers.process.messages import (
     Accepted,
     Cancel,
     Command,
+    CountImageTokens,
     Fatal,
+    ImageTokens,
     LimitCache,
     Ready,
     ReportItem,
@@ -57,6 +59,7 @@ class ModelProcess(asyncio.Protocol):
         self.spec = spec
         self.load = SchedulerStats()
         self.generations: dict[str, Generation] = {}
+        self.counting: dict[str, asyncio.Future[dict[str, int]]] = {}
         self._name = spec.recipe.model_name
         self._files = identify(spec)
         self._settings = settings
@@ -121,6 +124,18 @@ class ModelProcess(asyncio.Protocol):
 
     def prefill_when_idle(self, request: IdlePrefillRequest) -> None:
         self._send(Submit(request, streamed=True))
+
+    async def count_image_tokens(self, command: CountImageTokens) -> dict[str, int] | None:
+        """None if the process ends or hangs first."""
+        counted = self.counting[command.request_id] = asyncio.Future()
+        try:
+            self._send(command)
+            ends: list[asyncio.Future[Any]] = [counted, self._watcher]
+            limit = self._settings.hang_seconds
+            await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            del self.counting[command.request_id]
+        return counted.result() if counted.done() else None
 
     def abort(self, generation: Generation) -> None:
         self._send(Cancel(generation.request.id))
@@ -197,6 +212,9 @@ class ModelProcess(asyncio.Protocol):
                 generation.deliver(unpack(item))
         elif isinstance(item, EngineInfo):
             self._info = item
+        elif isinstance(item, ImageTokens):
+            if counted := self.counting.get(item.request_id):
+                counted.set_result(item.counts)
         elif isinstance(item, SchedulerStats):
             self._totals.steps += item.steps - self.load.steps
             self._totals.outside_seconds += item.outside_seconds - self.load.outside_seconds

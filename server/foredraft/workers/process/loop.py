@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from foredraft import platform
 from foredraft.children.protocol import FrameReader, frame
@@ -23,7 +24,9 @@ from foredraft.workers.process.messages import (
     Accepted,
     Cancel,
     Command,
+    CountImageTokens,
     Fatal,
+    ImageTokens,
     LimitCache,
     Ready,
     Report,
@@ -77,8 +80,8 @@ class Channel:
 
 @dataclass
 class _Preparing:
-    command: Submit
-    done: Future[None]
+    command: Submit | CountImageTokens
+    done: Future[Any]
     cancelled: bool = False
 
 
@@ -138,19 +141,33 @@ class StepLoop:
             if preparing := self._preparing.get(command.request_id):
                 preparing.cancelled = True
             self._engine.cancel(command.request_id)
-        elif isinstance(command, Submit):
-            if self._engine.needs_preparing(command.request):
-                done = self._preparer.submit(self._engine.prepare, command.request)
-                self._preparing[command.request.id] = _Preparing(command, done)
-                done.add_done_callback(lambda _: self._channel.wake())
-            else:
-                self._submit(command)
+        elif isinstance(command, CountImageTokens):
+            self._await(command.request_id, command, self._preparer.submit(self._count, command))
+        elif self._engine.needs_preparing(request := command.request):
+            self._await(request.id, command, self._preparer.submit(self._engine.prepare, request))
+        else:
+            self._submit(command)
+
+    def _await(self, name: str, command: Submit | CountImageTokens, done: Future[Any]) -> None:
+        self._preparing[name] = _Preparing(command, done)
+        done.add_done_callback(lambda _: self._channel.wake())
+
+    def _count(self, command: CountImageTokens) -> ImageTokens:
+        counts = {}
+        for image in command.images:
+            # The request that follows reports an image that cannot be read.
+            with contextlib.suppress(Exception):
+                counts[image.param] = self._engine.count_image_tokens(image, command.cache_salt)
+        return ImageTokens(command.request_id, counts)
 
     def _submit_prepared(self) -> bool:
         ready = [name for name, preparing in self._preparing.items() if preparing.done.done()]
         for name in ready:
             preparing = self._preparing.pop(name)
-            self._submit(preparing.command, preparing.done)
+            if isinstance(preparing.command, CountImageTokens):
+                self._outbox.append(preparing.done.result())
+            else:
+                self._submit(preparing.command, preparing.done)
             if preparing.cancelled:
                 self._engine.cancel(name)
         return bool(ready)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import Delta, Event, Failed, Finished, Logprobs, Token
 from foredraft.contracts.model import EngineInfo, SchedulerStats
-from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.requests import GenerationRequest, Image
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,22 @@ class Submit:
 @dataclass(frozen=True)
 class Cancel:
     request_id: str
+
+
+@dataclass(frozen=True)
+class CountImageTokens:
+    """Only the projector knows how many tokens an image takes."""
+
+    request_id: str
+    images: tuple[Image, ...]
+    cache_salt: str
+
+
+@dataclass(frozen=True)
+class ImageTokens:
+    request_id: str
+    # By the image's `param`.
+    counts: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -55,9 +71,9 @@ class Accepted:
 # A step's report is a list of these. Deltas go as tuples, which pickle without a class lookup.
 PackedDelta: TypeAlias = tuple[str, int, str, list[tuple[int, str, Logprobs | None]]]
 ReportItem: TypeAlias = (
-    PackedDelta | Delta | Finished | Failed | Accepted | SchedulerStats | EngineInfo
+    PackedDelta | Delta | Finished | Failed | Accepted | ImageTokens | SchedulerStats | EngineInfo
 )
-Command: TypeAlias = Submit | Cancel | LimitCache | Shutdown
+Command: TypeAlias = Submit | Cancel | CountImageTokens | LimitCache | Shutdown
 Report: TypeAlias = Ready | Fatal | list[ReportItem]
 
 
