@@ -1,5 +1,9 @@
 import json
+import subprocess
+import sys
 import threading
+from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
@@ -144,3 +148,31 @@ def test_the_server_starts_without_a_model_whose_download_is_called_off(
         assert stored(server, checkpoint) == []
     finally:
         server.stop()
+
+
+def command(server, *words, **variables):
+    variables = server.env | {"FOREDRAFT_PORT": server.url.rpartition(":")[2], **variables}
+    program = [sys.executable, "-m", "foredraft.cli.main", *words]
+    return subprocess.Popen(program, env=variables, text=True, stdout=PIPE, stderr=PIPE)
+
+
+def test_the_commands_pull_is_the_servers_and_outlives_it(server, hub, checkpoint):
+    with command(server, "pull", checkpoint) as first:
+        wait_until(lambda: listed(server, "downloads", checkpoint).get("percent"))
+        first.kill()
+    before = len(hub.downloads)
+    with command(server, "pull", checkpoint) as second:
+        assert "Downloading m-Q4_0.gguf" in second.stderr.readline()
+        hub.resume.set()
+        path = Path(second.communicate()[0].strip())
+    assert (second.returncode, len(hub.downloads)) == (0, before)
+    assert path in stored(server, checkpoint)
+    assert listed(server, "recipes", checkpoint)["origin"] == "discovered"
+
+
+def test_the_command_downloads_by_itself_into_other_folders(server, hub, checkpoint, tmp_path):
+    hub.resume.set()
+    with command(server, "pull", checkpoint, HF_HUB_CACHE=str(tmp_path)) as pull:
+        output, errors = pull.communicate()
+    assert Path(output.strip()).is_relative_to(tmp_path) and "downloads by itself" in errors
+    assert stored(server, checkpoint) == []

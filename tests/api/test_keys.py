@@ -27,6 +27,7 @@ ADMIN_ROUTES = {
     "POST /v1/delete", "POST /v1/load", "POST /v1/plan", "POST /v1/pull", "POST /v1/recipes",
     "POST /v1/unload", "GET /v1/downloads", "POST /v1/downloads/control",
     "POST /api/create", "POST /api/copy", "DELETE /api/delete",
+    "POST /api/blobs/{digest}", "HEAD /api/blobs/{digest}",
 }  # fmt: skip
 
 

@@ -8,7 +8,7 @@ import pytest
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.recipe_folders import load_recipe
 from tests.catalog.mock_hub import MockHub
-from tests.catalog.stores import use_user_folder
+from tests.catalog.stores import no_server, use_user_folder
 
 
 @pytest.fixture
@@ -19,7 +19,8 @@ def hub(monkeypatch):
     monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-    yield server
+    with no_server(monkeypatch):
+        yield server
     server.resume.set()
     server.shutdown()
     server.server_close()

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import socket
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -11,6 +13,15 @@ def use_user_folder(monkeypatch, folder):
     monkeypatch.setenv("OLLAMA_MODELS", str(folder / ".ollama/models"))
     for name in ("LLAMA_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
+
+
+@contextmanager
+def no_server(monkeypatch):
+    """Commands look for a running server, and must not find that of whoever runs the tests."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("FOREDRAFT_PORT", str(unused.getsockname()[1]))
+        yield
 
 
 def put(path, data):

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from foredraft.cli.main import main
-from tests.catalog.stores import use_user_folder
+from tests.catalog.stores import no_server, use_user_folder
 
 
 @pytest.fixture
@@ -20,4 +20,5 @@ def run(tmp_path, monkeypatch, capsys):
             main()
         return stopped.value.code, *capsys.readouterr()
 
-    return run_command
+    with no_server(monkeypatch):
+        yield run_command

@@ -65,8 +65,7 @@ def test_lemonades_list_gives_a_recipe_for_each_gguf_model(run, tmp_path):
     )
 
 
-def test_rm_hides_a_discovered_model_and_pull_lists_it_again(run, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("foredraft.cli.client.is_running", lambda _: False)
+def test_rm_hides_a_discovered_model_and_pull_lists_it_again(run, model, tmp_path):
     file = put(tmp_path / "user/.lmstudio/models/pub/Theirs-GGUF/m.gguf", model)
     assert "theirs is hidden" in run("rm", "theirs")[1]
     assert ("lmstudio" in run("list")[1], file.exists()) == (False, True)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import socket
 from urllib.parse import urlsplit
 
 import psutil
@@ -24,14 +23,6 @@ def server(run, started, monkeypatch):
     monkeypatch.setenv("FOREDRAFT_PORT", str(urlsplit(started.url).port))
     monkeypatch.setenv("FOREDRAFT_API_KEY", "secret")
     return started
-
-
-@pytest.fixture
-def no_server(run, monkeypatch):
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("FOREDRAFT_PORT", str(unused.getsockname()[1]))
-        yield
 
 
 class Keyboard(io.StringIO):
@@ -96,13 +87,13 @@ def test_rm_unloads_the_model_and_keeps_the_users_file(run, server, small_model)
     assert "extra" not in run("ps")[1]
 
 
-def test_ps_says_where_it_found_no_server(run, no_server):
+def test_ps_says_where_it_found_no_server(run):
     status, _, errors = run("ps")
     assert status == 1
     assert "No server is running at http://127.0.0.1" in errors
 
 
-def test_run_starts_a_server_for_a_real_model_and_stops_it(run, no_server, tmp_path, small_model):
+def test_run_starts_a_server_for_a_real_model_and_stops_it(run, tmp_path, small_model):
     recipe = write_recipe(tmp_path, "own", small_model)
     before = set(psutil.Process().children())
     flags = ("--temp", "0", "-n", "7")

@@ -33,6 +33,7 @@ const SOURCES = {
   "llama.cpp": "llama.cpp's cache",
   lmstudio: "LM Studio",
   ollama: "Ollama",
+  upload: "the uploaded files",
 };
 const TASKS = { embed: "Embeddings", rerank: "Reranking" };
 

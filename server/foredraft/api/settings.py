@@ -42,6 +42,7 @@ class ServerSettings(BaseSettings):
     memory_budget_mb: int | None = Field(None, ge=1)
     max_queue: int = Field(PoolSettings.max_queue, ge=1)
     max_body_mb: float = Field(32, gt=0, allow_inf_nan=False)
+    max_upload_gb: float = Field(100, gt=0, allow_inf_nan=False)
     hang_timeout: Seconds = PoolSettings.hang_seconds
     load_timeout: Seconds = PoolSettings.load_seconds
     client_timeout: Seconds = 60

@@ -1,6 +1,8 @@
 """The models that this machine knows: their files, and changes to their recipes."""
 
 import copy
+import hashlib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.model_files import named_checkpoints, parsed, running_checkpoints
 from foredraft.catalog.files.removal import Removal, carry_out, plan_removal, size_of
 from foredraft.catalog.files.store import LocalGguf
+from foredraft.catalog.files.uploads import upload_path
 from foredraft.catalog.formats.layers import Layer
 from foredraft.catalog.index import STARTER, ModelIndex, default_home
 from foredraft.catalog.progress import OnProgress
@@ -55,9 +58,31 @@ class Catalog(ModelIndex):
                 "`models` under FOREDRAFT_HOME, or in a --recipes folder."
             )
 
+    @property
+    def download_setup(self) -> str:
+        """Two processes that have the same fetch the same files into the same folders."""
+        variables = [os.environ.get(name) for name in ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_TOKEN")]
+        return hashlib.sha256(repr((self._store, variables)).encode()).hexdigest()
+
+    def upload_path(self, digest: str) -> Path:
+        """Where the upload with this digest lies, or would."""
+        return upload_path(self._store.uploads, digest)
+
+    def discard_uploads(self, recipe: Recipe) -> None:
+        """Deletes those of its uploads that no recipe names any more."""
+        for entry in self.entries():
+            main = entry.recipe.checkpoints.main
+            if entry.source == "upload" and main in named_checkpoints(recipe):
+                self.remove(entry.id)
+
     def is_downloaded(self, recipe: Recipe) -> bool:
         """Whether it can load. It may still lack a draft that `auto` would use."""
         return self._files.has_required(recipe)
+
+    def lacks_downloads(self, recipe: Recipe) -> bool:
+        """Whether `fetch` might use the network."""
+        sources = map(parsed, self._files.checkpoints(recipe))
+        return any(isinstance(e, HubCheckpoint) and not self._store.locate(e) for e in sources)
 
     def locate(self, recipe: Recipe, *, brief: bool = False) -> ModelSpec | None:
         """None unless it can load. Never touches the network.

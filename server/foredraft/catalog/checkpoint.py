@@ -32,7 +32,9 @@ PROJECTOR = "mmproj"
 HEADS = ("mtp", "dspark", "dflash", "eagle3")
 
 _ANYWHERE = re.compile(r"mmproj|imatrix")
-_HEAD = re.compile(rf"({'|'.join(HEADS)})(?:[-_.]|$)")
+# What publishers call each kind of head.
+HEAD_NAMES = {kind: kind for kind in HEADS} | {"dflash2": "dflash", "lilicorr": "dflash"}
+_HEAD = re.compile(rf"({'|'.join(HEAD_NAMES)})(?:[-_.]|$)")
 _TYPES = {PROJECTOR: ("f16", "bf16", "q8_0"), **dict.fromkeys(HEADS, ("q8_0", "f16", "bf16"))}
 
 
@@ -187,7 +189,7 @@ def model_words(name: str) -> frozenset[str]:
     """What a file's name says of its model, less its type and its kind."""
     stem = _TYPE_IN_NAME.sub("", model_id_of(Path(name))).lower()
     words = re.split(r"[-_ ]|(?<!\d)\.|\.(?!\d)", stem)
-    return frozenset(words) - {"", "model", "ggml", "draft", "head", PROJECTOR, *HEADS}
+    return frozenset(words) - {"", "model", "ggml", "draft", "head", PROJECTOR, *HEAD_NAMES}
 
 
 def companion_kind(name: str) -> str | None:
@@ -196,7 +198,7 @@ def companion_kind(name: str) -> str | None:
         if found := _ANYWHERE.search(step):
             return found[0]
         if found := _HEAD.match(step):
-            return found[1]
+            return HEAD_NAMES[found[1]]
     return None
 
 

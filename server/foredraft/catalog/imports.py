@@ -15,7 +15,7 @@ from foredraft.catalog.checkpoint import (
     model_id_of,
 )
 from foredraft.catalog.files.gguf_facts import facts_of
-from foredraft.catalog.formats.modelfile import parse_modelfile
+from foredraft.catalog.formats.modelfile import Modelfile, parse_modelfile
 from foredraft.catalog.recipe_edit import moved
 from foredraft.catalog.recipe_file import parse_document, read_bytes, read_text
 from foredraft.catalog.recipe_folders import as_recipe_error, load_document, load_recipe
@@ -59,6 +59,12 @@ def _gguf(path: Path) -> Entry:
 
 def _modelfile(text: str, path: Path, catalog: Catalog) -> tuple[list[Import], list[str]]:
     modelfile, folder = parse_modelfile(text), path.parent
+    name = re.sub(r"(?i)[-_.]?modelfile[-_.]?", "", path.name.removesuffix(".txt")) or folder.name
+    return [import_modelfile(name, modelfile, folder, catalog)], list(modelfile.warnings())
+
+
+def import_modelfile(new_name: str, modelfile: Modelfile, folder: Path, catalog: Catalog) -> Import:
+    """It reads whatever file the Modelfile names. Raises `FieldError`."""
     adapters = tuple(str(absolute_path(adapter, folder)) for adapter in modelfile.adapters)
     changes, bases = replace(modelfile, adapters=adapters).settings(), []
     for name in modelfile.bases:
@@ -69,8 +75,7 @@ def _modelfile(text: str, path: Path, catalog: Catalog) -> tuple[list[Import], l
             bases.append(_base(name, file, catalog))
     if len(bases) != 1:
         raise FieldError("FROM", f"names {len(bases)} models. Name one, and at most its projector.")
-    name = re.sub(r"(?i)[-_.]?modelfile[-_.]?", "", path.name.removesuffix(".txt")) or folder.name
-    return [Import(name, bases[0], changes)], list(modelfile.warnings())
+    return Import(new_name, bases[0], changes)
 
 
 def _base(name: str, file: Path, catalog: Catalog) -> Entry:

@@ -1,7 +1,8 @@
 """Every model that this machine knows, by name: recipes, discovered models and arguments."""
 
 import os
-from collections.abc import Container, Iterable, Mapping, Sequence
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -13,6 +14,7 @@ from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, p
 from foredraft.catalog.files.store import Store, hub_cache_folder
 from foredraft.catalog.formats.layers import Layer
 from foredraft.catalog.formats.llamacpp_args import Flag, map_command_line
+from foredraft.catalog.names import Listing, by_alias, by_id
 from foredraft.catalog.recipe_folders import (
     BrokenRecipe,
     as_recipe_error,
@@ -20,7 +22,7 @@ from foredraft.catalog.recipe_folders import (
     scan,
     with_flags,
 )
-from foredraft.catalog.recipe_reader import Entry, Origin, read_recipe
+from foredraft.catalog.recipe_reader import FETCHED, Entry, Origin, read_recipe
 from foredraft.catalog.validation import nearest, shown
 from foredraft.contracts.errors import RecipeError, UnknownModelError
 from foredraft.contracts.files import bundled_folder
@@ -35,7 +37,7 @@ def default_home() -> Path:
 
 
 class ModelIndex:
-    """Reads the folders anew at each call, so edits need no restart. Safe across threads."""
+    """Reads the recipes anew at each call, so edits need no restart. Safe across threads."""
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class ModelIndex:
         self._shared_flags = Layer()
         # As they were given: a save takes the keys that it sets out of `_flags`.
         self._given_flags: dict[str, Layer] = {}
+        self._listing = Listing()
 
     def entries(self, pending: Iterable[Recipe] = ()) -> list[Entry]:
         """A download is listed only under the recipes that name it, `pending` ones included."""
@@ -70,18 +73,20 @@ class ModelIndex:
         listed = (
             each
             for each in known
-            if each.source != "huggingface" or named.isdisjoint(self._fetched_for(each.recipe))
+            if each.source not in FETCHED or named.isdisjoint(self._fetched_for(each.recipe))
         )
         return sorted(listed, key=lambda entry: entry.id.lower())
 
     def faults(self) -> list[BrokenRecipe]:
-        return self._in_force()[1]
+        recipes, broken = self._scan()
+        entries, unreadable = self._with_discovered(recipes | self._arguments)
+        return [*broken, *self._in_force(entries)[1], *unreadable]
 
     def get(self, model_id: str) -> Entry | None:
         """By id or alias. Letter case and Lemonade's `user.` prefix may differ."""
         model_id = self._canonical(model_id)
         known = self._known(model_id)
-        return _by_id(known, model_id) or _by_alias(known, model_id, self._flags)
+        return by_id(known, model_id) or by_alias(known, model_id, self._flags)
 
     def find(self, model_id: str) -> Entry:
         if entry := self.get(model_id):
@@ -91,12 +96,14 @@ class ModelIndex:
     def answering(self, model_id: str) -> Entry:
         """The model for a request: as `find`, or else the one whose aliases hold "*"."""
         model_id = self._canonical(model_id)
-        known = self._known(model_id)
-        entry = _by_id(known, model_id)
+        known = self._known(model_id, any_name=True)
+        entry = by_id(known, model_id)
         # An alias may be the very name of a bundled recipe that the user never pulled.
         if entry is None or self._is_only_offered(entry):
-            entry = _by_alias(known, model_id, self._flags) or entry
-        if entry := entry or _by_alias(known, ANY_MODEL, self._flags):
+            entry = by_alias(known, model_id, self._flags) or entry
+        if entry is None and (entry := by_alias(known, ANY_MODEL, self._flags)):
+            self._listing.add_unknown(model_id)
+        if entry:
             return entry
         raise self._unknown(model_id)
 
@@ -154,8 +161,8 @@ class ModelIndex:
         """Without its flags."""
         recipes, broken = self._scan()
         recipes |= self._arguments
-        entries = self._with_discovered(recipes, model)[0]
-        entry = _by_id(entries, model)
+        entries = recipes if self._is_recipe(recipes, model) else self._with_discovered(recipes)[0]
+        entry = by_id(entries, model)
         for fault in broken:
             is_meant = entry is None or entry.origin in ("bundled", "discovered")
             if fault.path.stem == model and is_meant:
@@ -171,7 +178,7 @@ class ModelIndex:
         else:
             # A checkpoint's id is as it was typed, whatever its file is listed as.
             others = {name: each for name, each in entries.items() if each.source != "huggingface"}
-            entry = _by_alias(others, model, self._flags) or self._for_checkpoint(model)
+            entry = by_alias(others, model, self._flags) or self._for_checkpoint(model)
         if entry.origin == "argument":
             earlier = self._arguments.setdefault(entry.id, entry)
             if earlier.recipe != entry.recipe:
@@ -198,28 +205,38 @@ class ModelIndex:
         is_same = saved and saved.recipe.checkpoints.main == entry.recipe.checkpoints.main
         return saved if saved and is_same else entry
 
-    def _known(self, wanted: str | None = None) -> dict[str, Entry]:
-        return self._in_force(wanted)[0]
+    def _known(self, wanted: str | None = None, *, any_name: bool = False) -> dict[str, Entry]:
+        """All the models, or enough of them to tell which is `wanted`."""
+        recipes, last, began = self._scan()[0] | self._arguments, self._listing, time.time()
+        if self._is_recipe(recipes, wanted):
+            return self._in_force(recipes)[0]
+        inputs = recipes, self._flags, self._shared_flags, self._discovery.hidden()
+        if wanted and last.holds_for(wanted, inputs, self._files, any_name=any_name):
+            return last.entries
+        entries = self._in_force(self._with_discovered(recipes)[0])[0]
+        self._listing = Listing(inputs, entries, began, last.unknown)
+        return entries
 
-    def _in_force(self, wanted: str | None = None) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
+    def _in_force(self, entries: dict[str, Entry]) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
         """A later edit can set a recipe against its flags. Then only that recipe is broken."""
-        recipes, broken = self._scan()
-        entries, unreadable = self._with_discovered(recipes | self._arguments, wanted)
+        broken = []
         for name, entry in list(entries.items()):
             try:
                 entries[name] = with_flags(entry, self._flags_of(name))
             except RecipeError as error:
                 broken.append(BrokenRecipe(entries.pop(name).path or Path(name), str(error)))
-        return entries, broken + unreadable
+        return entries, broken
+
+    def _is_recipe(self, recipes: dict[str, Entry], name: str | None) -> bool:
+        """Then no discovered model can have the name."""
+        return name in recipes and not self._is_only_offered(recipes[name])
 
     def _with_discovered(
-        self, recipes: dict[str, Entry], wanted: str | None
+        self, recipes: dict[str, Entry]
     ) -> tuple[dict[str, Entry], list[BrokenRecipe]]:
-        """It spares the search if a recipe has the `wanted` id. Recipes come last, and win."""
-        if wanted in recipes and not self._is_only_offered(recipes[wanted]):
-            return recipes, []
+        """Recipes come last, and win."""
         found, broken = self._discover(recipes)
-        ids = {name.lower(): name for name in found}
+        ids, recipes = {name.lower(): name for name in found}, dict(recipes)
         for entry in list(recipes.values()):
             if (name := ids.get(entry.id.lower())) and self._is_only_offered(entry):
                 del recipes[entry.id]
@@ -273,21 +290,3 @@ class ModelIndex:
         else:
             hint = "`foredraft list` shows the models."
         return UnknownModelError(f"The model {shown(model_id)} does not exist. {hint}")
-
-
-def _by_id(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
-    """Letter case and Lemonade's `user.` prefix may differ."""
-    if model_id in entries:
-        return entries[model_id]
-    wanted = model_id.lower().removeprefix("user.")
-    alike = [
-        entry for name, entry in entries.items() if name.lower().removeprefix("user.") == wanted
-    ]
-    alike = [entry for entry in alike if entry.origin != "discovered"] or alike
-    return alike[0] if len(alike) == 1 else None
-
-
-def _by_alias(entries: Mapping[str, Entry], alias: str, preferred: Container[str]) -> Entry | None:
-    """Among several, one of the `preferred` ids wins, and then the latest folder's."""
-    claiming = [e for e in entries.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
-    return max(reversed(claiming), key=lambda entry: entry.id in preferred, default=None)

@@ -41,8 +41,10 @@ from foredraft.contracts.recipe import (
 
 Origin = Literal["bundled", "folder", "user", "argument", "discovered"]
 Source = Literal[
-    "foredraft", "models-dir", "preset", "huggingface", "llama.cpp", "lmstudio", "ollama"
+    "foredraft", "models-dir", "preset", "huggingface", "llama.cpp", "lmstudio", "ollama", "upload"
 ]
+# Their files may be Foredraft's own.
+FETCHED = ("huggingface", "upload")
 
 _OWN_KEYS = [name for name, info in Recipe.model_fields.items() if not info.exclude]
 TOP_KEYS = (*_OWN_KEYS, "$schema", "description", *lemonade.TOP_KEYS)
@@ -53,7 +55,14 @@ _SECTIONS: dict[str, type[RecipeOptions | SamplingConfig | SpeculativeConfig]] =
     "sampling": SamplingConfig,
     "speculative_config": SpeculativeConfig,
 }
-_NEED_A_FILE = ("draft-simple", "draft-eagle3", "draft-dflash", "draft-dspark")
+_NEED_A_FILE = (
+    "draft-simple",
+    "draft-eagle3",
+    "draft-dflash",
+    "draft-dflash2",
+    "draft-dspark",
+    "draft-lilicorr",
+)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,10 @@ RecipeFolders = Annotated[
         help="A folder of recipes. May be given several times.",
     ),
 ]
+ApiKey = Annotated[str | None, typer.Option(
+    metavar="KEY", envvar="FOREDRAFT_ADMIN_KEY", show_default="FOREDRAFT_API_KEY",
+    help="The running server's key.",
+)]  # fmt: skip
 
 
 def pull(
@@ -30,17 +34,19 @@ def pull(
         typer.Argument(help="A recipe's name or file, org/repo:QUANT or a Hugging Face URL."),
     ],
     recipes: RecipeFolders = None,
+    api_key: ApiKey = None,
 ) -> None:
     """Download a model with its draft, projector and adapters, and print the model's path."""
     from foredraft.catalog.catalog import Catalog
-    from foredraft.cli.progress import progress_bars
+    from foredraft.cli.client import Client
+    from foredraft.cli.download import download
 
     catalog = Catalog(recipe_folders=recipes or ())
     catalog.unhide(model)
     entry = catalog.resolve(model)
     warn(f"{entry.path or entry.id}: {warning}" for warning in entry.warnings)
-    with progress_bars() as on_progress:
-        spec = catalog.fetch(entry.recipe, on_progress)
+    client = Client.found(None, api_key) if catalog.lacks_downloads(entry.recipe) else None
+    spec = download(catalog, entry, client)
     warn(note for note in spec.notes if note not in entry.warnings)
     typer.echo(spec.main_path)
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from foredraft.cli.models import RecipeFolders, print_columns, warn
+from foredraft.cli.models import ApiKey, RecipeFolders, print_columns, warn
 from foredraft.contracts.errors import ForedraftError
 
 if TYPE_CHECKING:
@@ -13,10 +13,6 @@ if TYPE_CHECKING:
 Url = Annotated[str | None, typer.Option(
     "--url", envvar="FOREDRAFT_URL", metavar="URL", show_default="where `serve` listens",
     help="The running server.",
-)]  # fmt: skip
-ApiKey = Annotated[str | None, typer.Option(
-    metavar="KEY", envvar="FOREDRAFT_ADMIN_KEY", show_default="FOREDRAFT_API_KEY",
-    help="The running server's key.",
 )]  # fmt: skip
 
 

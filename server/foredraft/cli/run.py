@@ -10,8 +10,8 @@ from urllib.parse import quote
 import typer
 
 from foredraft.cli.llamacpp_flags import check_flags_have_a_server, typed_words
-from foredraft.cli.models import RecipeFolders
-from foredraft.cli.remote import ApiKey, Url
+from foredraft.cli.models import ApiKey, RecipeFolders
+from foredraft.cli.remote import Url
 from foredraft.contracts.errors import ForedraftError, InvalidRequestError
 
 if TYPE_CHECKING:
@@ -83,12 +83,12 @@ def _serving(
 
 
 def _name_at(client: "Client", model: str, folders: Sequence[Path]) -> str | None:
-    """Fetches with progress bars what this machine's server would fetch in silence.
+    """Shows the progress of what this machine's server would fetch in silence.
 
     None for a file or a --recipes recipe that the server does not have.
     """
     from foredraft.catalog.catalog import Catalog
-    from foredraft.cli.progress import progress_bars
+    from foredraft.cli.download import download
     from foredraft.contracts.errors import UnknownModelError
 
     catalog = Catalog(recipe_folders=folders)
@@ -103,6 +103,5 @@ def _name_at(client: "Client", model: str, folders: Sequence[Path]) -> str | Non
             return entry.id
     if Path(model).is_file() or entry.origin == "folder":
         return None
-    with progress_bars() as on_progress:
-        catalog.fetch(entry.recipe, on_progress)
+    download(catalog, entry, client)
     return entry.id

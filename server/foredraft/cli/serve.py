@@ -86,6 +86,9 @@ def serve(
     max_body_mb: Annotated[float | None, _option(
         _LIMITS, "MIB", "32", "The largest request body.",
     )] = None,
+    max_upload_gb: Annotated[float | None, _option(
+        _LIMITS, "GIB", "100", "The largest GGUF that `ollama create` may send.",
+    )] = None,
     hang_timeout: Annotated[float | None, _option(
         _LIMITS, "SECONDS", "300", "A model that makes no progress for this long is restarted.",
     )] = None,

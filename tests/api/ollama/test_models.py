@@ -100,8 +100,6 @@ def test_what_a_created_model_lacks_is_said(client, server):
     steps = list(client.create("plain", from_="small", template="{{ .Prompt }}", stream=True))
     assert "Go template" in next(each.status for each in steps if "warning" in each.status)
     assert "top_p" in status_of(client.create, "bad", from_="small", parameters={"top_p": 7})[1]
-    assert "foredraft add" in status_of(client.create, "bad", files={"m.gguf": "sha256:0"})[1]
-    assert "foredraft add" in status_of(client.create_blob, server.home / "tiny.gguf")[1]
     assert status_of(client.create, "bad", from_=str(server.home.parent / "outside.gguf"))[0] == 400
     assert status_of(client.copy, "absent", "bad")[0] == 404
     assert "bad" not in names(client)
@@ -150,5 +148,9 @@ def test_ollamas_own_program_does_its_everyday_work(tmp_path, small_model):
         assert all(each in run("show", "luigi") for each in ("Be Mario.", "Q4_0", "tools"))
         run("stop", "luigi")
         assert "luigi" not in run("ps")
+        modelfile.write_text(f"FROM {small_model}\nPARAMETER temperature 0\n")
+        run("create", "mario", "-f", modelfile)
+        assert "Paris" in run("run", "mario", "What is the capital of France?")
         run("rm", "mario")
+        assert not [*server.home.glob("models/uploads/*")]
         assert [line.split()[0] for line in run("list").splitlines()[1:]] == ["small", "luigi"]

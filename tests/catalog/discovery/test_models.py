@@ -1,9 +1,12 @@
 import json
+import os
+import shutil
 
 import pytest
 
 from foredraft.catalog.catalog import STARTER, Catalog
-from foredraft.catalog.discovery.models import Sources
+from foredraft.catalog.checkpoint import HubCheckpoint
+from foredraft.catalog.discovery.models import Discovery, Sources
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.contracts.errors import DownloadError, RecipeError, UnknownModelError
 from tests.catalog.stores import fingerprint, ollama_model, put
@@ -116,6 +119,14 @@ def test_a_companion_goes_only_with_its_own_model(catalog, gguf_bytes, projector
     }
 
 
+@pytest.mark.parametrize("kind", ["dflash", "dflash2", "lilicorr"])
+def test_a_head_is_known_by_each_of_its_published_names(catalog, gguf_bytes, write_gguf, kind):
+    put(catalog.home / "models/m-Q4_0.gguf", gguf_bytes)
+    head = put(catalog.home / f"models/{kind}-m-Q4_0.gguf", write_gguf("head", "dflash"))
+    assert spec_of(catalog, "m-Q4_0").draft_path == head
+    assert HubCheckpoint("o/r", quant="Q4_0").select([head.name, "m-Q4_0.gguf"]) == ["m-Q4_0.gguf"]
+
+
 def test_no_name_is_lost_to_another_model(catalog, user, gguf_bytes):
     first = put(catalog.home / "models/same.gguf", gguf_bytes)
     second = put(user / ".lmstudio/models/pub/same/m.gguf", gguf_bytes)
@@ -225,3 +236,75 @@ def test_a_preset_and_a_folder_mean_what_they_do_to_llama_server(
 def test_a_bad_preset_names_its_fault(tmp_path, text, cause):
     with pytest.raises(RecipeError, match=cause):
         Sources.read(preset=str(put(tmp_path / "models.ini", text.encode())))
+
+
+def test_saved_settings_copies_and_hiding_outlast_ollamas_update(catalog, user, write_gguf):
+    def pull(version):
+        shutil.rmtree(user / ".ollama", ignore_errors=True)
+        kinds = {"model": "llama", "projector": "clip", "adapter": "lora"}
+        files = {k: write_gguf(k, kind, rows=version).read_bytes() for k, kind in kinds.items()}
+        for name in ("m", "small"):
+            ollama_model(user, f"{LIBRARY}/{name}/latest", **files)
+        return [*files.values(), files["model"]]
+
+    pull(1)
+    draft = catalog.find("small").recipe.checkpoints.main
+    catalog.save("m", {"sampling": {"top_k": 3}, "speculative_config": {"draft_model": draft}})
+    catalog.add("copy", catalog.find("m"), {})
+    catalog.remove("small")
+
+    updated = pull(2)
+
+    for name in ("m", "copy"):
+        spec = catalog.fetch(catalog.find(name).recipe)
+        paths = spec.main_path, spec.mmproj_path, spec.lora[0].path, spec.draft_path
+        assert [path.read_bytes() for path in paths] == updated
+        assert (spec.recipe.sampling.top_k, spec.notes) == (3, ())
+    assert catalog.get("small") is None
+    shutil.rmtree(user / ".ollama")
+    assert not catalog.is_downloaded(catalog.find("m").recipe)
+    assert [path.suffix for path in catalog.remove("m").deleted] == [".json"]
+
+
+@pytest.mark.parametrize("cache", ["hub", "user/.cache/llama.cpp"])
+def test_a_recipe_follows_its_file_into_a_new_snapshot(catalog, tmp_path, gguf_bytes, cache):
+    snapshots = tmp_path / cache / "models--org--m/snapshots"
+    old = put(snapshots / "old/m-Q4_0.gguf", gguf_bytes)
+    catalog.save("org/m:Q4_0", {"sampling": {"top_k": 3}})
+    catalog.save("by-path", {"checkpoint": str(old)})
+    new = put(snapshots / "new/m-Q4_0.gguf", gguf_bytes)
+    assert spec_of(catalog, "by-path").main_path == old
+
+    shutil.rmtree(old.parent)
+
+    assert {spec_of(catalog, name).main_path for name in ("org/m:Q4_0", "by-path")} == {new}
+    assert [f"{old} is gone" in note for note in spec_of(catalog, "by-path").notes] == [True]
+
+
+def test_a_request_searches_the_folders_only_when_its_answer_may_have_changed(
+    catalog, user, gguf_bytes, monkeypatch
+):
+    searches, scan = [], Discovery.scan
+    monkeypatch.setattr(Discovery, "scan", lambda *given: searches.append(1) or scan(*given))
+    manifest = ollama_model(user, f"{LIBRARY}/m/latest", model=gguf_bytes)
+    os.utime(manifest, (1, 1))
+    own = put(catalog.home / "models/own.gguf", gguf_bytes)
+    catalog.save("mine", {"checkpoint": str(own), "aliases": ["gpt-4o", "*"]})
+    names = ("m", "m:latest", "own", "gpt-4o", "claude", "haiku")
+    answers = [catalog.answering(name).id for name in names]
+    assert answers == ["m:latest", "m:latest", "own", "mine", "mine", "mine"]
+
+    searches.clear()
+    assert [catalog.answering(name).id for name in names] == answers
+    assert (catalog.get("mine:latest"), searches) == (None, [])
+
+    put(catalog.home / "models/new.gguf", gguf_bytes)
+    assert catalog.answering("new").id == "new"
+    ollama_model(user, f"{LIBRARY}/m/latest", model=gguf_bytes, system=b"Changed")
+    assert catalog.answering("m").recipe.system == "Changed"
+    Catalog().save("mine", {"aliases": None})
+    assert catalog.get("gpt-4o") is None
+    Catalog().remove("new")
+    assert catalog.get("new") is None
+    own.unlink()
+    assert catalog.get("own") is None

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections.abc import AsyncIterator
 
 import numpy as np
 from starlette.datastructures import Headers
@@ -16,6 +17,8 @@ from foredraft.contracts.errors import (
     InvalidRequestError,
     RequestCancelledError,
 )
+
+UPLOADS = "/api/blobs/"
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = np.zeros(256, np.int8)
@@ -34,12 +37,10 @@ class BodyMiddleware:
         self._client_seconds = client_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        # An upload's route reads its own body, which is no JSON and has a limit of its own.
+        if scope["type"] != "http" or scope["path"].startswith(UPLOADS):
             await self._app(scope, receive, send)
             return
-        if scope["path"].startswith("/api/blobs/"):
-            # `ollama create` sends a GGUF here, and would be told only that it is too large.
-            raise HTTPException(404, "Files are not uploaded. Run `foredraft add` on the server.")
         unread = [clean_json(await self._read(scope, receive))]
         Call.of(scope).body_bytes = len(unread[0])
         # Every body here is JSON, whatever `curl -d` calls it. The Origin check keeps forms out.
@@ -59,29 +60,36 @@ class BodyMiddleware:
             watcher.cancel()
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes:
-        declared = Headers(scope=scope).get("content-length", "")
-        self._check_size(int(declared) if declared.isdecimal() else 0)
+        pieces = body_pieces(scope, receive, self._max_bytes, "--max-body-mb", self._client_seconds)
         body = bytearray()
-        while True:
-            try:
-                async with asyncio.timeout(self._client_seconds):
-                    message = await receive()
-            except TimeoutError:
-                detail = f"The body stalled for {self._client_seconds:g} s (--client-timeout)."
-                raise HTTPException(408, detail, {"Connection": "close"}) from None
-            if message["type"] == "http.disconnect":
-                raise RequestCancelledError("The client left while sending its request.")
-            body += message.get("body", b"")
-            self._check_size(len(body))
-            if not message.get("more_body"):
-                return bytes(body)
+        async for piece in pieces:
+            body += piece
+        return bytes(body)
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise BodyTooLargeError(
-                f"The request body is over the size limit of {self._max_bytes} bytes "
-                "(--max-body-mb)."
-            )
+
+async def body_pieces(
+    scope: Scope, receive: Receive, max_bytes: int, flag: str, client_seconds: float
+) -> AsyncIterator[bytes]:
+    """`flag` is the one that sets `max_bytes`."""
+    header = Headers(scope=scope).get("content-length", "")
+    declared, size = int(header) if header.isdecimal() else 0, 0
+    while declared <= max_bytes:
+        try:
+            async with asyncio.timeout(client_seconds):
+                message = await receive()
+        except TimeoutError:
+            detail = f"The body stalled for {client_seconds:g} s (--client-timeout)."
+            raise HTTPException(408, detail, {"Connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise RequestCancelledError("The client left while sending its request.")
+        if (size := size + len(piece := message.get("body", b""))) > max_bytes:
+            break
+        yield piece
+        if not message.get("more_body"):
+            return
+    raise BodyTooLargeError(
+        f"The request body is over the size limit of {max_bytes} bytes ({flag})."
+    )
 
 
 async def _watch(call: Call, receive: Receive) -> None:

@@ -87,6 +87,8 @@ def described_progress(progress: Progress) -> dict[str, Any]:
         "file": progress.name,
         "bytes_downloaded": progress.done if in_bytes else 0,
         "bytes_total": progress.total if in_bytes else 0,
+        "done": progress.done,
+        "total": progress.total,
         "percent": 100 * progress.done // progress.total if progress.total else 0,
     }
 

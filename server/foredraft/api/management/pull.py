@@ -40,6 +40,7 @@ class PullRequest(Body):
     recipe_options: Json | None = None
     sampling: Json | None = None
     speculative_config: Json | None = None
+    save: bool = Field(True, description="False makes no recipe of a new model.")
     stream: bool = False
     wait: bool = Field(True, description="False answers at once, and /v1/downloads has the rest.")
 
@@ -53,8 +54,10 @@ class DownloadControl(Body):
 async def pull(request: Request, body: PullRequest) -> Response:
     """Downloads a model. A new one is saved as a recipe once its files are whole."""
     if body.model_name is not None:
-        changes = body.model_dump(exclude={"model_name", "stream", "wait"}, exclude_none=True)
-        download, is_new = await start_pull(request, body.model_name, changes)
+        changes = body.model_dump(
+            exclude={"model_name", "save", "stream", "wait"}, exclude_none=True
+        )
+        download, is_new = await start_pull(request, body.model_name, changes, save=body.save)
     elif body.checkpoint is not None:
         services = Services.of(request)
         entry = await asyncio.to_thread(services.catalog.remote_checkpoint, body.checkpoint)
@@ -82,7 +85,8 @@ async def list_downloads(request: Request) -> Json:
         return [incomplete(catalog, each) for each in entries if each.id not in listed]
 
     data = [each.described() for each in listed.values()]
-    return {"object": "list", "data": [*data, *filter(None, await asyncio.to_thread(unfinished))]}
+    data += filter(None, await asyncio.to_thread(unfinished))
+    return {"object": "list", "data": data, "setup": catalog.download_setup}
 
 
 @router.post("/v1/downloads/control")
@@ -103,7 +107,9 @@ async def control_download(request: Request, body: DownloadControl) -> Json:
     return success(f"{'Paused' if body.action == 'pause' else 'Cancelled'} download: {name}")
 
 
-async def start_pull(request: Request, name: str, changes: Json) -> tuple[Download, bool]:
+async def start_pull(
+    request: Request, name: str, changes: Json, *, save: bool = True
+) -> tuple[Download, bool]:
     """`name` is as for `find_wanted`. Also says whether a new recipe will be saved."""
     services = Services.of(request)
     catalog = services.catalog
@@ -114,13 +120,13 @@ async def start_pull(request: Request, name: str, changes: Json) -> tuple[Downlo
     await asyncio.to_thread(catalog.unhide, name)
     wanted = await asyncio.to_thread(find_wanted, catalog, name, changes)
     download = services.downloads.start(wanted.recipe)
-    if wanted.is_new:
+    if is_new := wanted.is_new and save:
         download.then += [refuse_unfit_files, lambda _: catalog.save(wanted.name, wanted.changes)]
-    return download, wanted.is_new
+    return download, is_new
 
 
 def incomplete(catalog: Catalog, entry: Entry) -> Json | None:
-    """A download that was paused or killed, or that `foredraft pull` is running."""
+    """A download that was paused or killed, or that another process is running."""
     if (size := catalog.unfinished_bytes(entry.recipe)) is None:
         return None
     return {

@@ -76,7 +76,7 @@ async def show(request: Request, body: NamedModel) -> Json:
     parameters = [f"num_ctx {context}", *_parameters(recipe)]
     system = [f'SYSTEM """{recipe.system}"""'] if recipe.system else []
     modelfile = [
-        f"FROM {recipe.checkpoints.main}",
+        f"FROM {model.name}",
         *system,
         *map("PARAMETER {}".format, parameters),
     ]

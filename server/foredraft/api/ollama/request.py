@@ -1,6 +1,6 @@
 """The bodies of /api/chat and /api/generate."""
 
-import contextlib
+import asyncio
 import json
 import math
 import re
@@ -18,7 +18,7 @@ from foredraft.api.serving.fields import Body, GenerationFields, Items, Json, re
 from foredraft.catalog.catalog import Entry
 from foredraft.chat.conversation import Conversation, Image, Message, ToolCall
 from foredraft.chat.grammars.answer import json_answer
-from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
+from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.recipe import ANY_MODEL
 from foredraft.contracts.requests import Grammar
 
@@ -30,12 +30,13 @@ _FOR_EVER = 1e9
 
 async def model_id(request: Request, name: str) -> str:
     """Ollama's clients add the tag `:latest`, which counts only where a recipe spells it."""
-    bare = name.removesuffix(":latest")
+    services, bare = Services.of(request), name.removesuffix(":latest")
     if bare != name:
-        with contextlib.suppress(UnknownModelError):
-            recipe = await Services.of(request).pool.recipe(name)
-            if name in (recipe.model_name, *recipe.aliases):
-                return name
+        if services.pool.status(name).recipe:
+            return name
+        entry = await asyncio.to_thread(services.catalog.get, name)
+        if entry and name in (entry.id, *entry.recipe.aliases):
+            return name
     return bare or "default"
 
 

@@ -22,12 +22,13 @@ from foredraft.catalog.checkpoint import (
 )
 from foredraft.catalog.discovery.found import Found
 from foredraft.catalog.files.gguf_facts import facts_of
-from foredraft.catalog.files.store import Store, find_ggufs, is_whole
+from foredraft.catalog.files.manifests import MISSHAPEN
+from foredraft.catalog.files.store import UPLOAD, Store, find_ggufs, is_whole
 from foredraft.catalog.recipe_reader import Source
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
 
-_BAD_JSON = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+_BAD_JSON = (OSError, *MISSHAPEN)
 
 
 def own_folder(store: Store) -> Iterator[Found]:
@@ -37,6 +38,10 @@ def own_folder(store: Store) -> Iterator[Found]:
     for path in _models(find_ggufs(store.models)):
         if path not in converted.values():
             yield Found("foredraft", model_id_of(path), path)
+    # Whatever an upload holds, and even if a kill cut it short, it must be there to be removed.
+    for path in sorted(store.uploads.glob("*")):
+        if match := UPLOAD.match(path.name):
+            yield Found("upload", f"upload-{match[1][:12]}{'-partial' * bool(match[2])}", path)
 
 
 def models_dir(folder: Path) -> Iterator[Found]:

@@ -1,15 +1,14 @@
-"""Ollama's store: a manifest for each name, which lists blobs by their digests."""
+"""Ollama's store, which has a manifest for each name."""
 
 import json
 import os
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import absolute_path
 from foredraft.catalog.discovery.found import Found
+from foredraft.catalog.files.manifests import MISSHAPEN, blobs_of
 from foredraft.catalog.formats.modelfile import Modelfile
 from foredraft.catalog.recipe_file import read_bytes
 from foredraft.catalog.recipe_folders import BrokenRecipe
@@ -18,8 +17,6 @@ from foredraft.catalog.validation import FieldError
 # A user's own, and those of the Linux services.
 _USUAL = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
 _REGISTRY = "registry.ollama.ai"
-_LAYER = "application/vnd.ollama.image."
-_DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 
 
 def ollama_models() -> Iterator[Found | BrokenRecipe]:
@@ -28,10 +25,10 @@ def ollama_models() -> Iterator[Found | BrokenRecipe]:
     for store in {os.path.realpath(store): store for store in stores}.values():
         for manifest in _manifests(store / "manifests"):
             try:
-                yield from _read(store, manifest)
+                yield from _read(manifest)
             except FieldError as fault:
                 yield BrokenRecipe(manifest, f"{manifest}: it, or a blob that it lists, {fault}")
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except MISSHAPEN:
                 yield BrokenRecipe(manifest, f"{manifest} is damaged. Pull it again with Ollama.")
 
 
@@ -42,14 +39,9 @@ def _manifests(folder: Path) -> list[Path]:
     return sorted(filter(os.path.isfile, found))
 
 
-def _read(store: Path, manifest: Path) -> Iterator[Found]:
+def _read(manifest: Path) -> Iterator[Found]:
     """Nothing for a model that runs in Ollama's cloud, or that is not a GGUF."""
-    blobs: defaultdict[str, list[Path]] = defaultdict(list)
-    for layer in json.loads(read_bytes(manifest))["layers"] or ():
-        digest = _DIGEST.fullmatch(layer["digest"])
-        if digest is None:
-            raise ValueError
-        blobs[layer["mediaType"].removeprefix(_LAYER)].append(store / f"blobs/sha256-{digest[1]}")
+    blobs = blobs_of(manifest)
     if not blobs["model"]:
         return
     host, namespace, model, tag = manifest.parts[-4:]
@@ -57,7 +49,9 @@ def _read(store: Path, manifest: Path) -> Iterator[Found]:
     if host == _REGISTRY:
         name = model if namespace == "library" else f"{namespace}/{model}"
     modelfile = Modelfile(
-        adapters=tuple(map(str, blobs["adapter"])),
+        adapters=(f"{manifest}#adapter", *map(str, blobs["adapter"][1:]))
+        if blobs["adapter"]
+        else (),
         has_template=bool(blobs["template"]),
         has_messages=bool(blobs["messages"]),
     )
@@ -69,8 +63,9 @@ def _read(store: Path, manifest: Path) -> Iterator[Found]:
         "ollama",
         f"{name}:{tag}",
         blobs["model"][0],
+        f"{manifest}#model",
         aliases=(name,) if tag == "latest" else (),
-        projector=next(iter(blobs["projector"]), None),
+        projector=Path(f"{manifest}#projector") if blobs["projector"] else None,
         settings=modelfile.settings(),
         warnings=modelfile.warnings(),
         dropped=modelfile.dropped(),

@@ -59,8 +59,9 @@ class ModelFiles:
 
     def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None) -> Path:
         source = parsed(checkpoint)
+        source = self.store.locate(source) or source
         if isinstance(source, HubCheckpoint):
-            source = self.store.locate(source) or fetch_in_child(source, self.store, on_progress)
+            source = fetch_in_child(source, self.store, on_progress)
         read_model_header(source)
         return source
 
@@ -117,6 +118,11 @@ class ModelFiles:
         main = paths[recipe.checkpoints.main]
         defaults = facts_of(main, brief=brief)
         notes = [*recipe.dropped, *defaults.dropped]
+        notes += [
+            f"{name} is gone, so its repository's newest copy is used: {path}."
+            for name, path in paths.items()
+            if (named := Path(name)).is_absolute() and named != path and named.name == path.name
+        ]
         draft = recipe.speculative_config.draft_model if _insists_on_draft(recipe) else None
         extras = {
             "draft": paths.get(draft or ""),

@@ -10,7 +10,7 @@ from pathlib import Path
 from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.model_files import ModelFiles, parsed
 from foredraft.catalog.recipe_folders import BrokenRecipe
-from foredraft.catalog.recipe_reader import Entry
+from foredraft.catalog.recipe_reader import FETCHED, Entry
 from foredraft.contracts.cache_folder import (
     cache_files,
     clear_folder,
@@ -46,7 +46,7 @@ def plan_removal(
 ) -> Removal:
     """`found` is the discovered model of that id: the entry itself, or one that it stands over."""
     main = files.locate_checkpoint(entry.recipe.checkpoints.main)
-    is_ours = entry.source == "huggingface" and (main is None or files.store.is_ours(main))
+    is_ours = entry.source in FETCHED and (main is None or files.store.is_ours(main))
     if entry.origin == "discovered" and not is_ours:
         kept = f"{main} stays, since Foredraft has no record of fetching it."
         removal = Removal(entry.id, (), 0, (kept,) if main else ())
@@ -54,7 +54,7 @@ def plan_removal(
         removal = _plan(entry, others, broken, files)
     if found is None or files.locate_checkpoint(found.recipe.checkpoints.main) != main:
         return removal
-    comes_back = found.source != "huggingface" or (main and main not in removal.deleted)
+    comes_back = found.source not in FETCHED or (main and main not in removal.deleted)
     return replace(removal, hidden=found.recipe.checkpoints.main) if comes_back else removal
 
 
@@ -74,7 +74,8 @@ def _plan(
         present = [Path(part) for part in parts(str(path)) if os.path.lexists(part)]
         if not present:
             continue
-        if isinstance(source, Path) or not all(map(files.store.is_ours, present)):
+        is_by_path = isinstance(source, Path) and not files.store.is_upload(path)
+        if is_by_path or not all(map(files.store.is_ours, present)):
             kept.append(f"{path} stays, since Foredraft has no record of fetching it.")
         elif user := users.get(path.resolve()) or _mentioning(source, path, broken):
             kept.append(f"{path} stays, since {user} uses it too.")
@@ -147,7 +148,7 @@ def size_of(path: Path) -> int:
 def _cache_folder(recipe: Recipe, files: ModelFiles) -> Path | None:
     """It holds prompts, so it goes also where the model's file stays, or is already gone."""
     source = parsed(recipe.checkpoints.main)
-    main = source if isinstance(source, Path) else files.store.locate(source)
+    main = files.store.locate(source) or (source if isinstance(source, Path) else None)
     return conversations_folder(files.cache_folder, main) if main else None
 
 
@@ -166,11 +167,14 @@ def _repos(checkpoints: Iterable[str]) -> set[str]:
     return {repo for each in sources if isinstance(each, HubCheckpoint) for repo in each.repos}
 
 
-def _mentioning(source: HubCheckpoint, path: Path, broken: Iterable[BrokenRecipe]) -> str | None:
+def _mentioning(
+    source: HubCheckpoint | Path, path: Path, broken: Iterable[BrokenRecipe]
+) -> str | None:
     """A recipe with a typo in it will want its model again once it is mended."""
+    names = [path.name, *([source.repo] if isinstance(source, HubCheckpoint) else [])]
     for fault in broken:
         with suppress(OSError):
             text = fault.path.read_bytes() if fault.path.is_file() else b""
-            if source.repo.encode() in text or os.fsencode(path.name) in text:
+            if any(os.fsencode(name) in text for name in names):
                 return str(fault.path)
     return None

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from foredraft.catalog.checkpoint import (
-    HEADS,
+    HEAD_NAMES,
     PROJECTOR,
     HubCheckpoint,
     absolute_path,
@@ -24,11 +25,14 @@ from foredraft.catalog.checkpoint import (
     model_words,
 )
 from foredraft.catalog.files.gguf_facts import facts_of
+from foredraft.catalog.files.manifests import named_blob
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
 from foredraft.platform.atomic import write_atomically
 
 _RECEIPT_VERSION = 1
+# The name of an upload, also while it is not whole.
+UPLOAD = re.compile(r"\.?sha256-([0-9a-f]{64})(\..+\.partial)?$")
 
 
 @dataclass
@@ -74,13 +78,21 @@ class Store:
     models: Path
     hub_cache: Path
 
+    @property
+    def uploads(self) -> Path:
+        return self.models / "uploads"
+
+    def is_upload(self, path: Path) -> bool:
+        return path.parent == self.uploads and bool(UPLOAD.match(path.name))
+
     def locate(self, checkpoint: HubCheckpoint | Path) -> Path | None:
         return next(filter(is_whole, self.candidates(checkpoint)), None)
 
     def candidates(self, checkpoint: HubCheckpoint | Path) -> Iterator[Path]:
         """Where it may lie, best first, whether or not the file is there and whole."""
         if isinstance(checkpoint, Path):
-            yield checkpoint
+            yield named_blob(checkpoint) or checkpoint
+            yield from _in_other_snapshots(checkpoint)
             return
         if checkpoint.file is None:
             yield self.converted_path(checkpoint)
@@ -119,7 +131,9 @@ class Store:
         return HubCheckpoint(_repo_of(snapshot.parent.parent), file=name) if name else None
 
     def is_ours(self, path: Path) -> bool:
-        """Whether Foredraft converted or downloaded it."""
+        """Whether Foredraft converted or downloaded it, or was sent it."""
+        if self.is_upload(path):
+            return True
         if (snapshot := self._snapshot_of(path)) is None:
             return path.is_relative_to(self.models / "converted") and not path.is_symlink()
         return path in self.downloaded(snapshot)
@@ -240,9 +254,21 @@ class Store:
         return self.hub_cache.joinpath(*steps[:3]) if is_inside else None
 
     def _snapshots(self, repo: str) -> list[Path]:
-        """Newest first. A repository's later commits do not undo an earlier download."""
-        snapshots = (self.repo_folder(repo) / "snapshots").glob("*/")
-        return sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)
+        """A repository's later commits do not undo an earlier download."""
+        return _newest_first(self.repo_folder(repo) / "snapshots")
+
+
+def _in_other_snapshots(path: Path) -> list[Path]:
+    """In any cache of the Hub's layout, an update puts a file in a new snapshot. Newest first."""
+    for snapshot in path.parents:
+        if snapshot.parent.name == "snapshots" and snapshot.parts[-3].startswith("models--"):
+            others = () if is_whole(path) else _newest_first(snapshot.parent)
+            return [each / path.relative_to(snapshot) for each in others]
+    return []
+
+
+def _newest_first(snapshots: Path) -> list[Path]:
+    return sorted(snapshots.glob("*/"), key=lambda path: path.stat().st_mtime, reverse=True)
 
 
 def _blobs_of(file: Path, folder: Path) -> list[Path]:
@@ -295,7 +321,7 @@ def _beside(model: Path, kinds: Sequence[str]) -> Path | None:
         names = [
             name
             for name, words in companions.items()
-            if kind in name.lower() and (words <= own if words else model_count == 1)
+            if kind in _kinds_in(name) and (words <= own if words else model_count == 1)
         ]
         if name := closest_companion(model.name, kind, names):
             return model.with_name(name)
@@ -307,12 +333,16 @@ def _companions_in(folder: Path, _version: object) -> tuple[dict[str, frozenset[
     """Its projectors and heads, and how many models it holds apart from their quantizations."""
     companions, models = {}, set()
     for path in find_ggufs(folder, depth=0):
-        is_named = any(kind in path.name.lower() for kind in (PROJECTOR, *HEADS))
-        if is_named and facts_of(path, brief=True).kind in ("projector", "head"):
+        if _kinds_in(path.name) and facts_of(path, brief=True).kind in ("projector", "head"):
             companions[path.name] = model_words(path.name)
         elif not companion_kind(path.name):
             models.add(model_words(path.name))
     return companions, len(models)
+
+
+def _kinds_in(name: str) -> set[str]:
+    words = {PROJECTOR: PROJECTOR, **HEAD_NAMES}
+    return {kind for word, kind in words.items() if word in name.lower()}
 
 
 def is_whole(path: Path) -> bool:

@@ -1,0 +1,68 @@
+"""Which of the listed models a name means."""
+
+import time
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from foredraft.catalog.files.manifests import manifest_of
+from foredraft.catalog.files.model_files import ModelFiles
+from foredraft.catalog.recipe_reader import Entry
+from foredraft.contracts.recipe import ANY_MODEL
+
+# For this long, a name may go on meaning one model although a new file would take it over.
+_FRESH_SECONDS = 30
+# File systems keep times this coarsely.
+_TICK_SECONDS = 2
+_MOST_UNKNOWN = 16
+
+
+def by_id(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
+    """Letter case and Lemonade's `user.` prefix may differ."""
+    if model_id in entries:
+        return entries[model_id]
+    wanted = model_id.lower().removeprefix("user.")
+    alike = [
+        entry for name, entry in entries.items() if name.lower().removeprefix("user.") == wanted
+    ]
+    alike = [entry for entry in alike if entry.origin != "discovered"] or alike
+    return alike[0] if len(alike) == 1 else None
+
+
+def by_alias(entries: Mapping[str, Entry], alias: str, preferred: Container[str]) -> Entry | None:
+    """Among several, one of the `preferred` ids wins, and then the latest folder's."""
+    claiming = [e for e in entries.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
+    return max(reversed(claiming), key=lambda entry: entry.id in preferred, default=None)
+
+
+@dataclass
+class Listing:
+    """What the last search of all the folders found. It spares each request a search of its own."""
+
+    # The recipes, the flags and the hidden models that it was made with.
+    inputs: object = None
+    entries: dict[str, Entry] = field(default_factory=dict)
+    began: float = 0.0
+    # The latest names that went to the model whose aliases hold "*".
+    unknown: tuple[str, ...] = ()
+
+    def add_unknown(self, name: str) -> None:
+        if name not in self.unknown:
+            self.unknown = (name, *self.unknown)[:_MOST_UNKNOWN]
+
+    def holds_for(self, name: str, inputs: object, files: ModelFiles, *, any_name: bool) -> bool:
+        """Whether the name leads to a model that is still on disk as it was found."""
+        if not 0 <= time.time() - self.began < _FRESH_SECONDS or inputs != self.inputs:
+            return False
+        names = [name, name.removesuffix(":latest")]
+        names += [ANY_MODEL] if any_name and name in self.unknown else []
+        meant = (by_id(self.entries, each) or by_alias(self.entries, each, ()) for each in names)
+        entry = next(filter(None, meant), None)
+        if entry is None or not files.has_required(entry.recipe):
+            return False
+        # Only a manifest's contents go into a discovered model's recipe.
+        manifest = manifest_of(Path(entry.recipe.checkpoints.main))
+        with suppress(OSError):
+            return not manifest or manifest.stat().st_mtime < self.began - _TICK_SECONDS
+        return False
