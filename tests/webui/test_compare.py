@@ -5,7 +5,7 @@ from tests.webui.using import press, sent_chats, visit
 
 pytestmark = pytest.mark.slow
 
-_SUMMARY = """async ({ ratio, passes, estimate, seconds }) => {
+_SUMMARY = """async ({ ratio, passes, estimate, seconds, third }) => {
     const { summary } = await import("/ui/compare/summary.js");
     const run = (speed, passes, estimated_speedup) => ({
         tokensPerSecond: speed,
@@ -13,7 +13,12 @@ _SUMMARY = """async ({ ratio, passes, estimate, seconds }) => {
         passes: Array(passes),
         figures: { timings: { predicted_ms: 1000 * seconds }, speculation: { estimated_speedup } },
     });
-    return summary([run(10, 60, 1), run(10 * ratio, passes, estimate)], {}).textContent;
+    const runs = [run(10, 60, 1), run(10 * ratio, passes, estimate)];
+    if (third) {
+        runs.push(run(10 * third, 28, 2));
+        runs[2].figures.speculation.by_drafter = { learned: { accepted_tokens: 9 } };
+    }
+    return summary(runs, {}).textContent;
 }"""
 
 
@@ -55,6 +60,16 @@ def test_a_ratio_that_cannot_be_trusted_says_why(page, keyed_server):
         said = page.evaluate(_SUMMARY, runs)
         assert words in said
         assert ("not reliable" in said) == (words != "measured speedup")
+
+
+def test_the_third_run_has_its_own_figures_and_its_own_doubt(page, keyed_server):
+    page.goto(keyed_server.url)
+    runs = {"ratio": 1.6, "passes": 33, "estimate": 1.65, "seconds": 3}
+    even, uneven = (page.evaluate(_SUMMARY, runs | {"third": third}) for third in (2, 1))
+    assert "9 tokens. The third run took 28 passes against the second's 33, at 1.25×" in even
+    assert "not reliable" not in even
+    assert "Its time is not reliable" in uneven
+    assert "measured speedup" in uneven
 
 
 def test_a_third_run_reads_what_the_learned_drafter_knows(page, keyed_server):

@@ -11,12 +11,8 @@ const FROM_ESTIMATE = 1.3;
 
 export function summary([off, on, learned], { model, disturbed }) {
   const drafting = learned ? [on, learned] : [on];
-  const over = ({ tokensPerSecond: ours }, { tokensPerSecond: theirs }) =>
-    ours && theirs ? ours / theirs : null;
   const ratio = over(on, off);
-  const doubts = [
-    ...new Set(drafting.flatMap((run) => cautions(off, run, over(run, off), disturbed))),
-  ];
+  const doubts = cautions(off, on, ratio, disturbed);
   const fastest = Math.max(1e-9, ...[off, ...drafting].map((run) => run.tokensPerSecond));
   const bar = (label, series, { tokensPerSecond: value }) =>
     meter(label, `${speed(value)} tokens/s`, [[series, value / fastest]]);
@@ -39,14 +35,18 @@ export function summary([off, on, learned], { model, disturbed }) {
     html(
       "div.stack",
       agreement(off.tokenIds, (differing ?? on).tokenIds),
-      learned && learnedGain(on, learned, over(learned, on)),
+      learned && learnedGain(off, on, learned),
       doubts.map((sentence) => notice("warn", sentence)),
     ),
   );
 }
 
-/** Passes are counted, so they hold on a busy machine too. */
-function learnedGain(on, learned, ratio) {
+function over({ tokensPerSecond: ours }, { tokensPerSecond: theirs }) {
+  return ours && theirs ? ours / theirs : null;
+}
+
+/** It gives the passes too, since a count holds on a busy machine. */
+function learnedGain(off, on, learned) {
   const supplied = learned.figures.speculation.by_drafter.learned?.accepted_tokens;
   if (!supplied) {
     return notice(
@@ -55,12 +55,14 @@ function learnedGain(on, learned, ratio) {
       " It learns from this key's chats, if the recipe runs it, and drafts only where that pays.",
     );
   }
+  const isDoubtful = cautions(off, learned, over(learned, off), false).length > 0;
   return notice(
-    "plain",
-    html("b", { "data-figure": "learned" }, `Learning made it ${times(ratio)} as fast`),
-    `, in ${plural(learned.passes.length, "pass", "passes")} for ${count(on.passes.length)}. `,
-    `The learned drafter supplied ${plural(supplied, "token")}. If it has seen this prompt `,
-    "answered, new text will gain less.",
+    isDoubtful ? "warn" : "plain",
+    html("b", `The learned drafter supplied ${plural(supplied, "token")}.`),
+    ` The third run took ${plural(learned.passes.length, "pass", "passes")} against the second's `,
+    `${count(on.passes.length)}, at ${times(over(learned, on))} its speed. `,
+    isDoubtful ? "Its time is not reliable, so compare again. " : "",
+    "If it has seen this prompt answered, new text will gain less.",
   );
 }
 

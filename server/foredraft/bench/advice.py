@@ -154,7 +154,7 @@ class _Adviser:
             given = self._given[best]
             yield self._say(f"{text} To use it, set in the recipe:", {_SECTION: given})
         elif others and self._current and all(map(_is_slower, others.values())):
-            yield self._say("Keep the recipe's settings: all the others were slower.")
+            yield self._say(f"Keep the recipe's settings: {reference} beat {', '.join(others)}.")
         elif others:
             yield self._say(
                 "Change nothing on this run's evidence: no other setting was clearly faster than "
@@ -189,8 +189,8 @@ class _Adviser:
         if self._learning is None:
             if "learned" in drafters and self._drafting:
                 yield self._say(
-                    "This run kept from the learned drafter what it learns in use, so new text "
-                    "may be faster than it was here. To measure that, run again with:",
+                    "In use the learned drafter learns from your requests, so new text may be "
+                    "faster than it was here. To measure that, run again with:",
                     run="--learn 20000",
                 )
             return
