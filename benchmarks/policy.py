@@ -1,12 +1,12 @@
 """The speculation policy on recorded answers and stated costs. Every figure is simulated.
 
-    python benchmarks/policy.py record MODEL.gguf FOLDER
-    python benchmarks/policy.py replay MODEL.gguf FOLDER [--at-once 4] [--head 0.85]
+    python benchmarks/policy.py record MODEL.gguf FOLDER [--unseen SPEC_BENCH.jsonl HUMANEVAL.jsonl]
+    python benchmarks/policy.py replay MODEL.gguf FOLDER [--at-once 4] [--head 0.85] [--first]
 
-`record` keeps the logits of a model's answers to the bundled prompts, a third of them sampled at
-temperature 0.8. `replay` runs the real engine on those rows. A pass takes its curve's time, and
-all else the CPU time that it really takes. Rows after a rejected token were never computed, so
-`learned` has less to learn from than in a server.
+`record` keeps the logits of a model's answers, a third of them sampled at temperature 0.8. `replay`
+runs the real engine on those rows. A pass takes its curve's time, and a drafter the time that
+`WORK` states, so every run gives the same figures. Rows after a rejected token were never computed,
+so `learned` has less to learn from than in a server.
 """
 
 import argparse
@@ -15,11 +15,12 @@ import statistics
 import sys
 import time
 from collections import Counter
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
 from step_by_step import load, prompt_tokens, spec_of
+from unseen import WORKLOADS, unseen_prompts
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -29,10 +30,16 @@ from foredraft.chat.prompter import Prompter
 from foredraft.contracts.events import Delta
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import ROOT
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.drafters.loader import learning_source
+from foredraft.speculation.draft import Draft
+from foredraft.speculation.drafters.learned import drafter as learned
+from foredraft.speculation.drafters.lookup.matches import Matcher
+from foredraft.speculation.planner import Plan
 from tests.support.scripted_model import (
     ScriptedRunner,
+    collect,
     drain,
     scripted_draft_model,
     scripted_engine,
@@ -46,6 +53,22 @@ CURVES = {
 }
 # A pass of the simulated head, and each further row of it, as a share of the target's plain pass.
 HEAD_PASS, HEAD_ROW = 0.14, 0.01
+# Microseconds for each call, as measured in live steps on a Zen 5, just after a pass has emptied
+# the caches. Each includes the small work that goes with it.
+STEP = 500
+WORK = (
+    (Plan, "__init__", 150),
+    (Plan, "_add_drafts", 130),
+    (Matcher, "matches", 85),
+    (Draft, "add", 15),
+    (Draft, "add_chain", 15),
+    (learned.CandidateGenerator, "__init__", 50),
+    (learned.CandidateGenerator, "features", 240),
+    (learned.Learner, "add", 80),
+    (learned, "labels_of", 95),
+    (learned, "read_probes", 10),
+)
+LIMITS = {"cells": 1 << 15, "batch_rows": 4096, "output_rows": 128}
 
 
 def request_of(trace, speculation=None, **fields):
@@ -60,7 +83,10 @@ def record(arguments):
     engine = load(arguments, "none", threads=arguments.threads, parallel=16, ctx_size=16_384)
     traces, rows = {}, {}
     for workload in BUNDLED:
-        for number, prompt in enumerate(select(load_prompts(), [workload], arguments.limit)):
+        prompts = select(load_prompts(), [workload], None)
+        if arguments.unseen and workload in WORKLOADS:
+            prompts = unseen_prompts(arguments.unseen, workload)
+        for number, prompt in enumerate(islice(prompts, arguments.limit)):
             name = f"{workload}-{number}"
             traces[name] = {
                 "workload": workload,
@@ -84,22 +110,22 @@ def record(arguments):
 
 
 class Clock:
-    """This thread's CPU time, in which a scripted pass takes the time that it is said to."""
+    """Stands in for `time.perf_counter`, and moves only by what is stated."""
 
-    def __init__(self, timed):
-        self.offset, self.cpu = 0.0, time.thread_time if timed else float
-        time.perf_counter = lambda: self.cpu() + self.offset
+    def __init__(self):
+        self.now = 0.0
+        time.perf_counter = lambda: self.now
+        for owner, name, microseconds in WORK:
+            self.charge(owner, name, lambda *_, seconds=microseconds / 1e6: seconds)
 
-    def stating(self, runner, seconds_of):
-        decode = runner.decode
+    def charge(self, owner, name, seconds_of):
+        function = getattr(owner, name)
 
-        def stated(entries):
-            started, rows = self.cpu(), decode(entries)
-            self.offset += seconds_of(entries) - (self.cpu() - started)
-            runner.passes.clear()
-            return rows
+        def charged(*arguments, **keywords):
+            self.now += seconds_of(*arguments)
+            return function(*arguments, **keywords)
 
-        runner.decode = stated
+        setattr(owner, name, charged)
 
 
 def pass_seconds(curve, rows):
@@ -107,33 +133,50 @@ def pass_seconds(curve, rows):
     return float(np.interp(min(rows, 64), widths, times)) * max(1, rows / 64) / 1e3
 
 
-class Replay:
+class RecordedRunner(ScriptedRunner):
+    """Its rows are the recorded arrays themselves, since copying them would take longest."""
+
+    def decode(self, entries):
+        rows = []
+        for entry in entries:
+            held = self.held[entry.slot]
+            contexts = {ROOT: [*self.tokens(entry.slot), *entry.tokens]}
+            parents = entry.parents or range(ROOT, len(entry.draft) - 1)
+            for node, (parent, token) in enumerate(zip(parents, entry.draft, strict=True)):
+                contexts[node] = [*contexts[parent], token]
+            rows += map(self.logits, contexts.values()) if entry.outputs else ()
+            held += [(object(), t) for t in (*entry.tokens, *entry.draft, *[0] * entry.padding)]
+            self._state_length[entry.slot] = len(held)
+            self._undoable[entry.slot] = (entry.rows - 1) * (entry.rows <= self.limits.snapshot_rows)
+        return rows
+
+
+class Server:
     """One server's life."""
 
-    def __init__(self, arguments, vocabulary, curve, config):
+    def __init__(self, arguments, curve, config):
         self.arguments, self.curve, self.config, self.traces = arguments, curve, config, []
         # The widths of the decoding passes, and the head's time in plain passes.
         self.widths, self.head_passes = Counter(), 0.0
+        vocabulary, clock = arguments.vocabulary, arguments.clock
         self.unknown = np.full(vocabulary.size, -np.inf, np.float32)
         points = [(rows, pass_seconds(curve, rows)) for rows in CURVES[curve]]
-        limits = {"cells": 1 << 15, "batch_rows": 4096, "output_rows": 128}
-        runner = ScriptedRunner(
-            self.target, **limits, spare_branches=12, rollback=arguments.rollback, snapshot_rows=9
+        runner = RecordedRunner(
+            self.target, **LIMITS, spare_branches=12, rollback=arguments.rollback, snapshot_rows=9
         )
-        arguments.clock.stating(runner, self.target_seconds)
+        clock.charge(runner, "decode", self.target_seconds)
         drafters = []
         if arguments.head:
             one = points[0][1]
             costs = [(1, one * HEAD_PASS), (64, one * (HEAD_PASS + 63 * HEAD_ROW))]
-            drafters = [scripted_draft_model(self.head, vocabulary.size, costs, **limits)]
-            arguments.clock.stating(drafters[0].kv_cache.runner, self.head_seconds)
-        source = learning_source(spec_of(arguments, "auto"), vocabulary)
+            drafters = [scripted_draft_model(self.head, vocabulary.size, costs, **LIMITS)]
+            clock.charge(drafters[0].kv_cache.runner, "decode", self.head_seconds)
         self.engine = scripted_engine(
             runner,
             vocabulary,
             drafters=drafters,
             curve=points,
-            source=source,
+            source=arguments.source,
             timed=True,
             clock=time.perf_counter,
         )
@@ -169,7 +212,7 @@ class Replay:
             steps = sorted({0, *lengths})
             widths = [(b - a) * sum(n >= b for n in lengths) for a, b in pairwise(steps)]
         self.widths.update(widths)
-        return sum(pass_seconds(self.curve, rows) for rows in widths)
+        return STEP / 1e6 + sum(pass_seconds(self.curve, rows) for rows in widths)
 
     def head_seconds(self, entries):
         share = HEAD_PASS + HEAD_ROW * (sum(entry.rows for entry in entries) - 1)
@@ -177,71 +220,86 @@ class Replay:
         return share * pass_seconds(self.curve, 1)
 
     def run(self, traces):
-        """The seconds of decoding: by curve, and the geometric mean over the requests."""
-        seconds, requests, size = Counter(), [], self.arguments.at_once
-        for first in range(0, len(traces) - size + 1, size):
-            self.traces = traces[first : first + size]
-            for trace in self.traces:
-                fields = {"max_tokens": len(trace["output"]), "use_history": self.arguments.learn}
-                self.engine.submit(request_of(trace, self.config, **fields))
-            self.engine.step()
-            self.widths, self.head_passes, started = Counter(), 0.0, time.perf_counter()
-            outcomes = drain(self.engine)
-            host = time.perf_counter() - started - self.device_seconds(self.curve)
-            seconds.update({curve: host + self.device_seconds(curve) for curve in CURVES})
-            for trace in self.traces:
-                outcome = outcomes[trace["name"], 0]
-                assert outcome.ids == trace["output"], "A draft changed a token"
-                requests.append(outcome.finished.speculation.decode_seconds)
-        while self.arguments.in_turn and self.engine.work_while_idle():
-            pass
-        return seconds, statistics.geometric_mean(requests)
+        """The seconds that they take together on each curve, and those of each request."""
+        self.traces = traces
+        for trace in traces:
+            fields = {"max_tokens": len(trace["output"]), "use_history": self.arguments.learn}
+            self.engine.submit(request_of(trace, self.config, **fields))
+        outcomes = collect(self.engine.step(), {})
+        # Prompts that start alike wait for the first of them.
+        while self.engine.stats().waiting:
+            collect(self.engine.step(), outcomes)
+        self.widths, self.head_passes, started = Counter(), 0.0, time.perf_counter()
+        drain(self.engine, outcomes)
+        host = time.perf_counter() - started - self.device_seconds(self.curve)
+        answers = [outcomes[trace["name"], 0] for trace in traces]
+        assert [a.ids for a in answers] == [t["output"] for t in traces], "A draft changed a token"
+        seconds = {curve: host + self.device_seconds(curve) for curve in CURVES}
+        return seconds, [answer.finished.speculation.decode_seconds for answer in answers]
 
     def device_seconds(self, curve):
         passes = sum(count * pass_seconds(curve, rows) for rows, count in self.widths.items())
         return passes + self.head_passes * pass_seconds(curve, 1)
 
 
-def replay(arguments):
-    vocabulary, workloads = LlamaVocabulary.open(arguments.model), {}
-    for trace in map(json.loads, (arguments.folder / "traces.jsonl").read_text().splitlines()):
-        trace["text"] = trace["prompt"] + trace["output"]
-        trace["rows"] = np.asarray(np.load(arguments.folder / f"{trace['name']}.npy", "r"))
-        workloads.setdefault(trace["workload"], []).append(trace)
-    arguments.clock = Clock(arguments.timed)
+def timed(arguments, traces, curve, **config):
+    """A workload's seconds on each curve, and the geometric mean of its requests' seconds."""
+    seconds, requests, server, size = Counter(), [], None, arguments.at_once
+    # Groups overlap where the traces do not divide evenly, and then each has a new server.
+    starts = sorted({min(first, len(traces) - size) for first in range(0, len(traces), size)})
+    for first in starts:
+        if arguments.first or first % size or not server:
+            server = Server(arguments, curve, SpeculativeConfig(**config))
+        group, each = server.run(traces[first : first + size])
+        seconds.update(group)
+        requests += each
+    return seconds, statistics.geometric_mean(requests)
+
+
+def figures(arguments, workloads):
+    """Yields each row's label, and its speeds over `none`."""
 
     def results(curve, **config):
-        each = None
-        for traces in workloads.values():
-            if not (each and arguments.in_turn):
-                each = Replay(arguments, vocabulary, curve, SpeculativeConfig(**config))
-            yield each.run(traces[: arguments.limit])
+        return zip(*(timed(arguments, own, curve, **config) for own in workloads), strict=True)
 
-    def show(label, figures):
-        print(f"| {label} |", " | ".join(f"{figure:.3f}" for figure in figures), "|", flush=True)
+    def speedups(curve, groups):
+        return [none[curve] / own[curve] for none, own in zip(plain, groups, strict=True)]
 
-    print("| Simulated speed over `none` |", " | ".join(workloads), "|")
-    print("|---" * (len(workloads) + 1) + "|")
     for curve in arguments.curves:
         if arguments.at_once > 1 or curve == arguments.curves[0]:
-            plain, plain_requests = zip(*results(curve, spec_type="none"), strict=True)
-        groups, requests = zip(*results(curve, spec_type=arguments.spec_type), strict=True)
-        ratios = [none[curve] / own[curve] for none, own in zip(plain, groups, strict=True)]
-        show(f"{curve}, {arguments.spec_type}", ratios)
+            plain, plain_requests = results(curve, spec_type="none")
+        groups, requests = results(curve, spec_type=arguments.spec_type)
+        yield f"{curve}, {arguments.spec_type}", speedups(curve, groups)
         if arguments.at_once > 1:
-            show(f"{curve}, each request", np.divide(plain_requests, requests))
+            yield f"{curve}, each request", np.divide(plain_requests, requests)
     # A fixed length sends the same drafts whatever they cost, so one run serves every curve.
     fixed = [
-        [group for group, _ in results("gpu", spec_type=name, schedule="fixed", draft_max=length)]
+        next(results("gpu", spec_type=name, schedule="fixed", draft_max=length))
         for name in arguments.fixed
         for length in arguments.lengths
     ]
     for curve in arguments.curves if fixed else ():
-        best = [
-            max(none[curve] / own[curve] for own in row)
-            for none, *row in zip(plain, *fixed, strict=True)
-        ]
-        show(f"{curve}, the best fixed", best)
+        yield f"{curve}, the best fixed", np.max([speedups(curve, own) for own in fixed], axis=0)
+
+
+def read_workloads(folder):
+    workloads = {}
+    for trace in map(json.loads, (folder / "traces.jsonl").read_text().splitlines()):
+        trace["text"] = trace["prompt"] + trace["output"]
+        trace["rows"] = np.asarray(np.load(folder / f"{trace['name']}.npy", "r"))
+        workloads.setdefault(trace["workload"], []).append(trace)
+    return workloads
+
+
+def replay(arguments):
+    arguments.vocabulary, arguments.clock = LlamaVocabulary.open(arguments.model), Clock()
+    arguments.source = learning_source(spec_of(arguments, "auto"), arguments.vocabulary)
+    recorded = read_workloads(arguments.folder)
+    names = arguments.workload or list(recorded)
+    print("| Simulated speed over `none` |", " | ".join(names), "|")
+    print("|---" * (len(names) + 1) + "|")
+    for label, row in figures(arguments, [recorded[name][: arguments.limit] for name in names]):
+        print(f"| {label} |", " | ".join(f"{figure:.3f}" for figure in row), "|", flush=True)
 
 
 def main():
@@ -253,6 +311,7 @@ def main():
     recording.add_argument("folder", type=Path)
     recording.add_argument("--limit", type=int, default=6, help="prompts of each workload")
     recording.add_argument("--max-tokens", type=int, default=160)
+    recording.add_argument("--unseen", type=Path, nargs=2, help="Spec-Bench and HumanEval")
     recording.add_argument("--threads", type=int)
     replaying = commands.add_parser("replay")
     replaying.set_defaults(run=replay, kernels="auto")
@@ -266,13 +325,9 @@ def main():
     replaying.add_argument("--at-once", type=int, default=1)
     replaying.add_argument("--head", type=float, help="how often a simulated draft-simple is right")
     replaying.add_argument("--rollback", choices=("truncate", "snapshot"), default="truncate")
-    replaying.add_argument(
-        "--untimed", dest="timed", action="store_false", help="only passes take time: no noise"
-    )
     replaying.add_argument("--no-history", dest="learn", action="store_false")
-    replaying.add_argument(
-        "--in-turn", action="store_true", help="one server for all workloads, idle between them"
-    )
+    replaying.add_argument("--first", action="store_true", help="a new server for each request")
+    replaying.add_argument("--workload", nargs="+")
     arguments = parser.parse_args()
     arguments.run(arguments)
 
