@@ -39,6 +39,7 @@ from foredraft.speculation.drafters.learned.candidates import FEATURES, Candidat
 from foredraft.speculation.drafters.learned.drafter import LearnedDrafter
 from foredraft.speculation.drafters.learned.optimizer import Parameter
 from foredraft.speculation.gate import DraftGate
+from foredraft.speculation.parameters import POLICY
 from foredraft.training.prompts import load_conversations
 
 TEMPERATURES = (0, 0.8, 0.5, 0, 1.0, 0.7)
@@ -81,6 +82,7 @@ class Forecasts:
 
         generator.features, drafter.observe = kept, judged
         DraftGate._seconds = lambda _: 0.0
+        vars(POLICY).update(planning_seconds=0.0)
         learned.time = SimpleNamespace(perf_counter=float)
 
     def save(self, path):
@@ -185,8 +187,8 @@ def train(lessons, numbers, epochs):
     first, output = Parameter(noise, DECAY), Parameter(np.zeros(HIDDEN, np.float32), DECAY)
     for step in range(steps):
         features, owners, right = lessons.batch(random.choice(numbers, BATCH))
-        hidden, chances = forward(first.value, output.value, features, owners)
-        error, rate = (chances - right)[:, None], RATE * (1 - step / steps)
+        hidden, probabilities = forward(first.value, output.value, features, owners)
+        error, rate = (probabilities - right)[:, None], RATE * (1 - step / steps)
         first.descend(features.T @ np.hstack([error, error * output.value * (hidden > 0)]), rate)
         output.descend(error[:, 0] @ hidden, rate)
     return first.value, output.value
@@ -194,9 +196,9 @@ def train(lessons, numbers, epochs):
 
 def report(lessons, numbers, weights):
     features, owners, right = lessons.batch(numbers)
-    chances = forward(*weights, features, owners)[1]
-    own = np.bincount(owners, chances * right)
-    ranks = np.where(own > 0, np.bincount(owners, chances > own[owners]), np.inf)
+    probabilities = forward(*weights, features, owners)[1]
+    own = np.bincount(owners, probabilities * right)
+    ranks = np.where(own > 0, np.bincount(owners, probabilities > own[owners]), np.inf)
     print(f"Of {len(numbers):,} held-out forecasts,", end=" ")
     print(f"{(ranks < 1).mean():.1%} had the token first, and {(ranks < 3).mean():.1%} in three.")
 

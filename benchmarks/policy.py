@@ -147,7 +147,9 @@ class RecordedRunner(ScriptedRunner):
             rows += map(self.logits, contexts.values()) if entry.outputs else ()
             held += [(object(), t) for t in (*entry.tokens, *entry.draft, *[0] * entry.padding)]
             self._state_length[entry.slot] = len(held)
-            self._undoable[entry.slot] = (entry.rows - 1) * (entry.rows <= self.limits.snapshot_rows)
+            self._undoable[entry.slot] = (entry.rows - 1) * (
+                entry.rows <= self.limits.snapshot_rows
+            )
         return rows
 
 

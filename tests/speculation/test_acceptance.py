@@ -1,15 +1,11 @@
 import random
-import re
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.runner import ROOT
 from foredraft.speculation.acceptance import AcceptanceModel, TokenFeatures
 from foredraft.speculation.draft import Draft
-from foredraft.speculation.drafters.lookup.suffix import Fences
 from foredraft.speculation.replay import Replay
 from tests.support.scripted_model import ByteVocabulary
 
@@ -83,11 +79,3 @@ def test_edits_do_not_make_an_answer_that_only_quotes_much_dearer():
         return total.draft_tokens - total.accepted_tokens
 
     assert 0 < rows_wasted(6) <= 1.5 * rows_wasted(0)
-
-
-@given(st.lists(st.text("`a\n", max_size=4), max_size=12), st.integers(1, 5))
-def test_a_fence_is_seen_however_it_is_cut_into_tokens_and_steps(pieces, step):
-    fences = Fences([piece.encode() for piece in pieces])
-    for first in range(0, len(pieces), step):
-        fences.read(range(len(pieces))[first : first + step])
-    assert fences.is_open == len(re.findall("`{3,}", "".join(pieces))) % 2

@@ -129,7 +129,7 @@ def test_what_followed_a_rejected_token_follows_the_sampled_one_or_itself_later(
 
 
 def test_a_rejected_token_counts_more_the_more_it_is_like_the_sampled_one():
-    basis = SimpleNamespace(likeness=lambda token, _: {7: 0.9, 8: -0.2}[token])
+    basis = SimpleNamespace(cosine_similarity=lambda token, _: {7: 0.9, 8: -0.2}[token])
     same, alike = votes_of([Miss(7, 0, [70], [1.0]), Miss(8, 0, [80], [1.0])], 2, 0, basis)
     assert not same
     assert alike[70] > 3 * alike[80] > 0

@@ -5,6 +5,7 @@ import pytest
 from foredraft.contracts.cost_model import BatchShape, CostModel
 from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.speculation import speculator
 from tests.support.reciter import Reciter
 from tests.support.scripted_model import (
     FLAT_CURVE,
@@ -102,3 +103,13 @@ def test_it_reads_no_long_prompt_that_the_answer_only_copies():
     server.answer([*text * 3, 10], text[:200])
     assert drafter.kv_cache.runner.passes == []
     assert server.engine.speculator.warnings == []
+
+
+def test_where_nothing_pays_few_steps_are_planned_and_a_copy_is_still_found(monkeypatch):
+    server, plans, plan = Reciter(curve=EXPERTS_CURVE), [], speculator.Plan
+    monkeypatch.setattr(speculator, "Plan", lambda *given: plans.append(1) or plan(*given))
+    new, copied = list(range(257, 557)), list(range(557, 657))
+    config = SpeculativeConfig(spec_type="suffix")
+    outcome = server.answer([*copied, 10], [*new, *copied], speculation=config)
+    assert len(plans) < len(new) * 2 / 3
+    assert outcome.drafted.accepted_tokens > len(copied) * 2 / 3

@@ -253,7 +253,7 @@ def test_keys_are_bounded_in_memory_and_on_disk(model, tmp_path, monkeypatch):
         generate(engine, request(cache_salt=str(key), max_tokens=4))
         while engine.work_while_idle():
             pass
-        assert len(learners_of(engine)._resident) <= 8
+        assert len(learners_of(engine)._loaded) <= 8
     engine.close()
     assert len(list(tmp_path.glob("*/learned/*"))) >= 16
 
@@ -291,18 +291,20 @@ def test_it_stands_by_where_rows_are_too_dear(monkeypatch):
     assert rounds == []
 
 
-def test_collecting_samples_keeps_to_its_share_of_the_passes_time(monkeypatch):
+@pytest.mark.parametrize("paying", [True, False])
+def test_collecting_samples_keeps_to_its_share_of_the_passes_time(monkeypatch, paying):
     pass_seconds, reading_seconds, steps = 0.01, 2e-4, 2000
     clock = itertools.count(step=reading_seconds)
     monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=clock.__next__))
     monkeypatch.setattr(learned, "POLICY", replace(POLICY, sample_spell=5 * reading_seconds))
     engine = scripted_engine(ScriptedRunner(babbler()), curve=((1, 1e-4), (64, 65e-4)))
     (drafter,) = engine.speculator.select(LEARNED)
-    observe = drafter.observe
+    drafter.set_paying(paying)
+    drafter.set_paying, observe = lambda _: None, drafter.observe
     drafter.observe = lambda sequence, rows: observe(sequence, replace(rows, seconds=pass_seconds))
     asked = GenerationRequest("a", tuple(b"abc"), SamplingConfig(seed=1), LEARNED, steps)
     generate(engine, replace(asked, ignore_eos=True))
-    allowed = POLICY.sample_share * steps * pass_seconds
+    allowed = (POLICY.sample_share if paying else POLICY.exploration_share) * steps * pass_seconds
     assert next(clock) / 2 == pytest.approx(allowed, rel=0.05)
 
 

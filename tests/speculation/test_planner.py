@@ -58,16 +58,25 @@ def test_a_fixed_length_loses_there_when_rows_are_dear():
     assert speedup(text[:300], text[300:], STEEP_CURVE, schedule="fixed", draft_max=4) < 0.6
 
 
+@pytest.mark.parametrize("spec_type", ["auto", "suffix"])
 @pytest.mark.parametrize("shape", CURVES)
-def test_measured_comes_close_to_the_best_fixed_length_on_an_edit(shape):
+def test_a_first_edit_comes_close_to_the_best_fixed_length(shape, spec_type):
     answer = [600 if index % 25 == 24 else token for index, token in enumerate(FILE)]
     fixed = [
         speedup([*FILE, 10], answer, CURVES[shape], schedule="fixed", draft_max=length)
         for length in (2, 4, 8, 16, 32)
     ]
-    assert speedup([*FILE, 10], answer, CURVES[shape], spec_type="suffix") > 0.9 * max(fixed) > 1.5
-    # `fixed` runs no `learned`, which expects a word to be followed as before, as in real text.
-    assert speedup([*FILE, 10], answer, CURVES[shape]) > 0.8 * max(fixed)
+    measured = speedup([*FILE, 10], answer, CURVES[shape], spec_type=spec_type)
+    assert measured > 0.95 * max(fixed) > 1.5
+
+
+def test_a_draft_branches_where_long_matches_part_ways():
+    server, shared = Reciter(config=SUFFIX), FILE[:20]
+    endings = FILE[100:110], FILE[200:210]
+    prompt = [*shared, *endings[0], 10, *shared, *endings[1], 10, *shared[:10]]
+    server.answer(prompt, [*shared[10:], *endings[0]])
+    drafts = [set(entries[0].draft) for entries in server.runner.passes]
+    assert any({shared[-5], endings[0][0], endings[1][0]} <= draft for draft in drafts)
 
 
 class Stated(Drafter):

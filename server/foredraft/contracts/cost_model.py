@@ -101,10 +101,10 @@ class RunningMean:
         """It returns to the prior as its evidence fades."""
         return (self._total + prior * prior_weight) / (self._weight + prior_weight)
 
-    def fade(self) -> None:
-        """One step passes."""
-        self._total *= self._kept
-        self._weight *= self._kept
+    def fade(self, steps: int = 1) -> None:
+        kept = self._kept**steps
+        self._total *= kept
+        self._weight *= kept
 
     def add(self, total: float, weight: float = 1.0) -> None:
         self._total += total

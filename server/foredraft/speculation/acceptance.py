@@ -25,8 +25,6 @@ class TokenFeatures(NamedTuple):
     flags: tuple[Hashable, ...] = ()
     # Whether the confidence already takes the other drafters' tokens into account.
     revises: bool = False
-    # A kind of text that behaves unlike the rest, and so has weights of its own.
-    domain: str = ""
 
 
 @dataclass(slots=True)
@@ -71,8 +69,7 @@ class AcceptanceModel:
     ) -> Estimate:
         """Other drafters have given the same token the probability `earlier`, and the likeliest of
         their other tokens `rival`."""
-        drafter, length, agreement, confidence, flags, revises, domain = features
-        name = drafter + domain
+        name, length, agreement, confidence, flags, revises = features
         if name not in self._biases:
             self._biases[name] = _Weight(0.0, POLICY.request_std**2, POLICY.request_drift)
             self._weights.setdefault(name, _Weights())
@@ -81,9 +78,11 @@ class AcceptanceModel:
         terms += [(weights[flag], 1.0) for flag in flags]
         if length is not None:
             # Centred, since the filter takes the weights to be independent.
-            terms += (weights["match"], 1.0), (weights["match length"], math.log(length / 3 + 0.13))
-        if agreement < 1:
-            terms.append((weights["agreement"], math.log(agreement)))
+            size = math.log((length + 4) / 7)
+            terms += (weights["match"], 1.0), (weights["match length"], size)
+            if agreement < 1:
+                # Long matches that part ways cannot both be as sure as either would be alone.
+                terms.append((weights["agreement"], math.log(agreement) * max(1, 1 + 0.65 * size)))
         if confidence is not None:
             terms.append((weights["confidence"], _log_odds(confidence)))
         if revises:

@@ -22,11 +22,11 @@ def _long_mean() -> RunningMean:
     return RunningMean(POLICY.model_memory)
 
 
-def _own_mean(request: DraftRequest, key: Hashable) -> RunningMean:
-    """The sequence's own, one step older."""
+def _own_mean(request: DraftRequest, key: Hashable, steps: int) -> RunningMean:
+    """The sequence's own, so many steps older."""
     means = request.sequence.draft_state.rewards
     mean = means.get(key) or means.setdefault(key, RunningMean(POLICY.request_memory))
-    mean.fade()
+    mean.fade(steps)
     return mean
 
 
@@ -40,11 +40,12 @@ class Arm:
         self.reward.add(tokens, potential)
         request.sequence.draft_state.rewards[self].add(tokens, potential)
 
-    def expected_reward(self, request: DraftRequest) -> float:
-        """Asking counts as a step."""
-        own = _own_mean(request, self)
-        self.reward.fade()
-        return own.mean(self.reward.mean(1.0, POLICY.optimism), POLICY.model_weight)
+    def expected_reward(self, request: DraftRequest, steps: int) -> float:
+        """Asking counts as so many steps."""
+        own = _own_mean(request, self, steps)
+        self.reward.fade(steps)
+        optimism = POLICY.exploration_share * POLICY.model_memory
+        return own.mean(self.reward.mean(1.0, optimism), POLICY.model_weight)
 
 
 @dataclass(slots=True)
@@ -62,7 +63,12 @@ class DraftGate:
         arms: dict[Drafter, tuple[Arm, Arm]],
         plan: Plan,
         clock: Callable[[], float],
+        steps: int,
     ) -> None:
+        """The last gate was so many steps ago."""
+        self._steps = steps
+        # Whether any drafter has been found to pay.
+        self.is_worthwhile = False
         self._arms, self._plan, self._clock = arms, plan, clock
         self._crowd = len(plan.nodes).bit_length()
         # The seconds of all rounds so far.
@@ -77,7 +83,9 @@ class DraftGate:
         self._first, self._later = self._arms[drafter]
         self._arm, self._pulls = self._first, []
         self._update_prices()
-        seconds, chosen = self._seconds(), []
+        # Without any drafter, the step would need no plan.
+        planning = POLICY.planning_seconds * (not self.is_worthwhile) / len(requests)
+        seconds, chosen = self._seconds() + planning, []
         for request in requests:
             backlog = drafter.backlog_seconds(request)
             if backlog is None or not self._pays(request, ROOT, seconds, backlog):
@@ -110,19 +118,21 @@ class DraftGate:
     def _seconds(self) -> float:
         """It counts one round as free, so that a single stall ends no drafter."""
         cost = self._arm.costs[self._crowd]
-        cost.fade()
+        cost.fade(self._steps)
         return cost.mean(0.0, 1.0) * self._plan.plain_seconds
 
     def _pays(self, request: DraftRequest, node: int, seconds: float, backlog: float = 0) -> bool:
         if not request.measured:
+            self.is_worthwhile = True
             return True
-        tokens = self._arm.expected_reward(request) * request.potential(node)
+        tokens = self._arm.expected_reward(request, self._steps) * request.potential(node)
         saving = tokens * request.token_seconds - seconds
+        self.is_worthwhile |= saving > 0
         if not backlog or saving > backlog:
             return saving > backlog
         # Catching up is paid for once. In a copy the drafter would seldom be needed afterwards.
         sequence, rows = request.sequence, request.last_rows
-        missed = _own_mean(request, (self._arm, "missed"))
+        missed = _own_mean(request, (self._arm, "missed"), self._steps)
         missed.add(max(saving, 0.0), len(rows.committed) if rows else 1)
         horizon = min(sequence.remaining, max(sequence.generated, POLICY.least_horizon))
         return saving > 0 and missed.mean(0.0, POLICY.catch_up_delay) * horizon > backlog

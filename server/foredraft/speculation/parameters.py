@@ -8,11 +8,15 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
     return {
         "constant": (0.0, 0.2),
         # A match of two or three tokens is right about half the time, and one of 40 nearly always.
-        "match": (-0.1, 0.2),
-        "match length": (1.35, 0.15),
-        "in code": (0.6, 0.2),
-        "agreement": (1.3, 0.3),
-        "unanimous": (0.4, 0.2),
+        "match": (0.3, 0.2),
+        "match length": (1.6, 0.18),
+        "agreement": (1.3, 0.1),
+        # Where a short match lies. A client's prediction and a call's scaffolding are not fitted.
+        "history": (-0.85, 0.4),
+        "resumed": (0.3, 0.4),
+        "replaced": (0.85, 0.4),
+        "prediction": (1.0, 0.4),
+        "hint": (0.5, 0.4),
         "confidence": (1.0, 0.3),
         # A draft model or head starts as trusted, but its own confidence may be far off.
         "model": (0.4, 1.0),
@@ -23,7 +27,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
         "seconded odds": (0.7, 0.2),
         "disputed odds": (-0.7, 0.2),
         # How much of an earlier estimate is kept when a drafter that has seen it revises it.
-        "revised": (0.5, 0.3),
+        "revised": (0.25, 0.15),
     }
 
 
@@ -31,24 +35,28 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
 class PolicyParameters:
     # The acceptance model, in log odds. First the mean and standard deviation of each weight.
     feature_priors: Mapping[str, tuple[float, float]] = field(default_factory=_feature_priors)
-    other_prior: tuple[float, float] = (0.0, 0.6)
+    other_prior: tuple[float, float] = (0.0, 0.4)
     # Requests differ more than anything else does: an edit copies, and an essay only quotes.
     request_std: float = 0.3
     # With each token, the variance of a weight and of a request's bias grows by this much.
     weight_drift: float = 2e-5
-    request_drift: float = 2e-3
+    request_drift: float = 5e-4
 
     # The planner picks the best of noisy estimates, so a plan must beat plain decoding by this.
     margin: float = 0.01
     # A drafter offers tokens down to this share of the probability that pays for a row, since a
     # later drafter may second them, and never below the second figure.
     offer_share: float = 0.75
-    least_offered: float = 0.01
+    least_offered: float = 0.02
 
-    # The draft gate credits each drafter with this many tokens that it has not earned, and forgets
-    # over this many steps. So one that never pays takes their ratio of the decoding time.
-    optimism: float = 1.5
+    # The share of the decoding time that a drafter may take while it gains nothing.
+    exploration_share: float = 0.002
+    # The draft gate forgets over this many steps.
     model_memory: float = 400.0
+    # Asking the gate and planning take about this long, with the caches that a pass has emptied.
+    # That is 1% of a quick step, so where no drafter pays it is done only once in so many steps.
+    planning_seconds: float = 150e-6
+    retry_steps: int = 8
     # A request's own record is this long, and starts with the model's, weighed as this many runs.
     request_memory: float = 64.0
     model_weight: float = 1.0
@@ -57,8 +65,8 @@ class PolicyParameters:
     # It is judged by what the drafter would have gained so far, after this many tokens of no gain.
     catch_up_delay: float = 16.0
 
-    # The learned drafter may collect samples for this share of the passes' time, in spells of this
-    # many seconds.
+    # The learned drafter may collect samples for this share of the passes' time while it pays,
+    # and in spells of this many seconds.
     sample_share: float = 0.01
     sample_spell: float = 0.005
 

@@ -60,20 +60,25 @@ class Plan:
         self._around = self._cost_model.step.mean()
         self.plain_seconds = self._seconds(self.padding) + self._around
         # The first rows are the cheapest, and most drafts of new text have no more.
-        wider = self._seconds([2] * len(requests)) + self._around
-        self._row_seconds = max(0.0, wider - self.plain_seconds) / (2 * len(requests))
+        wider, narrow = (self._seconds([n] * len(requests), planning=True) for n in (2, 0))
+        self._row_seconds = max(0.0, wider - narrow) / (2 * len(requests))
 
     def update_prices(self, spent: float) -> None:
         """Sets what a token is worth to each request, at the pace of the drafts so far."""
         seconds, count = self.plain_seconds + spent, len(self._requests)
-        tokens = []
+        tokens, floors = [], []
         for request in self._requests:
             likely = [each for each in request.draft.acceptance if each > request.break_even]
+            if is_full := len(likely) >= request.limit > 0:
+                likely = sorted(likely)[-request.limit :]
             seconds += len(likely) * self._row_seconds
             tokens.append(1 + sum(likely))
-        for request, own in zip(self._requests, tokens, strict=True):
+            # In a full draft, a token has to displace another.
+            floors.append(likely[0] if is_full else 0.0)
+        for request, own, floor in zip(self._requests, tokens, floors, strict=True):
             request.token_seconds = seconds / (count * own)
-            request.break_even = request.measured * self._row_seconds / request.token_seconds
+            row = self._row_seconds / request.token_seconds
+            request.break_even = request.measured * max(row, floor)
 
     def choose(self, spare_rows: int, spent: float) -> None:
         """Drafting has taken `spent` seconds of this step already."""

@@ -23,6 +23,7 @@ from foredraft.speculation.drafter import (
 )
 from foredraft.speculation.drafters.registry import DRAFTERS
 from foredraft.speculation.gate import Arm, DraftGate
+from foredraft.speculation.parameters import POLICY
 from foredraft.speculation.planner import Plan, Planner
 from foredraft.speculation.stats import SpeculationCounters
 
@@ -99,6 +100,9 @@ class Speculator:
         self._end_tokens = end_tokens
         self._clock = clock
         self._last_rows: dict[SequenceView, VerifiedRows] = {}
+        # The sequences for which no drafter was worth running, and the steps since then.
+        self._undrafted: Sequence[SequenceView] | None = None
+        self._steps = 0
 
     def select(self, config: SpeculativeConfig, *, grammar: bool = False) -> list[Drafter]:
         """The drafters that a configuration turns on, for a request with or without a grammar."""
@@ -146,6 +150,10 @@ class Speculator:
         """Before every pass."""
         last_rows, self._last_rows = self._last_rows, {}
         decoding, branching = batch.decoding, self._planner.limits.spare_branches > 0
+        self._steps += 1
+        if decoding == self._undrafted and self._steps < POLICY.retry_steps:
+            return batch
+        steps, self._steps = self._steps, 0
         limits = [_limit(sequence, batch.spare_rows) for sequence in decoding]
         if not any(limits):
             return batch
@@ -154,7 +162,7 @@ class Speculator:
             for each, limit in zip(decoding, limits, strict=True)
         ]
         plan = Plan(self._planner, requests, batch.entries)
-        gate = DraftGate(self._arms, plan, self._clock)
+        gate = DraftGate(self._arms, plan, self._clock, steps)
         for drafter in self._arms:
             served = [r for r in requests if r.limit and drafter in r.sequence.draft_state.drafters]
             if served:
@@ -164,6 +172,7 @@ class Speculator:
             if request.sequence.request.grammar:
                 _cut_forbidden(request)
         plan.choose(batch.spare_rows, gate.spent)
+        self._undrafted = None if gate.is_worthwhile else decoding
         return batch.with_proposals(
             Proposal(_sent(request.draft, nodes), padding, request.draft, request.seconds)
             for request, nodes, padding in zip(requests, plan.nodes, plan.padding, strict=True)

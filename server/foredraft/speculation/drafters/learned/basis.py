@@ -67,13 +67,13 @@ class Basis:
         """Spares working these out again, one by one, in the middle of a request."""
         self._embeddings[tokens], self._known[tokens] = embeddings, True
 
-    def likeness(self, token: int, other: int) -> float:
+    def cosine_similarity(self, token: int, other: int) -> float:
         """The cosine of their embeddings."""
         one, two = self.embedding(token), self.embedding(other)
         return float(one.dot(two)) / (math.sqrt(one.dot(one) * two.dot(two)) + 1e-12)
 
-    def likenesses(self, tokens: list[int], other: int) -> Floats:
-        """As `likeness`, but 0 for a token whose embedding would have to be read first."""
+    def cosine_similarities(self, tokens: list[int], other: int) -> Floats:
+        """As `cosine_similarity`, but 0 for a token whose embedding would have to be read first."""
         rows, two = self._embeddings.take(tokens, axis=0), self.embedding(other)
         lengths = np.sqrt((rows * rows).sum(axis=1) * two.dot(two))
         return np.asarray(rows.dot(two) / (lengths + 1e-12))

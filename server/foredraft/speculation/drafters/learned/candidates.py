@@ -33,7 +33,13 @@ _VOTE_SCALES = {
     "lately in the text": 100,
 }
 _SCALES = np.array(list(_VOTE_SCALES.values()), np.float32)[:, None]
-_OF_CANDIDATE = ("log share", "the last row's logit", "noise", "head's log chance", "head knows it")
+_OF_CANDIDATE = (
+    "log share",
+    "the last row's logit",
+    "noise",
+    "head's log probability",
+    "head knows it",
+)
 _OF_CONTEXT = (
     "constant",
     "there is a head",
@@ -41,7 +47,7 @@ _OF_CONTEXT = (
     "after a draft token",
     "after several",
     "the last row's entropy",
-    "the head's best log chance",
+    "the head's best log probability",
     "the best odds of another drafter",
     "the last token's log share",
     "the last token's logit",
@@ -59,12 +65,12 @@ _SHARE, _LOGIT, _NOISE, _HEAD, _KNOWN, _SHAPE = range(len(_SCALES), len(_SCALES)
 _ODDS, _CONTEXT = 0, _SHAPE + len(SHAPES)
 _ONE_HOT = np.eye(len(SHAPES), dtype=np.float32)
 
-# The head's candidates have this chance at least. Noise can lift a token from further down.
+# The head's candidates have this probability at least. Noise can lift a token from further down.
 _FROM_HEAD, _FROM_HEAD_WITH_NOISE = 0.005, 0.002
 _FROM_TABLE = 6
 # With twice as many, BLAS would wake its threads, which get in the way of the next pass.
 _MOST_CANDIDATES = 64
-_LEAST_CHANCE = 1e-4
+_LEAST_PROBABILITY = 1e-4
 # A logit counts down to this far below its row's peak.
 _LOWEST_GAP = -20.0
 # A longer text's counts are scaled down to this length, since most tokens come up in it.
@@ -112,7 +118,7 @@ class CandidateGenerator:
         self._best = {token: math.exp(row.logits[token]) for token in row.best}
         self._unlike: dict[int, float] = {}
         if learner.basis:
-            cosines = learner.basis.likenesses(row.best, max(0, mentions.tokens[-1]))
+            cosines = learner.basis.cosine_similarities(row.best, max(0, mentions.tokens[-1]))
             self._unlike = dict(zip(row.best, (1 - cosines).clip(0).tolist(), strict=True))
 
     def features(
@@ -124,13 +130,13 @@ class CandidateGenerator:
         # Beside a head the table adds little, which is worth its time only for the first token.
         table = {} if head and ahead else learner.examples.look_up(context, self._since)
         text = self._mentions.votes(ahead)
-        odds = {token: chance / (1.02 - chance) for token, chance in others.items()}
+        odds = {token: probability / (1.02 - probability) for token, probability in others.items()}
         missed = votes_of(self._row.misses, last, len(ahead), learner.basis)
         likely: list[int] = sorted(table, key=table.__getitem__)[-_FROM_TABLE:]
         if head:
-            chances = head.predict(self._state, context, len(ahead))
+            probabilities = head.predict(self._state, context, len(ahead))
             least = _FROM_HEAD if self._sampler.is_greedy else _FROM_HEAD_WITH_NOISE
-            likely += head.frame.tokens[chances >= least].tolist()
+            likely += head.frame.tokens[probabilities >= least].tolist()
         first = (odds, self._best, self._unlike, text.following, *missed)
         named = chain(*first, text.aligned, likely, text.close)
         tokens = list(dict.fromkeys(named))[: max(_MOST_CANDIDATES, len(others))]
@@ -144,7 +150,7 @@ class CandidateGenerator:
         if head:
             places = head.places.take(ids, mode="clip")
             features[_KNOWN] = known = places >= 0
-            features[_HEAD] = np.log1p(chances.take(places) * known / _LEAST_CHANCE)
+            features[_HEAD] = np.log1p(probabilities.take(places) * known / _LEAST_PROBABILITY)
         features[_SHAPE:_CONTEXT] = _ONE_HOT.take(self._shapes.take(ids, mode="clip"), axis=1)
         features[_CONTEXT:].T[:] = self._of_context(last, len(ahead), features)
         return tokens, features

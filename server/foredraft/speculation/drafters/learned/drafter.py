@@ -29,7 +29,7 @@ from foredraft.speculation.parameters import POLICY
 
 # A step has at most this many rounds, each of which adds up to this many alternatives.
 _MOST_ROUNDS, _ALTERNATIVES = 4, 4
-# Further down a draft lies mostly copied text, which teaches little.
+# Further down a draft lies mostly copied text, which is of little use.
 _SAMPLED_DEPTH = 3
 # Where a row has only its top candidates, the other logits are taken to be this far below them.
 _BELOW_CANDIDATES = 2.0
@@ -91,17 +91,21 @@ class LearnedDrafter(Drafter):
     def __init__(self, learners: Learners, pieces: Sequence[bytes] = ()) -> None:
         self.learners = learners
         self.warnings = learners.warnings
-        self._shapes = shapes_of(pieces)
+        self._pieces, self._shapes = pieces, shapes_of(())
         self._probes = probe_tokens(learners.vocabulary_size)
         self._states: dict[SequenceView, _SequenceState] = {}
         self._waiting: set[SequenceView] = set()
         # The seconds that it may still spend on collecting samples.
         self._credit, self._is_sampling = POLICY.sample_spell, True
+        self._share = POLICY.sample_share
 
     def begin(self, sequence: SequenceView) -> None:
         config = sequence.draft_state.config
         # Most of its tokens are unlikely, and only worth sending once they have been priced.
         if config.schedule == "measured" or self.name in config.spec_types:
+            # Not at load, which may never draft, nor in a round, which the gate would time.
+            if len(self._shapes) < len(self._pieces):
+                self._shapes = shapes_of(self._pieces)
             self._attach(sequence)
 
     def _attach(self, sequence: SequenceView) -> None:
@@ -114,7 +118,7 @@ class LearnedDrafter(Drafter):
         else:
             self._waiting.discard(sequence)
         if learner := own or (sequence not in self._states and self.learners.head_start):
-            # What it teaches reaches the disk, as a cached prompt does.
+            # What is learned from it reaches the disk, as a cached prompt does.
             trainable = bool(own) and request.use_history and request.cache_prompt
             since, mentions = learner.examples.total, Mentions(sequence.tokens)
             self._states[sequence] = _SequenceState(learner, trainable, since, mentions)
@@ -122,6 +126,9 @@ class LearnedDrafter(Drafter):
     def end(self, sequence: SequenceView) -> None:
         self._waiting.discard(sequence)
         self._states.pop(sequence, None)
+
+    def set_paying(self, paying: bool) -> None:
+        self._share = POLICY.sample_share if paying else POLICY.exploration_share
 
     def backlog_seconds(self, request: DraftRequest) -> float | None:
         return 0.0 if request.last_rows and request.sequence in self._states else None
@@ -168,7 +175,7 @@ class LearnedDrafter(Drafter):
         if (state := self._states.get(sequence)) is None:
             return
         state.labels = {}
-        self._credit = min(self._credit + POLICY.sample_share * rows.seconds, POLICY.sample_spell)
+        self._credit = min(self._credit + self._share * rows.seconds, POLICY.sample_spell)
         # An example needs the row before it too, so rows are sampled in spells.
         self._is_sampling = self._credit > (0 if self._is_sampling else POLICY.sample_spell / 2)
         if not (state.trainable and self._is_sampling):

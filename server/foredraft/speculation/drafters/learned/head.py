@@ -72,16 +72,16 @@ class Head:
         inner = graph.apply("swiglu_split", gate, up)
         output = graph.apply("add", times(weights["down"], inner), skip)
         logits = times(frame.vocabulary, output, Type.Q4_0)
-        chances = graph.apply("soft_max", graph.apply("add", logits, graph.input(frame.bias)))
-        graph.evaluate(chances)
+        probabilities = graph.apply("soft_max", graph.apply("add", logits, graph.input(frame.bias)))
+        graph.evaluate(probabilities)
         self._input = view_of(given, INPUT).view(np.float32)
-        self._chances = view_of(chances, len(frame.tokens)).view(np.float32)
+        self._probabilities = view_of(probabilities, len(frame.tokens)).view(np.float32)
 
     def state_of(self, probed: Floats) -> Floats:
         return np.asarray(np.einsum("sp,p->s", self.frame.projection, probed - self.frame.mean))
 
     def predict(self, state: Floats | None, context: Sequence[int], lag: int) -> Floats:
-        """The chances of the frame's tokens, which are valid until the next call."""
+        """The probabilities of the frame's tokens, which are valid until the next call."""
         given = self._input
         given[:STATE] = 0 if state is None else state
         given[STATE : STATE + RANK] = self._basis.embedding(context[0])
@@ -89,4 +89,4 @@ class Head:
         given[-LAGS:] = 0
         given[-1 if state is None else min(lag, MOST_LAG) - LAGS] = LAG_VALUE
         self._graph.recompute()
-        return self._chances
+        return self._probabilities

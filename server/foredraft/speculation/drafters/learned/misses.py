@@ -12,7 +12,7 @@ from foredraft.speculation.drafters.learned.basis import Basis
 
 _MOST_MISSES = 6
 # What a row counts for when its token has nothing in common with the one in its place.
-_LEAST_LIKENESS = 0.3
+_LEAST_SIMILARITY = 0.3
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +42,8 @@ def votes_of(
         if miss.token == last:
             votes, weight = same, 1.0
         elif miss.depth == depth:
-            likeness = max(0.0, basis.likeness(miss.token, last)) if basis else 0.0
-            votes, weight = alike, _LEAST_LIKENESS + likeness
+            similarity = max(0.0, basis.cosine_similarity(miss.token, last)) if basis else 0.0
+            votes, weight = alike, _LEAST_SIMILARITY + similarity
         else:
             continue
         for token, share in zip(miss.labels, miss.shares, strict=True):

@@ -42,8 +42,8 @@ def sigmoid_of(values: Floats) -> Floats:
 def loss_gradient(logits: Floats, labels: NDArray[np.int32], shares: Floats) -> Floats:
     """In place. An example counts for as much of its target as the vocabulary covers."""
     logits -= logits.max(axis=1, keepdims=True)
-    # Subnormal chances would slow the next product down many times.
-    chances = np.exp(np.maximum(logits, -30, out=logits), out=logits)
-    chances *= shares.sum(axis=1, keepdims=True) / chances.sum(axis=1, keepdims=True)
-    np.subtract.at(chances, (np.arange(len(labels))[:, None], labels), shares)
-    return chances
+    # Subnormal probabilities would slow the next product down many times.
+    probabilities = np.exp(np.maximum(logits, -30, out=logits), out=logits)
+    probabilities *= shares.sum(axis=1, keepdims=True) / probabilities.sum(axis=1, keepdims=True)
+    np.subtract.at(probabilities, (np.arange(len(labels))[:, None], labels), shares)
+    return probabilities

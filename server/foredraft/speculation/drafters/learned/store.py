@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -60,7 +60,7 @@ class Source:
 
 
 @dataclass
-class _Resident:
+class _Loaded:
     learner: Learner
     saved_examples: int
     saved_at: float = -_SAVE_SECONDS
@@ -74,38 +74,43 @@ class Learners:
         self.vocabulary_size = source.vocabulary_size
         self.warnings: list[str] = []
         self._source, self._layer = source, source.layer
-        self._resident: OrderedDict[str, _Resident] = OrderedDict()
+        self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
         self._reading: dict[str, Future[Learner]] = {}
         self._writing: Future[None] | None = None
-        # For reading only. It has seen nobody's text.
-        self.head_start = self._read(source.head_start)
-        self._basis = self.head_start and self.head_start.basis
+        self._basis: Basis | None = None
         self._is_crowded = False
         self._work: Iterator[None] | None = None
         self._files = ThreadPoolExecutor(1, "learned-files")
 
+    @cached_property
+    def head_start(self) -> Learner | None:
+        """For reading only. It has seen nobody's text."""
+        learner = self._read(self._source.head_start)
+        self._basis = self._basis or (learner.basis if learner else None)
+        return learner
+
     def of(self, salt: str) -> Learner | None:
         """None while its file is being read, or until an idle spell has made room for it."""
         self._collect()
-        if resident := self._resident.get(salt):
-            self._resident.move_to_end(salt)
-            return resident.learner
+        if loaded := self._loaded.get(salt):
+            self._loaded.move_to_end(salt)
+            return loaded.learner
         if salt in self._reading:
             return None
         path = self._path(salt)
-        if len(self._resident) + len(self._reading) >= self._source.max_learners:
+        if len(self._loaded) + len(self._reading) >= self._source.max_learners:
             self._is_crowded = True
-        elif path or self.head_start:
+        elif self.head_start or path:
             self._reading[salt] = self._files.submit(self._open, path)
         else:
-            self._resident[salt] = _Resident(Learner(self.vocabulary_size), 0)
-            return self._resident[salt].learner
+            self._loaded[salt] = _Loaded(Learner(self.vocabulary_size), 0)
+            return self._loaded[salt].learner
         return None
 
     def _collect(self) -> None:
         for salt in [salt for salt, future in self._reading.items() if future.done()]:
             learner = self._reading.pop(salt).result()
-            self._resident[salt] = _Resident(learner, learner.examples.total)
+            self._loaded[salt] = _Loaded(learner, learner.examples.total)
 
     def _open(self, path: Path | None) -> Learner:
         learner = self._read(path) or (self.head_start and self._read(self._source.head_start))
@@ -130,41 +135,41 @@ class Learners:
         return True
 
     def close(self) -> None:
-        for salt, resident in self._resident.items():
+        for salt, loaded in self._loaded.items():
             if self._writing:
                 self._writing.result()
-            self._save(salt, resident)
+            self._save(salt, loaded)
         self._files.shutdown()
 
     def _idle_work(self) -> Generator[None, None, None]:
         self._collect()
         while self._layer and (
-            due := [each for each in self._resident.values() if each.learner.has_training_to_do]
+            due := [each for each in self._loaded.values() if each.learner.has_training_to_do]
         ):
             self._basis = self._basis or (yield from Basis.find(self._layer))
             due[-1].has_new_head = True
             yield from due[-1].learner.train(self._basis)
-        for salt, resident in list(self._resident.items()):
-            is_evicted = self._is_crowded and salt == next(iter(self._resident))
-            if is_evicted or time.monotonic() - resident.saved_at > _SAVE_SECONDS:
+        for salt, loaded in list(self._loaded.items()):
+            is_evicted = self._is_crowded and salt == next(iter(self._loaded))
+            if is_evicted or time.monotonic() - loaded.saved_at > _SAVE_SECONDS:
                 # A write holds a copy of the learner, and the plan has room for one.
                 while self._writing and not self._writing.done():
                     yield
-                self._save(salt, resident)
+                self._save(salt, loaded)
             if is_evicted:
                 self._is_crowded = False
-                del self._resident[salt]
+                del self._loaded[salt]
 
     def _path(self, salt: str) -> Path | None:
         digest = hashlib.sha256(salt.encode(errors="surrogatepass")).hexdigest()[:32]
         return self._source.folder and self._source.folder / f"{digest}.v{VERSION}.npz"
 
-    def _save(self, salt: str, resident: _Resident) -> None:
-        total, path = resident.learner.examples.total, self._path(salt)
-        if path and (total - resident.saved_examples >= _LEAST_SAVED or resident.has_new_head):
-            resident.saved_examples, resident.saved_at = total, time.monotonic()
-            resident.has_new_head = False
-            self._writing = self._files.submit(self._write, path, resident.learner.stored())
+    def _save(self, salt: str, loaded: _Loaded) -> None:
+        total, path = loaded.learner.examples.total, self._path(salt)
+        if path and (total - loaded.saved_examples >= _LEAST_SAVED or loaded.has_new_head):
+            loaded.saved_examples, loaded.saved_at = total, time.monotonic()
+            loaded.has_new_head = False
+            self._writing = self._files.submit(self._write, path, loaded.learner.stored())
 
     def _write(self, path: Path, arrays: dict[str, NDArray[Any]]) -> None:
         budget, identity = self._source.budget, self._source.identity

@@ -28,8 +28,6 @@ class Rewrites:
         self._vocabulary = vocabulary
         # A conversation sends its messages again at every turn.
         self._encode = lru_cache(maxsize=128)(self._tokenize)
-        pieces = vocabulary.pieces if vocabulary else ()
-        self._backslashes = frozenset(token for token, piece in enumerate(pieces) if b"\\" in piece)
 
     def _tokenize(self, text: str) -> "array[int]":
         return array("i", self._vocabulary.encode(text) if self._vocabulary else ())
@@ -42,9 +40,10 @@ class Rewrites:
 
     def opens_escapes(self, tokens: list[int], new: int) -> bool:
         """Whether the last `new` tokens put a backslash into what looks like a JSON string."""
-        if self._vocabulary is None or self._backslashes.isdisjoint(tokens[len(tokens) - new :]):
+        pieces = self._vocabulary.pieces if self._vocabulary else ()
+        if not (pieces and any(b"\\" in pieces[token] for token in tokens[len(tokens) - new :])):
             return False
-        recent = b"".join([self._vocabulary.pieces[token] for token in tokens[-_LONGEST_LINE:]])
+        recent = b"".join([pieces[token] for token in tokens[-_LONGEST_LINE:]])
         return _OPEN_STRING.search(recent) is not None
 
     def escaped(self, request: GenerationRequest) -> Iterator["array[int]"]:
