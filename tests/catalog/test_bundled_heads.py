@@ -16,3 +16,10 @@ def test_a_head_that_cannot_be_fetched_is_a_note(hub, catalog, gguf_bytes):
         spec = catalog.fetch(recipe)
         assert spec.draft_path is None
         assert f"{recipe.speculative_config.draft_model} is not on disk" in spec.notes[0]
+
+
+def test_a_head_that_is_no_gguf_does_not_stop_the_fetch(hub, catalog, gguf_bytes):
+    recipe = catalog.find("gpt-oss-20b").recipe
+    head = parse_checkpoint(recipe.speculative_config.draft_model)
+    hub.repos[head.repo] = {"model-MXFP4.gguf": gguf_bytes, head.file: b"<html>Moved</html>"}
+    assert catalog.fetch(recipe).main_path.name == "model-MXFP4.gguf"
