@@ -81,7 +81,7 @@ class Profile:
             self._passes.append((isinstance(runner, HeadRunner), batch.n_tokens, seconds))
 
         def noted(library, panels, columns):
-            self.shortlists += [len(panels) * PANEL / columns] * bool(len(panels))
+            self.shortlists += [len(panels) / 4 * PANEL / columns] * bool(panels)
             set_shortlist(library, panels, columns)
 
         with (

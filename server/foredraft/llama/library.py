@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -147,5 +147,11 @@ def call_for_text(name: str, *arguments: Any) -> str:
 
 def floats(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
     """A view of llama.cpp's own buffer."""
-    buffer = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
+    return _floats_at(ctypes.addressof(pointer.contents), rows, width)
+
+
+@lru_cache(maxsize=64)
+def _floats_at(address: int, rows: int, width: int) -> NDArray[np.float32]:
+    """A step asks for several, each time after a pass has emptied the CPU's caches."""
+    buffer = (ctypes.c_float * (rows * width)).from_address(address)
     return np.frombuffer(memoryview(buffer), np.float32).reshape(rows, width)

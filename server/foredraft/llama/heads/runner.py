@@ -105,17 +105,17 @@ class HeadRunner(LlamaRunner):
 
     def decode_last(
         self, entries: Sequence[BatchEntry], features: Features
-    ) -> tuple[Sequence[Logits], Features]:
+    ) -> list[tuple[Logits, Features]]:
         """Like `decode_pairs`, for the logits and the hidden state of each entry's last row.
 
-        Some graphs ignore which rows are marked as outputs and return the first ones. So all are
-        marked, and must be few enough for `can_output`.
+        Some graphs ignore which rows are marked as outputs and return the first ones. So the
+        entries must mark all their rows, which must be few enough for `can_output`.
         """
         wanted = b"".join(bytes(entry.rows - 1) + b"\1" for entry in entries)
-        marked = [BatchEntry(e.slot, e.start, e.tokens[:1], True, e.tokens[1:]) for e in entries]
-        logits = self._decode_pairs(marked, features, wanted)
+        logits = self._decode_pairs(entries, features, wanted)
         last = [end - 1 for end in accumulate(entry.rows for entry in entries)]
-        return [logits[row] for row in last], self.hidden(len(wanted))[last]
+        hidden = self._hidden(len(wanted))
+        return [(logits[row], hidden[row : row + 1].copy()) for row in last]
 
     def can_output(self, rows: Sequence[int]) -> bool:
         """Given each entry's. A device that picks top candidates would have to stop doing so, and
@@ -176,8 +176,11 @@ class HeadRunner(LlamaRunner):
 
     def hidden(self, outputs: int) -> Features:
         """A copy of the head's own hidden state at the last pass's outputs."""
+        return self._hidden(outputs).copy()
+
+    def _hidden(self, outputs: int) -> Features:
         buffer = llama_cpp.llama_get_embeddings_nextn(self.native)
-        return library.floats(buffer, outputs, self.model.hidden_width).copy()
+        return library.floats(buffer, outputs, self.model.hidden_width)
 
     def _fill(self, entries: Sequence[BatchEntry], features: Features) -> Features:
         self._open_batch(entries)

@@ -94,12 +94,12 @@ def scoring_only(panels: NDArray[np.intp], vocabulary_size: int) -> Iterator[Non
     if library is None:
         yield
         return
-    listed = panels.astype(np.int32)
+    listed = panels.astype(np.int32).tobytes()
     library.set_shortlist(listed, vocabulary_size)
     try:
         yield
     finally:
-        library.set_shortlist(listed[:0], vocabulary_size)
+        library.set_shortlist(b"", vocabulary_size)
 
 
 @contextmanager

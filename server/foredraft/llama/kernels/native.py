@@ -5,8 +5,6 @@ import sys
 from pathlib import Path
 
 import llama_cpp
-import numpy as np
-from numpy.typing import NDArray
 
 from foredraft import platform
 from foredraft.llama import library
@@ -89,10 +87,10 @@ class Library:
         """The most threads that repack a tensor from now on."""
         self._c.foredraft_pack_threads(threads)
 
-    def set_shortlist(self, panels: NDArray[np.int32], columns: int) -> None:
-        """The caller keeps `panels` until its next call. An empty array lists every panel."""
-        count = ctypes.c_int64(len(panels))
-        self._c.foredraft_shortlist(panels.ctypes, count, ctypes.c_int64(columns))
+    def set_shortlist(self, panels: bytes, columns: int) -> None:
+        """The caller keeps `panels`, of 32 bits each, until its next call. Empty lists all."""
+        count = ctypes.c_int64(len(panels) // 4)
+        self._c.foredraft_shortlist(panels, count, ctypes.c_int64(columns))
 
     def new_graph_pruner(self) -> "llama_cpp.llama_sampler_p":
         interface = self._c.foredraft_graph_pruner

@@ -46,16 +46,19 @@ class ChainedHead(TrainedHead):
             for sequence in sequences:
                 self.feed.catch_up(sequence, 1)
         entries, features = self._pairs([self.feed.take(sequence) for sequence in sequences])
-        while chains:
-            logits, hidden = self.head.decode_last(entries, features)
-            following = {}
-            for chain, entry, row, state in zip(chains, entries, logits, hidden, strict=True):
+        entries = [BatchEntry(e.slot, e.start, e.tokens, all_outputs=True) for e in entries]
+        while True:
+            outputs, following = self.head.decode_last(entries, features), {}
+            for chain, entry, (row, hidden) in zip(chains, entries, outputs, strict=True):
                 if chain.extend(row):
-                    position = entry.start + entry.rows - 1 + self.stride
-                    following[chain] = BatchEntry(entry.slot, position, chain.ahead[-1:]), state
-            chains = worth_extending(list(following), gate)
-            entries = [following[chain][0] for chain in chains]
-            features = np.array([following[chain][1] for chain in chains])
+                    following[chain] = entry.start + entry.rows - 1 + self.stride, hidden
+            if not (chains := worth_extending(list(following), gate)):
+                return
+            entries = [
+                BatchEntry(chain.sequence.slot, following[chain][0], chain.ahead[-1:], True)
+                for chain in chains
+            ]
+            features = np.concatenate([following[chain][1] for chain in chains])
 
 
 class Eagle3Drafter(ChainedHead):
