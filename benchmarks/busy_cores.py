@@ -7,6 +7,7 @@ The engines take turns, with speculation off. Rates are tokens a second, as medi
 
 import argparse
 import contextlib
+import json
 import random
 import statistics
 import subprocess
@@ -23,22 +24,25 @@ from foredraft.loading.engine import load_engine
 from foredraft.platform import usable_cores
 from foredraft.platform.cores import cpu_times
 
-SECONDS = 1.5
+SECONDS = 2.5
+# Linux counts the time of such a program as that of any other.
+ONLY_ON_IDLE_CORES = "import os; os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))"
 
 
-def load(model, threads):
+def load(model, threads, options):
     recipe = Recipe(
         model_name="timed",
         checkpoints={"main": str(model)},
-        recipe_options={"threads": threads, "ctx_size": 4096},
+        recipe_options={"threads": threads, "ctx_size": 4096, **options},
         speculative_config={"spec_type": "none"},
     )
     return load_engine(ModelSpec(recipe, model))
 
 
 @contextlib.contextmanager
-def busy_programs(count):
-    programs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+def busy_programs(count, first="pass"):
+    command = [sys.executable, "-c", f"{first}\nwhile True: pass"]
+    programs = [subprocess.Popen(command) for _ in range(count)]
     try:
         yield
     finally:
@@ -65,6 +69,15 @@ def decoding_rate(engine, seconds=SECONDS):
     return (len(times) - 1) / (times[-1] - times[0])
 
 
+def print_recovery(engine):
+    print("Decoding by default after they have ended:")
+    began = cpu_times()
+    for _ in range(10):
+        before, rate, now = cpu_times(), decoding_rate(engine, 0.5), cpu_times()
+        taken = now.taken_since(before)
+        print(f"{now.wall - began.wall:4.1f} s: {rate:6.1f}, other programs on {taken:.2f} cores")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -72,8 +85,13 @@ def main():
     parser.add_argument("--threads", type=int, nargs="+", default=range(1, usable_cores() + 1))
     parser.add_argument("--tokens", type=int, default=512, help="of the prompt")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--options", type=json.loads, default={}, help="more recipe_options")
+    parser.add_argument("--fillers", type=int, default=0, help="programs that fill idle cores")
     arguments = parser.parse_args()
-    engines = {threads: load(arguments.model, threads) for threads in (None, *arguments.threads)}
+    engines = {
+        threads: load(arguments.model, threads, arguments.options)
+        for threads in (None, *arguments.threads)
+    }
     for busy in arguments.busy:
         prefill, decoding = defaultdict(list), defaultdict(list)
         with busy_programs(busy):
@@ -87,12 +105,10 @@ def main():
             print("{} busy, threads {:>7}: prefill {:7.1f}, decoding {:6.1f}".format(
                 busy, threads or "default", *rates
             ))  # fmt: skip
-    print("Decoding by default after they have ended:")
-    began = cpu_times()
-    for _ in range(8):
-        before, rate, now = cpu_times(), decoding_rate(engines[None], 0.5), cpu_times()
-        taken = now.taken_since(before)
-        print(f"{now.wall - began.wall:4.1f} s: {rate:6.1f}, other programs on {taken:.2f} cores")
+    with busy_programs(arguments.fillers, ONLY_ON_IDLE_CORES):
+        with busy_programs(arguments.busy[-1]):
+            decoding_rate(engines[None])
+        print_recovery(engines[None])
 
 
 if __name__ == "__main__":

@@ -1,17 +1,14 @@
-"""A build without OpenMP, made by putting ggml's scheduler of threads, compiled so, in front."""
-
-import os
 import subprocess
 import sys
 
 import pytest
 
-from foredraft.llama import library, thread_pool
+from foredraft.llama import thread_pool
 from foredraft.llama.devices import list_devices
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import ContextSettings, LlamaRunner
 from foredraft.llama.split import Override, Split
-from tests.support.memory_account import SOURCE
+from tests.support.ggml_threads import with_scheduler
 from tests.support.rpc import GIB, rpc_servers
 from tests.support.tiny_models import write_tiny_model
 
@@ -57,13 +54,8 @@ print(made.value - before, digest)
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs LD_PRELOAD")
 def test_without_openmp_no_thread_is_made_for_a_pass(tmp_path):
     (counter := tmp_path / "counter.c").write_text(COUNTER)
-    folders = [f"-I{SOURCE / 'ggml' / each}" for each in ("include", "src", "src/ggml-cpu")]
-    libraries = [library.folder() / f"libggml-{name}.so" for name in ("cpu", "base")]
-    shim, scheduler = tmp_path / "shim.so", SOURCE / "ggml/src/ggml-cpu/ggml-cpu.c"
-    flags = ["-shared", "-fPIC", "-w", "-march=native", "-D_GNU_SOURCE", *folders]
-    flags.append(f"-Wl,-rpath,{library.folder()}")
-    subprocess.run(["cc", *flags, scheduler, counter, *libraries, "-o", shim], check=True)
-    model, environment = write_tiny_model(tmp_path, "llama"), os.environ | {"LD_PRELOAD": str(shim)}
+    environment = with_scheduler(tmp_path / "shim.so", counter)
+    model = write_tiny_model(tmp_path, "llama")
     (made_before, expected), (made, digest) = (
         subprocess.check_output(
             [sys.executable, "-c", PROGRAM, model, mode], env=environment, timeout=120

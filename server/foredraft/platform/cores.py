@@ -13,8 +13,9 @@ import psutil
 _WINDOW_SECONDS = 0.5
 # A busy program that shares a core with one of our threads gets only half of it.
 _TAKEN_SHARE = 0.4
-# A probe is slow beside a program that does not give way, so it takes a small part of the time.
-_PROBE_SECONDS, _SECONDS_BETWEEN_PROBES = 0.2, 4.0
+# A probe is slow beside a program that does not give way, so it takes under a tenth of the time.
+# One can also fail by chance, while a woken thread waits to be moved to a core of its own.
+_PROBE_SECONDS, _SECONDS_BETWEEN_PROBES = 0.2, 2.0
 
 
 class CpuTimes(NamedTuple):
