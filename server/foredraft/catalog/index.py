@@ -80,6 +80,13 @@ class ModelIndex:
     def faults(self) -> list[BrokenRecipe]:
         recipes, broken = self._scan()
         entries, unreadable = self._with_discovered(recipes | self._arguments)
+        if preset := self.sources.preset:
+            names = {name.lower() for name in (*entries, *self._discovery.hidden())}
+            broken += [
+                BrokenRecipe(preset.path, f"{preset.path}: [{name}] is no model's id. Add `model`.")
+                for name in preset.sections
+                if name.lower() not in names
+            ]
         return [*broken, *self._in_force(entries)[1], *unreadable]
 
     def get(self, model_id: str) -> Entry | None:

@@ -1,6 +1,7 @@
 """Which of the listed models a name means."""
 
 import time
+import unicodedata
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,18 +23,21 @@ def by_id(entries: Mapping[str, Entry], model_id: str) -> Entry | None:
     """Letter case and Lemonade's `user.` prefix may differ."""
     if model_id in entries:
         return entries[model_id]
-    wanted = model_id.lower().removeprefix("user.")
-    alike = [
-        entry for name, entry in entries.items() if name.lower().removeprefix("user.") == wanted
-    ]
+    wanted = _plain(model_id).removeprefix("user.")
+    alike = [e for name, e in entries.items() if _plain(name).removeprefix("user.") == wanted]
     alike = [entry for entry in alike if entry.origin != "discovered"] or alike
     return alike[0] if len(alike) == 1 else None
 
 
 def by_alias(entries: Mapping[str, Entry], alias: str, preferred: Container[str]) -> Entry | None:
     """Among several, one of the `preferred` ids wins, and then the latest folder's."""
-    claiming = [e for e in entries.values() if alias.lower() in map(str.lower, e.recipe.aliases)]
+    claiming = [e for e in entries.values() if _plain(alias) in map(_plain, e.recipe.aliases)]
     return max(reversed(claiming), key=lambda entry: entry.id in preferred, default=None)
+
+
+def _plain(name: str) -> str:
+    """macOS stores a file name's accents as characters of their own, and keyboards do not."""
+    return unicodedata.normalize("NFC", name).lower()
 
 
 @dataclass

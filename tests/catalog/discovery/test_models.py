@@ -308,3 +308,19 @@ def test_a_request_searches_the_folders_only_when_its_answer_may_have_changed(
     assert catalog.get("new") is None
     own.unlink()
     assert catalog.get("own") is None
+
+
+def test_a_name_is_found_however_its_accents_are_stored(catalog, gguf_bytes):
+    path = put(catalog.home / "models/zoe\u0308.gguf", gguf_bytes)
+    assert spec_of(catalog, "Zo\u00eb").main_path == path
+
+
+def test_a_presets_keys_may_be_in_capitals_and_a_section_for_no_model_is_named(
+    catalog, tmp_path, gguf_bytes
+):
+    model = put(tmp_path / "m.gguf", gguf_bytes)
+    text = f"VERSION = 1\n[mine]\nModel = {model}\nTEMP = 0.5\nC = 3\n[typo]\nc = 64\n[{STARTER}]"
+    catalog = Catalog(sources=Sources.read(preset=str(put(tmp_path / "m.ini", text.encode()))))
+    recipe = spec_of(catalog, "mine").recipe
+    assert (recipe.sampling.temperature, recipe.recipe_options.ctx_size) == (0.5, None)
+    assert ["[typo]" in fault.message for fault in catalog.faults()] == [True]

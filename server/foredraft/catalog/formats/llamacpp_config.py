@@ -51,6 +51,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Preset:
+    path: Path
     # Those of [*], for every model.
     flags: Layer
     sections: dict[str, Section]
@@ -92,15 +93,14 @@ def read_preset(path: Path) -> Preset:
         with as_recipe_error(f"{path}, [{name}]"):
             inherited = {key: shared[key] for key in shared.keys() & {"load-on-startup"}}
             read[name] = _section(inherited | keys, flags)
-    return Preset(flags, read)
+    return Preset(path, flags, read)
 
 
 def _sections(text: str) -> dict[str, dict[str, str]]:
     parser = configparser.RawConfigParser(
         delimiters=("=",), inline_comment_prefixes=(";", "#"), strict=False, default_section="\1"
     )
-    # -c and -C are different flags.
-    parser.optionxform = str  # type: ignore[assignment, method-assign]
+    parser.optionxform = _key  # type: ignore[assignment, method-assign]
     # An indented line is a key of its own, and not more of the line before.
     lines = [line.strip() for line in text.split("\n")]
     try:
@@ -113,6 +113,12 @@ def _sections(text: str) -> dict[str, dict[str, str]]:
     for key in sorted(sections.pop(_TOP).keys() - {"version"}):
         raise FieldError(key, "stands before the first section. Put it under [*] or [NAME].")
     return sections
+
+
+def _key(typed: str) -> str:
+    """Letter case counts only where it tells two flags apart, as with -c and -C."""
+    is_exact = f"-{typed.lstrip('-')}" in VALUE_COUNTS or typed.startswith(_PREFIX)
+    return typed if is_exact else typed.lower()
 
 
 def _section(keys: Mapping[str, str], shared: Layer) -> Section:
