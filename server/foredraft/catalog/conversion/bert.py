@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from gguf import MODEL_ARCH, GGUFWriter, PoolingType
 from numpy.typing import NDArray
 
-from foredraft.catalog.conversion.weights import ReadDocument, SourceTensor, gguf_name
+from foredraft.catalog.conversion.weights import Metadata, ReadDocument, SourceTensor, gguf_name
 
 _POOLINGS = {
     "pooling_mode_mean_tokens": PoolingType.MEAN,
@@ -27,14 +27,9 @@ class BertShape:
     architecture: ClassVar[MODEL_ARCH] = MODEL_ARCH.BERT
 
     vocabulary: int
-    context: int
     layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    norm_epsilon: float
-    token_types: int
     pooling: PoolingType
+    metadata: Metadata
 
     @classmethod
     def from_config(cls, config: dict[str, Any], read_document: ReadDocument) -> "BertShape":
@@ -45,28 +40,19 @@ class BertShape:
         scores = "classification" in config["architectures"][0].lower()
         if scores and len(config.get("id2label") or "01") != 1:
             raise ValueError("it gives a score for each of several labels, and a reranker one")
-        return cls(
-            vocabulary=config["vocab_size"],
-            context=config["max_position_embeddings"],
-            layers=config["num_hidden_layers"],
-            width=config["hidden_size"],
-            feed_forward=config["intermediate_size"],
-            heads=config["num_attention_heads"],
-            norm_epsilon=config.get("layer_norm_eps", 1e-12),
-            token_types=config.get("type_vocab_size", 2),
-            pooling=PoolingType.RANK if scores else _pooling(read_document),
-        )
-
-    def write(self, writer: GGUFWriter) -> None:
-        writer.add_context_length(self.context)
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.heads)
-        writer.add_layer_norm_eps(self.norm_epsilon)
-        writer.add_causal_attention(False)
-        writer.add_pooling_type(self.pooling)
-        writer.add_token_type_count(self.token_types)
+        pooling = PoolingType.RANK if scores else _pooling(read_document)
+        metadata: Metadata = {
+            GGUFWriter.add_context_length: config["max_position_embeddings"],
+            GGUFWriter.add_block_count: config["num_hidden_layers"],
+            GGUFWriter.add_embedding_length: config["hidden_size"],
+            GGUFWriter.add_feed_forward_length: config["intermediate_size"],
+            GGUFWriter.add_head_count: config["num_attention_heads"],
+            GGUFWriter.add_layer_norm_eps: config.get("layer_norm_eps", 1e-12),
+            GGUFWriter.add_causal_attention: False,
+            GGUFWriter.add_pooling_type: pooling,
+            GGUFWriter.add_token_type_count: config.get("type_vocab_size", 2),
+        }
+        return cls(config["vocab_size"], config["num_hidden_layers"], pooling, metadata)
 
     def converted(self, tensor: SourceTensor) -> list[SourceTensor]:
         source = tensor.name.removeprefix("bert.")

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from foredraft.catalog.conversion.weights import ReadDocument, SourceTensor, gguf_name
+from foredraft.catalog.conversion.weights import Metadata, ReadDocument, SourceTensor, gguf_name
 
 _ATTENTION = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output", "ffn_norm")
 _DENSE = ("ffn_gate", "ffn_up", "ffn_down")
@@ -19,51 +19,16 @@ _EXPERTS = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
 
 @dataclass(frozen=True)
-class GraniteShape:
-    experts: int
-    experts_used: int
-    attention_scale: float
-    embedding_scale: float
-    residual_scale: float
-    logit_scale: float
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "GraniteShape":
-        return cls(
-            experts=config["num_local_experts"],
-            experts_used=config["num_experts_per_tok"],
-            attention_scale=config.get("attention_multiplier", 1.0),
-            embedding_scale=config.get("embedding_multiplier", 1.0),
-            residual_scale=config.get("residual_multiplier", 1.0),
-            logit_scale=config.get("logits_scaling", 1.0),
-        )
-
-    def write(self, writer: GGUFWriter) -> None:
-        writer.add_expert_count(self.experts)
-        writer.add_expert_used_count(self.experts_used)
-        writer.add_attention_scale(self.attention_scale)
-        writer.add_embedding_scale(self.embedding_scale)
-        writer.add_residual_scale(self.residual_scale)
-        writer.add_logit_scale(self.logit_scale)
-
-
-@dataclass(frozen=True)
 class LlamaShape:
     architecture: MODEL_ARCH
     vocabulary: int
-    context: int
     layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
     head_size: int
-    norm_epsilon: float
     tied_output: bool
     rope_base: float
     rope_type: str
     rope: dict[str, Any]
-    granite: GraniteShape | None = None
+    metadata: Metadata
 
     @classmethod
     def from_config(cls, config: dict[str, Any], _: ReadDocument) -> "LlamaShape":
@@ -77,28 +42,51 @@ class LlamaShape:
             raise ValueError(f"its rotary embedding ({rope_type}) is not supported")
         heads = config["num_attention_heads"]
         context = config.get("max_position_embeddings", 2048)
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        rope_base = rope.get("rope_theta", config.get("rope_theta", 10000.0))
+        metadata: Metadata = {
+            GGUFWriter.add_vocab_size: config["vocab_size"],
+            # The Llama graph has no sliding window; it is exact up to the window's length.
+            GGUFWriter.add_context_length: min(context, config.get("sliding_window") or context),
+            GGUFWriter.add_block_count: config["num_hidden_layers"],
+            GGUFWriter.add_embedding_length: config["hidden_size"],
+            GGUFWriter.add_feed_forward_length: config["intermediate_size"],
+            GGUFWriter.add_head_count: heads,
+            GGUFWriter.add_head_count_kv: config.get("num_key_value_heads") or heads,
+            GGUFWriter.add_key_length: head_size,
+            GGUFWriter.add_value_length: head_size,
+            GGUFWriter.add_layer_norm_rms_eps: config.get("rms_norm_eps", 1e-6),
+            GGUFWriter.add_rope_dimension_count: head_size,
+            GGUFWriter.add_rope_freq_base: rope_base,
+        }
+        if rope_type == "linear":
+            metadata[GGUFWriter.add_rope_scaling_type] = RopeScalingType.LINEAR
+            metadata[GGUFWriter.add_rope_scaling_factor] = rope["factor"]
         return cls(
             architecture=MODEL_ARCH.LLAMA,
             vocabulary=config["vocab_size"],
-            # The Llama graph has no sliding window; it is exact up to the window's length.
-            context=min(context, config.get("sliding_window") or context),
             layers=config["num_hidden_layers"],
-            width=config["hidden_size"],
-            feed_forward=config["intermediate_size"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_size=config.get("head_dim") or config["hidden_size"] // heads,
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
+            head_size=head_size,
             tied_output=config.get("tie_word_embeddings", False),
-            rope_base=rope.get("rope_theta", config.get("rope_theta", 10000.0)),
+            rope_base=rope_base,
             rope_type=rope_type,
             rope=rope,
+            metadata=metadata,
         )
 
     @classmethod
     def granite_moe(cls, config: dict[str, Any], read: ReadDocument) -> "LlamaShape":
-        shape, granite = cls.from_config(config, read), GraniteShape.from_config(config)
-        return replace(shape, architecture=MODEL_ARCH.GRANITE_MOE, granite=granite)
+        shape = cls.from_config(config, read)
+        metadata: Metadata = {
+            **shape.metadata,
+            GGUFWriter.add_expert_count: config["num_local_experts"],
+            GGUFWriter.add_expert_used_count: config["num_experts_per_tok"],
+            GGUFWriter.add_attention_scale: config.get("attention_multiplier", 1.0),
+            GGUFWriter.add_embedding_scale: config.get("embedding_multiplier", 1.0),
+            GGUFWriter.add_residual_scale: config.get("residual_multiplier", 1.0),
+            GGUFWriter.add_logit_scale: config.get("logits_scaling", 1.0),
+        }
+        return replace(shape, architecture=MODEL_ARCH.GRANITE_MOE, metadata=metadata)
 
     @classmethod
     def smollm3(cls, config: dict[str, Any], read: ReadDocument) -> "LlamaShape":
@@ -113,29 +101,14 @@ class LlamaShape:
             raise ValueError("its rotary embedding (llama3) is not supported")
         return replace(shape, architecture=MODEL_ARCH.SMOLLM3)
 
-    def write(self, writer: GGUFWriter) -> None:
-        writer.add_vocab_size(self.vocabulary)
-        writer.add_context_length(self.context)
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.width)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_layer_norm_rms_eps(self.norm_epsilon)
-        writer.add_rope_dimension_count(self.head_size)
-        writer.add_rope_freq_base(self.rope_base)
-        if self.rope_type == "linear":
-            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(self.rope["factor"])
-        if self.granite:
-            self.granite.write(writer)
+    @property
+    def _has_experts(self) -> bool:
+        return self.architecture == MODEL_ARCH.GRANITE_MOE
 
     def converted(self, tensor: SourceTensor) -> list[SourceTensor]:
         if tensor.name.endswith(".rotary_emb.inv_freq"):
             return []
-        if self.granite and tensor.name.endswith(".block_sparse_moe.input_linear.weight"):
+        if self._has_experts and tensor.name.endswith(".block_sparse_moe.input_linear.weight"):
             layer = tensor.name.split(".")[2]
             return [
                 tensor.half(index, f"blk.{layer}.ffn_{part}_exps.weight")
@@ -146,7 +119,7 @@ class LlamaShape:
         return [replace(tensor, name=name, rotary_head_size=self.head_size if rotary else None)]
 
     def required(self) -> list[str]:
-        parts = (*_ATTENTION, *(_EXPERTS if self.granite else _DENSE))
+        parts = (*_ATTENTION, *(_EXPERTS if self._has_experts else _DENSE))
         layers = [f"blk.{layer}.{part}" for layer in range(self.layers) for part in parts]
         return ["token_embd", "output_norm", *(() if self.tied_output else ("output",)), *layers]
 

@@ -27,6 +27,8 @@ _name_map = cache(get_tensor_name_map)
 
 # Gives a JSON file of the repository, or None where there is none.
 ReadDocument = Callable[[str], Any]
+# Each value by the writer's method for it, which knows its key and its type.
+Metadata = dict[Callable[[GGUFWriter, Any], None], Any]
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,8 @@ class Shape(Protocol):
     @property
     def vocabulary(self) -> int: ...
 
-    def write(self, writer: GGUFWriter) -> None: ...
+    @property
+    def metadata(self) -> Metadata: ...
 
     def converted(self, tensor: SourceTensor) -> list[SourceTensor]:
         """What the GGUF holds of a tensor, under llama.cpp's names."""
@@ -141,7 +144,8 @@ def write_gguf(
 ) -> None:
     writer = GGUFWriter(path, MODEL_ARCH_NAMES[shape.architecture])
     writer.add_name(label)
-    shape.write(writer)
+    for add, value in shape.metadata.items():
+        add(writer, value)
     tokenizer.write(writer, folder)
     for tensor in tensors:
         kind = tensor.output_dtype
