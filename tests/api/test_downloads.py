@@ -134,7 +134,7 @@ def test_a_failure_is_listed_for_a_client_that_did_not_wait(server):
     assert not listed(server, "downloads", name)
 
 
-@pytest.mark.parametrize("route", ["downloads/control", "delete"])
+@pytest.mark.parametrize("route", ["downloads/control", "delete", "unload"])
 def test_the_server_starts_without_a_model_whose_download_is_called_off(
     tmp_path, hub, checkpoint, route
 ):
@@ -145,7 +145,7 @@ def test_the_server_starts_without_a_model_whose_download_is_called_off(
         body = {"model_name": "first", "action": "cancel"}
         server.http.post(f"/v1/{route}", json=body).raise_for_status()
         server.wait_for_log("Ready: ")
-        assert stored(server, checkpoint) == []
+        assert route == "unload" or stored(server, checkpoint) == []
     finally:
         server.stop()
 

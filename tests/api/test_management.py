@@ -7,9 +7,9 @@ import httpx
 import psutil
 import pytest
 
-from foredraft.api.management.checkpoints import check_draft
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.contracts.gguf_header import HEAD_ARCHITECTURES, read_header
+from foredraft.workers.preflight import check_draft
 from tests.catalog.mock_hub import MockHub
 from tests.support.server import PUPPET_ENGINE, serve_model, write_recipe
 from tests.support.tiny_heads import add_mtp

@@ -5,6 +5,7 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 from foredraft.workers.open_model import open_model
 from foredraft.workers.pool import ModelPool
+from foredraft.workers.process.prompts import ChatSupport, PromptProcess
 from foredraft.workers.settings import PoolSettings
 from tests.support.server import PUPPET_ENGINE, write_recipe
 
@@ -16,7 +17,9 @@ def opened(small_model):
 
 
 @pytest.fixture
-def new_pool(tmp_path, small_model, opened):
+def new_pool(tmp_path, small_model, opened, monkeypatch):
+    # These tests send tokens, so they need no prompt process.
+    monkeypatch.setattr(PromptProcess, "describe", lambda *_: ChatSupport())
     for name in "abc":
         write_recipe(tmp_path / "recipes", name, small_model)
     for cue in ("refuse", "abort", "gate", "unfit"):

@@ -46,22 +46,14 @@ async def test_a_load_that_fails_says_why_to_those_who_wait_and_in_its_status(ne
 
 
 @on_a_loop
-async def test_served_models_that_go_during_a_download_or_before_their_turn_are_passed_over(
-    new_pool,
-):
-    pool, begun = new_pool("a", "b", "c"), []
-
-    async def download(recipe):
-        begun.append(recipe.model_name)
-        if recipe.model_name == "a":
-            await asyncio.Event().wait()
-
-    starting = asyncio.create_task(pool.load_served(download))
-    await until(lambda: begun)
+async def test_served_models_that_go_during_their_load_or_before_it_are_passed_over(new_pool):
+    pool = new_pool("gate", "b", "c")
+    starting = asyncio.create_task(pool.load_served())
+    await until(lambda: states(pool) == {"gate": "loading"})
     await pool.unload("b")
-    await pool.forget("a")
+    await pool.forget("gate")
     await starting
-    assert (begun, states(pool)) == (["a", "c"], {"c": "ready"})
+    assert states(pool) == {"c": "ready"}
 
 
 @on_a_loop

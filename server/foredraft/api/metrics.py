@@ -1,6 +1,6 @@
 """Prometheus metrics, under vLLM's suffixes. Labels hold nothing that a client makes up."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any, get_args
 
@@ -15,14 +15,18 @@ from foredraft.contracts.events import CacheTier, MissReason, RequestStats
 from foredraft.contracts.model import PrefillOutcome
 from foredraft.contracts.speculation_stats import DraftStats
 from foredraft.workers.pool import ModelPool
-from foredraft.workers.stats import ModelTotals, RequestSummary
+from foredraft.workers.stats import ModelTotals, Outcome, RequestSummary
 from foredraft.workers.status import ModelStatus
+
+# The values of its labels, and then its own.
+_Sample = tuple[Any, ...]
+_Samples = Iterable[_Sample]
 
 _MODEL = "model_name"
 _BUILD = {"version": version("foredraft"), "llama_cpp_python": version("llama-cpp-python")}
 # A request can raise `draft_max`, so later positions are left out to bound the label.
 _POSITIONS = 64
-# These start at zero, so that `rate` sees their first failure.
+_FINISHES: dict[Outcome, str] = {"stop": "stop", "length": "length", "cancelled": "abort"}
 _USUAL_CODES = (
     "context_length_exceeded", "invalid_request", "model_failed", "model_load_failed",
     "overloaded", "server_error",
@@ -71,18 +75,24 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelTotals], float]]] = {
     "engine_outside_seconds": ("Time of steps outside llama.cpp.", lambda t: t.outside_seconds),
 }  # fmt: skip
 
-# Each has one label, whose values a Literal lists.
+# Each has one label. Its usual values start at zero, so that `rate` sees their first count.
 _LABELLED_COUNTERS: dict[str, tuple[str, str, Any, Callable[[ModelTotals], Mapping[Any, int]]]] = {
+    "request_success": (
+        "Requests that ended.", "finished_reason", (),
+        lambda t: {reason: t.requests[outcome] for outcome, reason in _FINISHES.items()}),
+    "request_failures_by_code": (
+        "The same, by error code.", "code", _USUAL_CODES, lambda t: t.failures),
     "prefix_cache_hits_by_tier": (
-        "Cached tokens, by place.", "tier", CacheTier, lambda t: t.stats.cached_by_tier),
+        "Cached tokens, by place.", "tier", get_args(CacheTier), lambda t: t.stats.cached_by_tier),
     "prefix_cache_recomputed_tokens": (
-        "Tokens of earlier conversations that were computed again.", "reason", MissReason,
+        "Tokens of earlier conversations that were computed again.", "reason", get_args(MissReason),
         lambda t: t.recomputed_tokens),
     "idle_prefill_tokens": (
-        "Tokens computed ahead of a next turn.", "outcome", PrefillOutcome,
+        "Tokens computed ahead of a next turn.", "outcome", get_args(PrefillOutcome),
         lambda t: t.idle_prefill_tokens),
     "tool_calls": (
-        "Tool calls returned, by how they read.", "outcome", CallOutcome, lambda t: t.tool_calls),
+        "Tool calls returned, by how they read.", "outcome", get_args(CallOutcome),
+        lambda t: t.tool_calls),
 }  # fmt: skip
 
 _GAUGES: dict[str, tuple[str, Callable[[ModelStatus], float]]] = {
@@ -99,6 +109,15 @@ _DRAFT_COUNTERS: dict[str, tuple[str, Callable[[DraftStats], float]]] = {
     "spec_decode_num_draft_tokens": ("Draft tokens verified.", lambda d: d.draft_tokens),
     "spec_decode_num_accepted_tokens": ("Draft tokens emitted.", lambda d: d.accepted_tokens),
 }
+
+_LABELLED_DRAFT_COUNTERS: dict[str, tuple[str, str, Callable[[DraftStats], _Samples]]] = {
+    "spec_decode_num_accepted_tokens_per_pos": (
+        "Draft tokens emitted, by their position.", "position",
+        lambda d: enumerate(d.accepted_per_position[:_POSITIONS] or (0,))),
+    "spec_decode_overhead_seconds": (
+        "Drafting, verifying rejected tokens and rolling back.", "phase",
+        lambda d: overhead_by_phase(d).items()),
+}  # fmt: skip
 
 
 class Metrics(Collector):
@@ -122,26 +141,19 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
-        statuses = self._pool.statuses()
-        totals = self._pool.activity.totals
+        statuses, totals = self._pool.statuses(), self._pool.activity.totals
         for name, (text, gauge_of) in _GAUGES.items():
-            gauge = GaugeMetricFamily(self._prefix + name, text, labels=[_MODEL])
-            for status in statuses:
-                gauge.add_metric([status.name], float(gauge_of(status)))
-            yield gauge
+            yield self._gauge(name, text, [_MODEL], [(s.name, gauge_of(s)) for s in statuses])
         for name, (text, count_of) in _COUNTERS.items():
-            counter = self._counter(name, text)
-            for model, total in totals.items():
-                counter.add_metric([model], count_of(total))
-            yield counter
-        yield from (
-            self._finishes(),
-            self._failures(),
-            self._cache_bytes(statuses),
-            self._http_requests(),
-        )
-        yield from self._labelled()
-        yield from self._server()
+            yield self._counter(name, text, [_MODEL], [(m, count_of(t)) for m, t in totals.items()])
+        for name, (text, label, usual, counts_of) in _LABELLED_COUNTERS.items():
+            samples = [
+                (model, value, count)
+                for model, total in totals.items()
+                for value, count in {**dict.fromkeys(usual, 0), **counts_of(total)}.items()
+            ]
+            yield self._counter(name, text, [_MODEL, label], samples)
+        yield from self._server(statuses)
         yield from self._usage_by_key()
         yield from self._speculation(statuses)
         for histogram in (*self._histograms.values(), self._gaps):
@@ -150,76 +162,31 @@ class Metrics(Collector):
                 histogram.labels(model)
             yield from histogram.collect()
 
-    def _finishes(self) -> Metric:
-        counter = self._counter("request_success", "Requests that ended.", "finished_reason")
-        for model, total in self._pool.activity.totals.items():
-            counter.add_metric([model, "stop"], total.requests["stop"])
-            counter.add_metric([model, "length"], total.requests["length"])
-            counter.add_metric([model, "abort"], total.requests["cancelled"])
-        return counter
-
-    def _failures(self) -> Metric:
-        counter = self._counter("request_failures_by_code", "The same, by error code.", "code")
-        for model, total in self._pool.activity.totals.items():
-            for code in dict.fromkeys((*_USUAL_CODES, *total.failures)):
-                counter.add_metric([model, code], total.failures[code])
-        return counter
-
-    def _labelled(self) -> Iterator[Metric]:
-        for name, (text, label, values, counts_of) in _LABELLED_COUNTERS.items():
-            counter = self._counter(name, text, label)
-            for model, total in self._pool.activity.totals.items():
-                counts = counts_of(total)
-                for value in get_args(values):
-                    counter.add_metric([model, value], counts.get(value, 0))
-            yield counter
-
-    def _cache_bytes(self, statuses: Sequence[ModelStatus]) -> Metric:
-        name, text = f"{self._prefix}prefix_cache_bytes", "Size of the prefix cache, by place."
-        gauge = GaugeMetricFamily(name, text, labels=[_MODEL, "tier"])
-        for status in statuses:
-            for tier in get_args(CacheTier):
-                gauge.add_metric([status.name, tier], status.load.cache_bytes.get(tier, 0))
-        return gauge
-
-    def _http_requests(self) -> Metric:
-        name = f"{self._prefix}http_requests"
-        counter = CounterMetricFamily(name, "HTTP requests that ended.", labels=["route", "status"])
-        for (route, status), count in self._pool.activity.http_requests.items():
-            counter.add_metric([route, str(status)], count)
-        return counter
-
-    def _server(self) -> Iterator[Metric]:
-        loads = GaugeMetricFamily(
-            f"{self._prefix}model_load_seconds", "Time of the latest load.", labels=[_MODEL]
-        )
-        for model, total in self._pool.activity.totals.items():
-            if total.loads:
-                loads.add_metric([model], total.last_load_seconds)
-        budget = GaugeMetricFamily(
-            f"{self._prefix}memory_budget_bytes", "--memory-budget-mb, if it is set.", labels=[]
-        )
-        if self._pool.memory_budget is not None:
-            budget.add_metric([], self._pool.memory_budget)
-        build = GaugeMetricFamily(f"{self._prefix}build_info", "Always 1.", labels=list(_BUILD))
-        build.add_metric(list(_BUILD.values()), 1)
-        yield from (loads, budget, build)
+    def _server(self, statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
+        activity, budget, tiers = self._pool.activity, self._pool.memory_budget, get_args(CacheTier)
+        sizes = [(s.name, t, s.load.cache_bytes.get(t, 0)) for s in statuses for t in tiers]
+        text = "Size of the prefix cache, by place."
+        yield self._gauge("prefix_cache_bytes", text, [_MODEL, "tier"], sizes)
+        ended = [(*labels, count) for labels, count in activity.http_requests.items()]
+        text = "HTTP requests that ended."
+        yield self._counter("http_requests", text, ["route", "status"], ended)
+        loads = [(model, t.last_load_seconds) for model, t in activity.totals.items() if t.loads]
+        yield self._gauge("model_load_seconds", "Time of the latest load.", [_MODEL], loads)
+        text = "--memory-budget-mb, if it is set."
+        yield self._gauge("memory_budget_bytes", text, [], [(budget,)] if budget else [])
+        yield self._gauge("build_info", "Always 1.", list(_BUILD), [(*_BUILD.values(), 1)])
 
     def _usage_by_key(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            f"{self._prefix}key_requests", "Requests that ended, by API key.", labels=["key"]
-        )
-        tokens = CounterMetricFamily(
-            f"{self._prefix}key_tokens", "Tokens, by API key.", labels=["key", "kind"]
-        )
+        requests, tokens = list[_Sample](), list[_Sample]()
         for key in self._keys:
             totals = self._pool.activity.key_totals[key].values()
             stats = RequestStats.total([each.stats for each in totals])
-            requests.add_metric([key], sum(each.requests.total() for each in totals))
-            tokens.add_metric([key, "prompt"], stats.prompt_tokens)
-            tokens.add_metric([key, "cached"], stats.cached_tokens)
-            tokens.add_metric([key, "completion"], stats.completion_tokens)
-        yield from (requests, tokens)
+            requests.append((key, sum(each.requests.total() for each in totals)))
+            tokens.append((key, "prompt", stats.prompt_tokens))
+            tokens.append((key, "cached", stats.cached_tokens))
+            tokens.append((key, "completion", stats.completion_tokens))
+        yield self._counter("key_requests", "Requests that ended, by API key.", ["key"], requests)
+        yield self._counter("key_tokens", "Tokens, by API key.", ["key", "kind"], tokens)
 
     def _speculation(self, statuses: Sequence[ModelStatus]) -> Iterator[Metric]:
         records: dict[tuple[str, str], DraftStats] = {}
@@ -229,24 +196,11 @@ class Metrics(Collector):
             speculation = self._pool.activity.totals_of(status.name).stats.speculation
             records |= {(status.name, name): each for name, each in speculation.by_drafter.items()}
         for name, (text, count_of) in _DRAFT_COUNTERS.items():
-            counter = self._counter(name, text, "drafter")
-            for labels, stats in records.items():
-                counter.add_metric(labels, count_of(stats))
-            yield counter
-        positions = self._counter(
-            "spec_decode_num_accepted_tokens_per_pos", "Draft tokens emitted, by their position.",
-            "drafter", "position",
-        )  # fmt: skip
-        overhead = self._counter(
-            "spec_decode_overhead_seconds", "Drafting, verifying rejected tokens and rolling back.",
-            "drafter", "phase",
-        )  # fmt: skip
-        for labels, stats in records.items():
-            for position, count in enumerate(stats.accepted_per_position[:_POSITIONS] or (0,)):
-                positions.add_metric([*labels, str(position)], count)
-            for phase, seconds in overhead_by_phase(stats).items():
-                overhead.add_metric([*labels, phase], seconds)
-        yield from (positions, overhead)
+            counts = [(*labels, count_of(stats)) for labels, stats in records.items()]
+            yield self._counter(name, text, [_MODEL, "drafter"], counts)
+        for name, (text, label, counts_of) in _LABELLED_DRAFT_COUNTERS.items():
+            samples = [(*key, *each) for key, stats in records.items() for each in counts_of(stats)]
+            yield self._counter(name, text, [_MODEL, "drafter", label], samples)
 
     def _observe(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
         if not summary.completion_tokens or summary.outcome == "error":
@@ -258,8 +212,17 @@ class Metrics(Collector):
         for gap in gaps:
             between_steps.observe(gap)
 
-    def _counter(self, name: str, text: str, *labels: str) -> CounterMetricFamily:
-        return CounterMetricFamily(self._prefix + name, text, labels=[_MODEL, *labels])
+    def _counter(self, name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
+        return _filled(CounterMetricFamily(self._prefix + name, text, labels=labels), samples)
+
+    def _gauge(self, name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
+        return _filled(GaugeMetricFamily(self._prefix + name, text, labels=labels), samples)
 
     def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histogram:
         return Histogram(self._prefix + name, text, [_MODEL], buckets=buckets, registry=None)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: _Samples) -> Metric:
+    for *labels, value in samples:
+        family.add_metric(list(map(str, labels)), float(value))
+    return family

@@ -5,7 +5,7 @@ vllm-router's cache-aware policy matches prefixes on these. Without them it only
 
 from fastapi import APIRouter, Request, Response
 
-from foredraft.api.http.sse import compact_json
+from foredraft.api.http.sse import json_response
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.openai.completions import CompletionRequest, tokenize_prompts
 from foredraft.api.responses.request import ResponsesRequest
@@ -21,13 +21,13 @@ router = APIRouter(tags=["Routers"])
 async def render_chat(request: Request, body: ChatCompletionRequest) -> Response:
     """`{"token_ids": [...]}`."""
     tokens = await chat.prompt_tokens(request, body.model, body.conversation())
-    return _json({"token_ids": tokens})
+    return json_response({"token_ids": tokens})
 
 
 @router.post("/v1/responses/render")
 async def render_response(request: Request, body: ResponsesRequest) -> Response:
     """`{"token_ids": [...]}`."""
-    return _json({"token_ids": await tokens_of(request, body)})
+    return json_response({"token_ids": await tokens_of(request, body)})
 
 
 @router.post("/v1/completions/render")
@@ -35,8 +35,4 @@ async def render_completion(request: Request, body: CompletionRequest) -> Respon
     """A list with one `{"token_ids": [...]}` for each prompt."""
     client = await EngineClient.open(request, body.model)
     prompts = await client.run(tokenize_prompts, RawTokenizer(client), body)
-    return _json([{"token_ids": tokens} for tokens in prompts])
-
-
-def _json(body: object) -> Response:
-    return Response(compact_json(body), media_type="application/json")
+    return json_response([{"token_ids": tokens} for tokens in prompts])

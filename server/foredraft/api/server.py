@@ -59,10 +59,9 @@ def run_server(
             _log.warning("%s: %s", entry.path or entry.id, warning)
     for broken in catalog.faults():
         _log.warning("Skipping a recipe: %s", broken.message)
-    tokenizers, served = TokenizerPool(settings.max_queue), [entry.recipe for entry in entries]
-    pool = ModelPool(catalog, settings.pool(engine_factory), served, tokenizers.describe)
-    services = Services(settings, catalog, pool, tokenizers)
-    with _listen(settings) as listener, contextlib.closing(tokenizers):
+    pool = ModelPool(catalog, settings.pool(engine_factory), [entry.recipe for entry in entries])
+    services = Services(settings, catalog, pool, TokenizerPool(settings.max_queue))
+    with _listen(settings) as listener:
         event_loop.run(_Run(services, progress).main(listener))
 
 
@@ -138,8 +137,12 @@ class _Run:
 
     async def _start(self, url: str) -> None:
         _log.info("Listening on %s", url)
+        pool = self._services.pool
         try:
-            await self._services.pool.load_served(self._download)
+            for recipe in list(pool.served.values()):
+                if pool.is_starting(recipe.model_name):
+                    await self._download(recipe)
+            await pool.load_served()
         except Exception:
             self._stopping.set()
             raise
@@ -150,14 +153,17 @@ class _Run:
         _log.info("Ready: the API is at %s/v1 and the web UI at %s/", url, url)
 
     async def _download(self, recipe: Recipe) -> None:
-        download = self._services.downloads.start(recipe)
+        pool, download = self._services.pool, self._services.downloads.start(recipe)
         try:
             with self._progress() as show:
-                async for progress in download.progress(lambda: None):
+                async for reports in download.progress():
+                    if not pool.is_starting(recipe.model_name):
+                        break
                     if show is not None:
-                        show(progress)
+                        for report in reports:
+                            show(report)
         except DownloadCancelledError:
-            await self._services.pool.unload(recipe.model_name)
+            await pool.unload(recipe.model_name)
 
     async def _drain(self) -> None:
         services = self._services

@@ -2,15 +2,15 @@
 
 import typer
 
+from foredraft.bench.client import Server
 from foredraft.catalog.catalog import Catalog, Entry
 from foredraft.catalog.progress import OnProgress, Progress
-from foredraft.cli.client import Client
 from foredraft.cli.progress import progress_bars
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.model import ModelSpec
 
 
-def download(catalog: Catalog, entry: Entry, client: Client | None) -> ModelSpec:
+def download(catalog: Catalog, entry: Entry, client: Server | None) -> ModelSpec:
     """The server's download outlasts the command, and shows in `foredraft ps` and the web UI."""
     with progress_bars() as show:
         if client is not None:
@@ -21,7 +21,7 @@ def download(catalog: Catalog, entry: Entry, client: Client | None) -> ModelSpec
         return catalog.fetch(entry.recipe, show)
 
 
-def _obstacle(catalog: Catalog, entry: Entry, client: Client) -> str | None:
+def _obstacle(catalog: Catalog, entry: Entry, client: Server) -> str | None:
     if entry.path and entry.origin in ("argument", "folder"):
         return f"the running server may not know {entry.path}."
     try:
@@ -33,7 +33,7 @@ def _obstacle(catalog: Catalog, entry: Entry, client: Client) -> str | None:
     return None
 
 
-def _follow(client: Client, name: str, show: OnProgress) -> None:
+def _follow(client: Server, name: str, show: OnProgress) -> None:
     try:
         for event in client.events("/pull", {"model_name": name, "save": False}):
             if "stage" in event:

@@ -39,16 +39,17 @@ def launch(
 ) -> None:  # fmt: skip
     """Start a coding agent pointed at Foredraft, and the server too if none is running."""
     from foredraft.cli.agents import endpoints, process
+    from foredraft.cli.client import is_running, named_server
 
     if (agent := AGENTS.get(name.lower())) is None:
         raise InvalidRequestError(f"There is no agent {name!r}. Choose from {', '.join(AGENTS)}.")
     if not print_only and shutil.which(agent.program) is None:
         raise ForedraftError(f"{agent.program} is not on PATH. Install it with: {agent.install}")
     extra, folders = arguments or (), recipes or ()
-    server = endpoints.named_server(url, api_key)
+    server = named_server(url, api_key)
     flags = typed_words(context)
     check_flags_have_a_server(flags, url)
-    found = bool(url) or (not flags and endpoints.is_running(server))
+    found = bool(url) or (not flags and is_running(server))
     if print_only:
         if found:
             endpoint = endpoints.endpoint_of(server, model, load=False)

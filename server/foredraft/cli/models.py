@@ -38,14 +38,14 @@ def pull(
 ) -> None:
     """Download a model with its draft, projector and adapters, and print the model's path."""
     from foredraft.catalog.catalog import Catalog
-    from foredraft.cli.client import Client
+    from foredraft.cli.client import found_server
     from foredraft.cli.download import download
 
     catalog = Catalog(recipe_folders=recipes or ())
     catalog.unhide(model)
     entry = catalog.resolve(model)
     warn(f"{entry.path or entry.id}: {warning}" for warning in entry.warnings)
-    client = Client.found(None, api_key) if catalog.lacks_downloads(entry.recipe) else None
+    client = found_server(None, api_key) if catalog.lacks_downloads(entry.recipe) else None
     spec = download(catalog, entry, client)
     warn(note for note in spec.notes if note not in entry.warnings)
     typer.echo(spec.main_path)

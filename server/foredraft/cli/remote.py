@@ -8,7 +8,7 @@ from foredraft.cli.models import ApiKey, RecipeFolders, print_columns, warn
 from foredraft.contracts.errors import ForedraftError
 
 if TYPE_CHECKING:
-    from foredraft.cli.client import Client
+    from foredraft.bench.client import Server
 
 Url = Annotated[str | None, typer.Option(
     "--url", envvar="FOREDRAFT_URL", metavar="URL", show_default="where `serve` listens",
@@ -18,9 +18,9 @@ Url = Annotated[str | None, typer.Option(
 
 def ps(url: Url = None, api_key: ApiKey = None) -> None:
     """List the models that the running server has loaded or is downloading."""
-    from foredraft.cli.client import Client
+    from foredraft.cli.client import required_server
 
-    stats = Client.required(url, api_key).get("/stats?recent=0")
+    stats = required_server(url, api_key).get("/stats?recent=0")
     models, downloads = stats["models"], stats.get("downloads", ())
     rows = [_row(model) for model in models if model["state"] != "unloaded"]
     for each in downloads:
@@ -39,9 +39,9 @@ def stop(
     api_key: ApiKey = None,
 ) -> None:
     """Unload a model once its requests have ended, or pause its download."""
-    from foredraft.cli.client import Client
+    from foredraft.cli.client import required_server
 
-    client = Client.required(url, api_key)
+    client = required_server(url, api_key)
     if _pause(client, client.get("/stats?recent=0"), model):
         typer.echo(f"Paused the download of {model}. `foredraft pull` goes on with it.")
         return
@@ -80,10 +80,10 @@ def rm(
 
 def _unload(name: str, api_key: str | None) -> None:
     """A loaded file's space is not freed, and on Windows it cannot be deleted."""
-    from foredraft.cli.client import Client
+    from foredraft.cli.client import found_server
 
     try:
-        if client := Client.found(None, api_key):
+        if client := found_server(None, api_key):
             stats = client.get("/stats?recent=0")
             _pause(client, stats, name)
             if any(model["model_name"] == name for model in stats["models"]):
@@ -92,7 +92,7 @@ def _unload(name: str, api_key: str | None) -> None:
         warn([f"the running server may still have {name} loaded: {error}"])
 
 
-def _pause(client: "Client", stats: dict[str, Any], name: str) -> bool:
+def _pause(client: "Server", stats: dict[str, Any], name: str) -> bool:
     downloads = stats.get("downloads", ())
     if is_running := any(each["model_name"] == name and not each["error"] for each in downloads):
         client.post("/downloads/control", {"model_name": name, "action": "pause"})

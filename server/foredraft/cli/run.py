@@ -15,7 +15,7 @@ from foredraft.cli.remote import Url
 from foredraft.contracts.errors import ForedraftError, InvalidRequestError
 
 if TYPE_CHECKING:
-    from foredraft.cli.client import Client
+    from foredraft.bench.client import Server
 
 
 def run(
@@ -65,13 +65,13 @@ def _serving(
     url: str | None,
     api_key: str | None,
     folders: Sequence[Path],
-) -> Iterator[tuple["Client", str]]:
+) -> Iterator[tuple["Server", str]]:
     from foredraft.cli.agents.endpoints import own_server
-    from foredraft.cli.client import Client
+    from foredraft.cli.client import found_server
 
     flags = typed_words(context)
     check_flags_have_a_server(flags, url)
-    client = None if flags else Client.found(url, api_key)
+    client = None if flags else found_server(url, api_key)
     if client and (name := model if url else _name_at(client, model, folders)):
         # Any other key has its model loaded by its first request.
         if client.get("/stats?recent=0").get("key", {}).get("admin", True):
@@ -79,10 +79,10 @@ def _serving(
         yield client, name
         return
     with own_server(context, model, folders) as server:
-        yield Client(server.url, server.api_key), "default"
+        yield server, "default"
 
 
-def _name_at(client: "Client", model: str, folders: Sequence[Path]) -> str | None:
+def _name_at(client: "Server", model: str, folders: Sequence[Path]) -> str | None:
     """Shows the progress of what this machine's server would fetch in silence.
 
     None for a file or a --recipes recipe that the server does not have.

@@ -1,6 +1,7 @@
 """Keeps the loaded models within their number and their memory, and gives each its time slice."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,9 +12,11 @@ from foredraft.contracts.placement import DeviceUse, Placement
 from foredraft.contracts.recipe import Task
 from foredraft.loading.fit.budget import GPU_MARGIN, HOST_MARGIN
 from foredraft.workers.open_model import OpenModel
-from foredraft.workers.preflight import plan_model
+from foredraft.workers.preflight import check_before_loading, plan_model
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.supervisor import Supervisor
+
+_log = logging.getLogger("foredraft.pool")
 
 _POLL_SECONDS = 0.05
 # A fitted context grows into whatever memory is free. Only this much of it unloads other models.
@@ -32,6 +35,10 @@ class ModelSlots:
         self._budget = settings.memory_budget
         # A lock wakes its waiters in order, so models load in the order they were asked for.
         self._queues: dict[Task, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # By the name of a model that is loading: those that made way, and come back if it fails.
+        self._evicted: dict[str, dict[Supervisor, OpenModel]] = {}
+        # By name: the files and recipe whose load failed after an eviction; why; until when.
+        self._wasted: dict[str, tuple[object, str, float]] = {}
 
     def holders(self, *, but: str | None = None) -> list[Supervisor]:
         return [each for each in self._supervisors if each.slot and each.name != but]
@@ -41,6 +48,16 @@ class ModelSlots:
         peers = [each for each in self.holders() if each.slot == task]
         if sum(each.protected for each in peers) >= self._limit:
             raise _refusal(name, peers, "--max-loaded-models")
+
+    async def check_load(self, model: OpenModel, *, planned: bool = False) -> None:
+        """Raises if loading the model is sure to fail, or has just cost another its slot."""
+        attempt, reason, until = self._wasted.get(model.name, (None, "", 0.0))
+        if attempt == (model.files, model.given) and time.monotonic() < until:
+            raise ModelLoadError(reason)
+        # A plan raises all that the built-in engines' check would.
+        if not (planned and self._settings.has_own_engine):
+            factory = self._settings.factory_for(model.recipe)
+            await asyncio.to_thread(check_before_loading, model.spec, factory)
 
     async def acquire(self, newcomer: Supervisor, model: OpenModel) -> int | None:
         """Gives the newcomer a slot, once others have made way. Returns its limit on memory."""
@@ -62,16 +79,32 @@ class ModelSlots:
                 elif not self._in_the_way(newcomer, model, plan):
                     break
                 elif not checked:
-                    await newcomer.check(model, planned=plan is not None)
+                    await self.check_load(model, planned=plan is not None)
                     checked = True
                 elif victim := await self._next_victim(newcomer, model, plan):
-                    await asyncio.shield(victim.evict(newcomer))
+                    await self._evict(victim, newcomer)
             left = self._left_beside(self.holders())
             if plan is not None and left is not None and plan.used_bytes > left:
                 plan = _claim(plan, model)
             newcomer.slot, newcomer.placement = model.task, plan
             self.share_spare_memory()
             return left
+
+    def note_load(self, holder: Supervisor, seconds: float) -> None:
+        self._evicted.pop(holder.name, None)
+        holder.slice_ends = time.monotonic() + max(self._settings.slice_seconds, seconds)
+        self.share_spare_memory()
+
+    def note_failure(self, holder: Supervisor, model: OpenModel, error: ForedraftError) -> None:
+        holder.slice_ends = 0.0
+        if holder.name in self._evicted:
+            until = time.monotonic() + self._settings.longest_backoff_seconds
+            self._wasted[holder.name] = (model.files, model.given), str(error), until
+
+    def give_back(self, failed: Supervisor) -> None:
+        self.share_spare_memory()
+        for other, model in self._evicted.pop(failed.name, {}).items():
+            other.bring_back(model)
 
     async def plan(self, model: OpenModel, beside: Sequence[Supervisor]) -> Placement:
         """Where the model would go if only these stayed loaded. Raises if it cannot fit."""
@@ -99,6 +132,13 @@ class ModelSlots:
             sharing = [each for each in holders if each.slot == "generate"]
             for each in sharing:
                 each.limit_cache(left // len(sharing))
+
+    async def _evict(self, victim: Supervisor, newcomer: Supervisor) -> None:
+        if victim.model is not None:
+            _log.info("Unloading %s to make room for %s", victim.name, newcomer.name)
+            victim.totals.evictions += 1
+            self._evicted.setdefault(newcomer.name, {})[victim] = victim.model
+            await asyncio.shield(victim.make_way())
 
     def _left_beside(self, holders: Sequence[Supervisor]) -> int | None:
         return self._budget and max(0, self._budget - sum(each.memory_bytes for each in holders))

@@ -3,46 +3,15 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from foredraft.children.child import run_in_child
 from foredraft.contracts.errors import ModelLoadError
-from foredraft.contracts.gguf_header import parts, read_header
+from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, Task
 from foredraft.llama.vocabulary import LlamaVocabulary
-
-
-class FileIdentity(NamedTuple):
-    path: Path
-    # The device and the inode. None for a file that is missing.
-    inode: tuple[int, int] | None = None
-    size: int = 0
-    modified_ns: int = 0
-
-    @classmethod
-    def of(cls, path: Path) -> "FileIdentity":
-        try:
-            status = path.stat()
-        except OSError:
-            return cls(path)
-        return cls(path, (status.st_dev, status.st_ino), status.st_size, status.st_mtime_ns)
-
-    @property
-    def changed(self) -> bool:
-        return self.of(self.path) != self
-
-    @property
-    def overwritten(self) -> bool:
-        """A process that has mapped the file sees such a change. It does not see a rename."""
-        now = self.of(self.path)
-        return now != self and now.inode == self.inode
-
-
-def identify(spec: ModelSpec) -> tuple[FileIdentity, ...]:
-    """Every file that a load reads, the one with the tokenizer first."""
-    named = [spec.main_path, spec.draft_path, spec.mmproj_path, *(each.path for each in spec.lora)]
-    return tuple(FileIdentity.of(Path(part)) for path in named if path for part in parts(str(path)))
+from foredraft.workers.identity import FileIdentity, identify
+from foredraft.workers.process.prompts import PromptProcess
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +24,7 @@ class OpenModel:
     files: tuple[FileIdentity, ...]
     # The recipe as it was given. The spec's has the GGUF's own defaults laid under it.
     given: Recipe
+    prompts: PromptProcess
 
     @property
     def recipe(self) -> Recipe:
@@ -78,23 +48,25 @@ class OpenModel:
 
 
 def open_model(spec: ModelSpec, known: list[OpenModel], given: Recipe | None = None) -> OpenModel:
-    """Blocks. It shares the vocabulary of a `known` model that has the same file."""
+    """Blocks. It shares the vocabulary and the prompt process of a `known` model where it can."""
     files, given = identify(spec), given or spec.recipe
     for model in known:
         if (model.spec, model.files, model.given) == (spec, files, given):
             return model
     for file in files:
         read_header(file.path)
+    prompts = PromptProcess(spec, files[0])
+    prompts = next((each.prompts for each in known if each.prompts.key == prompts.key), prompts)
     for model in known:
         if model.files[0] == files[0]:
-            return OpenModel(spec, model.vocabulary, files, given)
+            return OpenModel(spec, model.vocabulary, files, given, prompts)
     _check_tokenizer(files[0])
     _check_unchanged(files[0])
     vocabulary = LlamaVocabulary.open(spec.main_path)
     _check_unchanged(files[0])
     # These are computed on first use, which would otherwise fall on the event loop.
     _ = vocabulary.pieces, vocabulary.control_tokens
-    return OpenModel(spec, vocabulary, files, given)
+    return OpenModel(spec, vocabulary, files, given, prompts)
 
 
 @lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.errors import (
@@ -16,9 +16,10 @@ from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
 from foredraft.workers.eviction import ModelSlots
 from foredraft.workers.generation import Generation, Inbox
-from foredraft.workers.open_model import FileIdentity, OpenModel
+from foredraft.workers.identity import FileIdentity
+from foredraft.workers.open_model import OpenModel
 from foredraft.workers.process.client import ModelProcess
-from foredraft.workers.process.launcher import Describe, Launcher
+from foredraft.workers.process.launcher import Launcher
 from foredraft.workers.process.messages import CountImageTokens
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.stats import OPERATOR, Activity, Caller, ModelTotals
@@ -34,24 +35,20 @@ class ModelPool:
     """`served` holds the recipes named at startup; the first is what `default` means."""
 
     def __init__(
-        self,
-        catalog: Catalog,
-        settings: PoolSettings,
-        served: Sequence[Recipe] = (),
-        describe: Describe | None = None,
+        self, catalog: Catalog, settings: PoolSettings, served: Sequence[Recipe] = ()
     ) -> None:
         self.activity = Activity()
         self.served = {recipe.model_name: recipe for recipe in served}
         self.max_loaded_models = max(settings.max_loaded_models, len(self.served))
         self._catalog = catalog
         self._settings = settings
-        self._launcher = Launcher(catalog, settings, describe)
+        self._launcher = Launcher(catalog, settings)
         self._supervisors: dict[str, Supervisor] = {}
         self._slots = ModelSlots(self._supervisors.values(), self.max_loaded_models, settings)
         # What was loaded in place of a saved recipe. It outlasts a swap and an idle unload, until
         # the recipe's file is written.
         self._unsaved: dict[str, tuple[FileIdentity | None, Recipe]] = {}
-        # The served models that are yet to be loaded, each with its download or load once begun.
+        # The served models that are yet to be loaded, each with its load once begun.
         self._starting: dict[str, asyncio.Task[object] | None] = dict.fromkeys(self.served)
         self._closed = False
 
@@ -70,11 +67,11 @@ class ModelPool:
         """A model that the pool has never held is `unloaded`."""
         name = self.canonical(name)
         supervisor = self._supervisors.get(name)
-        return supervisor.status_seen_by(caller) if supervisor else ModelStatus(name)
+        return supervisor.status(caller) if supervisor else ModelStatus(name)
 
     def statuses(self, caller: Caller = OPERATOR) -> list[ModelStatus]:
         """Every model that has been loaded, or tried, since the server started."""
-        return [supervisor.status_seen_by(caller) for supervisor in self._supervisors.values()]
+        return [supervisor.status(caller) for supervisor in self._supervisors.values()]
 
     async def recipe(self, name: str, *, any_name: bool = False) -> Recipe:
         """The settings in force if the model is loaded, and otherwise those of its next load.
@@ -104,21 +101,20 @@ class ModelPool:
             return await self._replace(recipe)
         return model
 
-    async def load_served(self, download: Callable[[Recipe], Coroutine[None, None, None]]) -> None:
-        """Raises if a model fails. One that is unloaded or removed meanwhile is passed over."""
-        for downloading in (True, False):
-            # One at a time, since each load measures this machine and fits what memory is left.
-            for name, recipe in list(self.served.items()):
-                if name not in self._starting:
-                    continue
-                work = download(recipe) if downloading else self.load(name)
-                task = self._starting[name] = asyncio.create_task(work)
-                try:
-                    await task
-                except asyncio.CancelledError:
-                    if name in self._starting:
-                        raise
-                    _log.info("Starting without %s, which was unloaded", name)
+    def is_starting(self, name: str) -> bool:
+        """Whether `load_served` is yet to load it. Unloading or removing it calls that off."""
+        return name in self._starting
+
+    async def load_served(self) -> None:
+        """Raises if a model fails."""
+        # One at a time, since each load measures this machine and fits what memory is left.
+        for name in filter(self.is_starting, list(self.served)):
+            task = self._starting[name] = asyncio.create_task(self.load(name))
+            try:
+                await task
+            except asyncio.CancelledError:
+                if self.is_starting(name):
+                    raise
         self._starting.clear()
 
     async def load(self, model: str | Recipe, caller: Caller = OPERATOR) -> ModelStatus:
@@ -166,6 +162,8 @@ class ModelPool:
         """Lets running requests finish first. False if the model was not loaded."""
         name = self.canonical(name)
         self._unsaved.pop(name, None)
+        if self.is_starting(name) and self.status(name).state != "ready":
+            _log.info("Starting without %s, which was unloaded", name)
         if first_load := self._starting.pop(name, None):
             first_load.cancel()
         supervisor = self._supervisors.get(name)

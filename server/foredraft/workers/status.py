@@ -1,7 +1,7 @@
 """How a model is doing, for the API, the UI and the gauges."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from foredraft import platform
@@ -48,6 +48,13 @@ class ModelStatus:
     @property
     def waiting(self) -> int:
         return max(0, self.requests - self.running)
+
+    def only_of(self, requests: set[str]) -> "ModelStatus":
+        """As if no other request had been sent. It is what a key that is no admin's may see."""
+        progress = tuple(each for each in self.load.progress if each.request_id in requests)
+        running = len({each.request_id for each in progress})
+        load = SchedulerStats(running=running, cost_curve=self.load.cost_curve, progress=progress)
+        return replace(self, load=load, requests=len(requests), last_used=None, expires_at=None)
 
 
 def announce(status: ModelStatus, seconds: float) -> None:

@@ -1,30 +1,26 @@
 """One model's life: loading, serving, restarting after a crash, replacing and unloading."""
 
 import asyncio
-import dataclasses
 import logging
 import math
 import time
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING
 
-from foredraft.contracts.errors import (
-    ForedraftError,
-    ModelLoadError,
-    OverloadedError,
-)
+from foredraft.contracts.errors import ForedraftError, ModelLoadError, OverloadedError
 from foredraft.contracts.model import SchedulerStats
 from foredraft.contracts.placement import Placement
 from foredraft.contracts.recipe import Task
 from foredraft.contracts.requests import IdlePrefillRequest
 from foredraft.workers.generation import Generation
+from foredraft.workers.held_requests import HeldRequests
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.preflight import needs_reload
 from foredraft.workers.process.client import ModelProcess
 from foredraft.workers.process.launcher import Launcher
 from foredraft.workers.process.messages import CountImageTokens
 from foredraft.workers.settings import PoolSettings
-from foredraft.workers.stats import Caller, ModelTotals
+from foredraft.workers.stats import OPERATOR, Caller, ModelTotals
 from foredraft.workers.status import ModelState, ModelStatus, announce
 
 if TYPE_CHECKING:
@@ -61,32 +57,27 @@ class Supervisor:
         self.placement: Placement | None = None
         # Seconds of idleness, in place of the recipe's `idle_unload_seconds`.
         self.keep_alive: float | None = None
-        # Those that made way for the load under way. They come back if it fails.
-        self.evicted: dict[Supervisor, OpenModel] = {}
         # On the monotonic clock: until then it is not unloaded for another while it is busy.
         self.slice_ends = float("inf")
         self._touched_at = time.time()
         self._launcher = launcher
         self._settings = settings
-        self._totals = totals
+        self.totals = totals
         self._slots = slots
         self._process: ModelProcess | None = None
-        # The requests that wait, each with the model that it was tokenized for; and the loads.
-        self._held: dict[Generation, OpenModel] = {}
-        self._loads: list[asyncio.Future[None]] = []
+        self._held = HeldRequests()
         self._holding = self._closed = False
         self._transition = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._idle_timer: asyncio.TimerHandle | None = None
-        # The files and recipe whose load failed after another model had made way; why; until when.
-        self._wasted_eviction: tuple[object, str, float] = (None, "", 0.0)
         self._ready_at = 0.0
         self._backoff = settings.first_backoff_seconds
         self._failed_at: float | None = None
 
     @property
     def generations(self) -> list[Generation]:
-        return [*(self._process.generations.values() if self._process else ()), *self._held]
+        running = self._process.generations.values() if self._process else ()
+        return [*running, *self._held.generations]
 
     @property
     def pinned(self) -> bool:
@@ -102,7 +93,7 @@ class Supervisor:
 
     @property
     def last_used(self) -> float:
-        return max(self._touched_at, self._totals.last_ended_at)
+        return max(self._touched_at, self.totals.last_ended_at)
 
     @property
     def expires_at(self) -> float | None:
@@ -120,11 +111,11 @@ class Supervisor:
 
     @property
     def idle(self) -> bool:
-        return self.drained and not (self._held or self._loads)
+        return self.drained and not self._held
 
-    def status(self) -> ModelStatus:
+    def status(self, caller: Caller = OPERATOR) -> ModelStatus:
         process = self._process
-        return ModelStatus(
+        status = ModelStatus(
             name=self.name,
             state=self.state,
             reason=self.reason,
@@ -133,33 +124,21 @@ class Supervisor:
             pid=process.pid if process else None,
             load=process.load if process else SchedulerStats(),
             requests=len(self.generations),
-            restarts=self._totals.restarts,
+            restarts=self.totals.restarts,
             last_used=self.last_used,
             expires_at=self.expires_at,
             memory_bytes=self.memory_bytes,
             task=self.model.task if self.model else None,
             failed_at=self._failed_at if self.state == "failed" else None,
         )
-
-    def status_seen_by(self, caller: Caller) -> ModelStatus:
-        """To a caller who is no admin, it looks as if no other key had sent a request."""
-        status = self.status()
         if caller.is_admin:
             return status
-        own = {each.request.id for each in self.generations if caller.sees(each.key)}
-        progress = tuple(each for each in status.load.progress if each.request_id in own)
-        running = len({each.request_id for each in progress})
-        load = SchedulerStats(running=running, cost_curve=status.load.cost_curve, progress=progress)
-        return dataclasses.replace(
-            status, load=load, requests=len(own), last_used=None, expires_at=None
-        )
+        return status.only_of({e.request.id for e in self.generations if caller.sees(e.key)})
 
     def submit(self, model: OpenModel, generation: Generation) -> None:
         self._touched_at = time.time()
-        if self.state == "ready" and not self._holding:
-            self._hand_over(model, generation)
-            return
-        self._held[generation] = model
+        self._held.generations[generation] = model
+        self._release()
         if self.state != "ready":
             self._load_soon(model)
 
@@ -170,7 +149,7 @@ class Supervisor:
     async def load(self, model: OpenModel) -> None:
         self.touch()
         if self.state != "ready":
-            self._loads.append(loaded := asyncio.get_running_loop().create_future())
+            self._held.loads.append(loaded := asyncio.get_running_loop().create_future())
             self._load_soon(model)
             await loaded
 
@@ -181,7 +160,7 @@ class Supervisor:
         return await self._process.count_image_tokens(command) if self._process else None
 
     def abort(self, generation: Generation) -> None:
-        if self._held.pop(generation, None):
+        if self._held.generations.pop(generation, None):
             generation.end_unstarted()
         elif self._process is not None:
             self._process.abort(generation)
@@ -191,24 +170,15 @@ class Supervisor:
         self._touched_at = time.time()
         self._check_expiry()
 
-    async def check(self, model: OpenModel, *, planned: bool = False) -> None:
-        """Raises if loading the model is sure to fail, or has just cost another its slot."""
-        attempt, reason, until = self._wasted_eviction
-        if attempt == (model.files, model.given) and time.monotonic() < until:
-            raise ModelLoadError(reason)
-        # A plan raises all that the built-in engines' check would.
-        if not (planned and self._settings.has_own_engine):
-            await self._launcher.check(model)
-
     async def replace(self, model: OpenModel) -> None:
         """The old process ends first: beside it, the new one would be fitted to less memory."""
         if self._adopt(model):
             return
         if self.state == "ready":
             try:
-                await self.check(model)
+                await self._slots.check_load(model)
             except ForedraftError:
-                self._totals.load_failures += 1
+                self.totals.load_failures += 1
                 raise
         self._cancel_tasks()
         async with self._transition:
@@ -225,7 +195,7 @@ class Supervisor:
             raise error
 
     async def unload(self) -> None:
-        self._release(OverloadedError(f"Model '{self.name}' was unloaded as it was loading."))
+        self._held.fail(OverloadedError(f"Model '{self.name}' was unloaded as it was loading."))
         await self.make_way()
 
     async def make_way(self) -> None:
@@ -241,15 +211,8 @@ class Supervisor:
         self._launcher.warm_up()
         self.keep_alive = None
         self._slots.share_spare_memory()
-        if (self._held or self._loads) and model is not None:
+        if self._held and model is not None:
             self.bring_back(model)
-
-    async def evict(self, newcomer: "Supervisor") -> None:
-        if self.model is not None:
-            _log.info("Unloading %s to make room for %s", self.name, newcomer.name)
-            self._totals.evictions += 1
-            newcomer.evicted[self] = self.model
-            await self.make_way()
 
     def limit_cache(self, size: int) -> None:
         if self._process is not None:
@@ -261,22 +224,18 @@ class Supervisor:
 
     def hold_new_requests(self, holding: bool) -> None:
         self._holding = holding
-        if not holding and self.state == "ready":
-            self._release()
+        self._release()
 
     def give_up(self, error: ForedraftError) -> None:
         self.state, self.reason, self.model, self.slot = "failed", str(error), None, None
         self._failed_at = time.time()
-        self._slots.share_spare_memory()
-        self._release(error)
-        evicted, self.evicted = self.evicted, {}
-        for other, model in evicted.items():
-            other.bring_back(model)
+        self._held.fail(error)
+        self._slots.give_back(self)
 
     async def close(self, error: ForedraftError) -> None:
         """Ends every request with `error` at once, and then waits for the disk cache."""
         tasks = self._cancel_tasks()
-        self._release(error)
+        self._held.fail(error)
         self.state, self._closed = "unloaded", True
         if self._process is not None:
             await self._process.shut_down(error)
@@ -340,28 +299,24 @@ class Supervisor:
                 self.reason = None
             _log.info("Loading %s", self.name)
             began = time.monotonic()
-            self.model, process = await self._launcher.start(model, self._totals, memory_limit)
+            self.model, process = await self._launcher.start(model, self.totals, memory_limit)
         except Exception as cause:
             # Were any to escape, the model would be loading or restarting for good.
             error = cause if isinstance(cause, ForedraftError) else ModelLoadError(repr(cause))
             _log.error("Cannot load %s: %s", self.name, error, exc_info=error is not cause)
-            self._totals.load_failures += 1
-            self.slice_ends = 0.0
-            if self.evicted:
-                until = time.monotonic() + self._settings.longest_backoff_seconds
-                self._wasted_eviction = (model.files, model.given), str(error), until
+            self.totals.load_failures += 1
+            self._slots.note_failure(self, model, error)
             return error
-        self._process, self.state, self.reason, self.evicted = process, "ready", None, {}
+        self._process, self.state, self.reason = process, "ready", None
         self._supervising = asyncio.create_task(self._supervise(process))
         self._ready_at = time.monotonic()
-        self.slice_ends = self._ready_at + max(self._settings.slice_seconds, self._ready_at - began)
         self.placement = (process.info and process.info.placement) or self.placement
-        self._slots.share_spare_memory()
-        self._totals.loads += 1
-        self._totals.last_load_seconds = self._ready_at - began
+        self._slots.note_load(self, self._ready_at - began)
+        self.totals.loads += 1
+        self.totals.last_load_seconds = self._ready_at - began
         announce(self.status(), self._ready_at - began)
         self.touch()
-        self._release()
+        self._held.release(process, self.model)
         return None
 
     async def _supervise(self, process: ModelProcess) -> None:
@@ -372,7 +327,7 @@ class Supervisor:
         model = self.model if self.state == "ready" and not process.stopped else None
         for generation in process.take_requests():
             if model and generation.may_retry:
-                self._held[generation] = model
+                self._held.generations[generation] = model
             else:
                 generation.fail(cause)
         if model is None:
@@ -384,14 +339,14 @@ class Supervisor:
 
     async def _restart(self) -> None:
         while self.state == "restarting" and self.model is not None:
-            self._totals.restarts += 1
+            self.totals.restarts += 1
             _log.info("Restarting %s in %g s", self.name, self._backoff)
             await asyncio.sleep(self._backoff)
             self._backoff = min(2 * self._backoff, self._settings.longest_backoff_seconds)
             async with self._transition:
                 if error := await self._attempt(self.model, "restarting"):
                     self.reason = str(error)
-                    self._release(error)
+                    self._held.fail(error)
 
     async def _retire(self) -> None:
         if (process := self._process) is None:
@@ -403,31 +358,10 @@ class Supervisor:
             self._process = None
             await process.stop()
 
-    def _release(self, error: ForedraftError | None = None) -> None:
-        """Lets all that waited for the model go on, or fails them."""
-        held, loads, self._held, self._loads = self._held, self._loads, {}, []
-        for generation, model in held.items():
-            if error is None:
-                self._hand_over(model, generation)
-            else:
-                generation.fail(error)
-        for load in loads:
-            if error is not None and not load.done():
-                load.set_exception(ModelLoadError(str(error)))
-            elif not load.done():
-                load.set_result(None)
-
-    def _hand_over(self, tokenized_for: OpenModel, generation: Generation) -> None:
-        assert self._process is not None and self.model is not None
-        if tokenized_for.files[0] != self.model.files[0]:
-            message = f"The file of model '{self.name}' changed meanwhile. Send the request again."
-            generation.fail(OverloadedError(message))
-            return
-        in_force = self.model.recipe.speculative_config
-        loaded = self._process.spec.recipe.speculative_config
-        if generation.request.speculation is None and in_force != loaded:
-            generation.request = dataclasses.replace(generation.request, speculation=in_force)
-        self._process.submit(generation)
+    def _release(self) -> None:
+        if self.state == "ready" and not self._holding:
+            assert self._process is not None and self.model is not None
+            self._held.release(self._process, self.model)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         self._tasks = [task for task in self._tasks if not task.done()]

@@ -11,7 +11,6 @@ from foredraft.api.openai.logprobs import LogprobsFormatter
 from foredraft.api.serving.fields import Json, ignored_settings
 from foredraft.api.serving.figures import figures, prompt_progress
 from foredraft.api.serving.reply import Reply, ReplyStep
-from foredraft.chat.reply import ContentText
 from foredraft.contracts.events import Token
 from foredraft.contracts.recipe import DEFAULT_SAMPLERS, SamplingConfig
 from foredraft.workers.generation import Generation
@@ -123,8 +122,7 @@ class Results:
             progress = {"prompt_progress": prompt_progress(step.progress)}
             return [self._partial(step.choice, "", ()) | progress]
         choice = self._choices[step.choice]
-        written = "".join([part.text for part in step.parts if isinstance(part, ContentText)])
-        text = choice.limits.feed(written)
+        text = choice.limits.feed(step.content)
         if choice.limits.reached:
             choice.stop_type = "limit"
         elif step.finish:
@@ -195,8 +193,9 @@ class Results:
             "tokens_cached": len(request.prompt) + len(choice.tokens),
             **figures(summary),
             **self._probabilities(tokens),
-            **ignored_settings(body.model_extra),
         }
+        if ignored := ignored_settings(body.model_extra):
+            result["ignored"] = ignored
         return _selected(result, body.response_fields) if body.response_fields else result
 
     def _probabilities(self, tokens: Sequence[Token]) -> Json:

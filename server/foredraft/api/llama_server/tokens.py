@@ -7,7 +7,7 @@ from foredraft.api.http.sse import json_response
 from foredraft.api.openai.chat_request import ChatCompletionRequest
 from foredraft.api.serving import chat, limits
 from foredraft.api.serving.engine_client import EngineClient, check_tokens
-from foredraft.api.serving.fields import Body, Items, Json
+from foredraft.api.serving.fields import Items, Json, ModelFields
 from foredraft.api.serving.raw_prompts import RawTokenizer, starts_with_text
 
 router = APIRouter(tags=["llama-server"])
@@ -16,16 +16,14 @@ router = APIRouter(tags=["llama-server"])
 MAX_CHARACTERS = 2 << 20
 
 
-class TokenizeRequest(Body):
-    model: str = Field("default", max_length=512)
+class TokenizeRequest(ModelFields):
     content: str | Items[StrictInt | str] = ""
     add_special: bool = Field(False, description="Adds what the model puts around a text.")
     parse_special: bool = Field(True, description="Text may spell control tokens.")
     with_pieces: bool = False
 
 
-class DetokenizeRequest(Body):
-    model: str = Field("default", max_length=512)
+class DetokenizeRequest(ModelFields):
     tokens: Items[StrictInt] = Field(default_factory=list)
 
 

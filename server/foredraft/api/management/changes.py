@@ -11,10 +11,10 @@ from fastapi import Request
 from pydantic import ConfigDict
 
 from foredraft.api.http.call import Call
-from foredraft.api.management.checkpoints import ModelName, refuse_unfit_files
+from foredraft.api.management.checkpoints import ModelName
 from foredraft.api.management.downloads import Download
 from foredraft.api.services import Services
-from foredraft.api.serving.fields import Body
+from foredraft.api.serving.fields import Body, Json
 from foredraft.catalog.catalog import Catalog
 from foredraft.catalog.files.model_files import running_draft
 from foredraft.catalog.progress import Progress
@@ -26,9 +26,7 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.recipe import Recipe
 from foredraft.workers.pool import ModelPool
-from foredraft.workers.preflight import needs_reload
-
-Json = dict[str, Any]
+from foredraft.workers.preflight import needs_reload, refuse_unfit_files
 
 _LOCKS: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 # The models that were told to unload while a save held their lock.
@@ -160,14 +158,15 @@ async def _needs_trial(catalog: Catalog, recipe: Recipe, trusted: Recipe | None)
     return await asyncio.to_thread(catalog.locate_checkpoint, recipe.checkpoints.main) is not None
 
 
-def download_progress(request: Request, download: Download) -> AsyncGenerator[Progress, None]:
-    def check() -> None:
-        if Call.of(request.scope).client_left:
-            raise RequestCancelledError("The client left during the download, which goes on.")
-        if Services.of(request).phase == "draining":
-            raise OverloadedError("The server is shutting down.")
-
-    return download.progress(check)
+async def download_progress(request: Request, download: Download) -> AsyncGenerator[Progress, None]:
+    async for reports in download.progress():
+        if not download.ended.is_set():
+            if Call.of(request.scope).client_left:
+                raise RequestCancelledError("The client left during the download, which goes on.")
+            if Services.of(request).phase == "draining":
+                raise OverloadedError("The server is shutting down.")
+        for report in reports:
+            yield report
 
 
 async def wait_for_download(request: Request, download: Download) -> None:

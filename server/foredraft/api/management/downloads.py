@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from foredraft.catalog.progress import Progress
 from foredraft.contracts.errors import DownloadCancelledError, DownloadError, ForedraftError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
+from foredraft.workers.preflight import refuse_unfit_files
 
 _log = logging.getLogger("foredraft.downloads")
 
@@ -34,8 +35,8 @@ class Download:
     started_at: float = field(default_factory=time.time)
     # The latest report on each file and stage. The fetching thread replaces it whole.
     reports: dict[tuple[str, str], Progress] = field(default_factory=dict)
-    # What to do once the files are whole. Each may block.
-    then: list[Callable[[ModelSpec], object]] = field(default_factory=list)
+    # A new model's recipe, which is saved once its files are whole.
+    document: dict[str, Any] | None = None
     stop: Stop | None = None
     error: Exception | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -55,19 +56,16 @@ class Download:
             **described_progress(reports[-1] if reports else Progress("download", "", 0, 0)),
         }
 
-    async def progress(self, check: Callable[[], None]) -> AsyncGenerator[Progress, None]:
-        """Raises what the download raises. `check` may raise, which ends only the waiting."""
-        seen: set[Progress] = set()
+    async def progress(self) -> AsyncGenerator[list[Progress], None]:
+        """The new reports, at once and then often, even if there are none. Raises as it does."""
+        yield []
+        seen: dict[tuple[str, str], Progress] = {}
         has_ended = False
         while not has_ended:
-            check()
             with contextlib.suppress(TimeoutError):
                 has_ended = await asyncio.wait_for(self.ended.wait(), _POLL_SECONDS)
-            latest = self.reports.values()
-            for report in latest:
-                if report not in seen:
-                    yield report
-            seen = set(latest)
+            before, seen = seen, self.reports
+            yield [report for key, report in seen.items() if before.get(key) != report]
         if self.error:
             raise self.error
 
@@ -133,17 +131,17 @@ class Downloads:
         await asyncio.to_thread(self._catalog.discard_unfinished, recipe, busy)
 
     async def _run(self, download: Download) -> None:
-        is_new = bool(download.then)
         try:
             spec = await self._fetch(download)
-            while download.then:
+            if download.document:
+                await asyncio.to_thread(refuse_unfit_files, spec)
                 download.raise_if_stopped()
-                await asyncio.to_thread(download.then.pop(0), spec)
+                await asyncio.to_thread(self._catalog.save, download.name, download.document)
         except Exception as error:
             download.error = error
             # A damaged file that was on disk all along is no failed download. But a new model has
             # no status that could tell of it.
-            is_told = is_new or download.reports or isinstance(error, DownloadError)
+            is_told = download.document or download.reports or isinstance(error, DownloadError)
             if is_told and not download.stop:
                 unforeseen = not isinstance(error, ForedraftError)
                 _log.warning("Cannot fetch %s: %s", download.name, error, exc_info=unforeseen)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request
 
-from foredraft.api.management.changes import Json
 from foredraft.api.services import Services
+from foredraft.api.serving.fields import Json
 from foredraft.catalog.checkpoint import HubCheckpoint
 from foredraft.catalog.files.model_files import parsed
 from foredraft.catalog.files.store import hub_cache_folder

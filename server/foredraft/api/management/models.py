@@ -9,7 +9,6 @@ from pydantic import ConfigDict, Field
 
 from foredraft.api.http.call import Call
 from foredraft.api.management.changes import (
-    Json,
     RecipeChanges,
     apply_changes,
     change_lock,
@@ -18,10 +17,10 @@ from foredraft.api.management.changes import (
     unload_model,
     wait_for_download,
 )
-from foredraft.api.management.checkpoints import ModelName, require_model
+from foredraft.api.management.checkpoints import ModelName
 from foredraft.api.management.stats import model_stats
 from foredraft.api.services import Services
-from foredraft.api.serving.fields import Body
+from foredraft.api.serving.fields import Body, Json
 from foredraft.catalog.catalog import Removal
 from foredraft.catalog.recipe_reader import OPTION_KEYS
 from foredraft.contracts.errors import (
@@ -30,7 +29,7 @@ from foredraft.contracts.errors import (
     RequestCancelledError,
 )
 from foredraft.workers.pool import ModelPool
-from foredraft.workers.preflight import needs_reload, plan_model
+from foredraft.workers.preflight import needs_reload, plan_model, require_model
 
 router = APIRouter(tags=["Management"])
 

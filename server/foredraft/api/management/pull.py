@@ -12,16 +12,15 @@ from foredraft.api.http.call import Call
 from foredraft.api.http.faults import Fault
 from foredraft.api.http.sse import EventStream, event
 from foredraft.api.management.changes import (
-    Json,
     download_progress,
     find_wanted,
     success,
     wait_for_download,
 )
-from foredraft.api.management.checkpoints import ModelName, refuse_unfit_files
+from foredraft.api.management.checkpoints import ModelName
 from foredraft.api.management.downloads import Download, described_progress
 from foredraft.api.services import Services
-from foredraft.api.serving.fields import Body, Items
+from foredraft.api.serving.fields import Body, Items, Json
 from foredraft.catalog.catalog import Catalog, Entry
 from foredraft.contracts.errors import InvalidRequestError, UnknownModelError
 
@@ -121,7 +120,7 @@ async def start_pull(
     wanted = await asyncio.to_thread(find_wanted, catalog, name, changes)
     download = services.downloads.start(wanted.recipe)
     if is_new := wanted.is_new and save:
-        download.then += [refuse_unfit_files, lambda _: catalog.save(wanted.name, wanted.changes)]
+        download.document = wanted.changes
     return download, is_new
 
 

@@ -6,10 +6,11 @@ import contextlib
 from fastapi import APIRouter, Request
 
 from foredraft.api.http.call import Call
-from foredraft.api.management.changes import Json, RecipeChanges, apply_changes, success
+from foredraft.api.management.changes import RecipeChanges, apply_changes, success
 from foredraft.api.management.downloads import Download
 from foredraft.api.management.pull import incomplete
 from foredraft.api.services import Services
+from foredraft.api.serving.fields import Json
 from foredraft.catalog.catalog import Catalog, Entry
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.catalog.files.model_files import running_checkpoints

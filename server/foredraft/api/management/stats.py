@@ -9,8 +9,8 @@ from fastapi import APIRouter, Query, Request, Response
 from foredraft import platform
 from foredraft.api.http.call import Call
 from foredraft.api.http.sse import compact_json
-from foredraft.api.management.changes import Json
 from foredraft.api.services import Services
+from foredraft.api.serving.fields import Json
 from foredraft.api.serving.figures import figures, speculation
 from foredraft.contracts.events import RequestStats
 from foredraft.workers.pool import ModelPool

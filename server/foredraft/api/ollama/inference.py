@@ -21,7 +21,7 @@ from foredraft.api.pooling.inputs import open_pooling_model
 from foredraft.api.services import Services
 from foredraft.api.serving.chat import prepared, start_reply
 from foredraft.api.serving.engine_client import EngineClient
-from foredraft.api.serving.fields import Body, GenerationFields, Items
+from foredraft.api.serving.fields import GenerationFields, Items, ModelFields
 from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
 from foredraft.api.serving.reply import Reply
@@ -29,16 +29,14 @@ from foredraft.api.serving.reply import Reply
 router = APIRouter(tags=["Ollama"])
 
 
-class OllamaEmbedRequest(Body):
-    model: str = Field("default", max_length=512)
+class OllamaEmbedRequest(ModelFields):
     input: str | Items[str] | None = None
     truncate: bool | None = Field(True, description="False refuses an input that is too long.")
     dimensions: int | None = Field(None, ge=0)
     keep_alive: KeepAlive = None
 
 
-class OllamaEmbeddingsRequest(Body):
-    model: str = Field("default", max_length=512)
+class OllamaEmbeddingsRequest(ModelFields):
     prompt: str = ""
     keep_alive: KeepAlive = None
 

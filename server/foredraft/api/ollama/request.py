@@ -14,7 +14,7 @@ from foredraft.api.openai.chat_request import ChatTool
 from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import ReplyOptions
-from foredraft.api.serving.fields import Body, GenerationFields, Items, Json, refused
+from foredraft.api.serving.fields import Body, GenerationFields, Items, Json, ModelFields, refused
 from foredraft.catalog.catalog import Entry
 from foredraft.chat.conversation import Conversation, Image, Message, ToolCall
 from foredraft.chat.grammars.answer import json_answer
@@ -70,9 +70,7 @@ KeepAlive = Annotated[
 ]
 
 
-class NamedModel(Body):
-    model: str = Field("default", max_length=512)
-
+class NamedModel(ModelFields):
     @model_validator(mode="before")
     @classmethod
     def _read_older_name(cls, given: Any) -> Any:
@@ -88,8 +86,7 @@ class Options(GenerationFields):
     stop: Items[str] | None = None
 
 
-class OllamaFields(Body):
-    model: str = Field("default", max_length=512)
+class OllamaFields(ModelFields):
     stream: bool | None = True
     options: Options | None = None
     format: Literal["", "json"] | Json | None = None

@@ -15,7 +15,7 @@ from foredraft.api.serving.fields import Json, ignored_settings
 from foredraft.api.serving.figures import figures
 from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import ToolCall
-from foredraft.chat.reply import CallArguments, CallStart, ContentText, ReasoningText, assemble
+from foredraft.chat.reply import CallArguments, CallStart, ReasoningText, assemble
 from foredraft.chat.schema import load_arguments
 from foredraft.contracts.events import Token
 
@@ -51,7 +51,7 @@ class Writer:
         self._began = time.monotonic()
         options = body.options
         # For the last object: settings that had no effect, and what was dropped from the prompt.
-        self.ignored = ignored_settings(options.model_extra if options else None).get("ignored", [])
+        self.ignored = ignored_settings(options.model_extra if options else None)
         self.dropped: Json = {}
 
     def without_reply(self, reason: str) -> Response:
@@ -73,11 +73,10 @@ class Writer:
         tokens: list[Token] = []
         async for step in reply:
             tokens += step.tokens
-            content = "".join([p.text for p in step.parts if isinstance(p, ContentText)])
             thinking = "".join([p.text for p in step.parts if isinstance(p, ReasoningText)])
             call_parts += [p for p in step.parts if isinstance(p, CallStart | CallArguments)]
             logprobs = self._logprobs(reply, step.tokens)
-            if content or thinking or logprobs:
+            if (content := step.content) or thinking or logprobs:
                 yield self._object(content, thinking) | logprobs
             if step.finish:
                 if call_parts:

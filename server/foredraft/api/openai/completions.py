@@ -17,7 +17,6 @@ from foredraft.api.serving.engine_client import EngineClient, ReplyOptions
 from foredraft.api.serving.fields import Items, Json
 from foredraft.api.serving.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
 from foredraft.api.serving.reply import Reply, ReplyStep
-from foredraft.chat.reply import ContentText
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Logprobs, Token
 from foredraft.workers.open_model import OpenModel
@@ -108,7 +107,7 @@ class _Choices:
         return (
             self._choice(
                 index,
-                "".join(map(_text, each)),
+                "".join(step.content for step in each),
                 [token for step in each for token in step.tokens],
                 each[-1].finish,
             )
@@ -119,7 +118,7 @@ class _Choices:
         if self._is_of_the_prefill(step):
             empty = {"index": step.choice, "text": "", "logprobs": None, "finish_reason": None}
             return None if step.progress is None else empty
-        text = _text(step)
+        text = step.content
         if not (text or step.finish or self._logprobs or self._sources or self._ids):
             return None
         return self._choice(step.choice, text, step.tokens, step.finish)
@@ -158,7 +157,3 @@ class _Choices:
             # The start token that was added is no part of the text.
             tokens = tokens[1:]
         return raw, tokens if self._logprobs else []
-
-
-def _text(step: ReplyStep) -> str:
-    return "".join([part.text for part in step.parts if isinstance(part, ContentText)])

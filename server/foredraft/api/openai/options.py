@@ -8,16 +8,12 @@ from pydantic import Field, StrictInt
 from foredraft.api.openai.constraints import ConstraintFields
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import ReplyOptions
-from foredraft.api.serving.fields import Body, Count, GenerationFields, Items, refused
+from foredraft.api.serving.fields import Body, Count, GenerationFields, Items, TextPart, refused
 
 # llama-server's `false` forbids a token.
 Bias = Annotated[float, Field(ge=-100, le=100)] | Literal[False]
 _Pairs = Items[tuple[StrictInt | str, Bias]]
 _Word = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
-
-
-class TextPart(Body):
-    text: str
 
 
 class StreamOptions(Body):

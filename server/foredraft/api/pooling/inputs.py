@@ -12,7 +12,7 @@ from starlette.requests import Request
 
 from foredraft.api.services import Services
 from foredraft.api.serving.engine_client import EngineClient
-from foredraft.api.serving.fields import Body, Count
+from foredraft.api.serving.fields import Count, ModelFields
 from foredraft.api.serving.raw_prompts import MOST_CHARACTERS_A_TOKEN, RawPrompt, RawTokenizer
 from foredraft.contracts.errors import (
     ContextOverflowError,
@@ -36,8 +36,7 @@ _NAMES = {"generate": "a chat model", "embed": "an embedding model", "rerank": "
 _STARTERS = {"embed": "all-minilm-l6-v2", "rerank": "ms-marco-minilm-l6-v2"}
 
 
-class PoolingFields(Body):
-    model: str = Field("default", max_length=512)
+class PoolingFields(ModelFields):
     truncate: bool | None = Field(None, description="Cuts the end off a text that is too long.")
     truncate_prompt_tokens: Count | None = Field(
         None, description="vLLM's field: cuts each input to this many tokens. -1: as many as fit."

@@ -19,8 +19,8 @@ from foredraft.api.pooling.inputs import (
 )
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import EngineClient
-from foredraft.api.serving.fields import Items
-from foredraft.api.serving.raw_prompts import RawTokenizer, TextPart
+from foredraft.api.serving.fields import Items, TextPart
+from foredraft.api.serving.raw_prompts import RawTokenizer
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.pooling import PoolingRequest
 from foredraft.workers.open_model import OpenModel

@@ -18,11 +18,11 @@ from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.prompts import PlainPrompt, Prompt, Prompts
 from foredraft.api.serving.reply import Reply
 from foredraft.catalog.overrides import override_sampling, override_speculation
-from foredraft.chat.process import FileReplacedError, PromptProcess
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
 from foredraft.contracts.requests import GenerationRequest, Guidance
 from foredraft.workers.generation import Generation, Inbox
 from foredraft.workers.open_model import OpenModel
+from foredraft.workers.process.prompts import FileReplacedError, PromptProcess
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class EngineClient:
         self.call = Call.of(request.scope)
         self.context_size = context_in_force(services.pool, model)
         # Its methods block: call them inside `run`.
-        self.process = services.tokenizers.process(model)
+        self.process = model.prompts
         self._pool, self._tokenizers = services.pool, services.tokenizers
 
     @staticmethod

@@ -34,10 +34,17 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
 
-class GenerationFields(Body):
+class TextPart(Body):
+    text: str
+
+
+class ModelFields(Body):
+    model: str = Field("default", max_length=512)
+
+
+class GenerationFields(ModelFields):
     """A field that is absent or null takes the recipe's value."""
 
-    model: str = Field("default", max_length=512)
     stream: bool | None = None
 
     temperature: float | None = None
@@ -126,12 +133,11 @@ class GenerationFields(Body):
 _OF_THE_LOAD = ("num_ctx", "num_batch", "num_gpu", "num_thread", "num_keep", "main_gpu", "use_mmap")
 
 
-def ignored_settings(given: Mapping[str, Any] | None) -> dict[str, list[str]]:
-    """The `ignored` field of a reply, or nothing. Refusing them would break whole clients."""
-    names = [
+def ignored_settings(given: Mapping[str, Any] | None) -> list[str]:
+    """The `ignored` field of a reply. Refusing them would break whole clients."""
+    return [
         name
         for name, value in (given or {}).items()
         # llama.cpp has removed tail-free sampling too.
         if value is not None and (name in _OF_THE_LOAD or (name == "tfs_z" and value != 1))
     ]
-    return {"ignored": names} if names else {}

@@ -8,7 +8,7 @@ from typing import cast
 from pydantic import Field, StrictInt
 
 from foredraft.api.serving.engine_client import EngineClient, check_tokens, wants_guidance
-from foredraft.api.serving.fields import Body, GenerationFields, Items
+from foredraft.api.serving.fields import Body, GenerationFields, Items, TextPart
 from foredraft.api.serving.prompts import PlainPrompt, Prompts
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar, Image
@@ -28,10 +28,6 @@ _SNIPPET_BREAK = "\n\n--- snippet ---\n\n"
 class PromptObject(Body):
     prompt_string: str
     multimodal_data: str | Items[str] | None = None
-
-
-class TextPart(Body):
-    text: str
 
 
 class PartsObject(Body):

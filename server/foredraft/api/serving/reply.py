@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from foredraft.api.http.call import Call
 from foredraft.api.serving.prompts import Prompt
 from foredraft.chat.conversation import Message
-from foredraft.chat.reply import ReasoningText, ReplyPart, assemble
+from foredraft.chat.reply import ContentText, ReasoningText, ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
 from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, RequestStats, Token
 from foredraft.workers.generation import Generation, Inbox
@@ -32,6 +32,10 @@ class ReplyStep(NamedTuple):
     # Only where they were asked for, in steps of their own before the first token.
     progress: PrefillProgress | None = None
     prompt_logprobs: tuple[Logprobs, ...] | None = None
+
+    @property
+    def content(self) -> str:
+        return "".join([part.text for part in self.parts if isinstance(part, ContentText)])
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from foredraft.catalog.checkpoint import HEADS, PROJECTOR, HubCheckpoint, parse_checkpoint
-from foredraft.catalog.fetch import fetch_in_child
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.catalog.files.store import Store
 from foredraft.catalog.progress import OnProgress
+from foredraft.children.child import run_in_child
+from foredraft.children.protocol import Limits
 from foredraft.contracts.cache_folder import head_start_file
 from foredraft.contracts.errors import DownloadError, UnknownModelError
 from foredraft.contracts.gguf_header import read_model_header
@@ -59,11 +61,20 @@ class ModelFiles:
 
     def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None) -> Path:
         source = parsed(checkpoint)
-        source = self.store.locate(source) or source
-        if isinstance(source, HubCheckpoint):
-            source = fetch_in_child(source, self.store, on_progress)
-        read_model_header(source)
-        return source
+        path: Any = self.store.locate(source) or source
+        if isinstance(path, HubCheckpoint):
+            # In a child process, so that a conversion's memory all comes back.
+            path = run_in_child(
+                f"fetched {source}",
+                "foredraft.catalog.fetch_job:run",
+                source,
+                self.store,
+                limits=Limits(),
+                on_message=on_progress or (lambda _: None),
+                fails_as=DownloadError,
+            )
+        read_model_header(path)
+        return Path(path)
 
     def has_required(self, recipe: Recipe) -> bool:
         return all(map(self.locate_checkpoint, _required(recipe)))

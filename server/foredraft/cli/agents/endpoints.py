@@ -1,47 +1,25 @@
 """Finds or starts the server for an agent, and learns its model's id and context size."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import httpx
 import typer
 
-from foredraft.api.settings import ServerSettings
 from foredraft.bench.child_server import child_server
 from foredraft.bench.client import Server
 from foredraft.bench.reply import read_reply
-from foredraft.catalog.catalog import STARTER, Catalog
+from foredraft.catalog.catalog import STARTER, Catalog, Entry
 from foredraft.cli.agents.settings import Endpoint
+from foredraft.cli.client import NO_KEY
+from foredraft.cli.download import download
 from foredraft.cli.llamacpp_flags import resolve, typed_words
-from foredraft.cli.progress import progress_bars
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.gguf_header import read_header
-from foredraft.contracts.recipe import Recipe
 
-# Agents refuse to start without a key, even for a server that wants none.
-_NO_KEY = "foredraft"
 _GUESSED_CONTEXT = 32_768
-
-
-def named_server(url: str | None, api_key: str | None) -> Server:
-    """The one at `url`, or else where `foredraft serve` would listen."""
-    settings = ServerSettings.read(api_key=api_key)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    usual = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
-    return Server.at(url or usual, next(iter(settings.api_key or settings.callers), _NO_KEY))
-
-
-def is_running(server: Server) -> bool:
-    """Asked without the key, since another program may hold the port."""
-    try:
-        with httpx.stream("GET", f"{server.root}/live", timeout=10, trust_env=False) as reply:
-            return bool(json.loads(next(reply.iter_bytes(1024), b"")) == {"status": "ok"})
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError):
-        return False
 
 
 def endpoint_of(server: Server, model: str | None, *, load: bool) -> Endpoint:
@@ -61,7 +39,7 @@ def planned_endpoint(
 ) -> Endpoint:
     """What `foredraft serve MODEL` would offer. It loads and downloads nothing."""
     catalog = Catalog(recipe_folders=folders)
-    recipe = _recipe(context, catalog, model)
+    recipe = _entry(context, catalog, model).recipe
     size = recipe.recipe_options.ctx_size
     if not size and (spec := catalog.locate(recipe)):
         header = read_header(spec.main_path)
@@ -75,9 +53,7 @@ def own_server(
 ) -> Iterator[Server]:
     """It has a port and a key of its own, so no other client comes to depend on it."""
     catalog = Catalog(recipe_folders=folders)
-    recipe = _recipe(context, catalog, model)
-    with progress_bars() as on_progress:
-        catalog.fetch(recipe, on_progress)
+    recipe = download(catalog, _entry(context, catalog, model), None).recipe
     typer.echo(f"Starting a server for {recipe.model_name}...", err=True)
     with child_server(
         model or recipe.model_name, folders, typed_words(context), detached=True
@@ -85,9 +61,9 @@ def own_server(
         yield server
 
 
-def _recipe(context: typer.Context, catalog: Catalog, model: str | None) -> Recipe:
+def _entry(context: typer.Context, catalog: Catalog, model: str | None) -> Entry:
     name = model or next(iter(catalog.startup_models()), catalog.default_name or STARTER)
-    return resolve(context, catalog, [name])[0].recipe
+    return resolve(context, catalog, [name])[0]
 
 
 def _card(server: Server, model: str) -> dict[str, Any]:
@@ -101,5 +77,5 @@ def _endpoint(server: Server, model: str, context_size: int | None) -> Endpoint:
     if not context_size:
         guess = f"is not known until it is loaded; assuming {_GUESSED_CONTEXT} tokens"
         typer.echo(f"warning: the context size of {model} {guess}.", err=True)
-    key = server.api_key or _NO_KEY
+    key = server.api_key or NO_KEY
     return Endpoint(server.root, key, model, context_size or _GUESSED_CONTEXT)

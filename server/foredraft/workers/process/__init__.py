@@ -1,1 +1,1 @@
-"""A model's own process: the loop that runs in it, and the server's end of it."""
+"""A model's processes: the one that runs it, the server's end of that, and the one for prompts."""

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from foredraft.children.child import Child
 from foredraft.children.protocol import Call, ChildError, FrameReader, Result, frame
@@ -17,7 +17,7 @@ from foredraft.contracts.errors import (
 from foredraft.contracts.model import EngineInfo, ModelSpec, SchedulerStats
 from foredraft.contracts.requests import IdlePrefillRequest
 from foredraft.workers.generation import Generation
-from foredraft.workers.open_model import identify
+from foredraft.workers.identity import identify
 from foredraft.workers.process.messages import (
     Accepted,
     Cancel,
@@ -32,6 +32,7 @@ from foredraft.workers.process.messages import (
     Submit,
     unpack,
 )
+from foredraft.workers.process.prompts import ChatSupport
 from foredraft.workers.settings import PoolSettings
 from foredraft.workers.stats import ModelTotals
 
@@ -40,16 +41,6 @@ _log = logging.getLogger("foredraft.model")
 # A process that answers no cancellation in this time is in no state to save anything.
 _LAST_STEP_SECONDS = 12.0
 _MEMORY_ADVICE = "Lower ctx_size or parallel, use a smaller quantization, or unload another model."
-
-
-class ChatSupport(Protocol):
-    """What the chat template allows. An engine sees only tokens, and cannot know."""
-
-    @property
-    def tool_format(self) -> str | None: ...
-
-    @property
-    def degraded(self) -> tuple[str, ...]: ...
 
 
 class ModelProcess(asyncio.Protocol):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from dataclasses import replace
 from weakref import WeakSet
 
@@ -12,19 +11,15 @@ from foredraft.children.protocol import Call, ChildError, frame
 from foredraft.contracts.errors import ModelLoadError, NotDownloadedError
 from foredraft.contracts.recipe import Recipe
 from foredraft.workers.open_model import OpenModel, open_model
-from foredraft.workers.preflight import check_before_loading
-from foredraft.workers.process.client import ChatSupport, ModelProcess
+from foredraft.workers.process.client import ModelProcess
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY, PoolSettings
 from foredraft.workers.stats import ModelTotals
-
-# Blocks, and never raises.
-Describe = Callable[[OpenModel], ChatSupport]
 
 _TRIES = 3
 
 
 class Launcher:
-    def __init__(self, catalog: Catalog, settings: PoolSettings, describe: Describe | None) -> None:
+    def __init__(self, catalog: Catalog, settings: PoolSettings) -> None:
         # The latest two stay open, loaded or not: counting tokens needs no weights, and a model
         # that is swapped back finds its tokenizer and its prompt process ready.
         self.recent: list[OpenModel] = []
@@ -32,7 +27,6 @@ class Launcher:
         self._closed = False
         self._catalog = catalog
         self._settings = settings
-        self._describe = describe
         self._open_models: WeakSet[OpenModel] = WeakSet()
         self._opening = asyncio.Lock()
 
@@ -60,6 +54,8 @@ class Launcher:
         if spare := self._take_spare():
             spare.kill()
             await asyncio.to_thread(spare.close)
+        for model in list(self._open_models):
+            await asyncio.to_thread(model.prompts.close)
 
     async def refresh(self, model: OpenModel) -> OpenModel:
         """The same settings, with the files that have those names now."""
@@ -71,21 +67,15 @@ class Launcher:
             gone = next((file for file in model.files if not file.path.exists()), model.files[0])
             raise ModelLoadError(f"Cannot read {gone.path}: it no longer exists.") from None
 
-    async def check(self, model: OpenModel) -> None:
-        """Raises if loading the model is sure to fail."""
-        factory = self._settings.factory_for(model.recipe)
-        await asyncio.to_thread(check_before_loading, model.spec, factory)
-
     async def start(
         self, model: OpenModel, totals: ModelTotals, memory_limit: int | None
     ) -> tuple[OpenModel, ModelProcess]:
+        loop = asyncio.get_running_loop()
         for _ in range(_TRIES):
             model = await self.refresh(model)
             spec = replace(model.spec, memory_limit=memory_limit)
             process = ModelProcess(spec, self._settings, totals)
-            describing = None
-            if self._describe is not None:
-                describing = asyncio.get_running_loop().run_in_executor(None, self._describe, model)
+            describing = loop.run_in_executor(None, model.prompts.describe, model.task)
             await process.start(self._take_spare(), describing)
             if not model.changed_on_disk:
                 return model, process

@@ -4,8 +4,10 @@ llama.cpp's tokenizer can abort or overflow its stack on a text, and Python's wo
 would hold the server's GIL while other replies stream.
 """
 
+import json
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -15,11 +17,12 @@ from foredraft.chat.images import readable_images
 from foredraft.chat.probing.traits import Traits
 from foredraft.chat.prompter import ChatPrompt, Prompter, check_length
 from foredraft.children.pool import SandboxPool, StoppedError
-from foredraft.contracts.errors import InvalidRequestError, OverloadedError
+from foredraft.contracts.errors import ForedraftError, InvalidRequestError, OverloadedError
 from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.recipe import Task
 from foredraft.contracts.requests import Grammar
 from foredraft.llama.vocabulary import LlamaVocabulary
-from foredraft.workers.open_model import FileIdentity, OpenModel
+from foredraft.workers.identity import FileIdentity
 
 T = TypeVar("T")
 
@@ -39,11 +42,24 @@ class FileReplacedError(OverloadedError):
         return f"The file of model '{self.model}' has been replaced. Send the request again."
 
 
+@dataclass(frozen=True)
+class ChatSupport:
+    """What the chat template allows. An engine sees only tokens, and cannot know."""
+
+    # None if the model cannot chat, or its template could not be read yet.
+    tool_format: str | None = None
+    degraded: tuple[str, ...] = ()
+
+
 class PromptProcess:
     """Every method blocks. More processes start while one is long busy."""
 
-    def __init__(self, model: OpenModel) -> None:
-        self._sandboxes = SandboxPool(_PROCESSES, partial(_open, model.spec, model.files[0]))
+    def __init__(self, spec: ModelSpec, file: FileIdentity) -> None:
+        options, sees = spec.recipe.recipe_options, spec.mmproj_path is not None
+        kwargs = json.dumps(options.chat_template_kwargs)
+        # Two with the same key give the same prompts.
+        self.key = spec.recipe.model_name, file, options.chat_template, kwargs, sees
+        self._sandboxes = SandboxPool(_PROCESSES, partial(_open, spec, file))
         self._traits: Traits | None = None
         weakref.finalize(self, self._sandboxes.close)
 
@@ -52,6 +68,19 @@ class PromptProcess:
         """Raises `ModelLoadError` if the template is unusable."""
         self._traits = self._traits or self._run(_Model.traits)
         return self._traits
+
+    def describe(self, task: Task) -> ChatSupport:
+        """It starts the process too, which spares the first request the wait."""
+        try:
+            if task != "generate":
+                self.encode([""])
+                return ChatSupport()
+            return ChatSupport(self.traits.format.name, self.traits.shortcomings)
+        except OverloadedError:
+            # It passes, and the first request starts the process.
+            return ChatSupport()
+        except ForedraftError as error:
+            return ChatSupport(None, (f"It can serve /v1/completions only: {error}",))
 
     def prompt(self, conversation: Conversation, context_size: int | None = None) -> ChatPrompt:
         return self._run(_Model.prompt, conversation, context_size)
