@@ -2,9 +2,10 @@
 
     python -m benchmarks.placement [--fitter PATH/llama-fit-params] [RECIPE ...]
 
-Nothing is run on a GPU. The models are sparse files of the real shapes, and each card is a ggml
-RPC server that reports a card's memory. With --fitter, llama.cpp's own fitter gets the same files
-and cards, and the exit status is 1 if it fits a model that Foredraft refuses.
+Nothing is run on a GPU. The models are sparse files of the real shapes, and the card is
+tests/support/simulated_gpu.py. A second card is a ggml RPC server. With --fitter, llama.cpp's own
+fitter gets the same files and cards, and the exit status is 1 if it fits a model that Foredraft
+refuses.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from foredraft.llama.devices import list_devices
 from foredraft.loading.fit.planner import plan_load
 from tests.support.real_shapes import SHAPES, write_shapes
 from tests.support.rpc import GIB, rpc_servers
+from tests.support.simulated_gpu import simulated_gpu
 
 # The GiB free on each card and on the host. The last card shares the host's.
 MACHINES = {
@@ -32,15 +35,25 @@ MACHINES = {
     "2x24 GB": ((24, 24), 64),
     "128 GB shared": ((120,), 120),
 }
+# The fitter weighs the CPU's work by them.
+THREADS = 8
 
 
-def machine(servers, host_gib, shared):
+@contextmanager
+def machine(label, host_gib=None):
+    """Yields its devices, and the addresses of those that are RPC servers."""
+    (*others, last), usual_host_gib = MACHINES[label]
+
     def stated(device):
         if device.kind == "cpu":
-            return replace(device, free_bytes=host_gib * GIB)
-        return replace(device, shared_bytes=device.free_bytes * shared)
+            return replace(device, free_bytes=(host_gib or usual_host_gib) * GIB)
+        if "shared" in label:
+            return replace(device, shared_bytes=device.free_bytes, uploads_experts=False)
+        return device
 
-    return [stated(d) for d in list_devices(servers) if d.backend in ("RPC", "CPU")]
+    with simulated_gpu(last * GIB), rpc_servers(*(size * GIB for size in others)) as servers:
+        present = list_devices(servers)
+        yield [stated(d) for d in present if d.backend in ("RPC", "SIM", "CPU")], servers
 
 
 def ours(spec, devices):
@@ -49,9 +62,13 @@ def ours(spec, devices):
     except ModelLoadError as error:
         print(error, file=sys.stderr)
         return None
-    return cell(
-        placed.context_size, placed.layers - placed.gpu_layers, placed.cpu_moe_layers, placed.paged
-    )
+    cpu_layers = placed.layers - placed.gpu_layers
+    parts = [cell(placed.context_size, cpu_layers, placed.cpu_moe_layers, placed.paged)]
+    if placed.cpu_moe_layers:
+        parts.append(f"U{placed.ubatch_size // 1024}" if placed.ubatch_size > 1024 else "")
+        cache = sum(use.expert_cache_bytes for use in placed.devices)
+        parts.append(f"C{cache / GIB:.1f}" if cache else "")
+    return " ".join(filter(None, parts))
 
 
 def theirs(fitter, spec, servers):
@@ -59,9 +76,8 @@ def theirs(fitter, spec, servers):
     options = spec.recipe.recipe_options
     flags = {
         "-m": spec.main_path,
-        "--rpc": ",".join(servers),
-        "-b": options.batch_size or 512,
-        "-ub": options.ubatch_size or 512,
+        **({"--rpc": ",".join(servers)} if servers else {}),
+        "-dev": ",".join([*(f"RPC{number}" for number in range(len(servers))), "SIM0"]),
         "--fit-ctx": 32768,
         **({"-c": options.ctx_size} if options.ctx_size else {}),
     }
@@ -94,11 +110,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         catalog = Catalog(Path(folder))
         for name in arguments.recipes:
-            spec = ModelSpec(catalog.resolve(name).recipe, *write_shapes(name, Path(folder)))
+            recipe = catalog.resolve(name, [("--threads", [str(THREADS)])]).recipe
+            spec = ModelSpec(recipe, *write_shapes(name, Path(folder)))
             cells = []
-            for label, (cards, host_gib) in MACHINES.items():
-                with rpc_servers(*(size * GIB for size in cards)) as servers:
-                    own = ours(spec, machine(servers, host_gib, "shared" in label))
+            for label in MACHINES:
+                with machine(label) as (devices, servers):
+                    own = ours(spec, devices)
                     peer = arguments.fitter and theirs(arguments.fitter, spec, servers)
                 missed |= bool(peer and not own)
                 beside = f" ({peer or 'refused'})" if arguments.fitter else ""

@@ -119,3 +119,13 @@ def test_passes_that_upload_correct_the_uploads_terms_and_not_the_cpus():
     assert model.prefill_fixed_seconds == pytest.approx(0.6, rel=0.1)
     assert model.row_seconds() == pytest.approx(0.0004, rel=0.1)
     assert model.seconds(shape(16)) == pytest.approx(true_seconds(16), rel=0.1)
+
+
+def test_an_uploads_cost_does_not_depend_on_the_slope_of_the_narrow_passes():
+    def seconds(at_64_rows):
+        timings = [(1, 0.03), (4, 0.05), (16, 0.12), (32, 0.2), (64, at_64_rows)]
+        model = CostModel.fit(timings, experts_used=1 / 32, row_cell_share=1e-5, ubatch_rows=4096)
+        model.expect(Upload(0, 1.2, 0.0003))
+        return model.prefill_seconds(4096, 8192)
+
+    assert seconds(0.1) == pytest.approx(seconds(0.4))

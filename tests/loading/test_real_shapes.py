@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.placement import MACHINES, machine
+from benchmarks.placement import machine
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.model import ModelSpec
 from foredraft.loading.fit.planner import plan_load
@@ -11,16 +11,15 @@ from tests.support.rpc import GIB
 
 
 @pytest.fixture
-def plan(gpus, tmp_path):
+def plan(tmp_path):
     def plan(name, label, host_gib=None, **options):
-        recipe, (cards, usual_host_gib) = Catalog(tmp_path).resolve(name).recipe, MACHINES[label]
+        recipe = Catalog(tmp_path).resolve(name).recipe
         options = recipe.recipe_options.model_copy(update=options)
         spec = ModelSpec(
             recipe.model_copy(update={"recipe_options": options}), *write_shapes(name, tmp_path)
         )
-        servers = gpus(*(size * GIB for size in cards))
-        devices = machine(servers, host_gib or usual_host_gib, "shared" in label)
-        placed = plan_load(spec, devices, tunes_flash_attn=False).placement
+        with machine(label, host_gib) as (devices, _):
+            placed = plan_load(spec, devices, tunes_flash_attn=False).placement
         assert all(use.used_bytes <= use.free_bytes - GIB for use in placed.devices[:-1])
         return placed
 
@@ -58,12 +57,12 @@ def test_an_agent_with_a_short_context_is_told_why(plan):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, files in SHAPES.items() if len(files) > 1])
 def test_the_draft_that_a_recipe_names_fits_its_model(plan, name):
-    assert plan(name, "24 GB").draft_device == "RPC0"
+    assert plan(name, "24 GB").draft_device == "SIM0"
 
 
 def test_a_large_heads_experts_leave_the_gpu_to_its_target(plan):
     placed = plan("deepseek-v4-flash-dspark", "16 GB")
-    assert (placed.gpu_layers, placed.draft_device) == (placed.layers, "RPC0")
+    assert (placed.gpu_layers, placed.draft_device) == (placed.layers, "SIM0")
     assert 0 < placed.devices[0].draft_bytes < 2 * GIB < placed.devices[-1].draft_bytes
 
 
@@ -75,3 +74,28 @@ def test_a_draft_that_does_not_fit_is_left_out_with_a_note(plan):
     without = with_memory(3.25)
     assert (without.draft_device, without.context_size) == (None, 8192)
     assert "is not used, since it does not fit" in " ".join(without.notes)
+
+
+@pytest.mark.slow
+def test_the_micro_batch_widens_with_the_experts_that_are_uploaded_and_no_further_than_asked(plan):
+    def rows(label, **options):
+        placed = plan("qwen3.5-35b-a3b", label, threads=8, **options)
+        assert placed.gpu_layers == placed.layers and placed.context_size >= 49152
+        return placed.ubatch_size
+
+    assert rows("12 GB") > rows("128 GB shared")
+    assert rows("12 GB", ubatch_size=256) == 256
+    assert rows("12 GB", batch_size=1500) == 1500
+
+
+@pytest.mark.slow
+def test_a_cache_of_experts_is_planned_only_where_the_host_has_room_for_all_of_them(plan):
+    roomy, tight = (plan("qwen3.5-35b-a3b", "12 GB", host_gib=gib, threads=8) for gib in (64, 20))
+    assert roomy.devices[0].expert_cache_bytes > roomy.devices[0].expert_bytes
+    assert (tight.devices[0].expert_cache_bytes, tight.paged) == (0, False)
+
+
+def test_a_head_leaves_the_gpu_sooner_than_cut_the_context_of_a_fixed_placement(plan):
+    placed = plan("qwen3-coder-30b-a3b", "12 GB", gpu_layers=99, cpu_moe_layers=22)
+    assert placed.draft_device == "CPU"
+    assert placed.context_size > 8192

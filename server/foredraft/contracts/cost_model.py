@@ -131,10 +131,12 @@ class CostModel:
         row_cell_seconds: float = 0.0,
         reshape_seconds: float = 0.0,
         ubatch_rows: int | None = None,
+        row_cell_share: float = 0.0,
     ) -> None:
         """`points` are the rows and seconds of one sequence's passes in an empty context. A token
         uses the share `experts_used` of the experts, and reading all takes `expert_seconds`."""
         self._experts_used, self._ubatch_rows = experts_used, ubatch_rows or _NEVER
+        self._row_cell_share = row_cell_share
         rows, seconds = np.array(sorted(points), np.float64).T
         seconds -= [expert_seconds * self._distinct_experts(int(own), 1) for own in rows]
         seconds = seconds.clip(seconds[0] / 2)
@@ -196,13 +198,13 @@ class CostModel:
         widest = max(2, *medians)
         points = [(rows, seconds) for rows, seconds in line.points() if rows <= widest]
         terms["reshape_seconds"] = line.reshape_seconds
-        return cls(points, ubatch_rows=ubatch_rows, **terms)
+        return cls(points, ubatch_rows=ubatch_rows, row_cell_share=row_cell_share, **terms)
 
     def expect(self, upload: Upload) -> None:
         if upload.least_rows > self._ubatch_rows:
             return
         self._uploads_from = max(upload.least_rows, _WIDEST + 1)
-        row_cell = upload.row_seconds * self._prefill_row_cell / self._prefill_row
+        row_cell = upload.row_seconds * self._row_cell_share
         terms = self._terms[_UPLOAD] = upload.seconds, upload.row_seconds, row_cell
         self._covariance[_UPLOAD, _UPLOAD] = np.diag(np.square(terms) * _INITIAL_STD[-1] ** 2)
         self._refresh()

@@ -39,6 +39,9 @@ class Offloader:
         self.tensors, self.config, self.budget, self._measure = tensors, config, budget, measure
         self._steps = _steps(tensors, config)
         self.last_step = len(self._steps) - 1
+        # The last one that moves only experts.
+        layers = [step.gpu_layers for step in self._steps]
+        self.last_expert_step = layers.count(layers[0]) - 1
         # From the last measurement: a layer's cache, and what else each device held.
         self._layer_cache = 0
         self._overhead = dict.fromkeys((device.name for device in config.devices), 0)
@@ -51,7 +54,7 @@ class Offloader:
             return slack(self.arrange(step, context)[1])
 
         # Experts and layers free memory at different rates, so each range is searched alone.
-        kept = sum(step.gpu_layers == self._steps[0].gpu_layers for step in self._steps) - 1
+        kept = self.last_expert_step
         for first, last in ((0, kept), (kept, self.last_step)):
             if (found := last_fitting(-last, -first, lambda n: slack_at(-n))) is not None:
                 return -found

@@ -319,7 +319,8 @@ class _Planner:
 
     def _fit_draft(self, loader: WeightsLoader, config: OffloadConfig, whole: Layout) -> Layout:
         """`whole` is the target with nothing spilled. The draft's experts get only what that
-        leaves, and its layers up to `_DRAFT_SHARE`, if the recipe lets the target give way."""
+        leaves, and its layers up to `_DRAFT_SHARE`. They never cost the target its context, nor a
+        mixture of experts a whole layer."""
         budget, shared, context = self._budget, self._config.devices, self._goal.needed
         tensors = self._runs.drafts[loader].tensors
 
@@ -348,10 +349,11 @@ class _Planner:
             if layout.gpu_layers == tensors.layers or left >= _DRAFT_SHARE * room:
                 return layout
         spilled = tensors.layers if tensors.moe_layers else 0
-        size = int(_DRAFT_SHARE * room)
-        if self._config.gpu_layers is not None:
-            offloader = self._offloader(self._settings)
-            size = min(size, max(0, left_by(offloader.arrange(offloader.last_step, context)[0])))
+        size, offloader = int(_DRAFT_SHARE * room), self._offloader(self._settings)
+        most = left_by(offloader.arrange(offloader.last_expert_step, context)[0])
+        is_mixture = bool(self._runs.target.tensors.moe_layers)
+        if self._config.gpu_layers is not None or (is_mixture and most >= 0):
+            size = min(size, max(0, most))
         return within(size, replace(config, cpu_moe_layers=spilled))
 
     def _draft_note(
