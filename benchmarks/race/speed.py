@@ -61,6 +61,8 @@ class Row:
     is_starter: bool = False
     temperature: float = 0
     workloads: tuple[str, ...] = ("edits", "tool-calls")
+    # SmolLM3 skips its reasoning under a system message other than its template's own.
+    keeps_system: bool = True
     # The tokens of source code before a recital, and whether it is they that are timed.
     context: int = 0
     times_prefill: bool = False
@@ -87,7 +89,7 @@ ROWS = {
     "smollm2-short": Row("smollm2", draft="smollm2-draft"),
     "smollm2-starter": _STARTER,
     "smollm2-starter-0.8": replace(_STARTER, temperature=0.8),
-    "smollm3-reasoning": Row("smollm3", workloads=("prose", "new-code")),
+    "smollm3-reasoning": Row("smollm3", workloads=("prose", "new-code"), keeps_system=False),
     "mtp-short": Row("shaped-mtp", context=100),
     "mtp-20000": Row("shaped-mtp", context=20_000),
     # Foredraft's head has seen all of a prompt of this length by the first token.
@@ -136,7 +138,8 @@ def prompts_of(row, turn, options):
             for name in row.workloads
         ]
     if not row.characters:
-        return [select(load_prompts(), [name], None)[turn] for name in row.workloads]
+        prompts = [select(load_prompts(), [name], None)[turn] for name in row.workloads]
+        return [p if row.keeps_system else replace(p, messages=p.messages[-1:]) for p in prompts]
     code = Path(sysconfig.get_path("stdlib"), "statistics.py").read_text("utf-8")
     message = {"role": "user", "content": f"{code[: row.characters]}\n\nExplain this."}
     return [Prompt("long", "long", (message,))]

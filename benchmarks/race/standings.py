@@ -44,8 +44,10 @@ def pair_up(results):
 
 
 def same_answer(one, other):
-    """ik_llama.cpp stops a token or two off the limit when it speculates."""
-    return one["text"].startswith(other["text"]) or other["text"].startswith(one["text"])
+    """ik_llama.cpp stops a token or two off the limit when it speculates, and keeps the line
+    break before a model's first word."""
+    shorter, longer = sorted((one["text"].strip(), other["text"].strip()), key=len)
+    return longer.startswith(shorter)
 
 
 def standing(measure, pairs):
