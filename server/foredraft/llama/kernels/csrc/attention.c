@@ -11,15 +11,26 @@ enum {
     FETCH_COST = 6,
     // What may be added to a tile for nothing.
     SPARE_CELLS = 16,
-    // Up to this many queries a key, memory sets the pace, and it is fastest read a whole cell at a
-    // time. So a task takes all the heads of the cache that fit in its bytes.
-    FEW_QUERIES = 16,
-    TASK_BYTES = 8 << 20,
+    // A tile of up to this many rows that is not full is no part of a prompt. Its cells come from
+    // memory, which is fastest read a whole cell at a time, so a task takes all the heads that fit.
+    FEW_ROWS = 16,
     // The least that a thread should get of a shared task.
     FEWEST_BLOCKS = 8,
     // In a very long context tiles get shorter, so that a thread's scores stay below this.
-    MOST_SCORE_BYTES = 16 << 20,
+    TASK_BYTES = 16 << 20,
 };
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+bool has_spare_adders;
+
+__attribute__((constructor)) static void look_for_spare_adders(void) {
+    unsigned vendor, other;
+    __cpuid(0, other, vendor, other, other);
+    has_spare_adders = vendor == signature_AMD_ebx;
+}
+#endif
 
 static int64_t column_count(const struct ggml_tensor *node) {
     const struct ggml_tensor *kv_rows = node->src[5];
@@ -31,7 +42,7 @@ static int64_t heads_per_key(const struct ggml_tensor *node) {
 }
 
 static int64_t most_rows(const struct ggml_tensor *node) {
-    int64_t fitting = MOST_SCORE_BYTES / sizeof(float) / larger(1, column_count(node));
+    int64_t fitting = TASK_BYTES / sizeof(float) / larger(1, column_count(node));
     int64_t queries = smaller(MOST_TILE_QUERIES, larger(1, fitting));
     int64_t rows = smaller(MOST_TILE_ROWS, divide_up(queries, heads_per_key(node)));
     return smaller(rows, node->src[0]->ne[1]);
@@ -191,7 +202,8 @@ struct attention_split split_attention(const struct ggml_tensor *node,
                                        const struct attention_tiles *tiles, int threads) {
     const int64_t kv_heads = node->src[1]->ne[2], queries = heads_per_key(node) * tiles->rows;
     int64_t heads = TASK_BYTES / (queries * query_bytes(node, tiles->blocks));
-    heads = queries > FEW_QUERIES ? 1 : larger(1, smaller(heads, kv_heads));
+    const bool is_few = tiles->rows <= FEW_ROWS && queries < MOST_TILE_QUERIES;
+    heads = is_few ? larger(1, smaller(heads, kv_heads)) : 1;
     const int64_t most_sharers = larger(1, tiles->blocks / FEWEST_BLOCKS);
     for (;; heads--) {
         if (kv_heads % heads) continue;

@@ -35,9 +35,12 @@ struct attention_tiles {
 struct query_state {
     _Alignas(CACHE_LINE) float highest[WIDEST_VECTOR], lowest[WIDEST_VECTOR];
     int32_t unflushed[WIDEST_VECTOR];
+    // By how much the partial sums of values are too large: see products.h.
+    uint32_t value_excess[WIDEST_VECTOR];
     // Over this thread's cells. The total is of the low and of the high 16 bits of its terms.
     uint32_t total[2][WIDEST_VECTOR];
     float reference;
+    uint32_t key_excess;
     // Over all cells.
     float top, bottom, scale, weight_factor;
     double result_factor;
@@ -52,14 +55,19 @@ static inline size_t query_bytes(const struct ggml_tensor *node, int64_t blocks)
     return sizeof(struct query_state) +
            padded_width(node->src[2]) * (sizeof(double) + sizeof(int32_t)) +
            padded_width(node->src[1]) * sizeof(float) + CELL_BLOCK * sizeof(int16_t) +
-           (1 + blocks) * CELL_BLOCK * sizeof(float);
+           blocks * CELL_BLOCK * sizeof(float);
 }
 
-// Working memory for some cells as floats, and for a block of them as integers.
+// Working memory for two vectors of cells as floats, for their factors and the halves that those
+// come from, and for a block of cells as integers.
 static inline size_t stage_bytes(const struct ggml_tensor *node) {
     int64_t widest = larger(padded_width(node->src[1]), padded_width(node->src[2]));
-    return widest * (WIDEST_VECTOR * sizeof(float) + CELL_BLOCK * sizeof(int16_t));
+    return 2 * WIDEST_VECTOR * (widest * sizeof(float) + widest / HEAD_UNIT * (sizeof(float) + 2)) +
+           widest * CELL_BLOCK * sizeof(int16_t);
 }
+
+// Whether this CPU can add its widest vectors on units that cannot multiply them.
+extern bool has_spare_adders;
 
 // What stops the kernels from computing the node, or NULL.
 const char *attention_obstacle(const struct ggml_tensor *node);

@@ -29,46 +29,54 @@ static void lay_out(struct task *task) {
     task->end_block = blocks.end;
 
     task->rows = (float *)task->sharers[task->sharer].scratch;
-    task->staged = (words *)(task->rows + LANES * larger(task->key_width, task->value_width));
+    const int64_t widest = larger(task->key_width, task->value_width);
+    task->staged = (words *)(task->rows + SPAN * widest);
+    task->factors = (float *)((int16_t *)task->staged + CELL_BLOCK * widest);
+    task->unit_scales = (uint16_t *)(task->factors + widest / HEAD_UNIT * SPAN);
     task->states = (struct query_state *)((char *)task->rows + stage_bytes(node));
     task->sums = (double *)(task->states + queries);
     task->partials = (int32_t *)(task->sums + queries * task->value_width);
     task->q = task->partials + queries * task->value_width;
     task->weights = task->q + queries * task->key_width;
-    task->offsets = task->weights + queries * CELL_BLOCK / 2;
-    task->scores = (float *)(task->offsets + task->kv_heads * CELL_BLOCK);
+    task->scores = (float *)(task->weights + queries * CELL_BLOCK / 2);
 }
 
-// Aims at some cells, and returns whether they are consecutive. Two such have the same offsets.
-static bool aim(struct task *task, const struct ggml_tensor *cache, int first,
-                bool was_consecutive) {
-    const int32_t *cells = task->tile->cells + first;
-    const int count = task->stretch;
-    const bool is_consecutive = cells[count - 1] - cells[0] == count - 1;
-    task->ahead = head_of(task, cache, 0).start + cells[0] * cache->nb[1];
-    if (is_consecutive && was_consecutive) return true;
-    const uint32_t stride = cache->nb[1], head_stride = cache->nb[2], heads = task->kv_heads;
-    int32_t *offset = task->offsets;
-    for (int i = 0; i < count / STREAMS; i++)
-        for (uint32_t head = 0; head < heads; head++)
-            for (int cell = i; cell < count; cell += count / STREAMS)
-                *offset++ = (cells[cell] - cells[0]) * stride + head * head_stride;
-    task->ahead_bytes = ggml_row_size(cache->type, cache->ne[0]);
-    return is_consecutive;
+// What a task reads of each cell. If the heads are not neighbours, only the first is fetched.
+static size_t bytes_of_cell(const struct task *task, const struct ggml_tensor *cache) {
+    const size_t bytes = ggml_row_size(cache->type, cache->ne[0]);
+    return cache->nb[2] == bytes ? task->kv_heads * bytes : bytes;
+}
+
+// Aims at the cells two stretches after `at`, as the last fetches of the next would come too late.
+// After the last cells come the first values.
+static void look_ahead(struct task *task, const struct ggml_tensor *cache, int at,
+                       struct range all) {
+    const int stretch = task->stretch, length = round_up(all.end - all.begin, stretch);
+    int next = at + 2 * stretch;
+    if (next >= all.end) {
+        cache = task->node->src[2];
+        next = all.begin + (next - all.begin) % length;
+    }
+    const int32_t *list = task->tile->cells + next;
+    aim(&task->ahead, head_of(task, cache, 0), cache->nb[1], list, stretch);
+    for (int i = 0; i < stretch; i += CACHE_LINE / sizeof *list) fetch(list + 2 * stretch + i);
+    const size_t score_bytes = task->queries * sizeof(float);
+    task->ahead.scores = (char *)task->scores + (at - all.begin + 3 * CELL_BLOCK / 2) * score_bytes;
+    task->ahead.score_pace = task->ahead.pace * STREAMS * score_bytes >> FRACTION_BITS;
 }
 
 // Visits the keys or the values some cells at a time, and those a head at a time.
 static void sweep(struct task *task, const struct ggml_tensor *cache,
                   void (*work)(struct task *, struct visit)) {
-    const int begin = task->first_block * CELL_BLOCK;
+    const int begin = task->first_block * CELL_BLOCK, stretch = task->stretch;
     const int end = smaller(task->end_block * CELL_BLOCK, round_up(task->tile->count, SPAN));
-    bool consecutive = false;
-    for (int at = begin; at < end; at += task->stretch) {
-        if (at + task->stretch < end)
-            consecutive = aim(task, cache, at + task->stretch, consecutive);
-        else
-            aim(task, task->node->src[2], begin, false);
-        struct visit visit = {at / CELL_BLOCK, at % CELL_BLOCK, smaller(task->stretch, end - at)};
+    const uint32_t *cells = (const uint32_t *)task->tile->cells, stride = cache->nb[1];
+    int32_t next_offsets[CELL_BLOCK];
+    task->ahead = (struct ahead){.offsets = next_offsets, .cell_bytes = bytes_of_cell(task, cache)};
+    for (int at = begin; at < end; at += stretch) {
+        look_ahead(task, cache, at, (struct range){begin, end});
+        for (int i = 0; i < stretch; i++) task->offsets[i] = (uint64_t)cells[at + i] * stride;
+        struct visit visit = {at / CELL_BLOCK, at % CELL_BLOCK, smaller(stretch, end - at)};
         for (; visit.head < task->kv_heads; visit.head++) work(task, visit);
     }
 }

@@ -3,14 +3,20 @@
 
 #include "task.h"
 
-// Returns what the integers are to be multiplied by.
-static float round_query(const float *row, int64_t width, int32_t *pairs) {
-    float unit = (sqrtf(measure_row(SUM, row, width)) + SMALLEST_SIZE) / KEY_LENGTH;
-    floats factor = splat(1 / unit);
-    for (int i = 0; i < width; i += SPAN)
-        store_words(pairs + i / 2,
-                    round_pairs(load(row + i), factor, load(row + i + LANES), factor));
-    return unit;
+static void round_query(const struct task *task, const float *row, int query) {
+    const int sharing = task->queries_per_head, own = query % sharing, width = task->key_width;
+    int32_t *pairs = task->q + (query - own) * width / 2 + own * LANES;
+    const float unit = SMALLEST_SIZE + fmaxf(sqrtf(measure_row(SUM, row, width)) / QUERY_LENGTH,
+                                             measure_row(MAXIMUM, row, width) / LARGEST_ELEMENT);
+    ints excess = {0};
+    for (int i = 0; i < width; i += SPAN, pairs += sharing * LANES) {
+        words both = join_pairs(round_unit(GGML_TYPE_F32, (char *)row, i, 1 / unit),
+                                round_unit(GGML_TYPE_F32, (char *)row, i + LANES, 1 / unit));
+        store_words(pairs, both);
+        if (couples()) excess = add_excess(excess, both);
+    }
+    task->states[query].scale *= unit;
+    task->states[query].key_excess = sum_of_lanes((words)excess);
 }
 
 static void load_queries(const struct task *task) {
@@ -21,11 +27,9 @@ static void load_queries(const struct task *task) {
         int head = task->first_head + query / tile->rows;
         float *row = task->in_floats ? (float *)task->q + query * task->key_width : task->rows;
         convert_row(q, row_at(q, tile->first_row + query % tile->rows, head, tile->slice), row);
-        int32_t *pairs = task->q + query * task->key_width / 2;
-        float unit = task->in_floats ? 1 : round_query(row, task->key_width, pairs);
         struct query_state *state = &task->states[query];
-        *state =
-            (struct query_state){.scale = unit * (cap != 0 ? 2 * scale / cap : scale * LOG2_E)};
+        *state = (struct query_state){.scale = cap != 0 ? 2 * scale / cap : scale * LOG2_E};
+        if (!task->in_floats) round_query(task, row, query);
         store(state->highest, splat(-INFINITY));
         store(state->lowest, splat(INFINITY));
     }
@@ -34,7 +38,7 @@ static void load_queries(const struct task *task) {
 // Turns dot products into scores. They are floats if the keys have no scales.
 INLINE void finish_scores(bool is_plain, const struct task *task, struct visit visit,
                           const float *scales) {
-    const int rows = task->tile->rows, cells = visit.count;
+    const int rows = task->tile->rows, cells = visit.count / SPAN * SPAN;
     const int first_query = visit.head * task->queries_per_head;
     const uint16_t *masks =
         task->tile->mask + (size_t)visit.block * rows * CELL_BLOCK + visit.first;
@@ -44,9 +48,10 @@ INLINE void finish_scores(bool is_plain, const struct task *task, struct visit v
     for (int row = 0; state < end; state++, scores += CELL_BLOCK) {
         floats highest = load(state->highest), lowest = load(state->lowest);
         const floats scale = splat(state->scale);
-        for (int i = 0; i < cells; i += LANES) {
+        const words excess = splat_word(state->key_excess);
+        _Pragma("GCC unroll 2") for (int i = 0; i < cells; i += LANES) {
             floats score = load(scores + i);
-            if (scales) score = to_floats((ints)score) * load(scales + i);
+            if (scales) score = to_floats((ints)((words)score - excess)) * load(scales + i);
             floats low = score *= scale;
             if (!is_plain) {
                 if (cap != 0) score = cap * (1 - 2 / (exponential(score) + 1));
@@ -65,24 +70,24 @@ INLINE void finish_scores(bool is_plain, const struct task *task, struct visit v
     }
 }
 
-static void score_cells(struct task *task, struct visit visit) {
-    const struct head keys = head_of(task, task->node->src[1], visit.head);
-    const int first_query = visit.head * task->queries_per_head, pairs = task->key_width / 2;
-    const int32_t *cells = cells_of(task, visit);
+NOT_INLINE void score_cells(struct task *task, struct visit visit) {
+    const int queries = task->queries_per_head, first_query = visit.head * queries;
     float *scores = scores_of(task, visit.block, first_query) + visit.first;
     float key_scales[CELL_BLOCK], *scales = task->in_floats ? NULL : key_scales;
-    for (int at = 0; at < visit.count && task->in_floats; at += LANES)
-        score_in_floats(&keys, cells + at, ahead_of(task, visit.head, at),
-                        (float *)task->q + first_query * task->key_width, task->queries_per_head,
-                        scores + at);
+    if (task->in_floats)
+        score_in_floats(cells_of(task, task->node->src[1], visit.head, 0), visit.count,
+                        (float *)task->q + first_query * task->key_width, queries, scores,
+                        &task->ahead);
     for (int at = 0; at < visit.count && !task->in_floats; at += SPAN) {
-        stage(true, &keys, cells + at, ahead_of_staging(task, visit.head, at), task->staged,
-              scales + at);
-        multiply_pairs((struct pair_job){task->staged, task->q + first_query * pairs,
-                                         (int32_t *)scores + at, pairs, pairs, CELL_BLOCK, false,
-                                         ahead_of(task, visit.head, at),
-                                         fetches_of_multiplying(task, SPAN), task->ahead_bytes},
-                       task->queries_per_head);
+        stage(true, task, visit.head, at, scales + at);
+        multiply_pairs(&(struct product){.staged = task->staged,
+                                         .own = task->q + first_query * task->key_width / 2,
+                                         .sums = (int32_t *)scores + at,
+                                         .queries = queries,
+                                         .spans = task->key_width / SPAN,
+                                         .own_stride = queries * LANES,
+                                         .sum_stride = CELL_BLOCK},
+                       &task->ahead);
     }
     if (task->tile->is_clear[visit.block] && float_param(task->node, 2) == 0)
         finish_scores(true, task, visit, scales);

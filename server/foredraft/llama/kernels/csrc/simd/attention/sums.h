@@ -3,20 +3,24 @@
 
 #include "task.h"
 
-static void add_widened(double *restrict sums, const int32_t *restrict terms, int64_t count) {
-    for (int64_t i = 0; i < count; i++) sums[i] += terms[i];
+// Adds a query's partial sums, less the excess that they all have.
+static void add_partials(double *restrict sums, const int32_t *restrict partials, int64_t count,
+                         const struct query_state *state) {
+    const uint32_t excess = sum_of_lanes(load_words(state->value_excess));
+    for (int64_t i = 0; i < count; i++) sums[i] += (int32_t)(partials[i] - excess);
 }
 
 static void flush(const struct task *task, int query) {
-    double *restrict sums = task->sums + query * task->value_width;
-    int32_t *restrict partials = task->partials + query * task->value_width;
-    add_widened(sums, partials, task->value_width);
+    int32_t *partials = task->partials + query * task->value_width;
+    struct query_state *state = &task->states[query];
+    add_partials(task->sums + query * task->value_width, partials, task->value_width, state);
     memset(partials, 0, task->value_width * sizeof *partials);
+    store_words(state->value_excess, (words){0});
 }
 
-// Adds the cells whose weights are too large for the tiles, and leaves them none.
-static void add_heavy_cells(const struct task *task, int query, float *weights, const float *sizes,
-                            int cells) {
+// Adds the cells whose weights are too large for the bands, and leaves them none.
+NOT_INLINE void add_heavy_cells(const struct task *task, int query, float *weights,
+                                const float *sizes, int cells) {
     const float factor = task->states[query].weight_factor;
     for (int at = 0; at < cells; at += LANES) {
         floats steps = load(weights + at) * load(sizes + at) * factor;
@@ -36,58 +40,74 @@ static void add_heavy_cells(const struct task *task, int query, float *weights, 
     }
 }
 
-// Rounds some weights for one query. Returns their sums by lane, and marks any heavy lanes.
-INLINE ints round_weights(const float *weights, const float *sizes, float factor, int cells,
-                          int32_t *out, ints *has_heavy) {
-    floats most = {0};
-    words total = {0};
-    for (int at = 0; at < cells; at += SPAN) {
+// What rounding some of a query's weights has found, by lane.
+struct rounded {
+    words total;
+    ints excess;
+    floats most;
+};
+
+INLINE struct rounded round_weights(const float *weights, const float *sizes, float factor,
+                                    int cells, int32_t *out, int64_t stride) {
+    struct rounded found = {{0}};
+    UNROLLED for (int at = 0; at < CELL_BLOCK; at += SPAN, out += stride) {
+        if (at == cells) break;
         floats first = load(weights + at) * load(sizes + at) * factor;
         floats second = load(weights + at + LANES) * load(sizes + at + LANES) * factor;
-        words low = (words)round_to_ints(first), high = (words)round_to_ints(second);
-        most = maximum(most, maximum(first, second));
-        store_words(out + at / 2, narrow((ints)low, (ints)high));
-        total += low + high;
+        ints low = round_to_ints(first), high = round_to_ints(second);
+        words pairs = narrow(low, high);
+        store_words(out, pairs);
+        found.most = maximum(found.most, maximum(first, second));
+        found.total += (words)low + (words)high;
+        found.excess = add_excess(found.excess, pairs);
     }
-    *has_heavy = ~(most < (float)HEAVY);
-    return (ints)total;
+    return found;
 }
 
-static void sum_cells(struct task *task, struct visit visit) {
-    const int head = visit.head, cells = visit.count;
-    const struct head values = head_of(task, task->node->src[2], head);
-    const int first_query = head * task->queries_per_head;
+INLINE void round_all_weights(const struct task *task, struct visit visit, int cells,
+                              const float *sizes) {
+    const int queries = task->queries_per_head, first_query = visit.head * queries;
+    const int64_t stride = queries * LANES;
+    const bool is_coupled = couples();
+    struct query_state *state = task->states + first_query;
+    float *weights = scores_of(task, visit.block, first_query) + visit.first;
+    int32_t *out = task->weights;
+    for (int i = 0; i < queries; i++, state++, weights += CELL_BLOCK, out += LANES) {
+        const float factor = state->weight_factor;
+        struct rounded found = round_weights(weights, sizes, factor, cells, out, stride);
+        if (__builtin_expect(any(~(found.most < (float)HEAVY)), 0)) {
+            add_heavy_cells(task, first_query + i, weights, sizes, cells);
+            found = round_weights(weights, sizes, factor, cells, out, stride);
+        }
+        words unflushed = load_words(state->unflushed) + found.total;
+        if (__builtin_expect(any((ints)unflushed > MOST_UNFLUSHED), 0)) {
+            flush(task, first_query + i);
+            unflushed = found.total;
+        }
+        store_words(state->unflushed, unflushed);
+        if (is_coupled)
+            store_words(state->value_excess, load_words(state->value_excess) + (words)found.excess);
+    }
+}
+
+NOT_INLINE void sum_cells(struct task *task, struct visit visit) {
     float sizes[CELL_BLOCK];
-    for (int at = 0; at < cells; at += SPAN)
-        stage(false, &values, cells_of(task, visit) + at, ahead_of_staging(task, head, at),
-              task->staged + at, sizes + at);
-    for (int i = 0, query = first_query; i < task->queries_per_head; i++, query++) {
-        struct query_state *state = &task->states[query];
-        float *weights = scores_of(task, visit.block, query) + visit.first;
-        int32_t *out = task->weights + i * CELL_BLOCK / 2;
-        ints has_heavy;
-        ints added = round_weights(weights, sizes, state->weight_factor, cells, out, &has_heavy);
-        if (any(has_heavy)) {
-            add_heavy_cells(task, query, weights, sizes, cells);
-            added = round_weights(weights, sizes, state->weight_factor, cells, out, &has_heavy);
-        }
-        ints unflushed = (ints)(load_words(state->unflushed) + (words)added);
-        if (any(unflushed > MOST_UNFLUSHED)) {
-            flush(task, query);
-            unflushed = added;
-        }
-        store_words(state->unflushed, (words)unflushed);
-    }
-    int32_t *partials = task->partials + first_query * task->value_width;
-    for (int span = 0, spans = task->value_width / SPAN, fetched = 0; span < spans; span++) {
-        int fetches = fetches_of_multiplying(task, (cells - fetched) / (spans - span));
-        multiply_pairs((struct pair_job){task->staged + span * CELL_BLOCK, task->weights,
-                                         partials + span * SPAN, cells / 2, CELL_BLOCK / 2,
-                                         task->value_width, true, ahead_of(task, head, fetched),
-                                         fetches, task->ahead_bytes},
-                       task->queries_per_head);
-        fetched += fetches;
-    }
+    for (int at = 0; at < visit.count; at += SPAN) stage(false, task, visit.head, at, sizes + at);
+    if (visit.count == CELL_BLOCK)
+        round_all_weights(task, visit, CELL_BLOCK, sizes);
+    else
+        round_all_weights(task, visit, visit.count, sizes);
+    const int queries = task->queries_per_head;
+    struct product job = {.staged = task->staged,
+                          .own = task->weights,
+                          .sums = task->partials + visit.head * queries * task->value_width,
+                          .queries = queries,
+                          .spans = visit.count / SPAN,
+                          .own_stride = queries * LANES,
+                          .sum_stride = task->value_width,
+                          .adds = true};
+    for (int at = 0; at < task->value_width; at += SPAN, job.staged += CELL_BLOCK, job.sums += SPAN)
+        multiply_pairs(&job, &task->ahead);
 }
 
 static void write_results(const struct task *task) {
@@ -100,7 +120,7 @@ static void write_results(const struct task *task) {
             const double *other = of_sharer(task, sharer, sums);
             const int32_t *partials =
                 of_sharer(task, sharer, task->partials + query * task->value_width);
-            add_widened(sums, partials, width);
+            add_partials(sums, partials, width, of_sharer(task, sharer, &task->states[query]));
             if (other != sums)
                 for (int64_t i = 0; i < width; i++) sums[i] += other[i];
         }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "float_scores.h"
+#include "products.h"
 
 #define LOG2_E 1.44269504f
 #define SMALLEST_REFERENCE 0x1p-10f
@@ -13,7 +14,6 @@ enum {
     STEPS_PER_CELL = 512,
     SPARE_CELLS = 256,
     HEAVY = 1 << 14,
-    MANY_QUERIES = 12,
     // A sweep takes as many cells at a time as have about this many bytes, and fetches as many.
     VISIT_BYTES = 64 << 10,
     // A lane's share of the weight that 32-bit sums can take. A block never has more.
@@ -31,20 +31,20 @@ struct task {
     // The threads that share the task. Their memory is laid out alike.
     const struct thread_state *sharers;
     int sharer, sharer_count;
-    // How many cells a sweep takes at a time, and the next so many: each head of each, in a few
-    // streams that take turns, since memory is read faster so.
+    // How many cells a sweep takes at a time, and where those are in a head of the cache.
     int stretch;
-    const char *ahead;
-    int32_t *offsets;
-    int ahead_bytes;
+    int64_t offsets[CELL_BLOCK];
+    struct ahead ahead;
 
-    float *rows;
+    float *rows; // [cell][element], for a cache that cannot be read in place
+    float *factors;
+    uint16_t *unit_scales;
     words *staged;
     struct query_state *states;
     double *sums;      // [query][value_width]
     int32_t *partials; // the same, for what has not been flushed to the sums
-    int32_t *q;        // [query][pair of elements], or floats
-    int32_t *weights;  // [query][pair of a block's cells]
+    int32_t *q;        // [head of the cache][span of elements][query][pair], or floats
+    int32_t *weights;  // [span of a block's cells][query][pair]
     float *scores;     // [block][query][CELL_BLOCK], later the weights
 };
 
@@ -68,14 +68,49 @@ struct visit {
     int block, first, count, head;
 };
 
-INLINE const int32_t *cells_of(const struct task *task, struct visit visit) {
-    return task->tile->cells + visit.block * CELL_BLOCK + visit.first;
-}
-
-static struct head head_of(struct task *task, const struct ggml_tensor *cache, int head) {
+INLINE const char *head_of(const struct task *task, const struct ggml_tensor *cache, int head) {
     int64_t slices = task->node->src[0]->ne[3];
     int64_t stream = cache->ne[3] == 1 ? 0 : task->tile->slice * cache->ne[3] / slices;
-    return (struct head){cache, row_at(cache, 0, task->first_kv_head + head, stream), task->rows};
+    return row_at(cache, 0, task->first_kv_head + head, stream);
+}
+
+INLINE struct cells cells_of(const struct task *task, const struct ggml_tensor *cache, int head,
+                             int first) {
+    return (struct cells){head_of(task, cache, head), task->offsets + first,
+                          padded_width(cache) / HEAD_UNIT, task->factors, task->unit_scales};
+}
+
+INLINE void stage_as(int type, bool are_keys, struct task *task, int head, int first,
+                     float *sizes) {
+    const struct ggml_tensor *cache = task->node->src[are_keys ? 1 : 2];
+    struct cells cells = cells_of(task, cache, head, first);
+    int64_t offsets[SPAN];
+    if (type == GGML_TYPE_F32) {
+        for (int i = 0; i < SPAN; i++) {
+            offsets[i] = i * padded_width(cache) * sizeof(float);
+            convert_row(cache, cells.start + cells.offsets[i], task->rows + offsets[i] / 4);
+        }
+        cells.start = (const char *)task->rows;
+        cells.offsets = offsets;
+    }
+    struct ahead ahead = task->ahead;
+    measure(type, are_keys ? SUM : MAXIMUM, &cells, &ahead, sizes);
+    if (are_keys)
+        stage_keys(type, &cells, &ahead, task->staged);
+    else
+        stage_values(type, &cells, &ahead, task->staged + first);
+    hand_on(&task->ahead, &ahead);
+}
+
+// Stages SPAN of a visit's cells, and writes the scale of each key or the size of each value.
+INLINE void stage(bool are_keys, struct task *task, int head, int first, float *sizes) {
+    const struct ggml_tensor *cache = task->node->src[are_keys ? 1 : 2];
+    if (cache->type == GGML_TYPE_Q8_0)
+        stage_as(GGML_TYPE_Q8_0, are_keys, task, head, first, sizes);
+    else if (cache->type == GGML_TYPE_F16 && cache->ne[0] % HEAD_UNIT == 0)
+        stage_as(GGML_TYPE_F16, are_keys, task, head, first, sizes);
+    else
+        stage_as(GGML_TYPE_F32, are_keys, task, head, first, sizes);
 }
 
 // Scores are in units of log 2, here and below.
@@ -83,20 +118,4 @@ static float sink_of(const struct task *task, int query) {
     const struct ggml_tensor *sinks = task->node->src[4];
     int head = task->first_head + query / task->tile->rows;
     return sinks ? ((const float *)sinks->data)[head] * LOG2_E : -INFINITY;
-}
-
-// A head's share of what is fetched, from its cell `at` on. Staging fetches it when queries are
-// few, and otherwise the multiplying does, as that takes longer.
-INLINE struct ahead ahead_of(const struct task *task, int head, int at) {
-    return (struct ahead){task->ahead, task->offsets + head * task->stretch + at};
-}
-
-INLINE struct ahead ahead_of_staging(const struct task *task, int head, int at) {
-    static const int32_t none[SPAN];
-    if (task->queries_per_head < MANY_QUERIES) return ahead_of(task, head, at);
-    return (struct ahead){(const char *)task->rows, none};
-}
-
-INLINE int fetches_of_multiplying(const struct task *task, int share) {
-    return task->queries_per_head < MANY_QUERIES ? 0 : share;
 }

@@ -29,28 +29,30 @@ static void find_extremes(const struct task *task) {
     }
 }
 
-static void take_reference(struct task *task, int query, int first_cell, ints is_lowest) {
-    const struct head values = head_of(task, task->node->src[2], query / task->queries_per_head);
+NOT_INLINE void take_reference(struct task *task, int query, int first_cell, ints is_lowest) {
+    const struct ggml_tensor *values = task->node->src[2];
+    const char *head = head_of(task, values, query / task->queries_per_head);
     float *reference = &task->states[query].reference;
-    for (int i = 0; i < LANES; i++)
-        if (is_lowest[i])
-            *reference =
-                fmaxf(*reference, size_of_value(&values, task->tile->cells[first_cell + i]));
+    for (int i = 0; i < LANES; i++) {
+        if (!is_lowest[i]) continue;
+        convert_row(values, head + task->tile->cells[first_cell + i] * values->nb[1], task->rows);
+        *reference = fmaxf(*reference, measure_row(MAXIMUM, task->rows, task->value_width));
+    }
 }
 
-static void weigh_block(struct task *task, int block) {
-    const int cells = cells_in(task, block);
+INLINE void weigh_cells(struct task *task, int block, int cells) {
     float *scores = scores_of(task, block, 0);
-    for (int query = 0; query < task->queries; query++, scores += CELL_BLOCK) {
-        struct query_state *state = &task->states[query];
+    struct query_state *state = task->states;
+    for (int query = 0, all = task->queries; query < all; query++, state++, scores += CELL_BLOCK) {
         const floats top = splat(state->top), bottom = splat(state->bottom);
         ints has_lowest = {0};
-        for (int i = 0; i < cells; i += LANES) has_lowest |= load(scores + i) == bottom;
+        UNROLLED for (int i = 0; i < cells; i += LANES) has_lowest |= load(scores + i) == bottom;
         if (__builtin_expect(any(has_lowest), 0))
             for (int i = 0; i < cells; i += LANES)
                 take_reference(task, query, block * CELL_BLOCK + i, load(scores + i) == bottom);
         words total = {0};
-        for (int i = 0; i < cells; i += LANES) {
+        UNROLLED for (int i = 0; i < cells; i += LANES) {
+            if (i % 16 == 0) fetch(scores + i + 32 * CELL_BLOCK);
             floats weight = weight_of(load(scores + i) - top);
             store(scores + i, weight);
             total += (words)round_to_ints(weight);
@@ -58,6 +60,14 @@ static void weigh_block(struct task *task, int block) {
         store_words(state->total[0], load_words(state->total[0]) + (total & 0xFFFF));
         store_words(state->total[1], load_words(state->total[1]) + (total >> 16));
     }
+}
+
+NOT_INLINE void weigh_block(struct task *task, int block) {
+    const int cells = cells_in(task, block);
+    if (cells == CELL_BLOCK)
+        weigh_cells(task, block, CELL_BLOCK);
+    else
+        weigh_cells(task, block, cells);
 }
 
 static void choose_steps(const struct task *task) {

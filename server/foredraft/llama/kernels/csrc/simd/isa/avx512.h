@@ -41,15 +41,33 @@ INLINE words gather(const uint32_t *table, words indices) {
 }
 
 INLINE bool any(ints mask) { return _mm512_test_epi32_mask((packed)mask, (packed)mask); }
-INLINE words join_pairs(words first, words second) { return (first & 0xFFFF) | second << 16; }
+
+INLINE words join_pairs(words first, words second) {
+    const packed raised = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
+    return (words)V(mask_shuffle_epi8)((packed)first, 0xCCCCCCCCCCCCCCCC, (packed)second, raised);
+}
 
 INLINE words narrow(ints first, ints second) {
     return (words)_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0),
                                            V(packs_epi32)((packed)first, (packed)second));
 }
 
+// What attention's products.h needs to trade multiplications for additions.
+#define CAN_COUPLE
+INLINE words permute(words x, words lanes) {
+    return (words)V(permutexvar_epi32)((packed)lanes, (packed)x);
+}
+
+INLINE words add_shorts(words a, words b) { return (words)V(add_epi16)((packed)a, (packed)b); }
+
+// With the intrinsic, GCC copies every sum to another register and back.
+INLINE ints add_pairwise(ints sum, words a, words b) {
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 INLINE ints add_pair_products(ints sum, words pairs, const void *p) {
-    return (ints)V(dpwssd_epi32)((packed)sum, (packed)pairs, repeat_word(p));
+    return add_pairwise(sum, pairs, (words)repeat_word(p));
 }
 
 INLINE ints add_products(ints partial, bytes weights, const int8_t *quants, int step) {
