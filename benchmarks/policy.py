@@ -130,7 +130,8 @@ class Clock:
 
 def pass_seconds(curve, rows):
     widths, times = zip(*CURVES[curve].items(), strict=True)
-    return float(np.interp(min(rows, 64), widths, times)) * max(1, rows / 64) / 1e3
+    slope = (times[-1] - times[-2]) / (widths[-1] - widths[-2])
+    return (float(np.interp(rows, widths, times)) + slope * max(0, rows - widths[-1])) / 1e3
 
 
 class RecordedRunner(ScriptedRunner):

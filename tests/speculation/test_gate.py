@@ -83,6 +83,16 @@ def test_one_that_was_wrong_comes_back_once_it_is_right():
     assert pair.speedup(200) > 1.3
 
 
+def test_a_few_misses_at_the_start_do_not_end_one_that_barely_pays():
+    def speedup(misses):
+        pair = Pair(EXPERTS_CURVE, 0.2, not misses)
+        pair.speedup(2 + misses)
+        pair.set_agreement(True)
+        return pair.speedup(300)
+
+    assert speedup(8) > 0.95 * speedup(0) > 1
+
+
 def test_a_stall_in_its_first_pass_does_not_end_it():
     pair = Pair(FLAT_CURVE, 0.1, True)
     decode = pair.small.decode

@@ -1,15 +1,14 @@
 """Decides whether a drafter is worth its own time: a bandit that is optimistic and forgets.
 
 Each drafter has two arms, for its first round of a step and for its later ones. A round's reward is
-the expected tokens that it adds to a draft, net of their rows, as a share of the draft's
+what it adds to the planner's objective, in tokens, as a share of the draft's
 `potential`. A round runs if that share of the potential at hand is worth more than the round takes.
 An arm that sits out loses its evidence, and optimism then has it tried again.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
+from dataclasses import dataclass
 
 from foredraft.contracts.cost_model import RunningMean
 from foredraft.contracts.runner import ROOT
@@ -30,11 +29,13 @@ def _own_mean(request: DraftRequest, key: Hashable, steps: int) -> RunningMean:
     return mean
 
 
-@dataclass(eq=False)
 class Arm:
-    reward: RunningMean = field(default_factory=_long_mean)
-    # One request's part of a round, as a share of a plain step, by how many requests are running.
-    costs: dict[int, RunningMean] = field(default_factory=lambda: defaultdict(_long_mean))
+    def __init__(self, trust: float) -> None:
+        """It starts as if it had made so many perfect guesses."""
+        self.reward = _long_mean()
+        self.reward.add(trust, trust)
+        # One request's part of a round, as a share of a plain step, by how many are running.
+        self.costs: dict[int, RunningMean] = defaultdict(_long_mean)
 
     def pay(self, request: DraftRequest, tokens: float, potential: float) -> None:
         self.reward.add(tokens, potential)
@@ -154,7 +155,7 @@ class DraftGate:
         for pull in pulls:
             request = pull.request
             if request.measured:
-                tokens = _gain(pull.acceptance_before, request.draft.acceptance, request.break_even)
+                tokens = self._plan.gain(request, pull.acceptance_before) / request.token_seconds
                 self._arm.pay(request, tokens, pull.potential)
                 if self._arm is self._later:
                     # The first round is what made this one possible.
@@ -163,9 +164,3 @@ class DraftGate:
     def _round_in_tokens(self, request: DraftRequest) -> float:
         usual = self._arm.costs[self._crowd].mean() * self._plan.plain_seconds
         return usual / request.token_seconds
-
-
-def _gain(before: list[float], after: list[float], break_even: float) -> float:
-    """Expected tokens, net of rows: from nodes that now pay, and those that no longer seem to."""
-    pairs = zip_longest(before, after, fillvalue=0.0)
-    return sum([abs(b - break_even) for a, b in pairs if (a > break_even) != (b > break_even)])

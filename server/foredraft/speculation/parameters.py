@@ -51,15 +51,17 @@ class PolicyParameters:
 
     # The share of the decoding time that a drafter may take while it gains nothing.
     exploration_share: float = 0.002
+    # A draft model or head may lose this many tokens at first, so that bad luck does not end it.
+    head_trust: float = 6.0
     # The draft gate forgets over this many steps.
     model_memory: float = 400.0
     # Asking the gate and planning take about this long, with the caches that a pass has emptied.
-    # That is 1% of a quick step, so where no drafter pays it is done only once in so many steps.
-    planning_seconds: float = 150e-6
+    # That is 2% of a quick step, so where no drafter pays it is done only once in so many steps.
+    planning_seconds: float = 250e-6
     retry_steps: int = 8
     # A request's own record is this long, and starts with the model's, weighed as this many runs.
     request_memory: float = 64.0
-    model_weight: float = 1.0
+    model_weight: float = 8.0
     # Reading a prompt must pay back over as many tokens as have been written, or at least these.
     least_horizon: int = 100
     # It is judged by what the drafter would have gained so far, after this many tokens of no gain.

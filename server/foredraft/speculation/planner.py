@@ -77,8 +77,34 @@ class Plan:
             floors.append(likely[0] if is_full else 0.0)
         for request, own, floor in zip(self._requests, tokens, floors, strict=True):
             request.token_seconds = seconds / (count * own)
-            row = self._row_seconds / request.token_seconds
+            row = own * ((1 + self._row_seconds / seconds) ** count - 1)
             request.break_even = request.measured * max(row, floor)
+
+    def gain(self, request: DraftRequest, before: Sequence[float]) -> float:
+        """The drafting time that its draft is worth, over the nodes that the probabilities `before`
+        would have picked. So it is also a gain to learn that a token is not worth its row."""
+        after, count = request.draft.acceptance, len(self._requests)
+
+        def rate(probabilities: Sequence[float], nodes: Sequence[int]) -> tuple[float, int]:
+            """At the best number of the nodes, and that number."""
+            tokens, best = 1.0, 1.0
+            for rows, node in enumerate(nodes, 1):
+                tokens += probabilities[node]
+                if (value := tokens / slowdown(rows)) <= best:
+                    return best, rows - 1
+                best = value
+            return best, len(nodes)
+
+        def slowdown(rows: int) -> float:
+            return math.pow(1 + rows * self._row_seconds / self.plain_seconds, count)
+
+        new, rows = rate(after, _by_probability(after)[: request.limit])
+        picked = _by_probability(before)[: request.limit]
+        del picked[rate(before, picked)[1] :]
+        old = (1 + sum([after[node] for node in picked])) / slowdown(len(picked))
+        return (math.pow(new / old, 1 / count) - 1) * (
+            self.plain_seconds + rows * self._row_seconds
+        )
 
     def choose(self, spare_rows: int, spent: float) -> None:
         """Drafting has taken `spent` seconds of this step already."""
@@ -112,7 +138,7 @@ class Plan:
         limit = min(request.limit, spare_rows // each)
         nodes, branches = draft.likeliest_chain(limit), 0
         if not draft.is_chain and len(set(draft.sources)) == 1:
-            tree = _by_probability(request)[:limit]
+            tree = _by_probability(draft.acceptance)[:limit]
             forks = (len(tree) - len({draft.parents[node] for node in tree})) * each
             if self._branches + forks <= self._planner.limits.spare_branches:
                 nodes, branches = tree, forks
@@ -165,7 +191,7 @@ class Plan:
                 order += [(request.sequence.pending + depth, node, index) for depth, node in chain]
                 continue
             tokens = 1.0
-            for node in _by_probability(request):
+            for node in _by_probability(request.draft.acceptance):
                 order.append((-request.draft.acceptance[node] / tokens, node, index))
                 tokens += request.draft.acceptance[node]
         return sorted(order)
@@ -218,7 +244,6 @@ class Plan:
         return seconds
 
 
-def _by_probability(request: DraftRequest) -> list[int]:
-    acceptance = request.draft.acceptance
+def _by_probability(acceptance: Sequence[float]) -> list[int]:
     nodes = sorted(range(len(acceptance)), key=acceptance.__getitem__, reverse=True)
     return [node for node in nodes if acceptance[node] > 0]

@@ -21,7 +21,7 @@ from foredraft.speculation.drafter import (
     SequenceView,
     VerifiedRows,
 )
-from foredraft.speculation.drafters.registry import DRAFTERS
+from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
 from foredraft.speculation.gate import Arm, DraftGate
 from foredraft.speculation.parameters import POLICY
 from foredraft.speculation.planner import Plan, Planner
@@ -93,7 +93,10 @@ class Speculator:
         self.cost_model = planner.cost_model
         self._planner = planner
         self._drafters = drafters
-        self._arms = {each: (Arm(), Arm()) for each in sorted(drafters, key=lambda d: d.runs_last)}
+        self._arms: dict[Drafter, tuple[Arm, Arm]] = {}
+        for drafter in sorted(drafters, key=lambda each: each.runs_last):
+            trust = POLICY.head_trust * (drafter.name in WEIGHTS)
+            self._arms[drafter] = Arm(trust), Arm(trust)
         self._acceptance = AcceptanceModel()
         self._failures = Failures()
         self._config = config

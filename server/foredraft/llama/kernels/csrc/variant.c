@@ -2,6 +2,7 @@
 #include "variant.h"
 
 const struct variant *variant;
+uint32_t iq3_codebook[256];
 
 #ifdef __aarch64__
 
