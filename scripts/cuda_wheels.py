@@ -52,7 +52,7 @@ def compiler_requirement(newest: Version) -> str | None:
     the import libraries of cuBLAS."""
     if sys.platform != "linux" or newest < (13,) or not shutil.which("g++"):
         return None
-    return f"cuda-toolkit[nvcc,cccl,cudart,cublas]>=13,<{newest[0]}.{newest[1] + 1}"
+    return f"cuda-toolkit[nvcc,cccl,cudart,cublas,nvml]>=13,<{newest[0]}.{newest[1] + 1}"
 
 
 def _driver_library() -> list[Path]:
@@ -65,24 +65,29 @@ def _driver_library() -> list[Path]:
     return [Path(mapped[0])] if mapped else []
 
 
-def build_variables(python: Path, links: Path, path: str) -> dict[str, str]:
-    """The environment in which CMake, on Linux, finds the wheels that `python` has installed.
+def build_variables(pythons: list[Path], links: Path, path: str) -> dict[str, str]:
+    """The environment in which CMake, on Linux, finds the wheels that `pythons` have installed.
 
     An nvcc on `path` comes first. The wheels have no plain `libNAME.so` for the linker, and no stub
     of the driver, so those are linked into `links`.
     """
     ask = "import sysconfig; print(sysconfig.get_path('platlib'), end='')"
-    root = Path(subprocess.check_output([python, "-c", ask], text=True), "nvidia", "cu13")
+    sites = [subprocess.check_output([python, "-c", ask], text=True) for python in pythons]
+
+    def under(name: str) -> list[str]:
+        return [str(Path(site, "nvidia", "cu13", name)) for site in sites]
+
     links.mkdir(parents=True, exist_ok=True)
-    for library in (*root.glob("lib/libcu*.so.*"), *_driver_library()):
+    found = [file for folder in under("lib") for file in Path(folder).glob("libcu*.so.*")]
+    for library in (*found, *_driver_library()):
         (link := links / f"{library.name.partition('.')[0]}.so").unlink(missing_ok=True)
         link.symlink_to(library)
-    libraries = [str(links), str(root / "lib")]
+    libraries = [str(links), *under("lib")]
     added = {
-        "CPLUS_INCLUDE_PATH": [str(root / "include")],
+        "CPLUS_INCLUDE_PATH": under("include"),
         **dict.fromkeys(("CMAKE_LIBRARY_PATH", "LIBRARY_PATH", "LD_LIBRARY_PATH"), libraries),
     }
-    return {"PATH": os.pathsep.join([path, str(root / "bin")])} | {
+    return {"PATH": os.pathsep.join([path, *under("bin")])} | {
         name: os.pathsep.join(filter(None, [os.environ.get(name), *folders]))
         for name, folders in added.items()
     }

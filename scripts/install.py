@@ -69,10 +69,10 @@ ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\]|\[ *(\d+)%\]")
 # No folder's name here holds a dot, so none leads out of the tree.
 KEPT_SOURCE = re.compile(r"/vendor/llama\.cpp/((?:ggml|include|src|common)(?:/[\w-]+)+\.\w+)$")
-# All that the bindings' build reads, which leaves out nine tenths of the archive.
+# What the bindings' build reads when it leaves out images, and back ends that are not offered here.
 BUILT_SOURCE = re.compile(
-    r"^[^/]+/(?!vendor/llama\.cpp/(?:models|docs|media|tests|examples|benches|ui|tools/(?!mtmd))/?)"
-    r"((?:[\w-]+(?:\.cpp)?/)*\w[\w.+-]*)$"
+    r"^[^/]+/(?!(?:vendor/llama\.cpp/)?(?:models|docs|media|tests|examples|benches|ui|tools)/)"
+    r"(?!.*/ggml-(?:opencl|hexagon|sycl|webgpu)/)((?:[\w-]+(?:\.cpp)?/)*\w[\w.+-]*)$"
 )
 
 
@@ -220,7 +220,7 @@ def llama_wheel(backend: str) -> Path:
             )
             variables = {"PATH": tool_path()}
             if compiler:
-                variables = cuda_wheels.build_variables(PYTHON, Path(scratch, "lib"), tool_path())
+                variables = cuda_wheels.build_variables([PYTHON], Path(scratch, "lib"), tool_path())
             run_with_progress(command, CMAKE_ARGS=cmake_args(backend), **variables)
             built = next(Path(scratch).glob("*.whl"))
             built.replace(folder / built.name)
