@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.loading.test_cache_identity import long_rope, write_iq3_s
+from tests.loading.test_cache_identity import long_rope, write_tq2_0
 from tests.support.server import Server, serve_model, write_recipe
 from tests.support.tiny_models import tiny_model, tiny_prompt, write_tiny_model
 
@@ -19,13 +19,13 @@ def complete(server, prompt, model="small", **fields):
     return reply.json()
 
 
-@pytest.mark.parametrize("case", ["LongRoPE", "IQ3_S"])
+@pytest.mark.parametrize("case", ["LongRoPE", "TQ2_0"])
 def test_a_restart_that_changes_the_arithmetic_answers_as_a_cold_run_does(tmp_path, case):
     if case == "LongRoPE":
         model = long_rope(tiny_model("llama")).write(tmp_path / "model.gguf")
         before, after = {"ctx_size": 4096}, {"ctx_size": 32768}
     else:
-        model, before, after = write_iq3_s(tmp_path), {}, {"batch_invariant": True}
+        model, before, after = write_tq2_0(tmp_path), {}, {"batch_invariant": True}
     prompts = [tiny_prompt(300, seed=seed) for seed in range(5)]
     with serve_model(tmp_path / "home", model, options=before) as server:
         for prompt in prompts:

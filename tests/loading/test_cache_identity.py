@@ -196,8 +196,8 @@ def test_the_probe_catches_what_no_option_shows(tmp_path, load, monkeypatch):
     assert not hits(load(path))
 
 
-def write_iq3_s(folder):
-    """Foredraft's kernels take over IQ3_S weights only when they must be invariant."""
+def write_tq2_0(folder):
+    """Foredraft's kernels take over TQ2_0 weights only when they must be invariant."""
     model = tiny_model("llama")
     model.metadata["feed_forward_length"] = 256
     for layer in range(4):
@@ -208,12 +208,12 @@ def write_iq3_s(folder):
             ffn_down=model.writing(64, 256),
         )
     path = folder / "model.gguf"
-    quantize(model.write(folder / "f32.gguf", quantized=False), path, "IQ3_S", lambda *_: None)
+    quantize(model.write(folder / "f32.gguf", quantized=False), path, "TQ2_0", lambda *_: None)
     return path
 
 
 def test_cells_of_the_stock_kernels_are_no_use_to_a_batch_invariant_run(tmp_path, load):
-    path = write_iq3_s(tmp_path)
+    path = write_tq2_0(tmp_path)
     generate(load(path, {"batch_invariant": None}), REQUEST)
     assert [hits(load(path)), hits(load(path))] == [False, True]
 

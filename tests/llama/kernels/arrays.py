@@ -3,7 +3,7 @@ from functools import cache
 import gguf
 import numpy as np
 
-from foredraft.llama.kernels.graph import encode
+from foredraft.llama.kernels.graph import random_weights
 
 # The test files that run graphs alone, and so can run on other builds of the kernels.
 GRAPH_TESTS = ("matmul", "attention", "rowwise", "recurrent", "fusion")
@@ -16,7 +16,7 @@ def noise(*shape, seed=0):
 @cache
 def _blocks(kind):
     """Some encoders are slow, so matrices are drawn from a few hundred blocks."""
-    return encode(noise(300, gguf.GGML_QUANT_SIZES[kind][0]) + np.float32(0.3), kind)
+    return random_weights(kind, 300, gguf.GGML_QUANT_SIZES[kind][0], mean=0.3)
 
 
 def quantized(kind, *shape, seed=0):

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "buffers.h"
+#include "codebooks.h"
 #include "plan/pass.h"
 #include "variant.h"
 
@@ -142,7 +143,7 @@ static void serve_graph(void) {
 
 int main(int count, char **arguments) {
     if (!(variant = runnable_variant(arguments[1]))) return 1;
-    read_bytes(iq3_codebook, sizeof iq3_codebook);
+    read_bytes(&codebooks, sizeof codebooks);
     for (int type = 0; type < GGML_TYPE_COUNT; type++) {
         traits[type].blck_size = read_number();
         traits[type].type_size = read_number();

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 import pytest
 
-from foredraft.llama.kernels.graph import Graph, stock_device
+from foredraft.llama.kernels.graph import CODEBOOK_TYPES, Graph, stock_device
 from foredraft.llama.kernels.native import Library
 from foredraft.llama.library import call
 from scripts.pin import ABI
@@ -26,10 +26,18 @@ def numbers(*values):
     return struct.pack(f"{len(values)}Q", *values)
 
 
+def codebook(kind):
+    """As codebooks.h has it."""
+    quant = getattr(gguf.quants, kind.name)
+    quant.init_grid()
+    codes = np.searchsorted(quant.grid_map, quant.grid.reshape(quant.grid_shape))
+    shifts = [12, 8, 4, 0, 14, 10, 6, 2][: codes.shape[1]]
+    return (codes << shifts).sum(axis=1).astype(np.uint16).tobytes()
+
+
 def preamble():
-    gguf.quants.IQ3_XXS.init_grid()
     sizes = [gguf.GGML_QUANT_SIZES.get(kind, (1, 1)) for kind in range(TYPE_COUNT)]
-    return gguf.quants.IQ3_XXS.grid.astype(np.uint8).tobytes() + np.uint64(sizes).tobytes()
+    return b"".join(map(codebook, CODEBOOK_TYPES)) + np.uint64(sizes).tobytes()
 
 
 def describe(graph, threads):

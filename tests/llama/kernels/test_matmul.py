@@ -7,7 +7,14 @@ import pytest
 from gguf import GGML_QUANT_SIZES, dequantize
 from gguf import GGMLQuantizationType as Quant
 
-from foredraft.llama.kernels.graph import FLOAT_TYPES, PACKED_TYPES, Graph, Type
+from foredraft.llama.kernels.graph import (
+    CODEBOOK_TYPES,
+    FLOAT_TYPES,
+    PACKED_TYPES,
+    Graph,
+    Type,
+    random_weights,
+)
 from foredraft.llama.library import call
 from foredraft.llama.thread_pool import has_openmp
 from tests.llama.kernels.arrays import assert_same_bits, noise, quantized
@@ -16,7 +23,9 @@ from tests.llama.kernels.emulation import EMULATOR_VARIABLE
 each_packed_type = pytest.mark.parametrize("kind", PACKED_TYPES, ids=lambda kind: kind.name)
 OTHER_TYPES = [*FLOAT_TYPES, Quant.TQ2_0]
 # Their quants fill a byte.
-WIDE_TYPES = (Type.Q8_0, Type.IQ3_XXS, Type.IQ4_NL, Type.IQ4_XS)
+WIDE_TYPES = {Type.Q8_0, Type.IQ4_NL, Type.IQ4_XS, *CODEBOOK_TYPES} - {Type.IQ3_S}
+# The order in which the types with a codebook take their activations.
+SHUFFLED = [3, 1, 11, 9, 2, 0, 10, 8, 7, 5, 15, 13, 6, 4, 14, 12]
 
 
 def multiply(device, encoded, kind, rows, threads=1, repack=True):
@@ -39,7 +48,9 @@ def rounded(rows, headroom=False):
 
 
 def rounded_for(variant, kind, rows):
-    return rounded(rows, headroom=variant == "avx2" and kind in WIDE_TYPES)
+    order = SHUFFLED if kind in CODEBOOK_TYPES else range(16)
+    result = rounded(rows.reshape(-1, 16)[:, order], variant == "avx2" and kind in WIDE_TYPES)
+    return result.reshape(-1, 16)[:, np.argsort(order)].reshape(rows.shape)
 
 
 def assert_close(result, expected, tolerance=1e-5):
@@ -99,6 +110,14 @@ def test_extreme_weights_and_activations_do_not_saturate(device, variant, kind):
     )
     expected = rounded_for(variant, kind, rows) @ weights.T
     assert_close(multiply(device, encoded, kind, rows), expected)
+
+
+@pytest.mark.parametrize("kind", CODEBOOK_TYPES, ids=lambda kind: kind.name)
+def test_every_entry_of_a_codebook_is_read_exactly(device, kind):
+    """So many random indices leave none of 1,024 out."""
+    encoded = random_weights(kind, 512, 256)
+    weights = multiply(device, encoded, kind, np.eye(256, dtype=np.float32)).T
+    np.testing.assert_allclose(weights, dequantize(encoded, kind), rtol=1e-6)
 
 
 def test_headroom_adds_little_to_the_rounding_error(device):
@@ -168,7 +187,7 @@ def test_each_expert_gives_the_bits_of_its_own_matmul(device, kind, inputs_per_t
 
 def test_matmuls_of_different_types_can_share_an_input(device, variant):
     rows = noise(3, 256)
-    kinds = [Type.Q4_0, Type.Q4_0, Type.Q6_K, Type.Q4_K, Type.Q8_0, Type.Q4_1, Type.Q2_K, Type.Q4_0]
+    kinds = [Type.Q4_0, *PACKED_TYPES, Type.Q8_0, Type.IQ3_XXS, Type.Q5_0, Type.IQ3_S, Type.Q4_0]
     with Graph(device) as graph:
         shared, total = graph.input(rows), graph.input(np.zeros((3, 32), np.float32))
         for kind in kinds:

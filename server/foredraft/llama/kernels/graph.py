@@ -7,7 +7,7 @@ from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from typing import Any, Self
 
 import numpy as np
-from gguf import GGMLQuantizationType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
 from foredraft.llama.library import call, call_for_text
@@ -17,9 +17,10 @@ _CONTEXT_BYTES = 1 << 18
 
 Type = GGMLQuantizationType
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
+CODEBOOK_TYPES = (Type.IQ2_XXS, Type.IQ2_XS, Type.IQ2_S, Type.IQ3_XXS, Type.IQ3_S)
 PACKED_TYPES = (
     Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.Q8_0, Type.Q2_K, Type.Q3_K, Type.Q4_K,
-    Type.Q5_K, Type.Q6_K, Type.IQ3_XXS, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4,
+    Type.Q5_K, Type.Q6_K, *CODEBOOK_TYPES, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4,
 )  # fmt: skip
 _ARRAY_TYPES = {"float32": Type.F32, "float16": Type.F16, "int32": Type.I32, "int64": Type.I64}
 
@@ -41,6 +42,18 @@ def encode(values: NDArray[np.float32], kind: int) -> NDArray[np.uint8]:
     rows = values.size // width
     call("quantize_chunk", kind, np.ascontiguousarray(values), encoded, 0, rows, width, None)
     return encoded
+
+
+def random_weights(kind: int, rows: int, width: int, mean: float = 0) -> NDArray[np.uint8]:
+    """The same ones each time, encoded. Those of a codebook have no `mean`."""
+    random = np.random.default_rng(0)
+    if kind not in CODEBOOK_TYPES:
+        return encode(random.normal(mean, 1, (rows, width)).astype(np.float32), kind)
+    # Their encoders first build tables, which takes long. Any bytes after the factor are valid.
+    weights, size = GGML_QUANT_SIZES[Type(kind)]
+    blocks = random.integers(0, 256, (rows * width // weights, size), np.uint8)
+    blocks[:, :2] = random.uniform(0.005, 0.01, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
 
 
 def decode(encoded: NDArray[np.uint8], kind: int) -> NDArray[np.float32]:

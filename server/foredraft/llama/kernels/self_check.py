@@ -14,6 +14,7 @@ from foredraft.llama.kernels.graph import (
     Graph,
     Type,
     encode,
+    random_weights,
     stock_device,
 )
 
@@ -71,19 +72,10 @@ def _noise(*shape: int) -> NDArray[np.float32]:
 
 def checks() -> Iterator[tuple[str, Check]]:
     for kind in (*PACKED_TYPES, *FLOAT_TYPES):
-        yield f"{kind.name} matmuls", partial(_matmul, _weights(kind), kind)
+        yield f"{kind.name} matmuls", partial(_matmul, random_weights(kind, 41, 256), kind)
     yield "attention", _attention
     yield "the delta net", _delta_net
     yield "element-wise operations", _elementwise
-
-
-def _weights(kind: Type) -> NDArray[np.uint8]:
-    if kind != Type.IQ3_XXS:
-        return encode(_noise(41, 256), kind)
-    # Its encoder first builds tables, which takes long. Any bytes after the scale are valid.
-    blocks = np.random.default_rng(0).integers(0, 256, (41, 98), np.uint8)
-    blocks[:, :2] = np.array([0.01], np.float16).view(np.uint8)
-    return blocks
 
 
 def _matmul(matrix: NDArray[np.uint8], kind: Type, graph: Graph) -> int:

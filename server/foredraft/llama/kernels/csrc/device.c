@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "buffers.h"
+#include "codebooks.h"
 #include "matmul.h"
 #include "outputs.h"
 #include "plan/pass.h"
@@ -136,21 +137,6 @@ static void list_weight_buffer_types(void) {
     weight_buffer_types[count] = NULL;
 }
 
-// Decodes blocks whose indices count up, with no signs and a scale of 1.
-static void read_iq3_codebook(void) {
-    enum { INDICES = 64, HALF_FOUR = 0x4400 };
-    for (int first = 0; first < 256; first += INDICES) {
-        struct {
-            uint16_t factor;
-            uint8_t indices[INDICES], signs_and_scales[32];
-        } block = {HALF_FOUR};
-        float values[4 * INDICES];
-        for (int i = 0; i < INDICES; i++) block.indices[i] = first + i;
-        ggml_get_type_traits(GGML_TYPE_IQ3_XXS)->to_float(&block, values, 4 * INDICES);
-        for (int i = 0; i < 4 * INDICES; i++) ((uint8_t *)iq3_codebook)[4 * first + i] = values[i];
-    }
-}
-
 EXPORT bool foredraft_can_run(const char *name) { return runnable_variant(name) != NULL; }
 
 // A second line of defence after the version numbers: ggml renumbers its operations freely.
@@ -167,7 +153,7 @@ EXPORT struct ggml_backend_device *foredraft_configure(const char *name, bool wa
     variant = runnable_variant(name);
     invariant = want_invariant;
     has_computed = depended_on_batch = has_variance = false;
-    read_iq3_codebook();
+    read_codebooks();
 
     struct ggml_backend_reg *stock = ggml_backend_cpu_reg();
     stock_device = stock->iface.get_device(stock, 0);

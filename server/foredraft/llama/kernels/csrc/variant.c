@@ -2,7 +2,6 @@
 #include "variant.h"
 
 const struct variant *variant;
-uint32_t iq3_codebook[256];
 
 #ifdef __aarch64__
 

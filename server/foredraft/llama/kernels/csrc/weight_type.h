@@ -5,7 +5,7 @@
 
 #define EACH_WEIGHT_TYPE(DO)                                                                       \
     DO(Q4_0) DO(Q4_1) DO(Q5_0) DO(Q5_1) DO(Q8_0) DO(Q2_K) DO(Q3_K) DO(Q4_K) DO(Q5_K) DO(Q6_K)      \
-    DO(IQ3_XXS) DO(IQ4_NL) DO(IQ4_XS) DO(MXFP4)
+    DO(IQ2_XXS) DO(IQ2_XS) DO(IQ2_S) DO(IQ3_XXS) DO(IQ3_S) DO(IQ4_NL) DO(IQ4_XS) DO(MXFP4)
 
 enum { GROUP = 32, MOST_TILE_HEIGHT = 10 };
 
@@ -24,6 +24,8 @@ struct arithmetic {
     // The runs of weights that have a scale and a minimum of their own: 1 or 2.
     int parts;
     int has_minimum;
+    // Whether each 16 activations are in the order 3 1 11 9, 2 0 10 8, 7 5 15 13, 6 4 14 12.
+    int is_shuffled;
 };
 
 static inline bool is_wide(struct arithmetic arithmetic) { return arithmetic.zero_point == 128; }
@@ -47,6 +49,3 @@ struct weight_type {
     void (*pack)(const uint8_t *plain, size_t stride, int64_t blocks, const struct blocks *,
                  const struct streams *ahead);
 };
-
-// IQ3_XXS's codebook, four magnitudes to an entry. It is read from ggml when the device is made.
-extern uint32_t iq3_codebook[256];

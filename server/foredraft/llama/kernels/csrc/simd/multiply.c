@@ -4,11 +4,7 @@
 // and the other bands find it decoded in the L1 cache.
 #include "tile.h"
 
-enum {
-    // A whole number of blocks of every type.
-    SLICE_GROUPS = 16,
-    DECODED_BYTES = SLICE_GROUPS * (STEPS + 4) * 4 * PANEL_COLUMNS,
-};
+enum { DECODED_BYTES = SLICE_GROUPS * (STEPS + 4) * 4 * PANEL_COLUMNS };
 
 void VARIANT(multiply_panel)(const struct panel_job *job) {
     const struct weight_type *type = type_of(job->weights);

@@ -4,10 +4,17 @@
 // Below this the reciprocal of the scale would overflow; such a block counts as zeros.
 #define SMALLEST_MAGNITUDE 1e-30f
 
-INLINE four_floats load_step(const float *in, int step) {
+INLINE four_floats load_four(const float *in) {
     four_floats x;
-    memcpy(&x, in + 4 * step, sizeof x);
+    memcpy(&x, in, sizeof x);
     return x;
+}
+
+INLINE four_floats load_step(const float *in, int step, bool is_shuffled) {
+    if (!is_shuffled) return load_four(in + 4 * step);
+    in += step / 4 * 16 + step / 2 % 2 * 4;
+    four_floats a = load_four(in), b = load_four(in + 8);
+    return step % 2 ? (four_floats){a[2], a[0], b[2], b[0]} : (four_floats){a[3], a[1], b[3], b[1]};
 }
 
 INLINE four_floats size_of(four_floats x) { return (four_floats)((four_ints)x & 0x7FFFFFFF); }
@@ -19,12 +26,12 @@ INLINE four_floats neighbours(four_floats x) { return (four_floats){x[1], x[0], 
 // halves the speed. So the scale leaves headroom instead. Neighbours add up to at most 128 once
 // rounded, so that their products with unsigned weights do not saturate. The 8 activations that
 // meet in a sum add up to at most 255 in magnitude, so that the sum fits once its bias is in.
-INLINE float full_scale(const float *in, bool needs_headroom) {
+INLINE float full_scale(const float *in, bool needs_headroom, bool is_shuffled) {
     four_floats most = {0};
     UNROLLED for (int first = 0; first < STEPS; first += 4) {
         four_floats sizes = {0};
         UNROLLED for (int step = first; step < first + 4; step++) {
-            four_floats x = load_step(in, step), size = size_of(x);
+            four_floats x = load_step(in, step, is_shuffled), size = size_of(x);
             sizes += size;
             if (needs_headroom) size = maximum_of_four(size, size_of(x + neighbours(x)));
             most = maximum_of_four(most, size);
@@ -58,22 +65,31 @@ INLINE void set_terms(struct arithmetic arithmetic, struct activation_block *blo
     }
 }
 
-void VARIANT(quantize)(struct arithmetic arithmetic, const float *in, struct activation_block *out,
-                       int64_t blocks) {
+INLINE void round_blocks(struct arithmetic arithmetic, const float *in,
+                         struct activation_block *out, int64_t blocks, bool is_shuffled) {
     // Scales first, in a loop of their own: the chain from a load through the maximum and the
     // division to the sums is too long for the processor to overlap one block with the next.
     for (int64_t block = 0; block < blocks; block++) {
         const float *x = in + GROUP * block;
-        float most =
-            HAS_SHORT_SUMS && is_wide(arithmetic) ? full_scale(x, true) : full_scale(x, false);
+        float most = HAS_SHORT_SUMS && is_wide(arithmetic) ? full_scale(x, true, is_shuffled)
+                                                           : full_scale(x, false, false);
         out[block].scale = most * (1.0f / 127);
     }
     for (; blocks; blocks--, in += GROUP, out++) {
         float factor = out->scale > SMALLEST_MAGNITUDE ? 1 / out->scale : 0;
         four_ints q[STEPS];
-        UNROLLED for (int i = 0; i < STEPS; i++) q[i] = round_four(load_step(in, i) * factor);
+        UNROLLED for (int i = 0; i < STEPS; i++)
+            q[i] = round_four(load_step(in, i, is_shuffled) * factor);
         store_sixteen_bytes(out->quants, q);
         store_sixteen_bytes(out->quants + 16, q + 4);
         set_terms(arithmetic, out, q[0] + q[1] + q[2] + q[3], q[4] + q[5] + q[6] + q[7]);
     }
+}
+
+void VARIANT(quantize)(struct arithmetic arithmetic, const float *in, struct activation_block *out,
+                       int64_t blocks) {
+    if (arithmetic.is_shuffled)
+        round_blocks(arithmetic, in, out, blocks, true);
+    else
+        round_blocks(arithmetic, in, out, blocks, false);
 }

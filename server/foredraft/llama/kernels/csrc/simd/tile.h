@@ -10,6 +10,9 @@ enum { TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
 // A group takes eight steps of four weights.
 enum { STEPS = 8 };
 
+// A whole number of blocks of every type.
+enum { SLICE_GROUPS = 16 };
+
 // Some groups of a panel, by a band of rows. A tile function leaves it at the next band.
 struct tile {
     struct blocks blocks;

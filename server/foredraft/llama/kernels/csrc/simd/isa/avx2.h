@@ -38,10 +38,6 @@ INLINE words load_parts(const uint8_t *p, size_t stride) {
     return (words)_mm256_loadu2_m128i((const __m128i *)(p + stride), (const __m128i *)p);
 }
 
-INLINE words gather(const uint32_t *table, words indices) {
-    return (words)_mm256_i32gather_epi32((const int *)table, (packed)indices, 4);
-}
-
 INLINE bool any(ints mask) { return _mm256_movemask_ps((floats)mask); }
 
 // The low 16 bits of each lane of both, as a pair.

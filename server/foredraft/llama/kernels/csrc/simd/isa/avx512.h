@@ -9,6 +9,7 @@
 #define TALL_ROWS 10
 #define HAS_SHORT_SUMS false
 #define HAS_SIGNED_WEIGHTS false
+#define HAS_SHORT_LOOK_UP
 
 #include "lanes.h"
 
@@ -36,8 +37,35 @@ INLINE words load_parts(const uint8_t *p, size_t stride) {
     return (words)_mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + 3 * stride)), 3);
 }
 
-INLINE words gather(const uint32_t *table, words indices) {
-    return (words)_mm512_i32gather_epi32((packed)indices, table, 4);
+// Looks up each short in a table of 256, 512 or 1,024. An instruction chooses among 64, and the
+// registers hold a page of 512.
+INLINE void look_up_shorts(const uint16_t *table, int entries, const words *indices, words *out,
+                           int count) {
+    const int page = entries < 512 ? entries : 512;
+    NOT_UNROLLED for (int first = 0; first < entries; first += page) {
+        packed parts[16], found[4];
+        UNROLLED for (int i = 0; i < page / 32; i++)
+            parts[i] = V(load_si512)(table + first + 32 * i);
+        NOT_UNROLLED for (int at = 0; at < count; at++) {
+            const packed x = (packed)indices[at];
+            const __mmask32 odd = V(test_epi16_mask)(x, V(set1_epi16)(64));
+            const __mmask32 even = V(testn_epi16_mask)(x, V(set1_epi16)(64));
+            UNROLLED for (int i = 0; i < page / 128; i++) {
+                const packed *four = parts + 4 * i;
+                found[i] = V(mask2_permutex2var_epi16)(four[0], x, even, four[1]);
+                found[i] = V(mask2_permutex2var_epi16)(four[2], found[i], odd, four[3]);
+            }
+            UNROLLED for (int apart = 1; apart < page / 128; apart *= 2) {
+                const __mmask32 is_later = V(test_epi16_mask)(x, V(set1_epi16)(128 * apart));
+                UNROLLED for (int i = 0; i < page / 128; i += 2 * apart)
+                    found[i] = V(mask_blend_epi16)(is_later, found[i], found[i + apart]);
+            }
+            if (first)
+                found[0] = V(mask_blend_epi16)(V(test_epi16_mask)(x, V(set1_epi16)(512)),
+                                               (packed)out[at], found[0]);
+            out[at] = (words)found[0];
+        }
+    }
 }
 
 INLINE bool any(ints mask) { return _mm512_test_epi32_mask((packed)mask, (packed)mask); }

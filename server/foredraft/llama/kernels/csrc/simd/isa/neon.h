@@ -73,10 +73,6 @@ INLINE ints load_signed_bytes(const void *p) {
     return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)repeat_word(p))));
 }
 
-INLINE words gather(const uint32_t *table, words i) {
-    return (words){table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
-}
-
 INLINE bool any(ints mask) { return vmaxvq_u32((words)mask); }
 INLINE words join_pairs(words first, words second) { return vsliq_n_u32(first, second, 16); }
 

@@ -1,27 +1,25 @@
-// A factor, an index into the codebook for each 4 weights, and a word of signs and scale a group.
-#include "block.h"
+// A factor, an index for each 4 weights, and a word of signs and scale for each group.
+#include "codebook.h"
 
 #define TYPE IQ3_XXS
 #define LAYOUT                                                                                     \
     .weights = 256, .fields_at = 0, .fields = 1, .field_bytes = 2, .words_at = 2, .words = 24
-#define ARITHMETIC .zero_point = 128, .parts = 1
+#define ARITHMETIC .zero_point = 128, .parts = 1, .is_shuffled = true
+#define CODEBOOK codebooks.iq3_xxs
+#define ENTRY_WEIGHTS 4
 
-// Each 8 weights have seven sign bits, and the eighth makes their number even.
-INLINE words signs(words x) {
-    x = (x & 0x7F) | (x << 1 & 0x7F00) | (x << 2 & 0x7F0000) | (x << 3 & 0x7F000000);
-    words parity = x ^ (x << 4 & 0xF0F0F0F0);
-    parity ^= parity << 2;
-    return x | ((parity ^ parity << 1) & 0x80808080);
+NIBBLE_TABLE(values, 128, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62);
+
+INLINE words indices(struct block b, int group, int side, int which) {
+    return each_short(word(b, 2 * group + side) >> 8 * which, 255);
 }
 
-INLINE bytes four_quants(struct block b, int group, int step) {
-    words indices = word(b, 2 * group + step / 4) >> step % 4 * 8 & 255;
-    bytes negative = spread_bits(signs(word(b, 16 + group)), step);
-    return (((bytes)gather(iq3_codebook, indices) ^ negative) - negative) ^ 0x80;
+INLINE words signs(struct block b, int group, int side) {
+    return packed_signs(word(b, 16 + group), side);
 }
 
 INLINE floats scale(struct block b, int group, int part) {
-    return half(b, 0) * (0.5f + to_floats((ints)(word(b, 16 + group) >> 28))) * 0.5f;
+    return half(b, 0) * 0.25f * odd_scale(word(b, 16 + group), 28);
 }
 
 #include "tiles.h"

@@ -22,19 +22,57 @@ struct source {
     words *decoded;
     struct block block;
     int group;
+    // The group's entries of a codebook, and the signs of the side that is being read.
+    const words *entries;
+    words *signs;
 };
 
-INLINE words decode(struct block b, int group, int slot) {
-    if (slot < STEPS) return (words)as_operand(four_quants(b, group, slot), is_wide(MATH));
-    if (slot < STEPS + MATH.parts) return (words)scale(b, group, slot - STEPS);
-    return (words)offset(b, group, slot - STEPS - MATH.parts);
+#ifdef CODEBOOK
+
+enum { SIDE_ENTRIES = 8 / ENTRY_WEIGHTS, GROUP_ENTRIES = 2 * SIDE_ENTRIES * TILE_VECTORS };
+
+// For a tile's columns. It is a loop of its own, where the codebook can fill the registers.
+static __attribute__((noinline)) void look_up_entries(const struct tile *tile, int column,
+                                                      words *entries) {
+    words found[SLICE_GROUPS * GROUP_ENTRIES], *next = found;
+    struct block block = skip_columns(first_block(FORMAT, tile->blocks), column);
+    NOT_UNROLLED for (int left = tile->groups; left; left -= 8, block = next_block(block))
+        UNROLLED for (int group = 0; group < 8; group++)
+            UNROLLED for (int i = 0; i < GROUP_ENTRIES; i++)
+                *next++ = indices(skip_columns(block, i / SIDE_ENTRIES / 2 * LANES), group,
+                                  i / SIDE_ENTRIES % 2, i % SIDE_ENTRIES);
+    look_up_shorts(CODEBOOK, sizeof CODEBOOK / sizeof *CODEBOOK, found, entries, next - found);
+}
+
+INLINE bytes quants_of(struct source s, struct block b, int v, int step) {
+    const int side = step / 4, which = step / 2 % 2;
+    const words *entries = s.entries + (2 * v + side) * SIDE_ENTRIES;
+    if (step % 4 == 0) s.signs[v] = signs(b, s.group, side);
+    words codes = SIDE_ENTRIES == 2 ? entries[which] : entries[0] >> 2 * which;
+    return signed_codes(values, codes, s.signs[v], step);
+}
+
+#else
+
+enum { GROUP_ENTRIES = 0 };
+
+INLINE void look_up_entries(const struct tile *tile, int column, words *entries) {}
+
+INLINE bytes quants_of(struct source s, struct block b, int v, int step) {
+    return four_quants(b, s.group, step);
+}
+
+#endif
+
+INLINE words decode(struct source s, int v, int slot) {
+    const struct block b = skip_columns(s.block, v * LANES);
+    if (slot < STEPS) return (words)as_operand(quants_of(s, b, v, slot), is_wide(MATH));
+    if (slot < STEPS + MATH.parts) return (words)scale(b, s.group, slot - STEPS);
+    return (words)offset(b, s.group, slot - STEPS - MATH.parts);
 }
 
 INLINE void read_slot(struct source s, int slot, words out[TILE_VECTORS]) {
-    FOR_VECTORS(v) {
-        struct block b = skip_columns(s.block, v * LANES);
-        out[v] = s.is_decoded ? s.decoded[slot * TILE_VECTORS + v] : decode(b, s.group, slot);
-    }
+    FOR_VECTORS(v) out[v] = s.is_decoded ? s.decoded[slot * TILE_VECTORS + v] : decode(s, v, slot);
     if (s.keeps) FOR_VECTORS(v) s.decoded[slot * TILE_VECTORS + v] = out[v];
 }
 
@@ -114,17 +152,20 @@ INLINE void fetch_ahead(bool is_decoded, struct blocks *ahead, size_t step, unsi
 }
 
 INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct tile *tile,
-                             int column) {
+                             int column, const words *entries) {
     floats totals[TALL_ROWS][TILE_VECTORS];
     tile_rows a;
     FOR_ROWS(r) {
         a[r] = (const struct activation_block *)tile->rows[r].in + tile->first_group;
         FOR_VECTORS(v) totals[r][v] = load(tile->results[r] + column + v * LANES);
     }
+    words side_signs[TILE_VECTORS];
     struct source source = {
         .is_decoded = is_decoded,
         .keeps = keeps,
         .block = skip_columns(first_block(FORMAT, tile->blocks), column),
+        .entries = entries,
+        .signs = side_signs,
     };
     uintptr_t decoded = (uintptr_t)tile->decoded + column * 4 * slots_per_group() * tile->groups;
     struct blocks ahead = tile->ahead;
@@ -135,6 +176,7 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
         UNROLLED for (int part = 0; part < MATH.parts; part++)
             add_part(height, source, part, a, totals);
         FOR_ROWS(r) a[r]++;
+        source.entries += GROUP_ENTRIES;
         decoded += slots_per_group() * TILE_COLUMNS * 4;
         if (!is_decoded && (FORMAT.weights == GROUP || ++source.group == FORMAT.weights / GROUP)) {
             source.group = 0;
@@ -146,11 +188,13 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
 }
 
 INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
+    words entries[SLICE_GROUPS * GROUP_ENTRIES + 1];
     NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS) {
+        if (!is_decoded) look_up_entries(tile, column, entries);
         if (is_decoded || height > TILE_ROWS || !tile->decoded)
-            multiply_columns(is_decoded, false, height, tile, column);
+            multiply_columns(is_decoded, false, height, tile, column, entries);
         else
-            multiply_columns(false, true, height, tile, column);
+            multiply_columns(false, true, height, tile, column, entries);
     }
     tile->rows += height;
     tile->results += height;
