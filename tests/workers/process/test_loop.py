@@ -3,6 +3,8 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -127,3 +129,42 @@ def test_steps_go_on_while_a_request_is_prepared_and_only_then_is_it_answered(er
     answer = next(item for item in items if getattr(item, "request_id", "") == "slow")
     assert isinstance(answer, Failed if error else Accepted)
     assert engine.cancelled == ["slow", "slow"]
+
+
+class ChunkingEngine(CountingEngine):
+    """Each step is a chunk that takes a minute, and a short turn arrives during the first."""
+
+    def __init__(self, channel, has_grammar):
+        super().__init__()
+        self.channel, self.has_grammar, self.now, self.started = channel, has_grammar, 0.0, {}
+
+    def stream_to(self, sink):
+        self.sink = sink
+
+    def needs_preparing(self, request):
+        return self.has_grammar and request.id == "short"
+
+    def prepare(self, request):
+        time.sleep(0.01)
+
+    def submit(self, request):
+        self.started[request.id] = self.now
+        super().submit(request)
+
+    def step(self):
+        self.sink(super().step())
+        if not self.now:
+            self.channel.commands.append(Submit(GenerationRequest("short", (1,)), True))
+        self.now += 60
+        return []
+
+
+@pytest.mark.parametrize("has_grammar", [False, True])
+def test_a_request_that_arrives_during_a_chunk_waits_for_no_other(monkeypatch, has_grammar):
+    channel = OneRequestChannel(Submit(GenerationRequest("long", (1,)), True))
+    channel.wake = lambda: None
+    engine = ChunkingEngine(channel, has_grammar)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: engine.now))
+    with pytest.raises(ConnectionResetError):
+        loop.StepLoop(engine, channel, 0).run()
+    assert engine.started == {"long": 0, "short": 60}

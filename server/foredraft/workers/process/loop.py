@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,9 @@ _STATUS_SECONDS = 0.5
 # Waking the server costs far more than what it then does for a token. Where it has no core of its
 # own, steps this close together share a report.
 _SHARING_SECONDS = 0.02
+# The next step waits for a new request's grammar for this share of the last one's time. Otherwise
+# the request would sit out one more chunk of another's prompt.
+_PREPARING_SHARE = 0.1
 # How long a step waits for the GIL while another thread runs Python. It asks many times.
 _SWITCH_SECONDS = 1e-4
 # A pause this long counts as idle; and the pause between two pieces of idle work.
@@ -115,6 +119,9 @@ class StepLoop:
                 commands = self._channel.receive(wait=0 if self._engine.busy else self._idle_wait)
             for command in commands:
                 self._obey(command)
+            if commands and self._preparing and self._engine.busy:
+                pending = [each.done for each in self._preparing.values()]
+                futures.wait(pending, _PREPARING_SHARE * self._step_seconds)
             if (self._preparing and self._submit_prepared()) or commands:
                 if not (self._engine.busy and commands and all(map(_is_pooling, commands))):
                     self._report(status=True)
@@ -194,6 +201,9 @@ class StepLoop:
         events = self._engine.step()
         now = time.monotonic()
         self._step_seconds = now - began
+        if self._early_commands is not None and self._step_seconds >= _SHARING_SECONDS:
+            # It was a prompt's chunk after all, and what came during it must not wait for the next.
+            self._early_commands += self._channel.receive(wait=0)
         # A step with no events must still show that it ended, and what is held back must go out.
         if events or self._awaited or now >= self._status_due:
             self._forward(events)
