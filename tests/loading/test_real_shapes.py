@@ -1,8 +1,10 @@
 """Plans for the bundled recipes, from sparse files of their shapes."""
 
+from dataclasses import replace
+
 import pytest
 
-from benchmarks.placement import machine
+from benchmarks.placement import MACHINES, machine
 from foredraft.catalog.catalog import Catalog
 from foredraft.contracts.model import ModelSpec
 from foredraft.loading.fit.planner import plan_load
@@ -99,3 +101,16 @@ def test_a_head_leaves_the_gpu_sooner_than_cut_the_context_of_a_fixed_placement(
     placed = plan("qwen3-coder-30b-a3b", "12 GB", gpu_layers=99, cpu_moe_layers=22)
     assert placed.draft_device == "CPU"
     assert placed.context_size > 8192
+
+
+@pytest.mark.slow
+def test_a_cache_of_experts_fits_on_each_of_two_unequal_cards(tmp_path, monkeypatch):
+    name = "qwen3.5-35b-a3b"
+    spec = ModelSpec(Catalog(tmp_path).resolve(name).recipe, *write_shapes(name, tmp_path))
+    monkeypatch.setitem(MACHINES, "two", ((6, 12), 64))
+    with machine("two") as (devices, _):
+        uploading = [replace(each, uploads_experts=each.kind == "gpu") for each in devices]
+        cards = plan_load(spec, uploading, tunes_flash_attn=False).placement.devices[:-1]
+    assert [use.expert_cache_bytes > 0 for use in cards] == [True, True]
+    assert all(use.used_bytes <= use.free_bytes - GIB for use in cards)
+    assert sum(use.used_bytes for use in cards) > 0.8 * 16 * GIB

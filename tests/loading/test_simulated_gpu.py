@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 
 from foredraft.contracts.cost_model import Upload
+from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama import kernels
 from foredraft.llama.devices import list_devices
+from foredraft.loading import check, self_test
 from foredraft.loading import engine as loading
-from foredraft.loading import self_test
 from foredraft.loading.measure import uploads
 from foredraft.loading.measure.expert_cache import CacheTrial
 from tests.heads.pairs import PAIRS
@@ -169,6 +171,23 @@ def test_a_cache_of_experts_that_is_wrong_is_turned_off(gpu, mixture):
     )
     assert engine.info.placement.devices[0].expert_cache_bytes == 0
     assert words(engine) == expected
+
+
+def test_a_restart_reuses_the_caches_trial_and_the_conversations_on_disk(gpu, mixture, tmp_path):
+    gpu()
+    request = prompt_request(150)
+    options = ON_CPU | {"threads": 1, "expert_cache_mb": 1, "expert_cache_cpu_share": 0.5}
+    recipe = Recipe(model_name="tiny", checkpoints={"main": str(mixture)}, recipe_options=options)
+    spec = ModelSpec(recipe, mixture, cache_folder=tmp_path / "cache", tuning_folder=tmp_path)
+
+    def cached_tokens():
+        with closing(loading.load_engine(spec)) as engine:
+            return generate(engine, request).finished.cached_tokens
+
+    assert check.prepare(spec)[0].without_expert_cache
+    assert cached_tokens() == 0
+    assert not check.prepare(spec)[0].without_expert_cache
+    assert cached_tokens() > 100
 
 
 def test_a_cache_of_experts_with_nothing_to_hold_is_reported(mixture):

@@ -13,7 +13,7 @@ from foredraft.llama.breakdown import HOST, Usage
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.loading.fit.budget import Budget, Footprint
 from foredraft.loading.fit.layout import Layout, Tensors
-from foredraft.loading.fit.offload import OffloadConfig, Offloader
+from foredraft.loading.fit.offload import OffloadConfig
 from foredraft.loading.fit.search import ContextGoal, Fit, NoRoomError
 from foredraft.loading.fit.task_cost import Arrangement, TaskCost
 
@@ -106,12 +106,11 @@ class ExpertFitter:
         context, budget, layout = found.context_size, self.budget, found.layout
         if self._host_bytes(layout) < host_bytes:
             spills = (replace(layout, cpu_moe_layers=n + 1) for n in self.tensors.moe_layers)
-            spilled = next(each for each in spills if self._host_bytes(each) >= host_bytes)
-            config = replace(self.config, cpu_moe_layers=spilled.cpu_moe_layers)
-            offloader = Offloader(
-                self.tensors, config, budget, lambda *given: self.measure(settings, *given)
-            )
-            layout = offloader.arrange(0, context)[0]
+            layout = next(each for each in spills if self._host_bytes(each) >= host_bytes)
+        if len(layout.devices) > 1 and host_bytes >= self._most_host_bytes:
+            # llama.cpp divides a cache as it does the layers.
+            rooms = tuple(float(budget.room(device)) for device in layout.devices)
+            layout = replace(layout, shares=layout.shares if self.config.shares else rooms)
         size = min(self._room(self.measure(settings, layout, context)), self._host_bytes(layout))
         # The first try shows how llama.cpp divides it among the devices, and what its graph adds.
         for _ in range(2):
