@@ -37,14 +37,19 @@ class Text:
 
 @pytest.fixture
 def listed(monkeypatch):
-    def tokens_for(tokens):
+    def tokens_for(tokens, answer=()):
         found = []
         monkeypatch.setattr(
             shortlist, "scoring_only", lambda panels, _: nullcontext(found.extend(panels))
         )
         request = SimpleNamespace(sequence=Text(tokens), draft=Draft())
-        with shortlist.Shortlists(200_000).applied([request]):
-            return np.isin(np.arange(200_000) // PANEL, found)
+        shortlists = shortlist.Shortlists(200_000)
+        for more in ((), answer):
+            tokens += more
+            found.clear()
+            with shortlists.applied([request]):
+                pass
+        return np.isin(np.arange(200_000) // PANEL, found)
 
     return tokens_for
 
@@ -57,3 +62,9 @@ def test_it_lists_common_tokens_special_ones_and_those_of_the_text(listed):
 
 def test_a_text_of_late_tokens_gets_the_whole_vocabulary(listed):
     assert listed(np.random.default_rng(0).integers(110_000, 190_000, 300).tolist()).all()
+
+
+def test_an_answers_late_tokens_widen_it_sooner_than_a_prompts_do(listed):
+    common, late = list(range(1000)), list(range(110_000, 190_000, 10_000))
+    assert listed(common + late).mean() < 0.14
+    assert listed(common, late).all()

@@ -17,6 +17,8 @@ from foredraft.speculation.drafter import DraftRequest, SequenceView
 # In a language whose tokens come late, that is the whole vocabulary.
 _SHARES = (0.125, 0.25, 0.5)
 _MOST_MISSED, _MEMORY = 0.05, 256
+# An answer may be of another kind than its prompt, which therefore counts as only this many tokens.
+_PROMPT_WEIGHT = 32
 _SPECIAL_TOKENS = 1024
 
 
@@ -26,7 +28,7 @@ class _Shortlist:
         self.seen[-_SPECIAL_TOKENS // PANEL :] = True
         self._starts = [int(share * panels) for share in _SHARES]
         self._missed = [0.0] * len(_SHARES)
-        self._read = 0
+        self._read, self._weight = 0, _MEMORY
 
     def follow(self, tokens: Sequence[int]) -> int:
         """Notes the new tokens, and returns how many panels the start should have."""
@@ -36,10 +38,13 @@ class _Shortlist:
         for token in tokens[recent:]:
             panel = max(0, min(token // PANEL, last))
             is_new, self.seen[panel] = not self.seen[panel], True
+            self._weight = min(self._weight + 1, _MEMORY)
             self._missed = [
-                rate + ((is_new and panel >= start) - rate) / _MEMORY
+                rate + ((is_new and panel >= start) - rate) / self._weight
                 for rate, start in zip(self._missed, self._starts, strict=True)
             ]
+        if not self._read:
+            self._weight = _PROMPT_WEIGHT
         self._read = len(tokens)
         fitting = (n for n, r in zip(self._starts, self._missed, strict=True) if r < _MOST_MISSED)
         return next(fitting, len(self.seen))
