@@ -9,7 +9,7 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
         "constant": (0.0, 0.2),
         # A match of two or three tokens is right about half the time, and one of 40 nearly always.
         "match": (0.3, 0.2),
-        "match length": (1.6, 0.18),
+        "match length": (1.4, 0.18),
         "agreement": (1.3, 0.1),
         # Where a short match lies. A client's prediction and a call's scaffolding are not fitted.
         "history": (-0.85, 0.4),

@@ -16,7 +16,8 @@ from foredraft.speculation.drafters.lookup.rewrites import Rewrites
 _LONGEST = 128
 # Where all matches agree, each further one counts as this many tokens more.
 _CONFIRMED = 4
-# From this length on, it no longer matters where a match lies.
+# From this length on, it no longer matters where in the request a match lies. What is shared with
+# an earlier answer stays less likely, since that is often a template with other values.
 _ANY_ORIGIN = 12
 # Where matches disagree, the draft has this many alternatives.
 _ALTERNATIVES = 3
@@ -129,5 +130,5 @@ def _length(match: Match, depth: int) -> int:
 
 @cache
 def _features(origin: Origin, length: int) -> TokenFeatures:
-    flags = (origin.name.lower(),) * (length < _ANY_ORIGIN)
+    flags = (origin.name.lower(),) * (length < _ANY_ORIGIN or origin == Origin.HISTORY)
     return TokenFeatures(SuffixDrafter.name, length, flags=flags)
