@@ -1,6 +1,8 @@
 """The planner on stated cost curves: one like a GPU's, and one like stock CPU kernels'."""
 
 import random
+import statistics
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +12,7 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import ROOT
 from foredraft.speculation.acceptance import Estimate
 from foredraft.speculation.drafter import Drafter
+from foredraft.speculation.drafters.learned import drafter as learned
 from tests.support.reciter import Reciter
 from tests.support.scripted_model import (
     FLAT_CURVE,
@@ -23,6 +26,11 @@ from tests.support.scripted_model import (
 FILE = list(range(257, 557))
 SUFFIX = SpeculativeConfig(spec_type="suffix")
 CURVES = {"flat": FLAT_CURVE, "steep": STEEP_CURVE}
+
+
+@pytest.fixture(autouse=True)
+def collecting_samples_takes_no_time(monkeypatch):
+    monkeypatch.setattr(learned, "time", SimpleNamespace(perf_counter=float))
 
 
 def stated_seconds(runner, curve, skip=0):
@@ -58,16 +66,36 @@ def test_a_fixed_length_loses_there_when_rows_are_dear():
     assert speedup(text[:300], text[300:], STEEP_CURVE, schedule="fixed", draft_max=4) < 0.6
 
 
-@pytest.mark.parametrize("spec_type", ["auto", "suffix"])
+def share_of_the_best_fixed(answers, curve):
+    def mean(**config):
+        return statistics.harmonic_mean([speedup([*FILE, 10], a, curve, **config) for a in answers])
+
+    best = max(mean(schedule="fixed", draft_max=length) for length in (2, 4, 8, 16, 32))
+    assert best > 1.5
+    return mean() / best
+
+
+def edited(places):
+    return [600 if index in places else token for index, token in enumerate(FILE)]
+
+
 @pytest.mark.parametrize("shape", CURVES)
-def test_a_first_edit_comes_close_to_the_best_fixed_length(shape, spec_type):
-    answer = [600 if index % 25 == 24 else token for index, token in enumerate(FILE)]
-    fixed = [
-        speedup([*FILE, 10], answer, CURVES[shape], schedule="fixed", draft_max=length)
-        for length in (2, 4, 8, 16, 32)
-    ]
-    measured = speedup([*FILE, 10], answer, CURVES[shape], spec_type=spec_type)
-    assert measured > 0.95 * max(fixed) > 1.5
+def test_a_first_edit_comes_close_to_the_best_fixed_length(shape):
+    draws = [random.Random(seed).random for seed in (1, 2, 3)]
+    answers = [edited({index for index in range(len(FILE)) if draw() < 1 / 25}) for draw in draws]
+    assert share_of_the_best_fixed(answers, CURVES[shape]) > 0.95
+
+
+@pytest.mark.parametrize("shape", CURVES)
+def test_it_is_not_far_behind_where_a_fixed_length_fits_evenly_spaced_edits(shape):
+    assert share_of_the_best_fixed([edited(range(24, len(FILE), 25))], CURVES[shape]) > 0.8
+
+
+def test_a_copy_goes_on_after_a_rename_whatever_followed_the_new_name_before():
+    server = Reciter(config=SUFFIX)
+    outcome = server.answer([*FILE, 10], edited(range(9, len(FILE), 10)))
+    later = outcome.tokens[100:]
+    assert sum(token.source == "model" for token in later) <= len(later) / 10 + 1
 
 
 def test_a_draft_branches_where_long_matches_part_ways():

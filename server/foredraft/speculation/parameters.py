@@ -11,12 +11,8 @@ def _feature_priors() -> dict[str, tuple[float, float]]:
         "match": (0.3, 0.2),
         "match length": (1.4, 0.18),
         "agreement": (1.3, 0.1),
-        # Where a short match lies. A client's prediction and a call's scaffolding are not fitted.
+        # What is shared with an earlier answer is often a template with other values.
         "history": (-0.85, 0.4),
-        "resumed": (0.3, 0.4),
-        "replaced": (0.85, 0.4),
-        "prediction": (1.0, 0.4),
-        "hint": (0.5, 0.4),
         "confidence": (1.0, 0.3),
         # A draft model or head starts as trusted, but its own confidence may be far off.
         "model": (0.4, 1.0),

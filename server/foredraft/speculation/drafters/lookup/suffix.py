@@ -16,9 +16,8 @@ from foredraft.speculation.drafters.lookup.rewrites import Rewrites
 _LONGEST = 128
 # Where all matches agree, each further one counts as this many tokens more.
 _CONFIRMED = 4
-# From this length on, it no longer matters where in the request a match lies. What is shared with
-# an earlier answer stays less likely, since that is often a template with other values.
-_ANY_ORIGIN = 12
+# A match of this origin counts as this many tokens longer.
+_BONUS = {Origin.HINT: 1, Origin.PREDICTION: 3, Origin.RESUMED: 1, Origin.REPLACED: 2}
 # Where matches disagree, the draft has this many alternatives.
 _ALTERNATIVES = 3
 # A match of one token is seldom likelier than this.
@@ -125,10 +124,9 @@ class _TreeBuilder:
 
 
 def _length(match: Match, depth: int) -> int:
-    return min(match.length + depth, _LONGEST)
+    return min(match.length + depth + _BONUS.get(match.origin, 0), _LONGEST)
 
 
 @cache
 def _features(origin: Origin, length: int) -> TokenFeatures:
-    flags = (origin.name.lower(),) * (length < _ANY_ORIGIN or origin == Origin.HISTORY)
-    return TokenFeatures(SuffixDrafter.name, length, flags=flags)
+    return TokenFeatures(SuffixDrafter.name, length, flags=(origin.name.lower(),))
