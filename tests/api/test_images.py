@@ -140,3 +140,14 @@ def test_ollamas_oldest_turns_go_when_their_images_fill_the_context(server):
     dropped = send(history).json()["dropped_messages"]
     assert "truncated" not in send(history[dropped:]).json()
     assert send(history[dropped - 2 :], truncate=False).status_code == 400
+
+
+def test_ollamas_context_makes_room_for_the_new_images(server):
+    def send(**fields):
+        body = {"prompt": "What?", "stream": False, "options": {"num_predict": 1}, **fields}
+        return server.http.post("/api/generate", json=body).raise_for_status().json()
+
+    tokens = server.http.post("/tokenize", json={"content": "Some words of one turn<|im_end|>"}).json()
+    context = (tokens["tokens"] * 900)[:900]
+    assert "truncated" not in send(context=context)
+    assert send(context=context, images=[encoded(picture(seed)) for seed in range(8)])["truncated"]

@@ -32,19 +32,23 @@ async def without_oldest(
 ) -> Conversation:
     """System messages stay, as do the last user message and the last turn."""
     kept = await client.run(_without_oldest, client, conversation, longest, {})
-    if not (client.model.spec.mmproj_path and any(message.images for message in kept.messages)):
-        return kept
     # Only the images whose text stays are measured.
-    call, prompt = client.call, await client.run(client.process.prompt, kept, client.context_size)
-    command = CountImageTokens(call.id, prompt.images, call.cache_salt)
-    image_tokens = await call.pool.count_image_tokens(client.model, command, call.caller)
-    if len(prompt.tokens) + sum(image_tokens.values()) <= longest:
-        return kept
-    return await client.run(_without_oldest, client, conversation, longest, image_tokens)
+    if counts := await image_tokens(client, kept):
+        return await client.run(_without_oldest, client, conversation, longest, counts)
+    return kept
+
+
+async def image_tokens(client: EngineClient, conversation: Conversation) -> dict[str, int]:
+    """By each image's `param`. It loads the model if there are any."""
+    if not (client.model.spec.mmproj_path and any(each.images for each in conversation.messages)):
+        return {}
+    prompt = await client.run(client.process.prompt, conversation, client.context_size)
+    command = CountImageTokens(client.call.id, prompt.images, client.call.cache_salt)
+    return await client.call.pool.count_image_tokens(client.model, command, client.call.caller)
 
 
 def _without_oldest(
-    client: EngineClient, conversation: Conversation, longest: int, image_tokens: Mapping[str, int]
+    client: EngineClient, conversation: Conversation, longest: int, counts: Mapping[str, int]
 ) -> Conversation:
     messages, size = conversation.messages, client.context_size
     question = max((at for at, each in enumerate(messages) if each.role == "user"), default=-1)
@@ -67,7 +71,7 @@ def _without_oldest(
             prompt = client.process.prompt(kept(start), size)
         except ContextOverflowError:
             return False
-        images = sum(image_tokens.get(image.param, 0) for image in prompt.images)
+        images = sum(counts.get(image.param, 0) for image in prompt.images)
         return len(prompt.tokens) + images <= longest
 
     if not starts or fits(0):

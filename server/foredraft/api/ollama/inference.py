@@ -72,6 +72,7 @@ async def generate(request: Request, body: OllamaGenerateRequest) -> Response:
         client = await _loaded(request, name)
         conversation = await client.run(prepared, request, client, body.conversation())
         longest = history.longest_prompt(client.context_size, options.max_tokens)
+        longest -= sum((await history.image_tokens(client, conversation)).values())
         limit = None if body.truncate is False else longest
         prompt, count = await client.run(
             history.after_context, client, conversation, body.context, limit
