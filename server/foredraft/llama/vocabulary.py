@@ -94,6 +94,10 @@ class LlamaVocabulary:
             token for token in range(self.size) if llama_cpp.llama_vocab_is_eog(self._vocab, token)
         )
 
+    def read_tables(self) -> None:
+        """Takes a call for each token, which would otherwise fall on their first use."""
+        _ = self.pieces, self.control_tokens, self.end_tokens
+
     @property
     def infill_tokens(self) -> InfillTokens | None:
         """None unless the model was trained to fill in the middle."""

@@ -1,5 +1,6 @@
 """From a recipe whose files are on disk to a running engine."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from foredraft import platform
@@ -50,7 +51,10 @@ def load_engine(spec: ModelSpec) -> Engine:
     notes, setup = list(plan.placement.notes), _setup(spec, plan, kernel_status.name)
     settings = _tuned(spec, model, plan, setup, watch)
     placement = plan.placement if settings.flash_attn else plan.without_flash_attn or plan.placement
-    target = WatchedRunner(model, settings)
+    # Clearing the cache leaves the GIL free, and nothing is timed meanwhile.
+    with ThreadPoolExecutor(1) as beside:
+        beside.submit(model.vocabulary.read_tables)
+        target = WatchedRunner(model, settings)
     target.variance = known_variance(plan.layout, kernel_status, settings.flash_attn)
     if settings.candidate_rows and (fault := top_k_fault(target)):
         target.fetch_whole_rows()

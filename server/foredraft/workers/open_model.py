@@ -64,8 +64,8 @@ def open_model(spec: ModelSpec, known: list[OpenModel], given: Recipe | None = N
     _check_unchanged(files[0])
     vocabulary = LlamaVocabulary.open(spec.main_path)
     _check_unchanged(files[0])
-    # These are computed on first use, which would otherwise fall on the event loop.
-    _ = vocabulary.pieces, vocabulary.control_tokens
+    # Their first use could be on the event loop.
+    vocabulary.read_tables()
     return OpenModel(spec, vocabulary, files, given, prompts)
 
 
