@@ -147,7 +147,9 @@ def test_ollamas_context_makes_room_for_the_new_images(server):
         body = {"prompt": "What?", "stream": False, "options": {"num_predict": 1}, **fields}
         return server.http.post("/api/generate", json=body).raise_for_status().json()
 
-    tokens = server.http.post("/tokenize", json={"content": "Some words of one turn<|im_end|>"}).json()
+    tokens = server.http.post(
+        "/tokenize", json={"content": "Some words of one turn<|im_end|>"}
+    ).json()
     context = (tokens["tokens"] * 900)[:900]
     assert "truncated" not in send(context=context)
     assert send(context=context, images=[encoded(picture(seed)) for seed in range(8)])["truncated"]

@@ -332,6 +332,7 @@ def test_a_file_whose_name_is_no_text_is_reported_and_spoils_no_listing(server):
 
 
 def test_a_shortage_of_file_descriptors_is_a_503_and_passes(server):
+    assert say(server) == "Hello there"
     post(server, "unload", model_name="small")
     process = psutil.Process(server.process.pid)
     limits = process.rlimit(resource.RLIMIT_NOFILE)

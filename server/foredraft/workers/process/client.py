@@ -86,7 +86,9 @@ class ModelProcess(asyncio.Protocol):
             # Linux ties its life to this thread, which as the event loop's lasts long enough.
             self._child = spare or Child("model")
         except ChildError as error:
-            raise ModelLoadError(f"The process of model '{self._name}' {error}") from error
+            # The system's own error tells a shortage, which passes, from a model's fault.
+            message = f"The process of model '{self._name}' {error}"
+            raise ModelLoadError(message) from error.__cause__
         self._child.log_as = self._name
         self._watcher = asyncio.create_task(self._watch())
         try:
