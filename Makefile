@@ -1,11 +1,12 @@
 # BACKEND picks llama.cpp's build: auto, cpu, cuda, rocm, vulkan, metal, openvino or cann.
 # For `make dist` it may name several, and CPUS some of ggml's CPU variants.
-# ARGS goes to `foredraft serve` or to pytest.
+# ARGS goes to `foredraft serve`, to pytest or to the GPU check.
+# FOR_PYTHON is the version of Python on the machine that the GPU kit is carried to.
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL = $(PYTHON) scripts/install.py --backend "$(BACKEND)"
 
-.PHONY: run test test-full test-agents install lint dist
+.PHONY: run test test-full test-agents install lint dist gpu-kit gpu-check
 
 run:
 	@$(INSTALL)
@@ -17,13 +18,19 @@ install:
 dist:
 	@$(PYTHON) scripts/dist.py --backend "$(BACKEND)" --cpus "$(CPUS)"
 
+gpu-kit:
+	@$(PYTHON) scripts/gpu_check.py --kit $(FOR_PYTHON)
+
+gpu-check:
+	@$(PYTHON) scripts/gpu_check.py --backend "$(BACKEND)" $(ARGS)
+
 test: install
 	@sh scripts/install_test_programs.sh
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" $(ARGS)
 
 # One process, since these tests give a real model every core.
 test-full: install
-	@sh scripts/install_test_programs.sh
+	@sh scripts/install_test_programs.sh --slow
 	-$(BIN)/pip install --quiet --disable-pip-version-check --only-binary :all: atheris
 	agents=$$(PYTHON="$(PYTHON)" sh scripts/install_agents.sh) && \
 		PATH="$$agents:$$PATH" $(BIN)/pytest -rs -m slow $(ARGS)

@@ -69,10 +69,11 @@ ILLEGAL_INSTRUCTION = (-signal.SIGILL, 0xC000001D)
 BUILD_STEP = re.compile(r"\[(\d+)/(\d+)\]|\[ *(\d+)%\]")
 # No folder's name here holds a dot, so none leads out of the tree.
 KEPT_SOURCE = re.compile(r"/vendor/llama\.cpp/((?:ggml|include|src|common)(?:/[\w-]+)+\.\w+)$")
-# What the bindings' build reads when it leaves out images, and back ends that are not offered here.
+# What the bindings' build reads, for the back ends that are offered here.
 BUILT_SOURCE = re.compile(
-    r"^[^/]+/(?!(?:vendor/llama\.cpp/)?(?:models|docs|media|tests|examples|benches|ui|tools)/)"
-    r"(?!.*/ggml-(?:opencl|hexagon|sycl|webgpu)/)((?:[\w-]+(?:\.cpp)?/)*\w[\w.+-]*)$"
+    r"^[^/]+/(?!(?:vendor/llama\.cpp/)?(?:models|docs|media|tests|examples|benches|ui)/)"
+    r"(?!vendor/llama\.cpp/tools/(?!mtmd/)|.*/ggml-(?:opencl|hexagon|sycl|webgpu)/)"
+    r"((?:[\w-]+(?:\.cpp)?/)*\w[\w.+-]*)$"
 )
 
 
