@@ -175,7 +175,7 @@ def check(report: Report, options: argparse.Namespace) -> None:
         return
     threads = int(ask(report, "loading.measure.threads", "thread_counts()[0]"))
     (results := WORK / "race.jsonl").unlink(missing_ok=True)
-    race = [*module, "benchmarks.race", "gpu", MODEL, results, f"--threads={threads}"]
+    race = [*module, "benchmarks.race.gpu", MODEL, results, f"--threads={threads}"]
     race += ["--rounds=1", "--max-tokens=48", "--prompt-tokens=128"] if options.quick else []
     libraries = [
         ask(report, "llama.library", "folder()"),

@@ -8,14 +8,13 @@ import signal
 import sys
 from pathlib import Path
 
-from benchmarks.race import calls, embeddings, gpu, load, speed
+from benchmarks.race import calls, embeddings, load, speed
 from benchmarks.race.waits import replay
 from foredraft.contracts.errors import BenchError
 
 EVENTS = {
     "waits": replay,
     "speed": speed,
-    "gpu": gpu,
     "calls": calls,
     "embeddings": embeddings,
     "load": load,

@@ -1,13 +1,19 @@
 """Speed on a GPU, with all layers there and with the experts on the CPU.
 
+    python -m benchmarks.race.gpu MODEL RESULTS --threads N [--llama-server PATH]
+
 MODEL is one that benchmarks.shaped_model wrote, so every server must recite the same text. `plain`
 has speculation off. In `MTP` only the head can foresee the answer. In `edits` the prompt holds the
 answer, but for one word in 40. A card may hold one copy only, so the servers run one after another.
-Foredraft runs at its defaults. Each ratio is over the best of llama-server's settings.
+Foredraft runs at its defaults, but for threads.
+Each ratio is over the best of llama-server's settings.
 """
 
+import argparse
 import itertools
 import random
+import signal
+import sys
 from pathlib import Path
 
 from benchmarks.race import servers
@@ -100,9 +106,12 @@ def race(row, options):
             yield key | {"speeds": {}, "error": str(error)}
 
 
-def add_arguments(parser):
+def read_options():
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("results", type=Path, help="a new file, which gets each measurement")
+    parser.add_argument("--llama-server", type=Path)
+    parser.add_argument("--threads", type=int, required=True, help="for every server")
     parser.add_argument("--rows", nargs="+", choices=PLACEMENTS, default=list(PLACEMENTS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=192)
@@ -110,6 +119,7 @@ def add_arguments(parser):
     parser.add_argument(
         "--moe-cache-mib", type=int, default=0, help="llama-server also tries a cache of experts"
     )
+    return parser.parse_args()
 
 
 def run(options):
@@ -131,3 +141,13 @@ def run(options):
     print("", *report(results.all), f"\nThe aims are {aims}.", sep="\n")
     if any("error" in each for each in results.all if each["server"] == OURS):
         raise BenchError("Foredraft failed in the race.")
+
+
+# It stands apart from the other races, which import packages that the GPU kit has no room for.
+if __name__ == "__main__":
+    # So that being stopped also stops the servers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run(read_options())
+    except BenchError as error:
+        sys.exit(f"error: {error}")
