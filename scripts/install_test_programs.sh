@@ -12,6 +12,13 @@ if [ "$(uname -m)" = x86_64 ]; then
   command -v aarch64-linux-gnu-gcc >/dev/null ||
     missing="$missing gcc-aarch64-linux-gnu libc6-dev-arm64-cross"
   command -v qemu-aarch64 >/dev/null || missing="$missing qemu-user"
+  # Slow tests compile llama.cpp for Windows, and run Foredraft there.
+  if [ "${1-}" = --slow ]; then
+    command -v wine >/dev/null || missing="$missing wine wine64"
+    command -v cmake >/dev/null || missing="$missing cmake"
+    command -v x86_64-w64-mingw32-g++-posix >/dev/null ||
+      missing="$missing g++-mingw-w64-x86-64-posix"
+  fi
 fi
 [ -n "$missing" ] || exit 0
 
