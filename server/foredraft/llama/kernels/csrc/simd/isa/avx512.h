@@ -9,7 +9,9 @@
 #define TALL_ROWS 10
 #define HAS_SHORT_SUMS false
 #define HAS_SIGNED_WEIGHTS false
+// It has look_up_shorts and rotate_down, for which others take several operations.
 #define HAS_SHORT_LOOK_UP
+#define HAS_ROTATION
 
 #include "lanes.h"
 
@@ -35,6 +37,10 @@ INLINE words load_parts(const uint8_t *p, size_t stride) {
     x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + stride)), 1);
     x = _mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + 2 * stride)), 2);
     return (words)_mm512_inserti32x4(x, _mm_loadu_si128((const __m128i *)(p + 3 * stride)), 3);
+}
+
+INLINE words rotate_down(words x, int bits) {
+    return (words)V(rorv_epi32)((packed)x, V(set1_epi32)(bits));
 }
 
 // Looks up each short in a table of 256, 512 or 1,024. An instruction chooses among 64, and the

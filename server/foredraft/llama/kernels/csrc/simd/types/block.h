@@ -58,7 +58,22 @@ INLINE floats bit_field(words x, int from, int mask) {
 
 // The masked bits from bit `from` of each byte, moved to bit `to`.
 INLINE bytes moved_bits(words x, int from, uint8_t mask, int to) {
+#ifdef HAS_ROTATION
+    if (to) return each_byte(rotate_down(x, from - to), mask << to);
+#endif
     return (bytes)((words)each_byte(shift_down(x, from), mask) << to);
+}
+
+// Where products take any unsigned byte, a type with no zero point need not shift its quants down.
+// It multiplies its scale by unshifting(from) instead, which is exact.
+#define KEEPS_BITS_IN_PLACE (!HAS_SHORT_SUMS && !HAS_SIGNED_WEIGHTS)
+
+INLINE bytes bits_in_place(words x, int from, uint8_t mask) {
+    return KEEPS_BITS_IN_PLACE ? each_byte(x, mask << from) : moved_bits(x, from, mask, 0);
+}
+
+INLINE floats unshifting(int from) {
+    return (floats)splat_word((127 - (KEEPS_BITS_IN_PLACE ? from : 0)) << 23);
 }
 
 // A step's quants from four words, whose low nibbles are a group's first half.
@@ -93,12 +108,6 @@ INLINE floats six_bit_factor(struct block b, int group, int which) {
     if (group >= 4)
         value = (shift_down(word(b, 2), (group & 3) * 8 + which * 4) & 15) | (own >> 2 & 48);
     return half(b, which) * to_floats((ints)value);
-}
-
-// Q2_K's and Q3_K's two low bits.
-INLINE bytes bit_pairs(struct block b, int first_word, int group, int step) {
-    return moved_bits(word(skip_words(b, (group >> 2) * 8), first_word + step), (group & 3) * 2, 3,
-                      0);
 }
 
 #define IQ4_VALUES -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

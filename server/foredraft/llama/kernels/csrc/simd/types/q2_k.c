@@ -8,11 +8,12 @@
 #define HAS_MINIMUM true
 
 INLINE bytes four_quants(struct block b, int group, int step) {
-    return bit_pairs(b, 4, group, step);
+    return bits_in_place(word(skip_words(b, (group >> 2) * 8), 4 + step), (group & 3) * 2, 3);
 }
 
 INLINE floats scale(struct block b, int group, int part) {
-    return half(b, 0) * bit_field(word(b, group >> 1), (group & 1) * 16 + part * 8, 15);
+    return half(b, 0) * unshifting((group & 3) * 2) *
+           bit_field(word(b, group >> 1), (group & 1) * 16 + part * 8, 15);
 }
 
 INLINE floats offset(struct block b, int group, int part) {

@@ -7,7 +7,8 @@
 #define ARITHMETIC .zero_point = 4, .parts = 2
 
 INLINE bytes four_quants(struct block b, int group, int step) {
-    return bit_pairs(b, 8, group, step) | moved_bits(word(b, step), group, 1, 2);
+    words low = word(skip_words(b, (group >> 2) * 8), 8 + step);
+    return moved_bits(low, (group & 3) * 2, 3, 0) | moved_bits(word(b, step), group, 1, 2);
 }
 
 INLINE floats scale(struct block b, int group, int part) {

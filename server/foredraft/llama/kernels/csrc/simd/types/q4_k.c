@@ -8,10 +8,12 @@
 #define HAS_MINIMUM true
 
 INLINE bytes four_quants(struct block b, int group, int step) {
-    return moved_bits(word(skip_words(b, (group >> 1) * 8), 3 + step), (group & 1) * 4, 15, 0);
+    return bits_in_place(word(skip_words(b, (group >> 1) * 8), 3 + step), (group & 1) * 4, 15);
 }
 
-INLINE floats scale(struct block b, int group, int part) { return six_bit_factor(b, group, 0); }
+INLINE floats scale(struct block b, int group, int part) {
+    return six_bit_factor(b, group, 0) * unshifting((group & 1) * 4);
+}
 
 INLINE floats offset(struct block b, int group, int part) { return six_bit_factor(b, group, 1); }
 
