@@ -79,9 +79,9 @@ def test_python_sees_the_layout_and_the_types_of_the_real_headers(source):
 def test_no_new_kind_of_buffer_is_missing_from_the_memory_breakdown(source):
     code = "".join(map(pin.read, source.glob("src/*.cpp")))
     kinds = set(re.findall(r"%\d+s +(\w+)[^\n=]* size = ", code))
-    counted = {"model", "KV", "RS", "DSV4", "rotation", "compute"}
+    counted = {"model", "KV", "RS", "DSV4", "rotation", "compute", "MoE"}
     # These are not there until they are asked for, and the planner adds the first itself.
-    assert kinds == counted | {"output", "layer", "h_nextn", "MoE", "LoRA"}
+    assert kinds == counted | {"output", "layer", "h_nextn", "LoRA"}
 
 
 def test_every_type_that_has_a_kernel_is_checked_at_load():

@@ -70,8 +70,8 @@ def after_trial(plan: LoadPlan, trial: CacheTrial) -> LoadPlan:
     gain = 1 - trial.cached / (on_cpu + (1 - on_cpu) * trial.all_hits)
     pays = plan.least_cache_gain is None or gain >= plan.least_cache_gain + _CLEAR_GAIN
     _log.info(
-        "A cache of experts saves %.0f%% of a short pass's time, and is %s.",
-        100 * gain,
+        "With a cache of experts a short pass takes %.2f of its time without. The cache is %s.",
+        1 - gain,
         "used" if pays else "not used",
     )
     if not pays:
