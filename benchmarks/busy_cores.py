@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from foredraft.contracts.events import Delta
+from foredraft.contracts.events import Delta, Failed
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
@@ -56,8 +56,12 @@ def token_times(engine, prompt_tokens, seconds):
     prompt = tuple(random.choices(range(40, 250), k=prompt_tokens))
     engine.submit(GenerationRequest("timed", prompt, ignore_eos=True, cache_prompt=False))
     times = [time.perf_counter()]
-    while len(times) < 3 or times[-1] < times[1] + seconds:
-        times += [time.perf_counter() for event in engine.step() if isinstance(event, Delta)]
+    while engine.busy and (len(times) < 3 or times[-1] < times[1] + seconds):
+        for event in engine.step():
+            if isinstance(event, Failed):
+                raise event.error
+            if isinstance(event, Delta):
+                times.append(time.perf_counter())
     engine.cancel("timed")
     while engine.busy:
         engine.step()

@@ -194,7 +194,7 @@ def check(report: Report, options: argparse.Namespace) -> None:
     report.step("Results on 16 threads", *pytest, "tests/llama/kernels", "-k", "bits")
     counts = sorted({max(1, threads * quarters // 4) for quarters in (2, 3, 4)})
     timing = ["--busy", 0, max(1, threads // 4), "--threads", *counts, "--rounds=1", "--tokens=16"]
-    timing += ['--options={"cpu_moe_layers": "all"}']
+    timing += ['--options={"cpu_moe_layers": "all", "expert_cache_mb": 0}']
     report.step("Speed by threads", *module, "benchmarks.busy_cores", MODEL, *map(str, timing))
 
 

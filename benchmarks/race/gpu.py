@@ -5,7 +5,7 @@
 MODEL is one that benchmarks.shaped_model wrote, so every server must recite the same text. `plain`
 has speculation off. In `MTP` only the head can foresee the answer. In `edits` the prompt holds the
 answer, but for one word in 40. A card may hold one copy only, so the servers run one after another.
-Foredraft runs at its defaults, but for threads.
+Foredraft runs at its defaults, but for threads and placement.
 Each ratio is over the best of llama-server's settings.
 """
 
@@ -29,10 +29,17 @@ from foredraft.contracts.errors import BenchError
 
 CONTEXT, WORDS_PER_EDIT = 8192, 40
 TARGETS = {"plain": 0.97, "MTP": 1.2, "edits": 1.5}
-# Foredraft's options, and llama-server's flags, which also pin the experts that it uploads.
+# It pins the experts that it uploads.
+_SPLIT = "--cpu-moe -lm none -b 4096 -ub 4096"
+# Foredraft's options, and llama-server's flags. A large card could cache all the experts, so the
+# cache is off, or holds about a quarter of them.
 PLACEMENTS = {
     "all layers": ({}, ""),
-    "experts on the CPU": ({"cpu_moe_layers": "all"}, "--cpu-moe -lm none -b 4096 -ub 4096"),
+    "experts on the CPU": ({"cpu_moe_layers": "all", "expert_cache_mb": 0}, _SPLIT),
+    "experts cached": (
+        {"cpu_moe_layers": "all", "expert_cache_mb": 1024},
+        f"{_SPLIT} --moe-cache-mib 1024",
+    ),
 }
 _MTP = "--spec-type draft-mtp --spec-draft-n-max"
 # llama-server's flags, and the measures at which they may be its best.
@@ -84,11 +91,9 @@ def entrants(row, options):
     """Each one's name, its measures, and what starts it."""
     own, placed = PLACEMENTS[row]
     yield OURS, MEASURES, servers.foredraft(options.model, options, ctx_size=CONTEXT, **own)
-    cache = f"--moe-cache-mib {options.moe_cache_mib}"
-    caches = ("", cache) if own and options.moe_cache_mib else ("",)
-    for cached, flags in itertools.product(caches, SETTINGS) if options.llama_server else ():
-        given = f"-c {CONTEXT} -ngl 99 {placed} {cached} {flags}".split()
-        name = " ".join(f"llama-server {cached} {flags}".split())
+    for flags in SETTINGS if options.llama_server else ():
+        given = f"-c {CONTEXT} -ngl 99 {placed} {flags}".split()
+        name = f"llama-server {flags}".strip()
         yield name, SETTINGS[flags], servers.peer("llama-server", options.model, options, *given)
 
 
@@ -112,13 +117,10 @@ def read_options():
     parser.add_argument("results", type=Path, help="a new file, which gets each measurement")
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--threads", type=int, required=True, help="for every server")
-    parser.add_argument("--rows", nargs="+", choices=PLACEMENTS, default=list(PLACEMENTS))
+    parser.add_argument("--rows", nargs="+", choices=PLACEMENTS, default=list(PLACEMENTS)[:2])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=192)
     parser.add_argument("--prompt-tokens", type=int, default=4096, help="of the prefill")
-    parser.add_argument(
-        "--moe-cache-mib", type=int, default=0, help="llama-server also tries a cache of experts"
-    )
     return parser.parse_args()
 
 
