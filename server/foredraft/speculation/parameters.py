@@ -48,7 +48,7 @@ class PolicyParameters:
     # The share of the decoding time that a drafter may take while it gains nothing.
     exploration_share: float = 0.002
     # A draft model or head may lose this many tokens at first, so that bad luck does not end it.
-    head_trust: float = 6.0
+    head_trust: float = 12.0
     # The draft gate forgets over this many steps.
     model_memory: float = 400.0
     # Asking the gate and planning take about this long, with the caches that a pass has emptied.

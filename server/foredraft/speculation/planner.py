@@ -59,13 +59,16 @@ class Plan:
         self._branches = 0
         self._around = self._cost_model.step.mean()
         self.plain_seconds = self._seconds(self.padding) + self._around
+        # The step without draft rows, but with the drafting so far.
+        self._undrafted_seconds = self.plain_seconds
         # The first rows are the cheapest, and most drafts of new text have no more.
         wider, narrow = (self._seconds([n] * len(requests), planning=True) for n in (2, 0))
         self._row_seconds = max(0.0, wider - narrow) / (2 * len(requests))
 
     def update_prices(self, spent: float) -> None:
         """Sets what a token is worth to each request, at the pace of the drafts so far."""
-        seconds, count = self.plain_seconds + spent, len(self._requests)
+        self._undrafted_seconds = seconds = self.plain_seconds + spent
+        count = len(self._requests)
         tokens, floors = [], []
         for request in self._requests:
             likely = [each for each in request.draft.acceptance if each > request.break_even]
@@ -96,15 +99,14 @@ class Plan:
             return best, len(nodes)
 
         def slowdown(rows: int) -> float:
-            return math.pow(1 + rows * self._row_seconds / self.plain_seconds, count)
+            return math.pow(1 + rows * self._row_seconds / self._undrafted_seconds, count)
 
         new, rows = rate(after, _by_probability(after)[: request.limit])
         picked = _by_probability(before)[: request.limit]
         del picked[rate(before, picked)[1] :]
         old = (1 + sum([after[node] for node in picked])) / slowdown(len(picked))
-        return (math.pow(new / old, 1 / count) - 1) * (
-            self.plain_seconds + rows * self._row_seconds
-        )
+        seconds = self._undrafted_seconds + rows * self._row_seconds
+        return seconds * (math.pow(new / old, 1 / count) - 1)
 
     def choose(self, spare_rows: int, spent: float) -> None:
         """Drafting has taken `spent` seconds of this step already."""
