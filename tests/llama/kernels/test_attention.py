@@ -118,6 +118,21 @@ def test_a_row_has_the_same_bits_in_any_batch_and_cell_order(device, problem):
         assert_same_bits(attend(device, part, threads), whole[chosen])
 
 
+@pytest.mark.parametrize("size", [32, 128])
+def test_keys_and_queries_may_be_all_in_one_element(device, size):
+    """Trained keys have outliers. These give the largest integers, in every pair of places."""
+    signs = np.float32([1, -1])[:, None, None]
+    spikes = (signs * np.eye(size, dtype=np.float32)).reshape(-1, 1, size)
+    problem = causal(2 * size, 2 * size, heads=2, kv_heads=1, size=size)
+    problem = replace(
+        problem,
+        queries=np.repeat(3 * spikes, 2, axis=1),
+        keys=(3 * spikes).astype(np.float16),
+        visible=np.ones_like(problem.visible),
+    )
+    assert_close(attend(device, problem), reference(problem), problem)
+
+
 def test_order_does_not_matter_when_huge_values_cancel(device):
     """Equal weights and powers of two make the ties and cancellations that expose rounding."""
     random = np.random.default_rng(1)
@@ -196,18 +211,34 @@ def test_each_stream_reads_its_own_cache(device):
     assert_same_bits(result, np.stack([attend(device, stream) for stream in streams]))
 
 
+def attend_encoded(device, problem, encoded, kind, threads=1):
+    with Graph(device, threads) as graph:
+        stored = graph.weights(encoded, kind, repack=False)
+        inputs = by_head(graph, graph.input(problem.queries), stored, stored)
+        mask = graph.input(as_mask(problem.visible))
+        result = graph.evaluate(graph.apply("flash_attn_ext", *inputs, mask, SCALE, 0.0, 0.0))
+    return result.reshape(problem.queries.shape)
+
+
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_0, Type.BF16], ids=lambda kind: kind.name)
 def test_other_types_of_cache_are_invariant_by_default(library, variant, kind):
     device = library.configure(variant, invariant=False)
     encoded, cache = quantized(kind, 91, 2, 64)
     problem = replace(causal(3, 91), keys=cache, values=cache)
-    with Graph(device) as graph:
-        stored = graph.weights(encoded, kind, repack=False)
-        inputs = by_head(graph, graph.input(problem.queries), stored, stored)
-        mask = graph.input(as_mask(problem.visible))
-        result = graph.evaluate(graph.apply("flash_attn_ext", *inputs, mask, SCALE, 0.0, 0.0))
+    result = attend_encoded(device, problem, encoded, kind)
     assert_close(result, reference(problem), problem)
     assert library.is_batch_invariant()
+    order = np.random.default_rng(0).permutation(91)
+    part = problem.with_rows([1]).with_cells(order)
+    assert_same_bits(attend_encoded(device, part, encoded[order], kind, threads=3), result[[1]])
+
+
+def test_a_draft_on_a_long_q8_0_cache_matches_the_reference(device):
+    encoded, cache = quantized(Type.Q8_0, 5000, 2, 128)
+    problem = causal(4, 5000, heads=16, size=128)
+    problem = replace(problem, queries=problem.queries / 2, keys=cache, values=cache)
+    result = attend_encoded(device, problem, encoded, Type.Q8_0, threads=2)
+    assert_close(result, reference(problem), problem)
 
 
 def test_alibi_is_left_to_stock_and_ends_the_promise(library, device):

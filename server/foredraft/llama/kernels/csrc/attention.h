@@ -40,7 +40,6 @@ struct query_state {
     // Over this thread's cells. The total is of the low and of the high 16 bits of its terms.
     uint32_t total[2][WIDEST_VECTOR];
     float reference;
-    uint32_t key_excess;
     // Over all cells.
     float top, bottom, scale, weight_factor;
     double result_factor;

@@ -9,15 +9,8 @@
 // The cells, or the elements, of two vectors.
 enum { SPAN = 2 * LANES };
 
-// No dot product of a key and a query outgrows 32 bits. Where products.h adds their elements, no
-// sum outgrows 16.
+// A key or a query has this length, so that no dot product overflows.
 #define KEY_LENGTH 32700.0f
-#define QUERY_LENGTH 65000.0f
-#ifdef CAN_COUPLE
-#define LARGEST_ELEMENT 16350.0f
-#else
-#define LARGEST_ELEMENT KEY_LENGTH
-#endif
 #define LARGEST_VALUE 2047
 #define SMALLEST_SIZE 1e-18f
 
@@ -114,13 +107,6 @@ INLINE floats measure_lanes(int type, enum fold how, const struct cells *cells, 
             KEEP_IN_ORDER(sizes[i]);
         }
     } while (++unit < cells->units);
-    if (how == SUM && LARGEST_ELEMENT < KEY_LENGTH) {
-        // A lane's sum bounds its elements. A key counts as longer if they could be too large.
-        const float ratio = KEY_LENGTH / LARGEST_ELEMENT;
-        floats copies[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) copies[i] = sizes[i];
-        return maximum(fold_each(MAXIMUM, copies) * (ratio * ratio), fold_each(SUM, sizes));
-    }
     if (type != GGML_TYPE_F16 || how == SUM) return fold_each(how, sizes);
     UNROLLED for (int i = 0; i < LANES; i++)
         sizes[i] = (floats)maximum_of_shorts((words)sizes[i], (words)sizes[i] << 16);
@@ -132,10 +118,11 @@ INLINE void measure(int type, enum fold how, const struct cells *cells, struct a
                     float *out) {
     for (int unit = 0; type == GGML_TYPE_Q8_0 && unit < cells->units; unit++) {
         const int64_t *offsets = reloaded(cells->offsets);
+        const char *in = reloaded(unit_at(type, cells, unit));
+        // Volatile, as filling a vector a lane at a time would be slower.
         volatile uint16_t *scales = cells->unit_scales + unit * SPAN;
         fetch_ahead(ahead);
-        UNROLLED for (int i = 0; i < SPAN; i++)
-            scales[i] = *(const uint16_t *)(unit_at(type, cells, unit) + offsets[i]);
+        UNROLLED for (int i = 0; i < SPAN; i++) scales[i] = *(const uint16_t *)(in + offsets[i]);
     }
     NOT_UNROLLED for (int first = 0; first < SPAN; first += LANES) {
         floats size = measure_lanes(type, how, cells, first, ahead);

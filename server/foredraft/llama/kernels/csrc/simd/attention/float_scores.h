@@ -11,8 +11,8 @@ INLINE bool scores_in_floats(const struct ggml_tensor *node) {
 }
 
 // One or two queries, by as many of the cells from `first` on as make LANES scores.
-INLINE void score_tile(int height, const struct cells *cells, int first, const float *q,
-                       float *scores, struct ahead *ahead) {
+INLINE void score_tile(int height, bool fetches, const struct cells *cells, int first,
+                       const float *q, float *scores, struct ahead *ahead) {
     const int count = LANES / height, width = cells->units * HEAD_UNIT;
     floats dots[LANES];
     UNROLLED for (int i = 0; i < LANES; i++) dots[i] = splat(0);
@@ -24,7 +24,7 @@ INLINE void score_tile(int height, const struct cells *cells, int first, const f
             floats parts[2];
             UNROLLED for (int r = 0; r < height; r++) parts[r] = load(q + r * width + at + i);
             UNROLLED for (int c = 0; c < count; c++) {
-                if ((i / LANES * count + c) % (128 / LANES) == 0) fetch_ahead(ahead);
+                if (fetches && (i / LANES * count + c) % (128 / LANES) == 0) fetch_ahead(ahead);
                 floats key = load_halves(in + offsets[c] + 2 * i);
                 UNROLLED for (int r = 0; r < height; r++) {
                     dots[r * count + c] = multiply_add(parts[r], key, dots[r * count + c]);
@@ -44,9 +44,10 @@ NOT_INLINE void score_in_floats(struct cells cells, int count, const float *q, i
     struct ahead ahead = *shared;
     const int odd = queries % 2;
     for (int first = 0; first < count; first += LANES / 2) {
-        if (odd && first % LANES == 0) score_tile(1, &cells, first, q, scores, &ahead);
-        for (int query = odd; query < queries; query += 2)
-            score_tile(2, &cells, first, q + query * cells.units * HEAD_UNIT,
+        if (odd && first % LANES == 0) score_tile(1, true, &cells, first, q, scores, &ahead);
+        if (!odd) score_tile(2, true, &cells, first, q, scores, &ahead);
+        for (int query = 2 - odd; query < queries; query += 2)
+            score_tile(2, false, &cells, first, q + query * cells.units * HEAD_UNIT,
                        scores + query * CELL_BLOCK, &ahead);
     }
     hand_on(shared, &ahead);

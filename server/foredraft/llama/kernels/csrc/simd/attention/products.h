@@ -3,7 +3,8 @@
 // With AVX-512, AMD's cores have four adders to two multipliers. There, two of every three steps
 // are coupled as in Winograd's inner product: ax + by = (a + y)(b + x) - ab - xy. A band takes off
 // ab, which its queries share. That leaves each sum too large by its query's excess, the sum of xy.
-// All of it is exact, so coupling changes no result.
+// All of it is exact, so coupling changes no result. Only values are coupled: a value plus a weight
+// fits in 16 bits, and a key plus a query may not.
 #pragma once
 
 #include "cells.h"
@@ -77,7 +78,7 @@ INLINE void multiply_band(bool is_coupled, int height, struct product *job, stru
             const words pairs[2] = {staged[2 * i], staged[2 * i + 1]};
             UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++) {
                 sums[r][v] = add_pair_products(sums[r][v], pairs[v], own + r * LANES + i);
-                if (!is_coupled) KEEP_IN_ORDER(sums[r][v]);
+                KEEP_IN_ORDER(sums[r][v]);
             }
         }
         own += job->own_stride;
@@ -106,8 +107,4 @@ NOT_INLINE void multiply_plainly(const struct product *job, struct ahead *ahead)
 
 NOT_INLINE void multiply_coupled(const struct product *job, struct ahead *ahead) {
     multiply_bands(true, *job, ahead);
-}
-
-INLINE void multiply_pairs(const struct product *job, struct ahead *ahead) {
-    (couples() ? multiply_coupled : multiply_plainly)(job, ahead);
 }

@@ -6,17 +6,11 @@
 static void round_query(const struct task *task, const float *row, int query) {
     const int sharing = task->queries_per_head, own = query % sharing, width = task->key_width;
     int32_t *pairs = task->q + (query - own) * width / 2 + own * LANES;
-    const float unit = SMALLEST_SIZE + fmaxf(sqrtf(measure_row(SUM, row, width)) / QUERY_LENGTH,
-                                             measure_row(MAXIMUM, row, width) / LARGEST_ELEMENT);
-    ints excess = {0};
-    for (int i = 0; i < width; i += SPAN, pairs += sharing * LANES) {
-        words both = join_pairs(round_unit(GGML_TYPE_F32, (char *)row, i, 1 / unit),
-                                round_unit(GGML_TYPE_F32, (char *)row, i + LANES, 1 / unit));
-        store_words(pairs, both);
-        if (couples()) excess = add_excess(excess, both);
-    }
+    const float unit = (sqrtf(measure_row(SUM, row, width)) + SMALLEST_SIZE) / KEY_LENGTH;
+    for (int i = 0; i < width; i += SPAN, pairs += sharing * LANES)
+        store_words(pairs, join_pairs(round_unit(GGML_TYPE_F32, (char *)row, i, 1 / unit),
+                                      round_unit(GGML_TYPE_F32, (char *)row, i + LANES, 1 / unit)));
     task->states[query].scale *= unit;
-    task->states[query].key_excess = sum_of_lanes((words)excess);
 }
 
 static void load_queries(const struct task *task) {
@@ -48,10 +42,9 @@ INLINE void finish_scores(bool is_plain, const struct task *task, struct visit v
     for (int row = 0; state < end; state++, scores += CELL_BLOCK) {
         floats highest = load(state->highest), lowest = load(state->lowest);
         const floats scale = splat(state->scale);
-        const words excess = splat_word(state->key_excess);
         _Pragma("GCC unroll 2") for (int i = 0; i < cells; i += LANES) {
             floats score = load(scores + i);
-            if (scales) score = to_floats((ints)((words)score - excess)) * load(scales + i);
+            if (scales) score = to_floats((ints)score) * load(scales + i);
             floats low = score *= scale;
             if (!is_plain) {
                 if (cap != 0) score = cap * (1 - 2 / (exponential(score) + 1));
@@ -80,14 +73,14 @@ NOT_INLINE void score_cells(struct task *task, struct visit visit) {
                         &task->ahead);
     for (int at = 0; at < visit.count && !task->in_floats; at += SPAN) {
         stage(true, task, visit.head, at, scales + at);
-        multiply_pairs(&(struct product){.staged = task->staged,
-                                         .own = task->q + first_query * task->key_width / 2,
-                                         .sums = (int32_t *)scores + at,
-                                         .queries = queries,
-                                         .spans = task->key_width / SPAN,
-                                         .own_stride = queries * LANES,
-                                         .sum_stride = CELL_BLOCK},
-                       &task->ahead);
+        multiply_plainly(&(struct product){.staged = task->staged,
+                                           .own = task->q + first_query * task->key_width / 2,
+                                           .sums = (int32_t *)scores + at,
+                                           .queries = queries,
+                                           .spans = task->key_width / SPAN,
+                                           .own_stride = queries * LANES,
+                                           .sum_stride = CELL_BLOCK},
+                         &task->ahead);
     }
     if (task->tile->is_clear[visit.block] && float_param(task->node, 2) == 0)
         finish_scores(true, task, visit, scales);

@@ -92,7 +92,8 @@ INLINE void round_all_weights(const struct task *task, struct visit visit, int c
 
 NOT_INLINE void sum_cells(struct task *task, struct visit visit) {
     float sizes[CELL_BLOCK];
-    for (int at = 0; at < visit.count; at += SPAN) stage(false, task, visit.head, at, sizes + at);
+    NOT_UNROLLED for (int at = 0; at < visit.count; at += SPAN)
+        stage(false, task, visit.head, at, sizes + at);
     if (visit.count == CELL_BLOCK)
         round_all_weights(task, visit, CELL_BLOCK, sizes);
     else
@@ -107,7 +108,7 @@ NOT_INLINE void sum_cells(struct task *task, struct visit visit) {
                           .sum_stride = task->value_width,
                           .adds = true};
     for (int at = 0; at < task->value_width; at += SPAN, job.staged += CELL_BLOCK, job.sums += SPAN)
-        multiply_pairs(&job, &task->ahead);
+        (couples() ? multiply_coupled : multiply_plainly)(&job, &task->ahead);
 }
 
 static void write_results(const struct task *task) {
