@@ -16,6 +16,7 @@ from foredraft.loading.context import context_settings
 from foredraft.loading.drafters.loader import WeightsLoader
 from foredraft.loading.drafters.selection import checked_dry_runs
 from foredraft.loading.fit.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, with_known_memory
+from foredraft.loading.fit.drafts import draft_note, fit_draft
 from foredraft.loading.fit.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
 from foredraft.loading.fit.experts import CachedFit, ExpertFitter
 from foredraft.loading.fit.layout import Layout
@@ -35,8 +36,6 @@ _LEAST_CELLS = 16
 _ASSUMED_CONTEXT = 4096
 # A recurrent model keeps a copy of its state for each token that it can take back.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES, _SNAPSHOT_SHARE = 16, GIBIBYTE, 1 / 8
-# Where the target does not fit whole, a draft keeps at most this share of their devices.
-_DRAFT_SHARE = 0.25
 # Each row whose top candidates the device may pick adds nodes to the graph of every pass.
 _MOST_CANDIDATE_DRAFTS = 64
 # The plan holds what is learned for one API key. Further keys take up to this share of the rest.
@@ -211,8 +210,8 @@ class _Planner:
         )
         for loader, layout in self._drafts.items():
             notes += loader.notes(found.context_size)
-            if loader in runs.drafts and (note := self._draft_note(loader, layout, draft_config)):
-                notes.append(note)
+            if draft := runs.drafts.get(loader):
+                notes += filter(None, [draft_note(draft.tensors, layout, draft_config)])
 
         def placement(settings: ContextSettings) -> Placement:
             sizes, devices = self._sizes(found.layout, settings), (*budget.devices, host)
@@ -318,58 +317,18 @@ class _Planner:
         return [f"{lack}, so it is off, and a long context takes more memory."]
 
     def _fit_draft(self, loader: WeightsLoader, config: OffloadConfig, whole: Layout) -> Layout:
-        """`whole` is the target with nothing spilled. The draft's experts get only what that
-        leaves, and its layers up to `_DRAFT_SHARE`. They never cost the target its context, nor a
-        mixture of experts a whole layer."""
-        budget, shared, context = self._budget, self._config.devices, self._goal.needed
-        tensors = self._runs.drafts[loader].tensors
+        """`whole` is the target with nothing spilled."""
+        settings, context = self._settings, self._goal.needed
 
         def measure(layout: Layout, context: int) -> Footprint:
-            settings = self._sized(self._settings, whole, context)
-            return self._sizes(whole, settings, {loader: layout}).drafts[loader]
+            sized = self._sized(settings, whole, context)
+            return self._sizes(whole, sized, {loader: layout}).drafts[loader]
 
-        def within(size: int, config: OffloadConfig) -> Layout:
-            devices = tuple(
-                replace(d, free_bytes=min(d.free_bytes, size + budget.margin)) if d in shared else d
-                for d in config.devices
-            )
-            own = replace(budget, devices=devices)
-            offloader = Offloader(tensors, config, own, measure)
-            step = offloader.first_step(context, own.device_slack)
-            return offloader.arrange(offloader.last_step if step is None else step, context)[0]
+        def target_alone(layout: Layout) -> Footprint:
+            return self._sizes(layout, self._sized(settings, layout, context)).target
 
-        def left_by(layout: Layout) -> int:
-            target = self._sizes(layout, self._sized(self._settings, layout, context)).target
-            return room - sum(target[device.name].total for device in layout.devices)
-
-        room = sum(map(budget.room, shared))
-        left = left_by(whole)
-        if left > 0 or not set(config.devices) & set(shared):
-            layout = within(left, config)
-            if layout.gpu_layers == tensors.layers or left >= _DRAFT_SHARE * room:
-                return layout
-        spilled = tensors.layers if tensors.moe_layers else 0
-        size, offloader = int(_DRAFT_SHARE * room), self._offloader(self._settings)
-        most = left_by(offloader.arrange(offloader.last_expert_step, context)[0])
-        is_mixture = bool(self._runs.target.tensors.moe_layers)
-        if self._config.gpu_layers is not None or (is_mixture and most >= 0):
-            size = min(size, max(0, most))
-        return within(size, replace(config, cpu_moe_layers=spilled))
-
-    def _draft_note(
-        self, loader: WeightsLoader, layout: Layout, config: OffloadConfig
-    ) -> str | None:
-        tensors = self._runs.drafts[loader].tensors
-        if config.devices and config.gpu_layers is None and layout.gpu_layers < tensors.layers:
-            return (
-                f"Only {layout.gpu_layers} of the draft's {tensors.layers} layers fit on the GPU."
-            )
-        if layout.devices and layout.cpu_moe_layers:
-            return (
-                f"The draft's experts are on the CPU in {tensors.cpu_moe_layers(layout)} of its "
-                f"{len(tensors.moe_layers)} layers, to leave room for the model."
-            )
-        return None
+        tensors, target = self._runs.drafts[loader].tensors, self._offloader(settings)
+        return fit_draft(tensors, config, measure, target, target_alone, context)
 
     def _may_page(self) -> bool:
         if self._options.mlock or self._options.mmap is False:
