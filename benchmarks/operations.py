@@ -1,4 +1,4 @@
-"""The speed of single matmuls and attentions on one core, with the stock kernels and Foredraft's.
+"""The speed of single matmuls on one core, with the stock kernels and Foredraft's.
 
     python benchmarks/operations.py [--types Q4_K IQ3_S] [--peer IK_LLAMA_CPP/libggml.so]
 
@@ -21,7 +21,6 @@ from foredraft.llama.kernels.graph import (
     PACKED_TYPES,
     Graph,
     Type,
-    encode,
     random_weights,
     stock_device,
 )
@@ -29,9 +28,7 @@ from foredraft.llama.kernels.native import VARIANTS, Library
 from foredraft.llama.library import initialize
 from foredraft.llama.pinned.structs import ggml_init_params
 
-WIDTH, UNCACHED_BYTES, PREFILL_ROWS, CELLS = 2048, 64 << 20, 96, 4000
-# Query heads, heads of the cache, and their size.
-ATTENTIONS = ((32, 32, 64), (16, 8, 64), (16, 2, 256), (16, 1, 576))
+WIDTH, UNCACHED_BYTES, PREFILL_ROWS = 2048, 64 << 20, 96
 
 
 def noise(*shape):
@@ -90,18 +87,6 @@ def matmul(matrix, kind, rows, graph):
     return graph.apply("mul_mat", graph.weights(matrix, kind), graph.input(noise(rows, WIDTH)))
 
 
-def attention(queries, cache, kind, layers, graph):
-    mask = graph.input(np.zeros((len(queries), CELLS), np.float16))
-    for _ in range(layers):
-        stored = [graph.weights(cache, kind, repack=False) for _ in "kv"]
-        inputs = [
-            graph.apply("permute", each, 0, 2, 1, 3) for each in (graph.input(queries), *stored)
-        ]
-        node = graph.apply("flash_attn_ext", *inputs, mask, queries.shape[-1] ** -0.5, 0.0, 0.0)
-        graph.include(node)
-    return node
-
-
 def cell(amount, seconds):
     stock, ours, *peers = amount / seconds / 1e9
     return f"{ours:.3g} ({stock:.3g}" + (f"; {max(peers):.3g})" if peers else ")")
@@ -122,25 +107,11 @@ def report_matmuls(timed, kinds, peer):
         print(f"| {kind.name} |", " | ".join(cells), "|", flush=True)
 
 
-def report_attentions(timed):
-    print("\n| Heads, of the cache, size | Cache | 1 row, GB/s | Prefill, G/s |\n|---|---|---|---|")
-    for heads, kv_heads, size in ATTENTIONS:
-        for kind in (Type.F16, Type.Q8_0):
-            cache = np.tile(encode(noise(CELLS // 8, kv_heads, size), kind), (8, 1, 1))
-            layers = -(-UNCACHED_BYTES // (2 * cache.nbytes))
-            one = timed(partial(attention, noise(1, heads, size), cache, kind, layers))
-            many = timed(partial(attention, noise(64, heads, size), cache, kind, 1))
-            cells = cell(2 * cache.nbytes * layers, one), cell(128 * heads * size * CELLS, many)
-            print(
-                f"| {heads}, {kv_heads}, {size} | {kind.name} |", " | ".join(cells), "|", flush=True
-            )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     kinds = {kind.name: kind for kind in (*PACKED_TYPES, *FLOAT_TYPES)}
-    parser.add_argument("--types", nargs="+", choices=kinds, help="only matmuls, and of these")
+    parser.add_argument("--types", nargs="+", choices=kinds, help="only these")
     parser.add_argument("--variant", choices=VARIANTS)
     parser.add_argument("--peer", type=Peer, help="ik_llama.cpp's libggml.so, on Linux")
     options = parser.parse_args()
@@ -151,8 +122,6 @@ def main():
     print(f"{variant}, with stock{' and the peer' if options.peer else ''} in brackets\n")
     timed = partial(best_seconds, devices, rounds=options.rounds)
     report_matmuls(timed, map(kinds.get, options.types or kinds), options.peer)
-    if not options.types:
-        report_attentions(timed)
 
 
 if __name__ == "__main__":
