@@ -67,6 +67,8 @@ def test_a_prompt_sends_none_of_the_heads_experts_to_a_gpu(tmp_path, monkeypatch
         return logits
 
     monkeypatch.setattr(HeadRunner, "decode_pairs", counted)
+    # A load would otherwise time from how many rows on uploads pay.
+    monkeypatch.setattr("foredraft.loading.measure.uploads.upload_from", lambda *_: None)
     with simulated_gpu(2 << 30) as card:
         options = {"batch_invariant": None, "cpu_moe_layers": "all"}
         runs = drafted_with_and_without(monkeypatch, files, requests, **options)
