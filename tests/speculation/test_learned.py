@@ -30,6 +30,7 @@ from tests.support.scripted_model import (
     generate,
     scripted_engine,
 )
+from tests.support.server import wait_until
 from tests.support.tiny_engines import (
     exact,
     fixed,
@@ -64,6 +65,11 @@ def learner_of(engine, salt=""):
     learners.of(salt)
     learners._files.submit(int).result()
     return learners.of(salt)
+
+
+def head_start_of(learners):
+    wait_until(lambda: not learners.is_opening)
+    return learners.head_start
 
 
 def first_tokens_right(engine, **fields):
@@ -154,7 +160,7 @@ def test_it_learns_from_no_request_that_is_kept_out_of_the_history_or_the_cache(
 def test_a_head_start_serves_every_key_and_is_never_changed(model, home):
     learned_file(home).rename(home / "start.npz")
     engine = load_tiny(model, home=home)
-    start = learners_of(engine).head_start
+    start = head_start_of(learners_of(engine))
     before = start.stored()
     assert first_tokens_right(engine, cache_salt="other") >= 5
     assert first_tokens_right(engine, use_history=False) >= 5
@@ -214,24 +220,36 @@ def test_one_flipped_bit_is_harmless_or_a_note_that_names_the_file(tmp_path):
         damaged[place] ^= 1 << pick(8)
         path.write_bytes(damaged)
         learners = store.Learners(store.Source(50, head_start=path))
-        if learners.head_start:
+        if head_start_of(learners):
             np.testing.assert_equal(learners.head_start.stored(), learner.stored())
         else:
             assert str(path) in learners.warnings[0]
 
 
-def test_a_keys_requests_go_on_while_its_file_is_read(model, home, monkeypatch):
-    engine, released = load_tiny(model, home=home), threading.Event()
-    read = store._read_arrays
-    monkeypatch.setattr(store, "_read_arrays", lambda *given: released.wait(60) and read(*given))
-    engine.submit(request(7, fixed("learned", 1), max_tokens=24))
+@pytest.mark.parametrize("is_head_start", [False, True])
+def test_requests_go_on_while_a_file_is_read_and_a_load_reads_none(
+    model, home, monkeypatch, is_head_start
+):
+    if is_head_start:
+        learned_file(home).rename(home / "start.npz")
+    read, released, readers = store._read_arrays, threading.Event(), []
+
+    def read_when_released(*given):
+        readers.append(threading.current_thread())
+        released.wait(60)
+        return read(*given)
+
+    monkeypatch.setattr(store, "_read_arrays", read_when_released)
+    engine = load_tiny(model, home=home)
+    assert not readers
+    engine.submit(request(7, fixed("learned", 1), max_tokens=24, use_history=not is_head_start))
     outcomes = {}
     for _ in range(8):
         collect(engine.step(), outcomes)
     (outcome,) = outcomes.values()
-    assert {token.source for token in outcome.tokens} == {"model"}
     released.set()
-    assert learner_of(engine).head
+    assert {token.source for token in outcome.tokens} == {"model"}
+    assert learner_of(engine).head and threading.main_thread() not in readers
     drain(engine, outcomes)
     assert outcome.drafted.accepted_tokens >= 5
 

@@ -113,7 +113,7 @@ class LearnedDrafter(Drafter):
         request = sequence.request
         reads_own = request.use_history or request.use_learned
         own = self.learners.of(request.cache_salt) if reads_own else None
-        if reads_own and not own:
+        if not own and (reads_own or self.learners.is_opening):
             self._waiting.add(sequence)
         else:
             self._waiting.discard(sequence)

@@ -82,9 +82,21 @@ class Learners:
         self._work: Iterator[None] | None = None
         self._files = ThreadPoolExecutor(1, "learned-files")
 
-    @cached_property
+    @property
     def head_start(self) -> Learner | None:
-        """For reading only. It has seen nobody's text."""
+        """For reading only. It has seen nobody's text. None while it is being read."""
+        return None if self.is_opening or not self._source.head_start else self._opened.result()
+
+    @property
+    def is_opening(self) -> bool:
+        """Whether the head start is being read. That begins now, since a load may never draft."""
+        return self._source.head_start is not None and not self._opened.done()
+
+    @cached_property
+    def _opened(self) -> Future[Learner | None]:
+        return self._files.submit(self._open_head_start)
+
+    def _open_head_start(self) -> Learner | None:
         learner = self._read(self._source.head_start)
         self._basis = self._basis or (learner.basis if learner else None)
         return learner
@@ -100,7 +112,7 @@ class Learners:
         path = self._path(salt)
         if len(self._loaded) + len(self._reading) >= self._source.max_learners:
             self._is_crowded = True
-        elif self.head_start or path:
+        elif self.is_opening or self.head_start or path:
             self._reading[salt] = self._files.submit(self._open, path)
         else:
             self._loaded[salt] = _Loaded(Learner(self.vocabulary_size), 0)
