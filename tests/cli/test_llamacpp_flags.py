@@ -83,6 +83,7 @@ def test_variables_are_flags_under_the_command_lines(run, monkeypatch):
 
 def test_variables_name_the_model_the_port_and_the_key(run, monkeypatch, small_model):
     given = {"LLAMA_ARG_MODEL": str(small_model), "LLAMA_ARG_PORT": "9", "LLAMA_API_KEY": "k"}
+    monkeypatch.delenv("FOREDRAFT_PORT")
     monkeypatch.setattr(os, "environ", dict(os.environ) | given)
     started = []
     monkeypatch.setattr("foredraft.api.server.run_server", lambda *a, **_: started.extend(a))

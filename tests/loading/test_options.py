@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import llama_cpp
@@ -302,7 +303,7 @@ def test_a_head_that_only_auto_found_cannot_stop_the_load(llama, tmp_path):
 
 def test_default_threads_follow_the_free_cores_and_a_stated_count_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr(threads, "thread_counts", lambda: [2])
-    monkeypatch.setattr(cores, "_WINDOW_SECONDS", float("inf"))
+    monkeypatch.setattr(cores.FreeCores, "in_use", lambda self, _: nullcontext(self.count))
     path, answers = write_tiny_model(tmp_path, "llama"), []
     assert load_engine(spec_for(path, threads=2)).kv_cache.runner.settings.free_cores is None
     engine = load_engine(spec_for(path, threads=None))
