@@ -12,8 +12,9 @@ from tests.support.server import serve_model, wait_until
 pytestmark = pytest.mark.slow
 
 
-def answer(server, key, tokens=24, seed=0):
+def answer(server, key, tokens=24, seed=0, **fields):
     body = {"prompt": "Once upon a time", "max_tokens": tokens, "seed": seed, "ignore_eos": True}
+    body |= fields
     headers = {"Authorization": f"Bearer {key}"}
     reply = server.http.post("/v1/completions", json={"model": "small", **body}, headers=headers)
     return reply.raise_for_status().json()["choices"][0]["text"]
@@ -32,8 +33,10 @@ def taught(small_model, tmp_path_factory):
     server.api_key = "a"
     with server:
         expected = answer(server, "a")
+        # A drafter that is measured not to pay collects too few samples for a file to be saved.
+        always = {"spec_type": "learned", "schedule": "fixed", "draft_max": 1}
         for seed in range(4):
-            answer(server, "a", 500, seed)
+            answer(server, "a", 500, seed, speculative_config=always)
     (path,) = home.glob("**/learned/*.npz")
     arrays = dict(np.load(path))
     for name in ("contexts", "labels", "shares", "probed", "parents"):
