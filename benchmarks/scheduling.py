@@ -35,6 +35,8 @@ def complete(server, prompt, key="a", **fields):
 
 
 def one_round(server, length, pool):
+    # So that each of the two timed long prompts has to swap another out.
+    complete(server, tokens(length))
     history = tokens(HISTORY_TOKENS)
     complete(server, history)
     history += tokens(TURN_TOKENS)
