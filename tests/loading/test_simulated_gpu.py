@@ -17,6 +17,7 @@ from foredraft.loading import check, self_test
 from foredraft.loading import engine as loading
 from foredraft.loading.measure import uploads
 from foredraft.loading.measure.expert_cache import CacheTrial
+from foredraft.loading.measure.records import Disturbance
 from tests.heads.pairs import PAIRS
 from tests.support.memory_account import about, exact_breakdown
 from tests.support.rpc import GIB
@@ -188,6 +189,24 @@ def test_a_restart_reuses_the_caches_trial_and_the_conversations_on_disk(gpu, mi
     assert cached_tokens() == 0
     assert not check.prepare(spec)[0].without_expert_cache
     assert cached_tokens() > 100
+
+
+def test_a_trial_on_a_busy_machine_stands_only_until_a_load_finds_it_idle(
+    gpu, mixture, monkeypatch, tmp_path
+):
+    gpu()
+    options = ON_CPU | {"threads": 1, "expert_cache_mb": 1}
+    recipe = Recipe(model_name="tiny", checkpoints={"main": str(mixture)}, recipe_options=options)
+    trials = []
+    monkeypatch.setattr(loading, "try_cache", lambda *_: trials.append(1) or CacheTrial(None))
+
+    def is_tried(busy):
+        trials.clear()
+        monkeypatch.setattr(Disturbance, "happened", lambda _: busy)
+        loading.load_engine(ModelSpec(recipe, mixture, tuning_folder=tmp_path)).close()
+        return bool(trials)
+
+    assert [is_tried(busy) for busy in (True, True, False, False)] == [True, False, True, False]
 
 
 def test_a_cache_of_experts_with_nothing_to_hold_is_reported(mixture):

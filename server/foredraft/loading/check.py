@@ -15,12 +15,15 @@ from foredraft.loading.fit.budget import reclaimed
 from foredraft.loading.fit.offload import draft_offload, target_offload
 from foredraft.loading.fit.planner import LoadPlan, plan_load
 from foredraft.loading.measure.expert_cache import after_trial, trial_record
+from foredraft.loading.measure.records import Disturbance
 from foredraft.loading.self_test import pinned_weights_fault
 from foredraft.loading.static_runner import needs_static_shapes, static_width
 from foredraft.sampling.plugins import check_processors
 
 
-def prepare(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> tuple[LoadPlan, KernelStatus]:
+def prepare(
+    spec: ModelSpec, reclaim: Sequence[Placement] = (), watch: Disturbance | None = None
+) -> tuple[LoadPlan, KernelStatus]:
     """Chooses the kernels, which decide how the CPU's weights are stored, and then the plan."""
     options = spec.recipe.recipe_options
     check_processors(spec.recipe.sampling)
@@ -41,7 +44,7 @@ def prepare(spec: ModelSpec, reclaim: Sequence[Placement] = ()) -> tuple[LoadPla
         status = KernelStatus(False, "stock", f"the self-check failed on {fault} in pinned memory")
         notes = (*spec.notes, f"llama.cpp's own CPU kernels run, since {status.reason}.")
         plan = plan_load(replace(spec, notes=notes), present, tunes_flash_attn=False)
-    if plan.without_expert_cache and (trial := trial_record(spec, plan, status.name).read()):
+    if plan.without_expert_cache and (trial := trial_record(spec, plan, status.name).read(watch)):
         plan = after_trial(plan, trial)
     return plan, status
 

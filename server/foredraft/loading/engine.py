@@ -46,7 +46,7 @@ _CACHE_SHARE, _MOST_CACHE_BYTES = 0.25, 8 * GIBIBYTE
 def load_engine(spec: ModelSpec) -> Engine:
     options, config = spec.recipe.recipe_options, spec.recipe.speculative_config
     watch = Disturbance()
-    plan, kernel_status = prepare(spec)
+    plan, kernel_status = prepare(spec, watch=watch)
     plan, model = _load_and_try_cache(spec, plan, kernel_status.name, watch)
     notes, setup = list(plan.placement.notes), _setup(spec, plan, kernel_status.name)
     settings = _tuned(spec, model, plan, setup, watch)
@@ -131,8 +131,8 @@ def _load_and_try_cache(
     if not plan.without_expert_cache:
         return plan, model
     settings = _tuned(spec, model, plan, _setup(spec, plan, kernels), watch)
-    trial = try_cache(model, settings, spec.recipe.recipe_options.expert_cache_cpu_share)
-    trial_record(spec, plan, kernels).write(trial)
+    share = spec.recipe.recipe_options.expert_cache_cpu_share
+    trial = trial_record(spec, plan, kernels).measure(lambda: try_cache(model, settings, share))
     settled = after_trial(plan, trial)
     if settled.layout == plan.layout:
         return settled, model

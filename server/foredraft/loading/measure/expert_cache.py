@@ -6,11 +6,9 @@ That depends on how often the model's tokens call for the same experts, which no
 import logging
 import random
 import statistics
-import time
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
-from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat
@@ -23,8 +21,8 @@ from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.fit.planner import LoadPlan
-from foredraft.loading.measure.passes import sample_tokens
-from foredraft.loading.measure.records import Record
+from foredraft.loading.measure.passes import sample_tokens, time_pass
+from foredraft.loading.measure.records import Measurement, Record
 from foredraft.loading.self_test import same_logits
 
 _log = logging.getLogger("foredraft.engine")
@@ -39,13 +37,12 @@ _CLEAR_GAIN = 0.05
 
 
 @dataclass(frozen=True)
-class CacheTrial:
+class CacheTrial(Measurement):
     fault: str | None
     cpu_share: float = 0.0
     # A pass's time with the cache, and with every expert found in it, over that without one.
     cached: PositiveFloat = 1.0
     all_hits: PositiveFloat = 1.0
-    version: Literal[1] = 1
 
 
 def trial_record(spec: ModelSpec, plan: LoadPlan, kernels: str) -> Record[CacheTrial]:
@@ -119,18 +116,17 @@ def try_cache(model: LlamaModel, settings: ContextSettings, cpu_share: float | N
 def _fill(runner: LlamaRunner) -> None:
     pick, size = random.Random(0).randrange, runner.model.vocabulary.size
     for _ in range(_FILL_PASSES):
-        runner.decode([BatchEntry(0, 0, [pick(size) for _ in range(_FILL_ROWS)], outputs=True)])
-        runner.truncate(0, 0)
+        time_pass(runner, [pick(size) for _ in range(_FILL_ROWS)])
 
 
 def _read(runner: LlamaRunner, text: list[int]) -> tuple[float, Logits]:
     """The mean time of a pass, without stalls, and the last logits of each."""
     times, rows = [], []
     for start in range(0, len(text), _ROWS):
-        started = time.perf_counter()
-        logits = runner.decode([BatchEntry(0, start, text[start : start + _ROWS], outputs=True)])
-        times.append(time.perf_counter() - started)
-        rows.append(logits[0].copy())
+        entry = BatchEntry(0, start, text[start : start + _ROWS], outputs=True)
+        output = runner.submit([entry]).wait()
+        times.append(output.seconds)
+        rows.append(output.values[0].copy())
     runner.truncate(0, 0)
     warm = sorted(times[len(times) // 3 :])
     return statistics.fmean(warm[: len(warm) - len(warm) // 8]), np.stack(rows)

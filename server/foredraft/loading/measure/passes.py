@@ -1,18 +1,19 @@
 """A loaded model's first cost curve."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat, PositiveInt
 
 from foredraft.contracts.cost_model import WIDTHS, CostModel
-from foredraft.contracts.runner import BatchEntry, Runner, RunnerLimits
+from foredraft.contracts.runner import BatchEntry, Runner
 from foredraft.llama.model import LlamaModel
 from foredraft.loading.context import experts_used
-from foredraft.loading.measure.records import Disturbance, Record
+from foredraft.loading.measure.records import Disturbance, Measurement, Record
 
 # Every estimate is relative to one row, so that is timed most often, and twice running: the second
 # pass reuses the first one's graph.
@@ -49,12 +50,13 @@ After that, each call sees the current values, and the result no longer depends 
 
 
 @dataclass(frozen=True)
-class Timings:
+class Timings(Measurement):
     # The rows and seconds of each pass, in order.
-    passes: tuple[tuple[int, float], ...]
-    # Whether the machine was busy. Such timings serve until a load finds it idle.
-    disturbed: bool
-    version: Literal[1] = 1
+    passes: tuple[tuple[PositiveInt, Annotated[FiniteFloat, Field(gt=0)]], ...]
+
+    def __post_init__(self) -> None:
+        if 1 not in dict(self.passes):
+            raise ValueError("every estimate needs a pass of one row")
 
 
 def measure_curve(
@@ -69,33 +71,13 @@ def measure_curve(
     limits = runner.limits
     shape = limits.slots, limits.batch_rows, limits.output_rows, limits.snapshot_rows
     record = Record(Timings, folder, model.path, setup, shape)
-    known = record.read()
     # Whatever is known, a first pass takes longer and may fail, so no request should run it.
-    _timed(runner, [0] * min(2, limits.output_rows))
-    if not known or not _is_usable(known) or (known.disturbed and not watch.is_likely()):
-        disturbance = Disturbance()
-        known = Timings(_time_passes(runner, sample_tokens(model)), disturbance.happened())
-        record.write(known)
-    return _curve(known.passes, model, cell_bytes, limits)
-
-
-def sample_tokens(model: LlamaModel) -> Sequence[int]:
-    return model.vocabulary.encode(_TEXT) or [0]
-
-
-def _is_usable(timings: Timings) -> bool:
-    return any(rows == 1 for rows, _ in timings.passes) and all(
-        rows > 0 and 0 < seconds < math.inf for rows, seconds in timings.passes
-    )
-
-
-def _curve(
-    timings: Sequence[tuple[int, float]], model: LlamaModel, cell_bytes: float, limits: RunnerLimits
-) -> CostModel:
+    time_pass(runner, [0], [0] * (limits.output_rows > 1))
+    known = record.read(watch) or record.measure(lambda: _time_passes(runner, sample_tokens(model)))
     # Filling a context would take too long, so attention is priced from its size.
     products = cell_bytes / 2 * _heads_per_cache_head(model)
     return CostModel.fit(
-        timings,
+        known.passes,
         experts_used=experts_used(model),
         cell_share=cell_bytes / model.weight_bytes,
         row_cell_share=_ATTENTION_PRICE * products / model.parameters,
@@ -103,6 +85,10 @@ def _curve(
         reshaped=not limits.captures_graphs,
         ubatch_rows=limits.ubatch_rows,
     )
+
+
+def sample_tokens(model: LlamaModel) -> Sequence[int]:
+    return model.vocabulary.encode(_TEXT) or [0]
 
 
 def _heads_per_cache_head(model: LlamaModel) -> float:
@@ -113,25 +99,18 @@ def _heads_per_cache_head(model: LlamaModel) -> float:
     return int(heads) / int(cache_heads) if known else 4.0
 
 
-def _timed(runner: Runner, tokens: list[int]) -> float:
-    started = time.perf_counter()
-    runner.decode([BatchEntry(0, 0, tokens[:1], outputs=True, draft=tokens[1:])])
-    seconds = time.perf_counter() - started
+def time_pass(runner: Runner, tokens: Sequence[int], draft: Sequence[int] = ()) -> float:
+    """In the empty slot 0, which is left empty."""
+    seconds = runner.submit([BatchEntry(0, 0, tokens, outputs=True, draft=draft)]).wait().seconds
     runner.truncate(0, 0)
     return seconds
 
 
-def _time_passes(runner: Runner, sample: Sequence[int]) -> tuple[tuple[int, float], ...]:
+def _time_passes(runner: Runner, sample: Sequence[int]) -> Timings:
     """Passes of each width in an empty slot, interleaved."""
     text = cycle(sample)
     # After a change of width CUDA runs one pass directly, captures the next, and then replays.
     repeats = 3 if runner.limits.captures_graphs else 1
-
-    def timed(rows: int) -> float:
-        seconds = 0.0
-        for _ in range(repeats):
-            seconds = _timed(runner, list(islice(text, rows)))
-        return seconds
 
     deadline = time.perf_counter() + _BUDGET_SECONDS
     timings = []
@@ -140,5 +119,7 @@ def _time_passes(runner: Runner, sample: Sequence[int]) -> tuple[tuple[int, floa
             # However slow the model, the narrow passes are timed twice.
             if time.perf_counter() > deadline and (round_number > 1 or rows > 8):
                 break
-            timings.append((rows, timed(rows)))
-    return tuple(timings)
+            for _ in range(repeats):
+                seconds = time_pass(runner, [next(text)], list(islice(text, rows - 1)))
+            timings.append((rows, seconds))
+    return Timings(tuple(timings))

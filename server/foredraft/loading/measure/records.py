@@ -6,9 +6,11 @@ import logging
 import os
 import platform
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import psutil
 from pydantic import TypeAdapter
@@ -19,13 +21,22 @@ from foredraft.platform.cores import cpu_times
 
 _log = logging.getLogger("foredraft.engine")
 
-T = TypeVar("T")
 
 _NAME_LENGTH, _MOST_RECORDS = 24, 256
 # Other programs that use more than this share of the machine disturb a timing.
 _BUSY_SHARE = 0.15
 # The system counts processor time in ticks, so a shorter watch tells little.
 _WATCH_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    # Whether the machine was busy with other work.
+    disturbed: bool = False
+    version: Literal[1] = 1
+
+
+T = TypeVar("T", bound=Measurement)
 
 
 class Record(Generic[T]):
@@ -43,11 +54,21 @@ class Record(Generic[T]):
 
     # A torn, missing or unwritable file only means measuring again.
 
-    def read(self) -> T | None:
+    # A torn, missing or unwritable file only means measuring again.
+    def read(self, watch: "Disturbance | None" = None) -> T | None:
+        """What was measured on a busy machine serves until a load's `watch` finds it idle."""
         try:
-            return self._adapter.validate_json(self._file.read_bytes()) if self._file else None
+            known = self._adapter.validate_json(self._file.read_bytes()) if self._file else None
         except (OSError, ValueError):
             return None
+        return None if known and known.disturbed and watch and not watch.is_likely() else known
+
+    def measure(self, measure: Callable[[], T]) -> T:
+        """Keeps the result, and whether it was disturbed."""
+        watch = Disturbance()
+        value = replace(measure(), disturbed=watch.happened())
+        self.write(value)
+        return value
 
     def write(self, value: T) -> None:
         if self._file:

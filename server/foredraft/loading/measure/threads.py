@@ -5,7 +5,6 @@ import time
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
@@ -14,7 +13,7 @@ from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
-from foredraft.loading.measure.records import Disturbance, Record
+from foredraft.loading.measure.records import Disturbance, Measurement, Record
 from foredraft.platform.topology import performance_cores
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
@@ -25,13 +24,10 @@ _CLEAR_WIN = 1.05
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Tuning(Measurement):
     threads: int
     batch_threads: int
     flash_attn: bool
-    # Whether the machine was busy with other work, so that this is not worth remembering.
-    disturbed: bool = False
-    version: Literal[1] = 1
 
 
 def thread_counts() -> list[int]:
@@ -131,6 +127,4 @@ class _Trial:
         runner.set_threads(threads, threads)
         rows = min(rows, runner.limits.batch_rows)
         tokens = [self._pick(self._model.vocabulary.size) for _ in range(rows)]
-        started = time.perf_counter()
-        runner.decode([BatchEntry(0, runner.held(0), tokens, outputs=True)])
-        return time.perf_counter() - started
+        return runner.submit([BatchEntry(0, runner.held(0), tokens, outputs=True)]).wait().seconds

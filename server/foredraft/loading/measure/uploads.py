@@ -1,21 +1,19 @@
 """What a GPU's upload of the CPU's experts costs, and from how many rows it pays."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from pydantic import PositiveFloat
 
-from foredraft.contracts.cost_model import Upload
-from foredraft.contracts.runner import BatchEntry
+from foredraft.contracts.cost_model import Upload, distinct_share
 from foredraft.llama.devices import Device
 from foredraft.llama.runner import LlamaRunner
 from foredraft.llama.uploads import NEVER, upload_from
 from foredraft.loading.context import experts_used
-from foredraft.loading.measure.records import Disturbance, Record
+from foredraft.loading.measure.passes import time_pass
+from foredraft.loading.measure.records import Disturbance, Measurement, Record
 
 # The CPU's passes double from the first that no cache of experts serves. The widest pass of either
 # kind takes a second or two.
@@ -25,13 +23,10 @@ _UPLOADED_ROWS = 128
 
 
 @dataclass(frozen=True)
-class UploadTimings:
+class UploadTimings(Measurement):
     least_rows: int
     seconds: PositiveFloat
     row_seconds: PositiveFloat
-    # Whether the machine was busy. Such timings serve until a load finds it idle.
-    disturbed: bool
-    version: Literal[1] = 1
 
 
 def tune_uploads(
@@ -50,20 +45,12 @@ def tune_uploads(
 
     def timed(rows: int, uploads: bool) -> float:
         upload_from(handles, 0 if uploads else NEVER)
-        tokens = [pick(runner.model.vocabulary.size) for _ in range(rows)]
-        started = time.perf_counter()
-        runner.decode([BatchEntry(0, 0, tokens, outputs=True)])
-        seconds = time.perf_counter() - started
-        runner.truncate(0, 0)
-        return seconds
+        return time_pass(runner, [pick(runner.model.vocabulary.size) for _ in range(rows)])
 
     record = Record(UploadTimings, folder, runner.model.path, setup, widest)
-    known = record.read()
-    if not known or (known.disturbed and not watch.is_likely()):
-        disturbance = Disturbance()
-        upload = measure_upload(timed, widest, experts_used(runner.model))
-        known = UploadTimings(*upload, disturbance.happened())
-        record.write(known)
+    known = record.read(watch) or record.measure(
+        lambda: UploadTimings(*measure_upload(timed, widest, experts_used(runner.model)))
+    )
     upload_from(handles, known.least_rows)
     return Upload(known.least_rows, known.seconds, known.row_seconds)
 
@@ -72,7 +59,7 @@ def measure_upload(timed: Callable[[int, bool], float], widest: int, used: float
     """`timed` runs that many unrelated tokens, with an upload or on the CPU."""
 
     def sent(rows: int) -> float:
-        return 1 - (1 - used) ** rows
+        return distinct_share(used, rows, sequences=rows)
 
     # Noise only adds time, and a first pass also touches the buffers.
     narrow, ratio = _UPLOADED_ROWS, sent(widest) / sent(_UPLOADED_ROWS)
