@@ -1,7 +1,7 @@
 """Decides where a recipe's weights, experts, cache and drafts go, and the size of its context."""
 
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,10 +17,10 @@ from foredraft.loading.drafters.loader import WeightsLoader
 from foredraft.loading.drafters.selection import checked_dry_runs
 from foredraft.loading.fit.budget import GIBIBYTE, GPU_MARGIN, Budget, Footprint, with_known_memory
 from foredraft.loading.fit.drafts import draft_note, fit_draft
-from foredraft.loading.fit.dry_runs import DryRuns, Sizes, cache_bytes, cell_bytes
+from foredraft.loading.fit.dry_runs import Sizes, cache_bytes, cell_bytes
 from foredraft.loading.fit.experts import CachedFit, ExpertFitter
 from foredraft.loading.fit.layout import Layout
-from foredraft.loading.fit.offload import OffloadConfig, Offloader, draft_offload, target_offload
+from foredraft.loading.fit.offload import Offloader, draft_offload, target_offload
 from foredraft.loading.fit.report import AGENT_CONTEXT, agent_context, describe, shortfalls
 from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
 from foredraft.loading.fit.task_cost import TaskCost
@@ -93,35 +93,37 @@ def plan_load(spec: ModelSpec, present: list[Device], *, tunes_flash_attn: bool)
 def _plan_load(
     spec: ModelSpec, present: list[Device], tunes_flash_attn: bool, *, learns: bool
 ) -> LoadPlan:
-    options, notes = spec.recipe.recipe_options, list(spec.notes)
-    host = next(device for device in present if device.kind == "cpu")
-    notes += filter(None, [unused_gpu_warning(present)])
-    present = with_known_memory(present, host.free_bytes)
-    config = target_offload(options, present, read_model_header(spec.main_path).tensor_bytes, notes)
-    draft_config = draft_offload(spec.recipe, present, config)
-    margin = GPU_MARGIN if options.gpu_margin_mb is None else options.gpu_margin_mb << 20
-    devices = tuple(dict.fromkeys((*config.devices, *draft_config.devices)))
-    budget = Budget(devices, host.free_bytes, margin)
-    if spec.memory_limit is not None:
-        budget = replace(budget, limit=spec.memory_limit)
-    static = needs_static_shapes(options, config.devices)
-    with closing(checked_dry_runs(spec, notes, static=static)) as runs:
-        planner = _Planner(spec, runs, budget, config, static, learns)
-        return planner.plan(draft_config, host, notes, tunes_flash_attn)
+    with ExitStack() as stack:
+        return _Planner(spec, present, stack, tunes_flash_attn, learns).plan()
 
 
 class _Planner:
     def __init__(
         self,
         spec: ModelSpec,
-        runs: DryRuns,
-        budget: Budget,
-        config: OffloadConfig,
-        static: bool,
+        present: list[Device],
+        stack: ExitStack,
+        tunes_flash_attn: bool,
         learns: bool,
     ) -> None:
-        self._spec, self._runs, self._budget, self._config = spec, runs, budget, config
-        self._options, self._static = spec.recipe.recipe_options, static
+        """`stack` closes its dry runs."""
+        self._spec, self._tunes_flash_attn = spec, tunes_flash_attn
+        self._options = options = spec.recipe.recipe_options
+        self._notes = [*spec.notes, *filter(None, [unused_gpu_warning(present)])]
+        self._host = next(device for device in present if device.kind == "cpu")
+        present = with_known_memory(present, self._host.free_bytes)
+        tensors = read_model_header(spec.main_path).tensor_bytes
+        self._config = target_offload(options, present, tensors, self._notes)
+        self._draft_config = draft_offload(spec.recipe, present, self._config)
+        margin = GPU_MARGIN if options.gpu_margin_mb is None else options.gpu_margin_mb << 20
+        devices = tuple(dict.fromkeys((*self._config.devices, *self._draft_config.devices)))
+        self._budget = Budget(devices, self._host.free_bytes, margin)
+        if spec.memory_limit is not None:
+            self._budget = replace(self._budget, limit=spec.memory_limit)
+        self._static = static = needs_static_shapes(options, self._config.devices)
+        runs = stack.enter_context(closing(checked_dry_runs(spec, self._notes, static=static)))
+        self._runs, self._tensors = runs, runs.target.tensors
+
         speculation = spec.recipe.speculative_config
         self._draft_max = max(speculation.for_drafter(name).draft_max for name in DRAFTERS)
         if static and "none" in speculation.spec_types:
@@ -129,40 +131,36 @@ class _Planner:
         self._learns, self._learner_bytes = learns, learner_bytes(runs.target.model.vocabulary.size)
         self._settings = self._first_settings()
         self._goal = self._context_goal()
+        self._cell_bytes = cell_bytes(runs.target.model, self._settings)
         self._drafts = dict.fromkeys(runs.loaders, Layout())
         self._measured: dict[object, Sizes] = {}
 
-    def plan(
-        self, draft_config: OffloadConfig, host: Device, notes: list[str], tunes_flash_attn: bool
-    ) -> LoadPlan:
-        runs, options = self._runs, self._options
-        one_cell = cell_bytes(runs.target.model, self._settings)
-        self._refuse_hopeless_context(one_cell)
+    def plan(self) -> LoadPlan:
+        self._refuse_hopeless_context()
         whole = self._offloader(self._settings).arrange(0, self._goal.needed)[0]
         if whole.devices and not self._static:
-            notes += self._check_flash_attn(whole)
-        for loader in runs.drafts:
-            self._drafts[loader] = self._fit_draft(loader, draft_config, whole)
-        share = options.expert_cache_cpu_share
+            self._notes += self._check_flash_attn(whole)
+        for loader in self._runs.drafts:
+            self._drafts[loader] = self._fit_draft(loader, whole)
+
+        share = self._options.expert_cache_cpu_share
         settings = replace(
             self._settings,
-            expert_cache_bytes=(options.expert_cache_mb or 0) << 20,
+            expert_cache_bytes=(self._options.expert_cache_mb or 0) << 20,
             # Any share but 0 takes the same buffers.
             expert_cache_cpu_share=0.5 if share is None else share,
         )
         found, settings, cached = self._fit_experts(self._fit(settings), settings)
-        finish = partial(self._finish, draft_config, host, notes, tunes_flash_attn, one_cell)
-        plan = finish(found, settings)
+        plan = self._finish(found, settings)
         if cached:
+            with_cache = self._finish(cached.found, cached.settings)
             return replace(
-                finish(cached.found, cached.settings),
-                without_expert_cache=plan,
-                least_cache_gain=cached.least_gain,
+                with_cache, without_expert_cache=plan, least_cache_gain=cached.least_gain
             )
         if plan.settings.expert_cache_bytes:
             settings = replace(settings, expert_cache_bytes=0)
             footprint = self._footprint(settings, found.layout, found.context_size)
-            without = finish(replace(found, footprint=footprint), settings)
+            without = self._finish(replace(found, footprint=footprint), settings)
             return replace(plan, without_expert_cache=without)
         return plan
 
@@ -173,7 +171,7 @@ class _Planner:
     def _fit_experts(
         self, found: Fit, settings: ContextSettings
     ) -> tuple[Fit, ContextSettings, CachedFit | None]:
-        options, model, tensors = self._options, self._runs.target.model, self._runs.target.tensors
+        options, model, tensors = self._options, self._runs.target.model, self._tensors
         if self._static or not (
             found.layout.uploads_experts and tensors.cpu_moe_layers(found.layout)
         ):
@@ -194,27 +192,18 @@ class _Planner:
             found, settings = fitter.widen(found, settings, options.batch_size, may_cache=may_cache)
         return found, settings, fitter.add_cache(found, settings) if may_cache else None
 
-    def _finish(
-        self,
-        draft_config: OffloadConfig,
-        host: Device,
-        earlier_notes: list[str],
-        tunes_flash_attn: bool,
-        one_cell: float,
-        found: Fit,
-        settings: ContextSettings,
-    ) -> LoadPlan:
-        runs, budget, tensors = self._runs, self._budget, self._runs.target.tensors
-        notes = earlier_notes + shortfalls(
+    def _finish(self, found: Fit, settings: ContextSettings) -> LoadPlan:
+        runs, budget, tensors = self._runs, self._budget, self._tensors
+        notes = self._notes + shortfalls(
             self._spec, found, self._goal, self._config, tensors, budget
         )
         for loader, layout in self._drafts.items():
             notes += loader.notes(found.context_size)
             if draft := runs.drafts.get(loader):
-                notes += filter(None, [draft_note(draft.tensors, layout, draft_config)])
+                notes += filter(None, [draft_note(draft.tensors, layout, self._draft_config)])
 
         def placement(settings: ContextSettings) -> Placement:
-            sizes, devices = self._sizes(found.layout, settings), (*budget.devices, host)
+            sizes, devices = self._sizes(found.layout, settings), (*budget.devices, self._host)
             return replace(
                 describe(found, self._goal, tensors, sizes, self._drafts, devices),
                 flash_attn=settings.flash_attn,
@@ -224,7 +213,7 @@ class _Planner:
 
         settings = self._final_settings(found, settings)
         unfused = replace(settings, flash_attn=False)
-        may_tune = tunes_flash_attn and not found.layout.devices and not self._static
+        may_tune = self._tunes_flash_attn and not found.layout.devices and not self._static
         may_tune = may_tune and self._spare(found, unfused) >= 0
         spare = self._spare(found, settings)
         further = int(_LEARNERS_SHARE * max(0, spare)) // self._learner_bytes
@@ -234,7 +223,7 @@ class _Planner:
             settings,
             self._static,
             self._drafts,
-            one_cell,
+            self._cell_bytes,
             spare,
             min(1 + further, _MOST_LEARNERS) if self._learns else 0,
             placement(unfused) if may_tune else None,
@@ -254,16 +243,16 @@ class _Planner:
         if size := self._options.ctx_size:
             return ContextGoal(size, size, size, fixed=True)
         wanted = self._runs.target.model.trained_context or _ASSUMED_CONTEXT
-        agent, moe = agent_context(self._spec.recipe), bool(self._runs.target.tensors.moe_layers)
+        agent, moe = agent_context(self._spec.recipe), bool(self._tensors.moe_layers)
         needed = min(wanted, agent or (AGENT_CONTEXT if moe else _DENSE_CONTEXT))
         # A token reads few of the experts, so paging slows them far less than dense weights.
         return ContextGoal(
             wanted, needed, min(needed, AGENT_CONTEXT if agent and moe else SHORT_CONTEXT)
         )
 
-    def _refuse_hopeless_context(self, one_cell: float) -> None:
+    def _refuse_hopeless_context(self) -> None:
         """Even a dry run keeps a record of each cell, so a mistyped size must not reach one."""
-        needed = self._goal.needed * one_cell
+        needed = self._goal.needed * self._cell_bytes
         free = self._budget.host_free + sum(device.free_bytes for device in self._budget.devices)
         if self._goal.fixed and needed > free:
             raise ModelLoadError(
@@ -276,7 +265,7 @@ class _Planner:
         # Static passes write their padding into cells of their own.
         padding = settings.batch_rows if self._static else 0
         # llama.cpp refuses a cache of experts to a model that has no use for one.
-        caches = self._runs.target.tensors.has_cacheable_experts(layout)
+        caches = self._tensors.has_cacheable_experts(layout)
         return replace(
             settings,
             cells=max(context, _LEAST_CELLS) + padding,
@@ -305,7 +294,7 @@ class _Planner:
 
     def _offloader(self, settings: ContextSettings) -> Offloader:
         measure = partial(self._footprint, settings)
-        return Offloader(self._runs.target.tensors, self._config, self._budget, measure)
+        return Offloader(self._tensors, self._config, self._budget, measure)
 
     def _check_flash_attn(self, layout: Layout) -> list[str]:
         if not self._settings.flash_attn or self._runs.supports_flash_attn(layout, self._settings):
@@ -316,7 +305,7 @@ class _Planner:
         self._settings = replace(self._settings, flash_attn=False)
         return [f"{lack}, so it is off, and a long context takes more memory."]
 
-    def _fit_draft(self, loader: WeightsLoader, config: OffloadConfig, whole: Layout) -> Layout:
+    def _fit_draft(self, loader: WeightsLoader, whole: Layout) -> Layout:
         """`whole` is the target with nothing spilled."""
         settings, context = self._settings, self._goal.needed
 
@@ -328,7 +317,7 @@ class _Planner:
             return self._sizes(layout, self._sized(settings, layout, context)).target
 
         tensors, target = self._runs.drafts[loader].tensors, self._offloader(settings)
-        return fit_draft(tensors, config, measure, target, target_alone, context)
+        return fit_draft(tensors, self._draft_config, measure, target, target_alone, context)
 
     def _may_page(self) -> bool:
         if self._options.mlock or self._options.mmap is False:
@@ -338,7 +327,7 @@ class _Planner:
         return left is None or left > self._budget.host_free + self._runs.target.model.weight_bytes
 
     def _candidate_rows(self, layout: Layout) -> int:
-        home = self._runs.target.tensors.homes(layout)[-1]
+        home = self._tensors.homes(layout)[-1]
         output = next((device for device in layout.devices if device.name == home), None)
         picks = output and output.picks_candidates and not self._static
         # Medusa heads read whole rows of logits.
@@ -346,7 +335,7 @@ class _Planner:
         return min(self._draft_max, _MOST_CANDIDATE_DRAFTS) + 1 if picks else 0
 
     def _final_settings(self, found: Fit, settings: ContextSettings) -> ContextSettings:
-        devices, tensors = found.layout.devices, self._runs.target.tensors
+        devices, tensors = found.layout.devices, self._tensors
         return replace(
             self._sized(settings, found.layout, found.context_size),
             idle_cells_are_free=settings.flash_attn
