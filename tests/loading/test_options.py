@@ -227,8 +227,10 @@ def test_batch_invariance_is_the_targets_own_and_is_lost_with_a_reason(llama, mo
     found = iter(["a draft's kernel", None, None, "a late kernel"])
     monkeypatch.setattr(kernels, "take_variance", lambda: next(found))
     generate(engine, tiny_request(tiny_prompt(8), OFF, max_tokens=1))
+    engine.stats()
     assert engine.info.batch_invariant
     generate(engine, tiny_request(tiny_prompt(8), OFF, max_tokens=4))
+    engine.stats()
     assert (engine.info.batch_invariant, engine.info.batch_invariant_reason) == (
         False,
         "a late kernel",

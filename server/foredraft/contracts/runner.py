@@ -135,6 +135,8 @@ class DeferredPass:
 
 class Runner(Protocol):
     limits: RunnerLimits
+    # Why its logits depend on what else a pass holds, once that is known.
+    variance: str | None = None
 
     @property
     def short_of_cores(self) -> bool:

@@ -38,6 +38,7 @@ class Engine(ModelEngine):
         disk: DiskStore | None = None,
         image_encoder: ImageEncoder | None = None,
         suppressed_tokens: tuple[int, ...] = (),
+        wants_invariance: bool = False,
     ) -> None:
         """The GGUF says that `suppressed_tokens` are never to be sampled."""
         limits, cost_model = kv_cache.limits, speculator.cost_model
@@ -57,8 +58,10 @@ class Engine(ModelEngine):
         self.idle_prefill = IdlePrefill(kv_cache, self.prefix_cache, entries, cost_model)
         self._vocabulary = vocabulary
         self._prepared: dict[str, list[Sequence]] = {}
-        self._warnings: list[str] = []
         self._has_idle_work = False
+        self._wants_invariance = wants_invariance
+        self._warnings: list[str] = []
+        self._refresh_info()
 
     def step(self) -> list[Event]:
         try:
@@ -138,7 +141,7 @@ class Engine(ModelEngine):
         self.speculator.close()
 
     def stats(self) -> SchedulerStats:
-        self._refresh_warnings()
+        self._refresh_info()
         running = self.scheduler.running
         context = max((len(sequence.tokens) for sequence in running), default=0)
         used_cells = self.kv_cache.used_cells(self.prefix_cache.running_slots)
@@ -156,9 +159,13 @@ class Engine(ModelEngine):
             progress=tuple(map(_progress, running)),
         )
 
-    def _refresh_warnings(self) -> None:
-        """Those of the load stay in `info.degraded`. These come and go."""
+    def _refresh_info(self) -> None:
+        """The load's warnings stay in `info.degraded`. These come and go."""
         warnings = [*self.prefix_cache.warnings, *self.speculator.warnings]
+        # A later pass, such as an image's, may be the first to need a stock kernel.
+        if variance := self.kv_cache.runner.variance:
+            self.info = replace(self.info, batch_invariant=False, batch_invariant_reason=variance)
+            warnings += [f"batch_invariant does not hold: {variance}."] * self._wants_invariance
         if warnings != self._warnings:
             lasting = [each for each in self.info.degraded if each not in self._warnings]
             self.info = replace(self.info, degraded=(*lasting, *warnings))

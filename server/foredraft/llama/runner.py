@@ -21,6 +21,7 @@ from foredraft.contracts.runner import (
     PassOutput,
     PendingPass,
     Rollback,
+    Runner,
     RunnerLimits,
     State,
 )
@@ -51,7 +52,7 @@ class _Pass:
         return PassOutput(values, time.perf_counter() - started, candidates)
 
 
-class LlamaRunner:
+class LlamaRunner(Runner):
     """Use it from one thread."""
 
     def __init__(

@@ -105,7 +105,7 @@ def load_engine(spec: ModelSpec) -> Engine:
     if budget:
         identities = cache_identity(spec, plan, info, target, runner, layout, drafters)
         disk = DiskStore(budget, *identities)
-    engine = Engine(
+    return Engine(
         info,
         kv_cache,
         model.vocabulary,
@@ -114,9 +114,8 @@ def load_engine(spec: ModelSpec) -> Engine:
         disk=disk,
         image_encoder=_load_projector(spec, model, plan, settings.batch_threads),
         suppressed_tokens=target.suppressed_tokens(),
+        wants_invariance=bool(options.batch_invariant),
     )
-    _follow_invariance(engine, target, asked=bool(options.batch_invariant))
-    return engine
 
 
 def _setup(spec: ModelSpec, plan: LoadPlan, kernels: str) -> str:
@@ -226,20 +225,3 @@ def _unmet_options(options: RecipeOptions, placement: Placement) -> list[str]:
             "Raise the limit with `ulimit -l`, or LimitMEMLOCK for a service."
         )
     return notes
-
-
-def _follow_invariance(engine: Engine, target: WatchedRunner, *, asked: bool) -> None:
-    """A later pass, such as an image's, may be the first to need a stock kernel."""
-
-    def lose() -> None:
-        notes = [f"batch_invariant does not hold: {target.variance}."] if asked else []
-        engine.info = replace(
-            engine.info,
-            batch_invariant=False,
-            batch_invariant_reason=target.variance,
-            degraded=(*engine.info.degraded, *notes),
-        )
-
-    target.on_variance = lose
-    if target.variance:
-        lose()

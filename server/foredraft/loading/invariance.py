@@ -1,6 +1,6 @@
 """Whether a model's logits are the same whatever else a pass holds, and if not, why."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft.contracts.runner import BatchEntry, PassOutput, PendingPass
@@ -22,9 +22,6 @@ def known_variance(layout: Layout, status: KernelStatus, flash_attn: bool) -> st
 class WatchedRunner(LlamaRunner):
     """The kernels' record is for the whole process, so this reads it around its own passes."""
 
-    variance: str | None = None
-    on_variance: Callable[[], None] | None = None
-
     def submit(self, entries: Sequence[BatchEntry], *, candidates: bool = False) -> PendingPass:
         if self.variance:
             return super().submit(entries, candidates=candidates)
@@ -39,8 +36,6 @@ class _WatchedPass:
     runner: WatchedRunner
 
     def wait(self) -> PassOutput:
-        output, runner = self.pending.wait(), self.runner
-        runner.variance = kernels.take_variance()
-        if runner.variance and runner.on_variance:
-            runner.on_variance()
+        output = self.pending.wait()
+        self.runner.variance = kernels.take_variance()
         return output

@@ -66,6 +66,7 @@ class StaticRunner(Runner):
             padding = padding if len(tokens) > 1 else 0
             logits = self._inner.decode([BatchEntry(slot, start, tokens, True, padding=padding)])
         self._inner.truncate(slot, start + entry.rows)
+        self.variance = self._inner.variance
         return logits[: entry.output_rows].copy()
 
     def keep_branch(self, entry: BatchEntry, accepted: Sequence[int]) -> None:
