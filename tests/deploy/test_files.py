@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 
 from foredraft.api.http.call import CallMiddleware
 from foredraft.api.http.guard import GuardMiddleware
+from foredraft.api.metrics import Metrics
 from foredraft.api.settings import ServerSettings
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.settings import PoolSettings
@@ -83,6 +84,7 @@ def test_each_replica_admits_the_name_that_the_router_calls_it_by(replicas):
     settings = ServerSettings(host="0.0.0.0", api_key="k", allowed_hosts=allowed)
     # The application is called in this process; no name is resolved.
     pool = ModelPool(None, PoolSettings())
-    client = TestClient(CallMiddleware(GuardMiddleware(Response(), settings), pool))
+    guarded = GuardMiddleware(Response(), settings)
+    client = TestClient(CallMiddleware(guarded, pool, Metrics(pool, settings)))
     for url in urls:
         assert client.get(f"{url}/v1/models", headers={"x-api-key": "k"}).status_code == 200

@@ -54,28 +54,29 @@ _ROUTERS: tuple[APIRouter, ...] = (
 
 
 def create_app(services: Services) -> FastAPI:
+    metrics = Metrics(services.pool, services.settings)
     app = FastAPI(
         title="Foredraft",
         summary="An OpenAI-compatible server for GGUF models, with speculation on by default.",
         version="1",
         redoc_url=None,
         redirect_slashes=False,
-        middleware=_middleware(services.settings, services.pool),
+        middleware=_middleware(services.settings, services.pool, metrics),
         # FastAPI would answer these two in its own shape. Other errors reach CallMiddleware.
         exception_handlers={HTTPException: _answer, RequestValidationError: _answer},
     )
     app.state.services = services
-    app.state.metrics = Metrics(services.pool, services.settings)
+    app.state.metrics = metrics
     for router in _ROUTERS:
         app.include_router(router, responses=ERROR_RESPONSES)
     return app
 
 
-def _middleware(settings: ServerSettings, pool: ModelPool) -> list[Middleware]:
+def _middleware(settings: ServerSettings, pool: ModelPool, metrics: Metrics) -> list[Middleware]:
     """Outermost first. All are plain ASGI, so a streamed chunk crosses no task or queue."""
     stack = [
         Middleware(PathMiddleware, bool(settings.callers)),
-        Middleware(CallMiddleware, pool),
+        Middleware(CallMiddleware, pool, metrics),
         Middleware(GuardMiddleware, settings),
         Middleware(BodyMiddleware, int(settings.max_body_mb * 2**20), settings.client_timeout),
     ]

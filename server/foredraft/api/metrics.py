@@ -1,7 +1,9 @@
 """Prometheus metrics, under vLLM's suffixes. Labels hold nothing that a client makes up."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.metadata import version
+from itertools import pairwise
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
@@ -14,6 +16,7 @@ from foredraft.chat.reply import CallOutcome
 from foredraft.contracts.events import CacheTier, MissReason, RequestStats
 from foredraft.contracts.model import PrefillOutcome
 from foredraft.contracts.speculation_stats import DraftStats
+from foredraft.workers.generation import Generation
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.stats import ModelTotals, Outcome, RequestSummary
 from foredraft.workers.status import ModelStatus
@@ -135,10 +138,22 @@ class Metrics(Collector):
         self._gaps = self._histogram(
             "inter_token_latency_seconds", "Time between a stream's steps.", _TOKEN_SECONDS
         )
-        pool.activity.observers.append(self._observe)
+        # By route and status.
+        self.http_requests: Counter[tuple[str, int]] = Counter()
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
+
+    def observe(self, ended: Generation) -> None:
+        summary = ended.summary
+        if not (summary and summary.completion_tokens) or summary.outcome == "error":
+            return
+        for name, (_, _, value_of) in _HISTOGRAMS.items():
+            if (value := value_of(summary)) is not None:
+                self._histograms[name].labels(summary.model).observe(value)
+        between_steps = self._gaps.labels(summary.model)
+        for before, after in pairwise(ended.deltas_at):
+            between_steps.observe(after - before)
 
     def collect(self) -> Iterator[Metric]:
         statuses, totals = self._pool.statuses(), self._pool.activity.totals
@@ -167,7 +182,7 @@ class Metrics(Collector):
         sizes = [(s.name, t, s.load.cache_bytes.get(t, 0)) for s in statuses for t in tiers]
         text = "Size of the prefix cache, by place."
         yield self._gauge("prefix_cache_bytes", text, [_MODEL, "tier"], sizes)
-        ended = [(*labels, count) for labels, count in activity.http_requests.items()]
+        ended = [(*labels, count) for labels, count in self.http_requests.items()]
         text = "HTTP requests that ended."
         yield self._counter("http_requests", text, ["route", "status"], ended)
         loads = [(model, t.last_load_seconds) for model, t in activity.totals.items() if t.loads]
@@ -201,16 +216,6 @@ class Metrics(Collector):
         for name, (text, label, counts_of) in _LABELLED_DRAFT_COUNTERS.items():
             samples = [(*key, *each) for key, stats in records.items() for each in counts_of(stats)]
             yield self._counter(name, text, [_MODEL, "drafter", label], samples)
-
-    def _observe(self, summary: RequestSummary, gaps: Sequence[float]) -> None:
-        if not summary.completion_tokens or summary.outcome == "error":
-            return
-        for name, (_, _, value_of) in _HISTOGRAMS.items():
-            if (value := value_of(summary)) is not None:
-                self._histograms[name].labels(summary.model).observe(value)
-        between_steps = self._gaps.labels(summary.model)
-        for gap in gaps:
-            between_steps.observe(gap)
 
     def _counter(self, name: str, text: str, labels: list[str], samples: _Samples) -> Metric:
         return _filled(CounterMetricFamily(self._prefix + name, text, labels=labels), samples)

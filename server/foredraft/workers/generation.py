@@ -3,7 +3,6 @@
 import asyncio
 import time
 from dataclasses import replace
-from itertools import pairwise
 
 from foredraft.contracts.errors import ForedraftError
 from foredraft.contracts.events import ChoiceProgress, Delta, Event, Failed, Finished, RequestStats
@@ -43,11 +42,12 @@ class Generation:
         self.aborted = False
         # How many processes it has been sent to.
         self.attempts = 0
+        # When each streamed delta of the first choice came, by the monotonic clock.
+        self.deltas_at: list[float] = []
         self._inbox = inbox
         self._activity = activity
         self._choices: dict[int, ChoiceProgress] = {}
         self._outcomes: list[Outcome] = []
-        self._deltas_at: list[float] = []
         self._arrived = arrived
         self._held_seconds = 0.0
 
@@ -92,7 +92,7 @@ class Generation:
         self._inbox.put_nowait(event)
         if isinstance(event, Delta):
             if self.streamed and event.choice == 0 and event.tokens:
-                self._deltas_at.append(time.monotonic())
+                self.deltas_at.append(time.monotonic())
         elif isinstance(event, Failed):
             self.error = event.error
             self._end("error")
@@ -117,4 +117,4 @@ class Generation:
         )
         self.answered.set()
         self.ended.set()
-        self._activity.record(self.summary, [b - a for a, b in pairwise(self._deltas_at)])
+        self._activity.record(self.summary)

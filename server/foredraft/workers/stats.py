@@ -1,7 +1,7 @@
 """What the models have done: a summary of each request, and totals that outlive a reload."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -79,12 +79,8 @@ class Activity:
         self.totals: dict[str, ModelTotals] = {}
         # Each key's share of those, by the key's name and then by model.
         self.key_totals: dict[str, dict[str, ModelTotals]] = defaultdict(dict)
-        # By route and status.
-        self.http_requests: Counter[tuple[str, int]] = Counter()
         # Oldest first.
         self.recent: deque[RequestSummary] = deque(maxlen=_RECENT_REQUESTS)
-        # Each is given a summary, and the seconds between that request's streamed deltas.
-        self.observers: list[Callable[[RequestSummary, Sequence[float]], None]] = []
 
     def totals_of(self, model: str) -> ModelTotals:
         if model not in self.totals:
@@ -107,7 +103,7 @@ class Activity:
         for totals in self._accounts(model, key):
             totals.running[request_id] = stats
 
-    def record(self, summary: RequestSummary, gaps: Sequence[float] = ()) -> None:
+    def record(self, summary: RequestSummary) -> None:
         for totals in self._accounts(summary.model, summary.key):
             totals.requests[summary.outcome] += 1
             totals.running.pop(summary.id, None)
@@ -116,5 +112,3 @@ class Activity:
             if miss := summary.cache_miss:
                 totals.recomputed_tokens[miss.reason] += miss.tokens
         self.recent.append(summary)
-        for observer in self.observers:
-            observer(summary, gaps)

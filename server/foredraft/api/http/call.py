@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.api.http.faults import Fault, fault_of, fault_response
+from foredraft.api.metrics import Metrics
 from foredraft.contracts.errors import ForbiddenError
 from foredraft.contracts.events import RequestStats
 from foredraft.workers.generation import Generation
@@ -84,8 +85,9 @@ class Call:
 
 
 class CallMiddleware:
-    def __init__(self, app: ASGIApp, pool: ModelPool) -> None:
+    def __init__(self, app: ASGIApp, pool: ModelPool, metrics: Metrics) -> None:
         self._app = app
+        self._metrics = metrics
         self._pool = pool
         self._paths: set[str] = set()
 
@@ -118,12 +120,13 @@ class CallMiddleware:
             call.cancel()
             call.ended.set()
         # A cancelled generation reports its counts a step later.
-        await asyncio.gather(*(generation.ended.wait() for generation in call.generations))
+        for generation in call.generations:
+            await generation.ended.wait()
+            self._metrics.observe(generation)
         _log_call(call, scope)
-        activity = self._pool.activity
-        activity.http_requests[self._route(scope), call.status] += 1
+        self._metrics.http_requests[self._route(scope), call.status] += 1
         if call.model is not None and call.error_code not in (None, "cancelled"):
-            activity.totals_of(call.model).failures[str(call.error_code)] += 1
+            self._pool.activity.totals_of(call.model).failures[str(call.error_code)] += 1
 
     def _route(self, scope: Scope) -> str:
         """The route's pattern, so that no client's text becomes a label."""
