@@ -6,7 +6,7 @@ Many templates render history anew at a user's turn, as when they drop earlier r
 from dataclasses import replace
 
 from foredraft.chat.conversation import Conversation, Message
-from foredraft.chat.prompter import ChatPrompt
+from foredraft.chat.prompter import Prompt
 
 _QUESTION = Message("user", "Whatever is asked next", param="the next message")
 
@@ -32,6 +32,6 @@ def next_turn(conversation: Conversation, reply: Message) -> Conversation:
     )
 
 
-def known_length(prompt: ChatPrompt) -> int:
+def known_length(prompt: Prompt) -> int:
     """How many of the tokens of `next_turn`'s prompt come before the stand-in."""
     return next((start for start, name in prompt.field_starts if name == _QUESTION.param), 0)

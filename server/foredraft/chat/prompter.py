@@ -17,6 +17,7 @@ from foredraft.chat.parsing.parser import ReplyParser, ReplyShape
 from foredraft.chat.probing.renderer import Renderer
 from foredraft.chat.probing.traits import find_traits
 from foredraft.chat.reasoning import engine_reasoning, opening, template_variables
+from foredraft.chat.reply import VerbatimParser
 from foredraft.chat.schema import Schema
 from foredraft.chat.schema.normal import SchemaError, normalise
 from foredraft.chat.spans import field_starts
@@ -35,25 +36,25 @@ _EDGE_TOKENS = 16
 
 
 @dataclass(frozen=True)
-class ChatPrompt:
-    """The fields of a `GenerationRequest` that a conversation decides."""
+class Prompt:
+    """The fields of a `GenerationRequest` that a prompt decides. A raw one has few of them."""
 
     tokens: tuple[int, ...]
-    images: tuple[Image, ...]
-    boundaries: tuple[int, ...]
-    last_user_end: int | None
-    field_starts: tuple[tuple[int, str], ...]
-    hints: tuple[tuple[int, ...], ...]
-    spelled_tokens: frozenset[int]
-    grammar: Grammar | None
+    images: tuple[Image, ...] = ()
+    boundaries: tuple[int, ...] = ()
+    last_user_end: int | None = None
+    field_starts: tuple[tuple[int, str], ...] = ()
+    hints: tuple[tuple[int, ...], ...] = ()
+    spelled_tokens: frozenset[int] = frozenset()
+    grammar: Grammar | None = None
     # Its budget is None unless the conversation sets one or turns reasoning off.
-    reasoning: Reasoning | None
+    reasoning: Reasoning | None = None
     # Added to the request's own stop strings.
-    stop: tuple[str, ...]
+    stop: tuple[str, ...] = ()
     # What was asked for and is not done, for the log.
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     # Makes a parser; each choice needs its own.
-    new_parser: Callable[[], ReplyParser]
+    new_parser: Callable[[], ReplyParser | VerbatimParser] = VerbatimParser
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Prompter:
             if ending and vocabulary.control_tokens.get(ending) not in vocabulary.end_tokens
         )
 
-    def prompt(self, conversation: Conversation, context_size: int | None = None) -> ChatPrompt:
+    def prompt(self, conversation: Conversation, context_size: int | None = None) -> Prompt:
         """A text far too long for `context_size` is refused before it is all tokenized."""
         try:
             return self._prompt(conversation, context_size)
@@ -111,7 +112,7 @@ class Prompter:
         bos = self._vocabulary.bos if self._vocabulary.adds_bos else None
         return text.removeprefix(self._control.spelling(bos))
 
-    def _prompt(self, conversation: Conversation, context_size: int | None) -> ChatPrompt:
+    def _prompt(self, conversation: Conversation, context_size: int | None) -> Prompt:
         control, form, notes = self._control, self.traits.format, list[str]()
         # Rendering takes time too. Templates may shorten the assistant's turns, but no others.
         said = "".join(each.content for each in conversation.messages if each.role != "assistant")
@@ -129,7 +130,7 @@ class Prompter:
         grammar = reply_grammar(conversation, shape, control, notes)
         boundaries = tuple(i for i in range(2, len(tokens)) if tokens[i - 1] in ends)
         pieces = self._vocabulary.pieces
-        return ChatPrompt(
+        return Prompt(
             tokens=tuple(tokens),
             images=tuple(images),
             boundaries=boundaries,

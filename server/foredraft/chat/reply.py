@@ -1,7 +1,7 @@
 """A reply in parts while it streams, and then whole or grouped into content blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -41,6 +41,18 @@ class CallArguments:
 
 
 ReplyPart = ReasoningText | ContentText | CallStart | CallArguments
+
+
+class VerbatimParser:
+    """For a prompt that has no template, whose reply is all content."""
+
+    outcomes: Sequence[CallOutcome] = ()
+
+    def feed(self, text: str) -> list[ReplyPart]:
+        return [ContentText(text)] if text else []
+
+    def finish(self, *, is_cut: bool = False) -> list[ReplyPart]:
+        return []
 
 
 def assemble(parts: Iterable[ReplyPart]) -> Message:

@@ -12,10 +12,9 @@ from foredraft.api.http.sse import EventStream, json_pieces, json_response
 from foredraft.api.llama_server.request import InfillRequest, NativeCompletionRequest, NativeFields
 from foredraft.api.llama_server.results import Results
 from foredraft.api.openai.completions import CompletionRequest, create_completion
-from foredraft.api.serving.engine_client import EngineClient
+from foredraft.api.serving.engine_client import EngineClient, Prompts
 from foredraft.api.serving.fields import Json
-from foredraft.api.serving.prompts import Prompts
-from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
+from foredraft.api.serving.raw_prompts import RawTokenizer
 
 router = APIRouter(tags=["llama-server"])
 
@@ -51,7 +50,7 @@ def _prompts(tokenizer: RawTokenizer, body: NativeCompletionRequest) -> Prompts:
         tokenizer.with_images(str(raws[index]), images[index]) if index in images else tokens
         for index, tokens in enumerate(tokenizer.prompts(raws))
     ]
-    return plain_prompts(tokenizer, body, prompts, body.constraint())
+    return tokenizer.to_generate(body, prompts, body.constraint())
 
 
 def _infill(tokenizer: RawTokenizer, body: InfillRequest) -> tuple[Prompts, bool]:
@@ -65,7 +64,7 @@ def _infill(tokenizer: RawTokenizer, body: InfillRequest) -> tuple[Prompts, bool
     needed = len(tokenizer.infill(prefix, suffix, "input_suffix", [])) + answer_tokens
     snippets = tokenizer.last_snippets(extra, tokenizer.context_size - needed)
     prompt = tokenizer.infill(prefix, suffix, "input_suffix", snippets)
-    return plain_prompts(tokenizer, body, [prompt], body.constraint()), len(snippets) < len(extra)
+    return tokenizer.to_generate(body, [prompt], body.constraint()), len(snippets) < len(extra)
 
 
 async def _answer(

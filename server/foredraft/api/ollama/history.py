@@ -12,7 +12,7 @@ from itertools import accumulate, takewhile
 
 from foredraft.api.serving.engine_client import EngineClient, check_tokens
 from foredraft.chat.conversation import Conversation, Message
-from foredraft.chat.prompter import ChatPrompt
+from foredraft.chat.prompter import Prompt
 from foredraft.contracts.errors import ContextOverflowError
 from foredraft.workers.process.messages import CountImageTokens
 
@@ -83,14 +83,14 @@ def _without_oldest(
 
 def after_context(
     client: EngineClient, conversation: Conversation, context: Sequence[int], longest: int | None
-) -> tuple[ChatPrompt, int]:
+) -> tuple[Prompt, int]:
     """The prompt that goes on from `context`, and how many of its tokens were dropped. Blocks."""
     check_tokens(context, client.model, "context")
     vocabulary, size = client.model.vocabulary, client.context_size
     earlier = vocabulary.decode(context)
     new = [m for m in conversation.messages if m.role != "system" or m.content not in earlier]
 
-    def after(answer: str) -> ChatPrompt:
+    def after(answer: str) -> Prompt:
         turns = (Message("user", "?"), Message("assistant", answer), *new)
         return client.process.prompt(replace(conversation, messages=turns), size)
 

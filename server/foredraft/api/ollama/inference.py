@@ -20,10 +20,9 @@ from foredraft.api.pooling.embeddings import EmbeddingRequest, embed, numbers
 from foredraft.api.pooling.inputs import open_pooling_model
 from foredraft.api.services import Services
 from foredraft.api.serving.chat import prepared, start_reply
-from foredraft.api.serving.engine_client import EngineClient
+from foredraft.api.serving.engine_client import EngineClient, Prompts
 from foredraft.api.serving.fields import GenerationFields, Items, ModelFields
-from foredraft.api.serving.prompts import Prompts
-from foredraft.api.serving.raw_prompts import RawTokenizer, plain_prompts
+from foredraft.api.serving.raw_prompts import RawTokenizer
 from foredraft.api.serving.reply import Reply
 
 router = APIRouter(tags=["Ollama"])
@@ -127,7 +126,7 @@ def _raw_prompts(
 ) -> Prompts:
     raw = [body.prompt or ""]
     tokens = tokenizer.between(raw, body.suffix) if body.suffix else tokenizer.prompts(raw)
-    return plain_prompts(tokenizer, fields, tokens, body.constraint())
+    return tokenizer.to_generate(fields, tokens, body.constraint())
 
 
 @router.post("/api/embed")

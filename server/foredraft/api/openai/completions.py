@@ -15,7 +15,7 @@ from foredraft.api.openai.options import OpenAIFields
 from foredraft.api.serving import limits
 from foredraft.api.serving.engine_client import EngineClient, ReplyOptions
 from foredraft.api.serving.fields import Items, Json
-from foredraft.api.serving.raw_prompts import RawPrompt, RawTokenizer, plain_prompts
+from foredraft.api.serving.raw_prompts import RawPrompt, RawTokenizer
 from foredraft.api.serving.reply import Reply, ReplyStep
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.events import Logprobs, Token
@@ -63,7 +63,7 @@ async def create_completion(request: Request, body: CompletionRequest) -> Respon
     client = await EngineClient.open_to_generate(request, body.model)
     tokenizer = RawTokenizer(client)
     tokens = await client.run(tokenize_prompts, tokenizer, body)
-    prompts = await client.run(plain_prompts, tokenizer, body, tokens, grammar)
+    prompts = await client.run(tokenizer.to_generate, body, tokens, grammar)
     reply = await client.generate(body, body.reply_options(client.model), prompts)
     if body.truncate_prompt_tokens:
         raw = [prompt.tokens for prompt in reply.prompts[:: body.n or 1]]

@@ -7,13 +7,12 @@ from starlette.requests import Request
 
 from foredraft.api.services import Services
 from foredraft.api.serving import limits
-from foredraft.api.serving.engine_client import EngineClient, ReplyOptions, wants_guidance
+from foredraft.api.serving.engine_client import EngineClient, Prompts, ReplyOptions, wants_guidance
 from foredraft.api.serving.fields import GenerationFields
 from foredraft.api.serving.idle_prefill import prefill_afterwards
-from foredraft.api.serving.prompts import Prompts
 from foredraft.api.serving.reply import Reply
 from foredraft.chat.conversation import Conversation, Message
-from foredraft.chat.prompter import ChatPrompt
+from foredraft.chat.prompter import Prompt
 
 
 async def start_reply(
@@ -60,7 +59,7 @@ def prepared(request: Request, client: EngineClient, conversation: Conversation)
     return Services.of(request).dates.dated(conversation, client.call.cache_salt)
 
 
-def _prompt(client: EngineClient, conversation: Conversation, size: int | None) -> ChatPrompt:
+def _prompt(client: EngineClient, conversation: Conversation, size: int | None) -> Prompt:
     prompt = client.process.prompt(conversation, size)
     client.call.notes += prompt.notes
     return prompt

@@ -15,9 +15,9 @@ from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.fields import GenerationFields
 from foredraft.api.serving.model_facts import context_in_force
-from foredraft.api.serving.prompts import PlainPrompt, Prompt, Prompts
 from foredraft.api.serving.reply import Reply
 from foredraft.catalog.overrides import override_sampling, override_speculation
+from foredraft.chat.prompter import Prompt
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
 from foredraft.contracts.requests import GenerationRequest, Guidance
 from foredraft.workers.generation import Generation, Inbox
@@ -56,6 +56,13 @@ class ReplyOptions:
     prompt_logprobs: int | None = None
     prediction: str = ""
     processed_logprobs: bool = False
+
+
+@dataclass(frozen=True)
+class Prompts:
+    prompts: Sequence[Prompt]
+    # What guidance steers each prompt away from, when the request asks for guidance.
+    negatives: Sequence[tuple[int, ...]] = ()
 
 
 class EngineClient:
@@ -132,9 +139,8 @@ class EngineClient:
         size = self.context_size
         shared = _shared_request(self.model, fields, options, self.call)
         shared = _with_texts(shared, options, self.model, self.process, size)
-        usable = _with_usable_grammars(prompts.prompts, self.process, self.call)
         prepared = []
-        for index, prompt in enumerate(usable):
+        for index, prompt in enumerate(prompts.prompts):
             if options.truncate_prompt:
                 prompt = _truncated(prompt, options.truncate_prompt, shared.max_tokens, size)
             each = _request_for(prompt, index, shared, size)
@@ -227,22 +233,6 @@ def _truncated(prompt: Prompt, count: int, max_tokens: int | None, size: int) ->
     return dataclasses.replace(
         prompt, tokens=prompt.tokens[-count:], boundaries=(), last_user_end=None, field_starts=()
     )
-
-
-def _with_usable_grammars(
-    prompts: Sequence[Prompt], process: PromptProcess, call: Call
-) -> list[Prompt]:
-    """A conversation's grammar is checked with its prompt. A raw prompt's is checked here, once."""
-    usable = {}
-    for grammar in {each.grammar for each in prompts if isinstance(each, PlainPrompt)}:
-        if grammar is not None:
-            limits.check(len(grammar.source), limits.SCHEMA_BYTES, "bytes of schema", grammar.param)
-            usable[grammar], notes = process.answer(grammar)
-            call.notes += notes
-    return [
-        dataclasses.replace(each, grammar=usable[each.grammar]) if each.grammar in usable else each
-        for each in prompts
-    ]
 
 
 def _request_for(

@@ -7,9 +7,10 @@ from typing import cast
 
 from pydantic import Field, StrictInt
 
-from foredraft.api.serving.engine_client import EngineClient, check_tokens, wants_guidance
+from foredraft.api.serving import limits
+from foredraft.api.serving.engine_client import EngineClient, Prompts, check_tokens, wants_guidance
 from foredraft.api.serving.fields import Body, GenerationFields, Items, TextPart
-from foredraft.api.serving.prompts import PlainPrompt, Prompts
+from foredraft.chat.prompter import Prompt
 from foredraft.contracts.errors import InvalidRequestError
 from foredraft.contracts.requests import Grammar, Image
 
@@ -75,6 +76,7 @@ class RawTokenizer:
 
     def __init__(self, client: EngineClient) -> None:
         self._process = client.process
+        self._notes = client.call.notes
         self._model = client.model
         self._vocabulary = client.model.vocabulary
         self.context_size = client.context_size
@@ -112,7 +114,7 @@ class RawTokenizer:
             for raw, tokens in zip(raws, encoded, strict=True)
         ]
 
-    def with_images(self, text: str, sources: Sequence[str]) -> PlainPrompt:
+    def with_images(self, text: str, sources: Sequence[str]) -> Prompt:
         """Each image takes the place of one `MEDIA_MARKER`."""
         if (markers := text.count(MEDIA_MARKER)) != len(sources):
             raise InvalidRequestError(
@@ -129,7 +131,7 @@ class RawTokenizer:
         images = tuple(
             Image(at, file, "prompt") for at, file in zip(positions, files, strict=False)
         )
-        return PlainPrompt(tuple(chain.from_iterable(pieces)), None, images=images)
+        return Prompt(tuple(chain.from_iterable(pieces)), images)
 
     def between(self, prefixes: Sequence[RawPrompt], suffix: str) -> list[tuple[int, ...]]:
         """The prompts for a request's `prompt` and `suffix`, whose text stays text."""
@@ -174,24 +176,26 @@ class RawTokenizer:
         count = sum(length <= room for length in accumulate(map(len, reversed(encoded))))
         return encoded[len(encoded) - count :]
 
-
-def plain_prompts(
-    tokenizer: RawTokenizer,
-    fields: GenerationFields,
-    tokenized: Sequence[tuple[int, ...] | PlainPrompt],
-    grammar: Grammar | None,
-) -> Prompts:
-    prompts = [
-        PlainPrompt(each, grammar) if isinstance(each, tuple) else replace(each, grammar=grammar)
-        for each in tokenized
-    ]
-    if not wants_guidance(fields):
-        return Prompts(prompts)
-    if fields.negative_prompt:
-        negative = tokenizer.prompts([fields.negative_prompt], "negative_prompt")
-        return Prompts(prompts, negative * len(prompts))
-    # With nothing to steer away from, the second sequence has as little context as it can.
-    return Prompts(prompts, [each.tokens[-1:] for each in prompts])
+    def to_generate(
+        self,
+        fields: GenerationFields,
+        tokenized: Sequence[tuple[int, ...] | Prompt],
+        grammar: Grammar | None,
+    ) -> Prompts:
+        """With the request's grammar, checked once for all of them, and its guidance."""
+        if grammar:
+            limits.check(len(grammar.source), limits.SCHEMA_BYTES, "bytes of schema", grammar.param)
+            grammar, notes = self._process.answer(grammar)
+            self._notes += notes
+        given = (Prompt(each) if isinstance(each, tuple) else each for each in tokenized)
+        prompts = [replace(each, grammar=grammar) for each in given]
+        if not wants_guidance(fields):
+            return Prompts(prompts)
+        if fields.negative_prompt:
+            negative = self.prompts([fields.negative_prompt], "negative_prompt")
+            return Prompts(prompts, negative * len(prompts))
+        # With nothing to steer away from, the second sequence has as little context as it can.
+        return Prompts(prompts, [each.tokens[-1:] for each in prompts])
 
 
 def starts_with_text(raw: RawPrompt) -> bool:

@@ -9,8 +9,8 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from foredraft.api.http.call import Call
-from foredraft.api.serving.prompts import Prompt
 from foredraft.chat.conversation import Message
+from foredraft.chat.prompter import Prompt
 from foredraft.chat.reply import ContentText, ReasoningText, ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
 from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, RequestStats, Token

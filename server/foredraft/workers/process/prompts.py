@@ -15,7 +15,7 @@ from foredraft.chat.conversation import Conversation, Image, Message
 from foredraft.chat.grammars.answer import usable_answer
 from foredraft.chat.images import readable_images
 from foredraft.chat.probing.traits import Traits
-from foredraft.chat.prompter import ChatPrompt, Prompter, check_length
+from foredraft.chat.prompter import Prompt, Prompter, check_length
 from foredraft.children.pool import SandboxPool, StoppedError
 from foredraft.contracts.errors import ForedraftError, InvalidRequestError, OverloadedError
 from foredraft.contracts.model import ModelSpec
@@ -82,7 +82,7 @@ class PromptProcess:
         except ForedraftError as error:
             return ChatSupport(None, (f"It can serve /v1/completions only: {error}",))
 
-    def prompt(self, conversation: Conversation, context_size: int | None = None) -> ChatPrompt:
+    def prompt(self, conversation: Conversation, context_size: int | None = None) -> Prompt:
         return self._run(_Model.prompt, conversation, context_size)
 
     def text(self, conversation: Conversation) -> str:
@@ -133,7 +133,7 @@ class _Model:
     def traits(self) -> Traits:
         return self._prompter.traits
 
-    def prompt(self, conversation: Conversation, context_size: int | None) -> ChatPrompt:
+    def prompt(self, conversation: Conversation, context_size: int | None) -> Prompt:
         return self._prompter.prompt(conversation, context_size)
 
     def text(self, conversation: Conversation) -> str:
