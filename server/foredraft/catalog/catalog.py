@@ -9,20 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.checkpoint import HubCheckpoint
-from foredraft.catalog.files.model_files import named_checkpoints, parsed, running_checkpoints
+from foredraft.catalog.files.model_files import named_checkpoints, parsed
 from foredraft.catalog.files.removal import Removal, carry_out, plan_removal, size_of
 from foredraft.catalog.files.store import LocalGguf
 from foredraft.catalog.files.uploads import upload_path
 from foredraft.catalog.formats.layers import Layer
 from foredraft.catalog.index import STARTER, ModelIndex, default_home
-from foredraft.catalog.progress import OnProgress
 from foredraft.catalog.recipe_edit import Edit, edit_lock, edited
 from foredraft.catalog.recipe_file import check_values
 from foredraft.catalog.recipe_folders import as_recipe_error, load_recipe, scan, unused_path
 from foredraft.catalog.recipe_reader import Entry, Origin
 from foredraft.catalog.validation import shown
 from foredraft.contracts.errors import InvalidRequestError, RecipeError
-from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 from foredraft.platform.atomic import write_atomically
 
@@ -47,7 +45,7 @@ class Catalog(ModelIndex):
         path = parsed(checkpoint)
         if isinstance(path, HubCheckpoint):
             return
-        folders = (self.home, self._store.hub_cache, *self._model_folders)
+        folders = (self.home, self.store.hub_cache, *self._model_folders)
         if path.suffix.lower() == ".gguf" and any(map(path.is_relative_to, folders)):
             return
         if not any(
@@ -62,11 +60,11 @@ class Catalog(ModelIndex):
     def download_setup(self) -> str:
         """Two processes that have the same fetch the same files into the same folders."""
         variables = [os.environ.get(name) for name in ("HF_ENDPOINT", "HF_HUB_OFFLINE", "HF_TOKEN")]
-        return hashlib.sha256(repr((self._store, variables)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.store, variables)).encode()).hexdigest()
 
     def upload_path(self, digest: str) -> Path:
         """Where the upload with this digest lies, or would."""
-        return upload_path(self._store.uploads, digest)
+        return upload_path(self.store.uploads, digest)
 
     def discard_uploads(self, recipe: Recipe) -> None:
         """Deletes those of its uploads that no recipe names any more."""
@@ -75,50 +73,18 @@ class Catalog(ModelIndex):
             if entry.source == "upload" and main in named_checkpoints(recipe):
                 self.remove(entry.id)
 
-    def is_downloaded(self, recipe: Recipe) -> bool:
-        """Whether it can load. It may still lack a draft that `auto` would use."""
-        return self._files.has_required(recipe)
-
-    def lacks_downloads(self, recipe: Recipe) -> bool:
-        """Whether `fetch` might use the network."""
-        sources = map(parsed, self._files.checkpoints(recipe))
-        return any(isinstance(e, HubCheckpoint) and not self._store.locate(e) for e in sources)
-
-    def locate(self, recipe: Recipe, *, brief: bool = False) -> ModelSpec | None:
-        """None unless it can load. Never touches the network.
-
-        The spec's recipe has the GGUF's own defaults where this one is silent. A `brief`
-        one is quick, and good only for a listing.
-        """
-        return self._files.locate(recipe, brief)
-
-    def locate_checkpoint(self, checkpoint: str) -> Path | None:
-        return self._files.locate_checkpoint(checkpoint)
-
-    def missing_files(self, recipe: Recipe) -> list[str]:
-        """Those that the recipe names by path, so that no download can bring them back."""
-        paths = [name for name in running_checkpoints(recipe) if isinstance(parsed(name), Path)]
-        return [name for name in paths if self.locate_checkpoint(name) is None]
-
     def unfinished_bytes(self, recipe: Recipe) -> int | None:
         """None unless a download of one of its files was begun and has not ended."""
-        files = self._files.unfinished(self._files.checkpoints(recipe))
+        files = self.unfinished(self.checkpoints(recipe))
         return sum(map(size_of, files)) if files else None
 
     def discard_unfinished(self, recipe: Recipe, but_for: Iterable[str] = ()) -> None:
-        kept = set(self._files.unfinished(but_for))
-        files = self._files.unfinished(self._files.checkpoints(recipe))
+        kept = set(self.unfinished(but_for))
+        files = self.unfinished(self.checkpoints(recipe))
         carry_out(Removal(recipe.model_name, tuple(f for f in files if f not in kept), 0, ()))
 
-    def fetch(self, recipe: Recipe, on_progress: OnProgress | None = None) -> ModelSpec:
-        """Blocks while it downloads what is missing. An exception from `on_progress` cancels."""
-        return self._files.fetch(recipe, on_progress)
-
-    def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None = None) -> Path:
-        return self._files.fetch_checkpoint(checkpoint, on_progress)
-
     def local_ggufs(self) -> list[LocalGguf]:
-        files = {file.path: file for file in self._store.ggufs(self._model_folders)}
+        files = {file.path: file for file in self.store.ggufs(self._model_folders)}
         for entry in self._known().values():
             main = entry.recipe.checkpoints.main
             if entry.source and (path := self.locate_checkpoint(main)) and path not in files:
@@ -185,7 +151,7 @@ class Catalog(ModelIndex):
         hidden = [scan(some)[0].get(entry.id) for some in (folders, folders[:-1])]
         others = [e for e in hidden if e and e.origin != "bundled" and e.path != entry.path]
         found = self._discover(self._scan()[0] | self._arguments)[0].get(entry.id)
-        return plan_removal(entry, found, visible + others, self._scan()[1], self._files)
+        return plan_removal(entry, found, visible + others, self._scan()[1], self)
 
     def remove(self, model_id: str) -> Removal:
         """Deletes a user's recipe, and the files that Foredraft fetched for a recipe alone.

@@ -11,7 +11,6 @@ from foredraft.catalog.checkpoint import FORMS, absolute_path, is_model_file, mo
 from foredraft.catalog.discovery.models import Discovery, Sources
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.catalog.files.model_files import ModelFiles, named_checkpoints, parsed
-from foredraft.catalog.files.store import Store, hub_cache_folder
 from foredraft.catalog.formats.layers import Layer
 from foredraft.catalog.formats.llamacpp_args import Flag, map_command_line
 from foredraft.catalog.names import Listing, by_alias, by_id
@@ -36,7 +35,7 @@ def default_home() -> Path:
     return Path(home) if home else platformdirs.user_data_path("foredraft", appauthor=False)
 
 
-class ModelIndex:
+class ModelIndex(ModelFiles):
     """Reads the recipes anew at each call, so edits need no restart. Safe across threads."""
 
     def __init__(
@@ -45,7 +44,7 @@ class ModelIndex:
         recipe_folders: Iterable[Path] = (),
         sources: Sources | None = None,
     ) -> None:
-        self.home = absolute_path(str(home or default_home()), Path())
+        super().__init__(absolute_path(str(home or default_home()), Path()))
         self.sources = sources or Sources.read()
         # What `default` means on a server that starts with no model.
         self.default_name: str | None = None
@@ -54,9 +53,7 @@ class ModelIndex:
             if not folder.is_dir():
                 raise RecipeError(f"{folder} is not a folder of recipes.")
         self._user_folder = self.home / "recipes"
-        self._store = Store(self.home / "models", hub_cache_folder())
-        self._files = ModelFiles(self._store, self.home)
-        self._discovery = Discovery(self.home, self._store, self.sources)
+        self._discovery = Discovery(self.home, self.store, self.sources)
         self._arguments: dict[str, Entry] = {}
         # llama-server's flags for each model that the command line named, and for all the others.
         self._flags: dict[str, Layer] = {}
@@ -129,7 +126,7 @@ class ModelIndex:
             (each.source in ("preset", "models-dir"), path.stat().st_mtime, each.id)
             for each in self.entries()
             if each.origin != "bundled"
-            if (path := self._files.locate_checkpoint(each.recipe.checkpoints.main))
+            if (path := self.locate_checkpoint(each.recipe.checkpoints.main))
             if (facts := facts_of(path, brief=True)).kind == "model"
             if facts.under(each.recipe).recipe_options.task == "generate"
         ]
@@ -218,7 +215,7 @@ class ModelIndex:
         if self._is_recipe(recipes, wanted):
             return self._in_force(recipes)[0]
         inputs = recipes, self._flags, self._shared_flags, self._discovery.hidden()
-        if wanted and last.holds_for(wanted, inputs, self._files, any_name=any_name):
+        if wanted and last.holds_for(wanted, inputs, self, any_name=any_name):
             return last.entries
         entries = self._in_force(self._with_discovered(recipes)[0])[0]
         self._listing = Listing(inputs, entries, began, last.unknown)
@@ -262,13 +259,13 @@ class ModelIndex:
         return self._discovery.scan(reserved - {name.lower() for name in (*recipes, *self._flags)})
 
     def _is_only_offered(self, entry: Entry) -> bool:
-        return entry.origin == "bundled" and not self._files.has_required(entry.recipe)
+        return entry.origin == "bundled" and not self.is_downloaded(entry.recipe)
 
     def _fetched_for(self, recipe: Recipe) -> list[Path]:
         """Of the files that it names, those that Foredraft has fetched or begun to."""
         names = named_checkpoints(recipe)
-        paths = filter(None, map(self._files.locate_checkpoint, names))
-        return [*filter(self._store.is_ours, paths), *self._files.unfinished(names)]
+        paths = filter(None, map(self.locate_checkpoint, names))
+        return [*filter(self.store.is_ours, paths), *self.unfinished(names)]
 
     def _flags_of(self, model_id: str) -> Layer:
         if model_id in self._flags:

@@ -63,7 +63,7 @@ class Listing:
         names += [ANY_MODEL] if any_name and name in self.unknown else []
         meant = (by_id(self.entries, each) or by_alias(self.entries, each, ()) for each in names)
         entry = next(filter(None, meant), None)
-        if entry is None or not files.has_required(entry.recipe):
+        if entry is None or not files.is_downloaded(entry.recipe):
             return False
         # Only a manifest's contents go into a discovered model's recipe.
         manifest = manifest_of(Path(entry.recipe.checkpoints.main))

@@ -1,13 +1,12 @@
 """The files that a recipe runs from: finds them, fetches them, and makes the `ModelSpec`."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foredraft.catalog.checkpoint import HEADS, PROJECTOR, HubCheckpoint, parse_checkpoint
 from foredraft.catalog.files.gguf_facts import facts_of
-from foredraft.catalog.files.store import Store
+from foredraft.catalog.files.store import Store, hub_cache_folder
 from foredraft.catalog.progress import OnProgress
 from foredraft.children.child import run_in_child
 from foredraft.children.protocol import Limits
@@ -47,10 +46,10 @@ def running_checkpoints(recipe: Recipe) -> list[str]:
     return [recipe.checkpoints.main, *filter(None, others)]
 
 
-@dataclass(frozen=True)
 class ModelFiles:
-    store: Store
-    home: Path
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.store = Store(home / "models", hub_cache_folder())
 
     @property
     def cache_folder(self) -> Path:
@@ -59,7 +58,7 @@ class ModelFiles:
     def locate_checkpoint(self, checkpoint: str) -> Path | None:
         return self.store.locate(parsed(checkpoint))
 
-    def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None) -> Path:
+    def fetch_checkpoint(self, checkpoint: str, on_progress: OnProgress | None = None) -> Path:
         source = parsed(checkpoint)
         path: Any = self.store.locate(source) or source
         if isinstance(path, HubCheckpoint):
@@ -76,15 +75,32 @@ class ModelFiles:
         read_model_header(path)
         return Path(path)
 
-    def has_required(self, recipe: Recipe) -> bool:
+    def is_downloaded(self, recipe: Recipe) -> bool:
+        """Whether it can load. It may still lack a draft that `auto` would use."""
         return all(map(self.locate_checkpoint, _required(recipe)))
 
-    def locate(self, recipe: Recipe, brief: bool) -> ModelSpec | None:
+    def lacks_downloads(self, recipe: Recipe) -> bool:
+        """Whether `fetch` might use the network."""
+        sources = map(parsed, self.checkpoints(recipe))
+        return any(isinstance(e, HubCheckpoint) and not self.store.locate(e) for e in sources)
+
+    def missing_files(self, recipe: Recipe) -> list[str]:
+        """Those that the recipe names by path, so that no download can bring them back."""
+        paths = [name for name in running_checkpoints(recipe) if isinstance(parsed(name), Path)]
+        return [name for name in paths if self.locate_checkpoint(name) is None]
+
+    def locate(self, recipe: Recipe, *, brief: bool = False) -> ModelSpec | None:
+        """None unless it can load. Never touches the network.
+
+        The spec's recipe has the GGUF's own defaults where this one is silent. A `brief`
+        one is quick, and good only for a listing.
+        """
         found = {name: self.locate_checkpoint(name) for name in _required(recipe)}
         paths = {name: path for name, path in found.items() if path is not None}
         return self._spec(recipe, paths, {}, brief) if len(paths) == len(found) else None
 
-    def fetch(self, recipe: Recipe, on_progress: OnProgress | None) -> ModelSpec:
+    def fetch(self, recipe: Recipe, on_progress: OnProgress | None = None) -> ModelSpec:
+        """Blocks while it downloads what is missing. An exception from `on_progress` cancels."""
         paths = {name: self.fetch_checkpoint(name, on_progress) for name in _required(recipe)}
         failures = {}
         for name in self.optional(recipe, paths[recipe.checkpoints.main]).values():
