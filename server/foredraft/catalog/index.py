@@ -88,9 +88,8 @@ class ModelIndex(ModelFiles):
 
     def get(self, model_id: str) -> Entry | None:
         """By id or alias. Letter case and Lemonade's `user.` prefix may differ."""
-        model_id = self._canonical(model_id)
-        known = self._known(model_id)
-        return by_id(known, model_id) or by_alias(known, model_id, self._flags)
+        name = self._canonical(model_id)
+        return self._meant(self._known(name), name)
 
     def find(self, model_id: str) -> Entry:
         if entry := self.get(model_id):
@@ -99,17 +98,14 @@ class ModelIndex(ModelFiles):
 
     def answering(self, model_id: str) -> Entry:
         """The model for a request: as `find`, or else the one whose aliases hold "*"."""
-        model_id = self._canonical(model_id)
-        known = self._known(model_id, any_name=True)
-        entry = by_id(known, model_id)
-        # An alias may be the very name of a bundled recipe that the user never pulled.
-        if entry is None or self._is_only_offered(entry):
-            entry = by_alias(known, model_id, self._flags) or entry
-        if entry is None and (entry := by_alias(known, ANY_MODEL, self._flags)):
-            self._listing.add_unknown(model_id)
-        if entry:
+        name = self._canonical(model_id)
+        known = self._known(name, answering=True)
+        if entry := self._meant(known, name, answering=True):
             return entry
-        raise self._unknown(model_id)
+        if entry := self._meant(known, ANY_MODEL):
+            self._listing.add_unknown(name)
+            return entry
+        raise self._unknown(name)
 
     def starter(self) -> Entry:
         return self.resolve(STARTER)
@@ -209,14 +205,32 @@ class ModelIndex(ModelFiles):
         is_same = saved and saved.recipe.checkpoints.main == entry.recipe.checkpoints.main
         return saved if saved and is_same else entry
 
-    def _known(self, wanted: str | None = None, *, any_name: bool = False) -> dict[str, Entry]:
+    def _meant(
+        self, known: dict[str, Entry], name: str, *, answering: bool = False
+    ) -> Entry | None:
+        entry = by_id(known, name)
+        # An alias may be the very name of a bundled recipe that the user never pulled.
+        if entry is None or (answering and self._is_only_offered(entry)):
+            return by_alias(known, name, self._flags) or entry
+        return entry
+
+    def _known(self, wanted: str | None = None, *, answering: bool = False) -> dict[str, Entry]:
         """All the models, or enough of them to tell which is `wanted`."""
         recipes, last, began = self._scan()[0] | self._arguments, self._listing, time.time()
         if self._is_recipe(recipes, wanted):
             return self._in_force(recipes)[0]
         inputs = recipes, self._flags, self._shared_flags, self._discovery.hidden()
-        if wanted and last.holds_for(wanted, inputs, self, any_name=any_name):
-            return last.entries
+        if wanted and last.is_fresh(inputs):
+            # The last search will do if the name leads to a model that is still as it was found.
+            other = (
+                ANY_MODEL
+                if answering and wanted in last.unknown
+                else wanted.removesuffix(":latest")
+            )
+            entry = self._meant(last.entries, wanted, answering=answering)
+            entry = entry or self._meant(last.entries, other)
+            if entry and self.is_downloaded(entry.recipe) and last.is_true_of(entry):
+                return last.entries
         entries = self._in_force(self._with_discovered(recipes)[0])[0]
         self._listing = Listing(inputs, entries, began, last.unknown)
         return entries

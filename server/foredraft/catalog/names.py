@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from foredraft.catalog.files.manifests import manifest_of
-from foredraft.catalog.files.model_files import ModelFiles
 from foredraft.catalog.recipe_reader import Entry
-from foredraft.contracts.recipe import ANY_MODEL
 
 # For this long, a name may go on meaning one model although a new file would take it over.
 _FRESH_SECONDS = 30
@@ -55,17 +53,11 @@ class Listing:
         if name not in self.unknown:
             self.unknown = (name, *self.unknown)[:_MOST_UNKNOWN]
 
-    def holds_for(self, name: str, inputs: object, files: ModelFiles, *, any_name: bool) -> bool:
-        """Whether the name leads to a model that is still on disk as it was found."""
-        if not 0 <= time.time() - self.began < _FRESH_SECONDS or inputs != self.inputs:
-            return False
-        names = [name, name.removesuffix(":latest")]
-        names += [ANY_MODEL] if any_name and name in self.unknown else []
-        meant = (by_id(self.entries, each) or by_alias(self.entries, each, ()) for each in names)
-        entry = next(filter(None, meant), None)
-        if entry is None or not files.is_downloaded(entry.recipe):
-            return False
-        # Only a manifest's contents go into a discovered model's recipe.
+    def is_fresh(self, inputs: object) -> bool:
+        return 0 <= time.time() - self.began < _FRESH_SECONDS and inputs == self.inputs
+
+    def is_true_of(self, entry: Entry) -> bool:
+        """Only a manifest's contents go into a discovered model's recipe."""
         manifest = manifest_of(Path(entry.recipe.checkpoints.main))
         with suppress(OSError):
             return not manifest or manifest.stat().st_mtime < self.began - _TICK_SECONDS

@@ -310,6 +310,14 @@ def test_a_request_searches_the_folders_only_when_its_answer_may_have_changed(
     assert catalog.get("own") is None
 
 
+def test_an_alias_with_a_bundled_recipes_name_costs_no_search(catalog, gguf_bytes, monkeypatch):
+    own = put(catalog.home / "models/own.gguf", gguf_bytes)
+    catalog.save("mine", {"checkpoint": str(own), "aliases": ["smollm2-135m"]})
+    assert catalog.answering("smollm2-135m").id == "mine"
+    monkeypatch.setattr(Discovery, "scan", lambda *_: pytest.fail("It searched again."))
+    assert catalog.answering("smollm2-135m").id == "mine"
+
+
 def test_a_name_is_found_however_its_accents_are_stored(catalog, gguf_bytes):
     path = put(catalog.home / "models/zoe\u0308.gguf", gguf_bytes)
     assert spec_of(catalog, "Zo\u00eb").main_path == path
