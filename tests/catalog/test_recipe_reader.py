@@ -11,7 +11,8 @@ from foredraft.catalog.recipe_folders import load_recipe
 from foredraft.catalog.recipe_reader import OPTION_KEYS, TOP_KEYS, read_recipe
 from foredraft.catalog.validation import FieldError
 from foredraft.contracts.errors import RecipeError
-from foredraft.contracts.recipe import SamplingConfig, SpeculativeConfig
+from foredraft.contracts.recipe import MODEL_SPEC_TYPES, SamplingConfig, SpeculativeConfig
+from foredraft.speculation.drafters.registry import WEIGHTS
 
 DRAFT = "org/small:Q4_0"
 
@@ -223,3 +224,7 @@ def test_lemonades_recipes_load_unchanged(public_data):
     )
     assert entries["Qwen3.6-35B-A3B-NoThinking"].recipe.sampling.presence_penalty == 2
     assert entries["Qwen3.5-35B-A3B-Q4_K_M"].recipe.recipe_options.ctx_size == 32768
+
+
+def test_the_recipe_and_the_registry_agree_on_which_drafters_have_weights():
+    assert set(MODEL_SPEC_TYPES) == WEIGHTS.keys()

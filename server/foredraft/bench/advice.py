@@ -4,7 +4,7 @@ A setting is advised only where the whole 95% interval of a paired ratio is on i
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foredraft.bench.estimates import Estimate
@@ -15,7 +15,7 @@ from foredraft.bench.served import ServedModel
 from foredraft.bench.targets import LEARNED, Target
 from foredraft.catalog.overrides import override_speculation
 from foredraft.contracts.errors import InvalidRequestError
-from foredraft.contracts.recipe import SpeculativeConfig
+from foredraft.contracts.recipe import MODEL_SPEC_TYPES, SpeculativeConfig
 
 _SECTION = "speculative_config"
 
@@ -33,15 +33,8 @@ class Advice:
 def advise(
     turns: Sequence[Turn], models: Sequence[ServedModel], settings: Settings
 ) -> list[Advice]:
-    advice = []
-    for model in models:
-        name = model.stats.model_name
-        prefix = f"{name}: " if len(models) > 1 else ""
-        advice += [
-            Advice(name, prefix + each.text, each.recipe, each.command)
-            for each in _Adviser(turns, model).advice(settings)
-        ]
-    return advice
+    advice = (each for model in models for each in _Adviser(turns, model).advice(settings))
+    return [replace(a, text=f"{a.model}: {a.text}") if len(models) > 1 else a for a in advice]
 
 
 def _is_faster(ratio: Estimate | None) -> bool:
@@ -168,7 +161,7 @@ class _Adviser:
         replies, drafters = self._replies(self._drafting), self._stats.info.drafters
         tokens = sum(reply.completion_tokens for reply in replies)
         seconds = sum(reply.decode_seconds for reply in replies)
-        for name in (name for name in drafters if name.startswith("draft-") and tokens and seconds):
+        for name in (name for name in drafters if name in MODEL_SPEC_TYPES and tokens and seconds):
             runs = {label for label, c in self._configs.items() if {name, "auto"} & {*c.spec_types}}
             if self._drafting not in runs:
                 continue

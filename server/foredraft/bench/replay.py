@@ -89,7 +89,7 @@ def _run(
     vocabulary: Vocabulary | None,
 ) -> list[SpeculationStats]:
     config = override_speculation(SpeculativeConfig(), given)
-    if any(name.startswith("draft-") for name in config.spec_types):
+    if config.needs_weights:
         raise BenchError(f"--config {label} needs a draft model, and a replay runs none.")
     replay = Replay(config, curve, vocabulary)
     return [replay.run(trace.prompt, trace.output) for trace in traces]

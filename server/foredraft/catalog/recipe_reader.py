@@ -31,6 +31,7 @@ from foredraft.catalog.validation import (
     validated,
 )
 from foredraft.contracts.recipe import (
+    MODEL_SPEC_TYPES,
     ProcessorConfig,
     Recipe,
     RecipeOptions,
@@ -55,14 +56,8 @@ _SECTIONS: dict[str, type[RecipeOptions | SamplingConfig | SpeculativeConfig]] =
     "sampling": SamplingConfig,
     "speculative_config": SpeculativeConfig,
 }
-_NEED_A_FILE = (
-    "draft-simple",
-    "draft-eagle3",
-    "draft-dflash",
-    "draft-dflash2",
-    "draft-dspark",
-    "draft-lilicorr",
-)
+# MTP layers may be in the model's own GGUF. Missing Medusa heads are for the load to report.
+_NEED_A_FILE = [name for name in MODEL_SPEC_TYPES if name not in ("draft-mtp", "draft-medusa")]
 
 
 @dataclass(frozen=True)

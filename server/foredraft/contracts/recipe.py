@@ -24,6 +24,9 @@ SpecType = Literal[
     "draft-lilicorr",
     "draft-medusa",
 ]
+
+# Those that run a draft model or a head.
+MODEL_SPEC_TYPES = tuple(name for name in get_args(SpecType) if name.startswith("draft-"))
 Schedule = Literal["measured", "heuristic", "fixed"]
 CacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 SplitMode = Literal["none", "layer", "row", "tensor"]
@@ -145,6 +148,11 @@ class SpeculativeConfig(Section):
     @property
     def spec_types(self) -> tuple[SpecType, ...]:
         return (self.spec_type,) if isinstance(self.spec_type, str) else self.spec_type
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether it asks for a draft model or a head by name, which `auto` does not."""
+        return any(name in MODEL_SPEC_TYPES for name in self.spec_types)
 
     def for_drafter(self, name: str) -> Self:
         """These settings as that drafter sees them. A bound of its own moves the shared other."""

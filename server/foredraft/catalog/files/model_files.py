@@ -28,22 +28,17 @@ def parsed(checkpoint: str) -> HubCheckpoint | Path:
 
 def named_checkpoints(recipe: Recipe) -> list[str]:
     """All that the recipe names, whether or not it would load them."""
-    others = (recipe.speculative_config.draft_model, recipe.checkpoints.mmproj)
-    adapters = (adapter.path for adapter in recipe.recipe_options.lora)
-    return [recipe.checkpoints.main, *filter(None, others), *adapters]
+    return _checkpoints(recipe, recipe.speculative_config.draft_model)
 
 
 def running_draft(recipe: Recipe) -> str | None:
     """None also for a draft model that is attached, but that no chosen drafter runs."""
     config = recipe.speculative_config
-    runs = any(name == "auto" or name.startswith("draft-") for name in config.spec_types)
-    return config.draft_model if runs else None
+    return config.draft_model if config.needs_weights or "auto" in config.spec_types else None
 
 
 def running_checkpoints(recipe: Recipe) -> list[str]:
-    others = [recipe.checkpoints.mmproj, running_draft(recipe)]
-    others += [adapter.path for adapter in recipe.recipe_options.lora]
-    return [recipe.checkpoints.main, *filter(None, others)]
+    return _checkpoints(recipe, running_draft(recipe))
 
 
 class ModelFiles:
@@ -120,7 +115,7 @@ class ModelFiles:
             head = self.store.companion(main, kinds)
             if head and not facts_of(main, brief=brief).has_mtp_layers:
                 wanted["draft"] = str(head)
-        elif is_auto and not _insists_on_draft(recipe):
+        elif is_auto and not config.needs_weights:
             wanted["draft"] = config.draft_model
         looks = recipe.checkpoints.mmproj is None and recipe.recipe_options.mmproj_auto
         if looks and (projector := self.store.companion(main, [PROJECTOR])):
@@ -150,9 +145,8 @@ class ModelFiles:
             for name, path in paths.items()
             if (named := Path(name)).is_absolute() and named != path and named.name == path.name
         ]
-        draft = recipe.speculative_config.draft_model if _insists_on_draft(recipe) else None
         extras = {
-            "draft": paths.get(draft or ""),
+            "draft": paths.get(_required_draft(recipe) or ""),
             "projector": paths.get(recipe.checkpoints.mmproj or ""),
         }
         for role, name in self.optional(recipe, main, brief).items():
@@ -179,12 +173,15 @@ def _advice(recipe: Recipe, checkpoint: str) -> str:
     return f"Run `foredraft pull {recipe.model_name}`."
 
 
-def _insists_on_draft(recipe: Recipe) -> bool:
-    return any(name.startswith("draft-") for name in recipe.speculative_config.spec_types)
+def _required_draft(recipe: Recipe) -> str | None:
+    config = recipe.speculative_config
+    return config.draft_model if config.needs_weights else None
 
 
 def _required(recipe: Recipe) -> list[str]:
-    if _insists_on_draft(recipe):
-        return named_checkpoints(recipe)
-    config = recipe.speculative_config.model_copy(update={"draft_model": None})
-    return named_checkpoints(recipe.model_copy(update={"speculative_config": config}))
+    return _checkpoints(recipe, _required_draft(recipe))
+
+
+def _checkpoints(recipe: Recipe, draft: str | None) -> list[str]:
+    adapters = (adapter.path for adapter in recipe.recipe_options.lora)
+    return [recipe.checkpoints.main, *filter(None, (draft, recipe.checkpoints.mmproj)), *adapters]

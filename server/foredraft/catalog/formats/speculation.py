@@ -5,7 +5,13 @@ from typing import Any, get_args
 
 from foredraft.catalog.formats.llamacpp_flags import MODEL_DRAFTERS
 from foredraft.catalog.validation import FieldError, choice_of, dotted, section_of, shown
-from foredraft.contracts.recipe import DrafterConfig, Schedule, SpecType, SpeculativeConfig
+from foredraft.contracts.recipe import (
+    MODEL_SPEC_TYPES,
+    DrafterConfig,
+    Schedule,
+    SpecType,
+    SpeculativeConfig,
+)
 
 VLLM_KEYS = {
     "method": "spec_type",
@@ -85,7 +91,7 @@ def place_flag_bounds(fields: dict[str, Any], flagged: Iterable[tuple[str, str]]
     for owner, key in flagged:
         value, names = drafters[owner].pop(key), [owner]
         if owner == MODEL_DRAFTERS:
-            names = [name for name in runnable if name.startswith("draft-")]
+            names = [name for name in runnable if name in MODEL_SPEC_TYPES]
         if not names:
             warnings.append(f"The {key} flag of draft models is ignored, since none is chosen.")
         for name in names:

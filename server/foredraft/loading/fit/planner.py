@@ -26,7 +26,7 @@ from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoom
 from foredraft.loading.fit.task_cost import TaskCost
 from foredraft.loading.static_runner import needs_static_shapes
 from foredraft.speculation.drafters.learned.learner import learner_bytes
-from foredraft.speculation.drafters.registry import DRAFTERS, WEIGHTS
+from foredraft.speculation.drafters.registry import DRAFTERS
 
 # A dense model's layers cost far more speed on the CPU than experts do, so unless it is for agents
 # they leave the devices only for this much context.
@@ -83,7 +83,7 @@ def plan_load(spec: ModelSpec, present: list[Device], *, tunes_flash_attn: bool)
             note = "The learned drafter is not used, since there is too little memory for it."
             lesser = replace(spec, notes=(*spec.notes, note))
             return _plan_load(lesser, present, tunes_flash_attn, learns=False)
-    if not spec.draft_path or WEIGHTS.keys() & spec_types:
+    if not spec.draft_path or spec.recipe.speculative_config.needs_weights:
         raise failure
     note = f"{spec.draft_path.name} is not used, since it does not fit. With it: {failure}"
     lesser = replace(spec, draft_path=None, notes=(*spec.notes, note))
