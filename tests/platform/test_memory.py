@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-from foredraft.platform import cgroups as groups
-from foredraft.platform import memory, usable_cores
+from foredraft.platform import limits, memory, usable_cores
 
 MIB = 1 << 20
 
@@ -17,8 +16,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).write_text(f"{text}\n")
         return memory.available_memory()
 
-    monkeypatch.setattr(groups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(groups, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(limits, "_CGROUPS", tmp_path)
     return write
 
 

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
-from foredraft.api import health, lemonade, messages, render, responses, webui
+from foredraft.api import health, render, webui
 from foredraft.api.http.body import BodyMiddleware
 from foredraft.api.http.call import Call, CallMiddleware
 from foredraft.api.http.faults import ERROR_RESPONSES, fault_response
@@ -15,12 +15,14 @@ from foredraft.api.http.paths import PathMiddleware
 from foredraft.api.llama_server import completion, props, tokens
 from foredraft.api.management import checkpoints, hub, pull, recipes, stats
 from foredraft.api.management import models as managed_models
+from foredraft.api.messages import routes as messages
 from foredraft.api.metrics import Metrics
 from foredraft.api.ollama import inference as ollama_inference
 from foredraft.api.ollama import management as ollama_management
 from foredraft.api.ollama import models as ollama_models
 from foredraft.api.openai import chat, completions, models
 from foredraft.api.pooling import embeddings, rerank
+from foredraft.api.responses import routes as responses
 from foredraft.api.services import Services
 from foredraft.api.settings import ServerSettings
 from foredraft.workers.pool import ModelPool
@@ -40,7 +42,6 @@ _ROUTERS: tuple[APIRouter, ...] = (
     ollama_inference.router,
     ollama_models.router,
     ollama_management.router,
-    lemonade.router,
     render.router,
     managed_models.router,
     pull.router,

@@ -1,5 +1,6 @@
 """What the routes work with."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -13,6 +14,7 @@ from foredraft.api.settings import ServerSettings
 from foredraft.catalog.catalog import Catalog
 from foredraft.chat.dates import ConversationDates
 from foredraft.contracts.errors import ModelLoadError, NotDownloadedError, OverloadedError
+from foredraft.contracts.model import ModelSpec
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.pool import ModelPool
 
@@ -57,3 +59,15 @@ class Services:
             raise
         Call.of(request.scope).model = name
         return model
+
+    async def downloaded_models(self) -> dict[str, ModelSpec]:
+        """By id. Those named at startup come first, and a loaded one has the settings in force."""
+        catalog, pool = self.catalog, self.pool
+        loaded = {each.name: each.recipe for each in pool.statuses() if each.recipe}
+
+        def locate() -> dict[str, ModelSpec]:
+            recipes = pool.served | {each.id: each.recipe for each in catalog.entries()} | loaded
+            specs = {name: catalog.locate(each, brief=True) for name, each in recipes.items()}
+            return {name: spec for name, spec in specs.items() if spec}
+
+        return await asyncio.to_thread(locate)

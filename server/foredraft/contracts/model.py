@@ -12,6 +12,9 @@ from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest, 
 
 PrefillOutcome = Literal["used", "wasted"]
 
+# For a GGUF that does not say what it was trained for.
+ASSUMED_CONTEXT = 4096
+
 
 @dataclass(frozen=True)
 class LoraAdapter:

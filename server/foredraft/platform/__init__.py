@@ -3,8 +3,7 @@
 It imports little, since the helper processes that use it must start quickly.
 """
 
-from foredraft.platform.gpus import dedicated_gpu_memory, gpu_backend_hint
-from foredraft.platform.installing import compile_command
+from foredraft.platform.gpus import compile_command, dedicated_gpu_memory, gpu_backend_hint
 from foredraft.platform.libraries import (
     find_symbol,
     library_at,

@@ -1,4 +1,4 @@
-"""What the system says of its GPUs, whichever back ends llama.cpp was built with."""
+"""What the system says of its GPUs, and how its user compiles llama.cpp for one."""
 
 import os
 import sys
@@ -28,3 +28,10 @@ def dedicated_gpu_memory(pci_id: str) -> int | None:
     except (OSError, ValueError):
         return None
     return total - used
+
+
+def compile_command(backend: str | None = None) -> str:
+    """To be run in a checkout. Windows has no make."""
+    if sys.platform == "win32":
+        return r"py scripts\install.py --test-tools" + (f" --backend {backend}" if backend else "")
+    return "make install" + (f" BACKEND={backend}" if backend else "")

@@ -7,14 +7,30 @@ import signal
 import struct
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
-from foredraft.platform.cgroups import cgroup_folders
-
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By cgroup version: the files that hold a quota and its period.
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 # Windows' JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64 bits: LimitFlags, and ProcessMemoryLimit.
 _JOB_LIMITS = struct.Struct("<16xI92xQ24x")
 _JOB_EXTENDED_LIMITS, _JOB_LIMIT_PROCESS_MEMORY = 9, 0x100
+
+
+def cgroup_folders(controller: str) -> Iterator[tuple[int, Path]]:
+    """The version and folder of this process's group and of each above it, which all limit it.
+
+    A container does not show the groups above its own, so some of the folders may not exist.
+    """
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
+        # Version 2 names no controllers.
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            root = _CGROUPS / controller if controllers else _CGROUPS
+            yield from ((1 if controllers else 2, root / each) for each in (own, *own.parents))
 
 
 def usable_cores() -> int:

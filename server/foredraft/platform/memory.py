@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from foredraft.platform.cgroups import cgroup_folders
+from foredraft.platform.limits import cgroup_folders
 
 # By cgroup version: the files with the limits, and the counters of what the kernel cannot reclaim.
 _VERSIONS = {

@@ -12,6 +12,8 @@ from foredraft.contracts.errors import (
     OverloadedError,
     UnknownModelError,
 )
+from foredraft.contracts.model import ASSUMED_CONTEXT
+from foredraft.contracts.pooling import pooling_context
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
 from foredraft.workers.eviction import ModelSlots
@@ -72,6 +74,15 @@ class ModelPool:
     def statuses(self, caller: Caller = OPERATOR) -> list[ModelStatus]:
         """Every model that has been loaded, or tried, since the server started."""
         return [supervisor.status(caller) for supervisor in self._supervisors.values()]
+
+    def context_size(self, model: OpenModel) -> int:
+        """Until the load settles it, this is the most that it can be."""
+        if info := self.status(model.name).info:
+            return info.context_size
+        asked, trained = model.recipe.recipe_options.ctx_size, model.vocabulary.trained_context
+        if model.task != "generate":
+            return pooling_context(asked, trained)
+        return asked or trained or ASSUMED_CONTEXT
 
     async def recipe(self, name: str, *, any_name: bool = False) -> Recipe:
         """The settings in force if the model is loaded, and otherwise those of its next load.

@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request
 from foredraft.api.llama_server.results import sampling_params
 from foredraft.api.services import Services
 from foredraft.api.serving.fields import Json
-from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.raw_prompts import MEDIA_MARKER
 from foredraft.contracts.errors import OverloadedError
 
@@ -29,7 +28,7 @@ async def props(request: Request, model: str = "default") -> Json:
     return {
         "default_generation_settings": {
             "params": sampling_params(recipe.sampling, recipe.sampling.max_tokens),
-            "n_ctx": context_in_force(pool, opened),
+            "n_ctx": pool.context_size(opened),
         },
         "total_slots": info.parallel if info else recipe.recipe_options.parallel,
         "model_alias": opened.name,
@@ -59,7 +58,7 @@ async def slots(
     pool = Services.of(request).pool
     # A full server is no failed request of the model's, so this does not go through `Services`.
     opened = await pool.open(model)
-    status, context = pool.status(opened.name), context_in_force(pool, opened)
+    status, context = pool.status(opened.name), pool.context_size(opened)
     count = status.info.parallel if status.info else opened.recipe.recipe_options.parallel or 1
     busy = max(status.running, status.requests)
     if fail_on_no_slot and busy >= count:

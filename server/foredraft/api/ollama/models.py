@@ -15,7 +15,6 @@ from foredraft.api.ollama.writer import timestamp
 from foredraft.api.services import Services
 from foredraft.api.serving.engine_client import EngineClient
 from foredraft.api.serving.fields import Json
-from foredraft.api.serving.model_facts import downloaded_models
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_header
@@ -43,7 +42,7 @@ async def api_version() -> Json:
 async def list_tags(request: Request) -> Json:
     """Clients offer only what is listed, so a recipe's aliases are listed as models."""
     services = Services.of(request)
-    cards = await asyncio.to_thread(_cards, await downloaded_models(services))
+    cards = await asyncio.to_thread(_cards, await services.downloaded_models())
     aliases = {
         alias: cards[entry.id] | {"name": alias, "model": alias}
         for entry in await asyncio.to_thread(services.catalog.entries)
@@ -56,7 +55,7 @@ async def list_tags(request: Request) -> Json:
 @router.get("/api/ps")
 async def list_running(request: Request) -> Json:
     services = Services.of(request)
-    specs = await downloaded_models(services)
+    specs = await services.downloaded_models()
     statuses = services.pool.statuses(Call.of(request.scope).caller)
     loaded = {each.name: each for each in statuses if each.info}
     cards = await asyncio.to_thread(_cards, {name: specs[name] for name in specs if name in loaded})

@@ -7,7 +7,6 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from foredraft.api.services import Services
-from foredraft.api.serving.model_facts import downloaded_models
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 
@@ -24,7 +23,7 @@ async def list_models(request: Request, show_all: bool = False) -> dict[str, Any
     Lemonade's `show_all` adds the recipes whose files are not downloaded.
     """
     services = Services.of(request)
-    specs = await downloaded_models(services)
+    specs = await services.downloaded_models()
     on_disk = {name: spec.recipe for name, spec in specs.items()}
     loaded = {each.name: each.recipe for each in services.pool.statuses() if each.recipe}
     recipes = services.pool.served | on_disk

@@ -1,5 +1,1 @@
 """OpenAI's Responses dialect."""
-
-from foredraft.api.responses.routes import router
-
-__all__ = ["router"]

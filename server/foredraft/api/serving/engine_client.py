@@ -14,7 +14,6 @@ from foredraft.api.http.call import Call
 from foredraft.api.services import Services
 from foredraft.api.serving import limits
 from foredraft.api.serving.fields import GenerationFields
-from foredraft.api.serving.model_facts import context_in_force
 from foredraft.api.serving.reply import Reply
 from foredraft.catalog.overrides import override_sampling, override_speculation
 from foredraft.chat.prompter import Prompt
@@ -72,7 +71,7 @@ class EngineClient:
         services = Services.of(request)
         self.model = model
         self.call = Call.of(request.scope)
-        self.context_size = context_in_force(services.pool, model)
+        self.context_size = services.pool.context_size(model)
         # Its methods block: call them inside `run`.
         self.process = model.prompts
         self._pool, self._tokenizers = services.pool, services.tokenizers

@@ -6,8 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -20,7 +21,6 @@ from foredraft.catalog.checkpoint import (
     model_id_of,
     quantization_of,
 )
-from foredraft.catalog.discovery.found import Found
 from foredraft.catalog.files.gguf_facts import facts_of
 from foredraft.catalog.files.manifests import MISSHAPEN
 from foredraft.catalog.files.store import UPLOAD, Store, find_ggufs, is_whole
@@ -29,6 +29,25 @@ from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
 
 _BAD_JSON = (OSError, *MISSHAPEN)
+
+
+@dataclass(frozen=True)
+class Found:
+    """A model as its owner keeps it."""
+
+    source: Source
+    name: str
+    # None while it is not on disk.
+    path: Path | None
+    # Absent: the path.
+    checkpoint: str | None = None
+    aliases: tuple[str, ...] = ()
+    projector: Path | None = None
+    # Its recipe's other keys.
+    settings: dict[str, Any] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    # The warnings about settings that would have changed the answer.
+    dropped: tuple[str, ...] = ()
 
 
 def own_folder(store: Store) -> Iterator[Found]:

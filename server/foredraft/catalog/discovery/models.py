@@ -12,7 +12,7 @@ from typing import Any
 
 from foredraft.catalog.checkpoint import absolute_path
 from foredraft.catalog.discovery import folders
-from foredraft.catalog.discovery.found import Found
+from foredraft.catalog.discovery.folders import Found
 from foredraft.catalog.discovery.ollama import ollama_models
 from foredraft.catalog.files.store import Store
 from foredraft.catalog.formats.llamacpp_config import Preset, read_preset

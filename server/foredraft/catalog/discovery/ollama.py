@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from foredraft.catalog.checkpoint import absolute_path
-from foredraft.catalog.discovery.found import Found
+from foredraft.catalog.discovery.folders import Found
 from foredraft.catalog.files.manifests import MISSHAPEN, blobs_of
 from foredraft.catalog.formats.modelfile import Modelfile
 from foredraft.catalog.recipe_file import read_bytes

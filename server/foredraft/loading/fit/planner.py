@@ -8,7 +8,7 @@ from functools import partial
 from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_model_header
-from foredraft.contracts.model import ModelSpec
+from foredraft.contracts.model import ASSUMED_CONTEXT, ModelSpec
 from foredraft.contracts.placement import Placement
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.devices import Device, unused_gpu_warning
@@ -33,7 +33,6 @@ from foredraft.speculation.drafters.registry import DRAFTERS
 _DENSE_CONTEXT = 8192
 # llama.cpp cuts a batch to the context's size, and the load's own passes have several rows.
 _LEAST_CELLS = 16
-_ASSUMED_CONTEXT = 4096
 # A recurrent model keeps a copy of its state for each token that it can take back.
 _MOST_SNAPSHOTS, _SNAPSHOT_BYTES, _SNAPSHOT_SHARE = 16, GIBIBYTE, 1 / 8
 # Each row whose top candidates the device may pick adds nodes to the graph of every pass.
@@ -242,7 +241,7 @@ class _Planner:
     def _context_goal(self) -> ContextGoal:
         if size := self._options.ctx_size:
             return ContextGoal(size, size, size, fixed=True)
-        wanted = self._runs.target.model.trained_context or _ASSUMED_CONTEXT
+        wanted = self._runs.target.model.trained_context or ASSUMED_CONTEXT
         agent, moe = agent_context(self._spec.recipe), bool(self._tensors.moe_layers)
         needed = min(wanted, agent or (AGENT_CONTEXT if moe else _DENSE_CONTEXT))
         # A token reads few of the experts, so paging slows them far less than dense weights.
