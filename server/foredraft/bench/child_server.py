@@ -17,7 +17,7 @@ from foredraft import platform
 from foredraft.bench.client import Server
 from foredraft.catalog.catalog import default_home
 from foredraft.contracts.errors import BenchError
-from foredraft.platform.atomic import atomic_write
+from foredraft.platform.atomic import write_atomically
 
 _SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")
 _LOAD_SECONDS = 1800
@@ -73,9 +73,7 @@ def _lasting_key() -> str:
     new = secrets.token_hex(16)
     # A home that cannot be written to holds no cache either.
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path, mode=0o600) as partial:
-            partial.write_text(new)
+        write_atomically(path, new.encode(), private=True)
     return new
 
 

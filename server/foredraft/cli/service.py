@@ -120,12 +120,10 @@ def _environment() -> dict[str, str]:
 
 def _write(path: Path, data: bytes) -> None:
     """Only the user may read it, since it may hold keys."""
-    from foredraft.platform.atomic import atomic_write
+    from foredraft.platform.atomic import write_atomically
 
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path, mode=0o600) as partial:
-            partial.write_bytes(data)
+        write_atomically(path, data, private=True)
     except OSError as error:
         raise ForedraftError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -136,9 +136,9 @@ def _remembered(path: Path, _version: object) -> GgufHeader:
     return _read(path, arrays=False, brief=False)
 
 
-def read_model_header(path: Path, arrays: bool = False) -> GgufHeader:
+def read_model_header(path: Path) -> GgufHeader:
     """The first part's metadata and every part's tensors, whose offsets are in their own part."""
-    headers = [read_header(Path(part), arrays) for part in parts(str(path))]
+    headers = [read_header(Path(part)) for part in parts(str(path))]
     tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
     return GgufHeader(headers[0].metadata, tensors)
 

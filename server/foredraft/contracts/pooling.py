@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.events import Finished
+from foredraft.contracts.recipe import Pooling
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.runner import BatchEntry, PendingPass
 
-PoolingType = Literal["none", "mean", "cls", "last", "rank"]
 # In the order of llama.cpp's `llama_pooling_type`, which GGUFs store too.
-POOLING_TYPES: tuple[PoolingType, ...] = ("none", "mean", "cls", "last", "rank")
+POOLING_TYPES: tuple[Pooling, ...] = get_args(Pooling)
 
 Vectors = NDArray[np.float32]
 
@@ -53,7 +53,7 @@ class Pooler(Protocol):
     """A model's forward pass, with pooling in place of the output layer."""
 
     @property
-    def pooling(self) -> PoolingType: ...
+    def pooling(self) -> Pooling: ...
 
     @property
     def limits(self) -> PoolerLimits: ...

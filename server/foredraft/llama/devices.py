@@ -101,7 +101,7 @@ def _describe(device: int) -> Device | None:
         return None
     backend = call_for_text("backend_reg_name", call("backend_dev_backend_reg", device))
     # ggml reports all of the machine's memory as the CPU's free memory.
-    free = free_host_bytes() if kind == "cpu" else found.memory_free
+    free = platform.available_memory() if kind == "cpu" else found.memory_free
     described = Device(found.name.decode(), about, kind, free, found.memory_total, device, backend)
     pci_id = (found.device_id or b"").decode()
     shared = shared_bytes(described, pci_id)
@@ -224,10 +224,6 @@ def unused_gpu_warning(devices: list[Device]) -> str | None:
         "A GPU sits unused, because llama.cpp was built for the CPU alone. "
         f"Rebuild with `{platform.compile_command(backend)}`."
     )
-
-
-def free_host_bytes() -> int:
-    return platform.available_memory()
 
 
 def build_info() -> dict[str, object]:

@@ -106,9 +106,8 @@ class LlamaModel:
             file.check()
 
     def check_generates_text(self) -> None:
-        causal = self.vocabulary.metadata(f"{self.vocabulary.architecture}.attention.causal")
         if (
-            causal == "false"
+            self.vocabulary.setting("attention.causal") == "false"
             or llama_cpp.llama_model_has_encoder(self.native)
             or llama_cpp.llama_model_is_diffusion(self.native)
         ):

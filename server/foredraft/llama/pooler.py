@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft.contracts.gguf_header import parts, read_header
-from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, Vectors
+from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, Vectors
+from foredraft.contracts.recipe import Pooling
 from foredraft.contracts.runner import BatchEntry, DeferredPass, PendingPass
 from foredraft.llama import library
 from foredraft.llama.batch import Batch
@@ -67,7 +68,7 @@ class LlamaPooler:
     def __init__(
         self,
         model: LlamaModel,
-        pooling: PoolingType,
+        pooling: Pooling,
         limits: PoolerLimits,
         threads: int,
         flash_attn: bool | None,

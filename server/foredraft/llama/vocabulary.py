@@ -51,6 +51,10 @@ class LlamaVocabulary:
         llama_cpp.llama_model_meta_val_str(self._model, key.encode(), buffer, length + 1)
         return buffer.raw[:length].decode(errors="replace")
 
+    def setting(self, name: str) -> str:
+        """One of the architecture's own keys, such as expert_count. Empty where it is absent."""
+        return self.metadata(f"{self.architecture}.{name}") or ""
+
     @property
     def chat_template(self) -> str | None:
         return self.metadata("tokenizer.chat_template")
@@ -62,7 +66,7 @@ class LlamaVocabulary:
     @property
     def trained_context(self) -> int:
         # A vocabulary-only load skips the hyperparameters, so this reads the metadata.
-        return int(self.metadata(f"{self.architecture}.context_length") or 0)
+        return int(self.setting("context_length") or 0)
 
     @cached_property
     def pieces(self) -> list[bytes]:

@@ -83,11 +83,11 @@ def cache_identity(
 def _has_long_rope_factors(target: LlamaRunner) -> bool:
     """LongRoPE's factors follow the size of the context, whatever a token's position. So near
     position 0, slow frequencies may turn too little for the probe to see it."""
-    model, vocabulary = target.model, target.model.vocabulary
+    model = target.model
     if "rope_factors_long.weight" not in read_model_header(model.path).tensor_bytes:
         return False
-    key = f"{vocabulary.architecture}.rope.scaling.original_context_length"
-    return target.limits.cells > int(vocabulary.metadata(key) or model.trained_context)
+    original = model.vocabulary.setting("rope.scaling.original_context_length")
+    return target.limits.cells > int(original or model.trained_context)
 
 
 def _probe(model: LlamaModel, runner: Runner, heads: Sequence[TrainedHead]) -> tuple[bytes, bytes]:

@@ -15,8 +15,7 @@ _MIXTURE_ROWS = 1024
 
 def experts_used(model: LlamaModel) -> float:
     """The share of a layer's experts that one token uses. 0 for a dense model."""
-    key = f"{model.vocabulary.architecture}.expert"
-    used, experts = (model.vocabulary.metadata(f"{key}_{n}") or "" for n in ("used_count", "count"))
+    used, experts = map(model.vocabulary.setting, ("expert_used_count", "expert_count"))
     return int(used) / int(experts) if used.isdigit() and experts.strip("0") else 0.0
 
 

@@ -28,12 +28,12 @@ def atomic_write(destination: Path, *, mode: int = 0o644, durable: bool = True) 
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(destination: Path, data: bytes) -> None:
-    """Makes its folder, and keeps the permissions of the file that it replaces."""
+def write_atomically(destination: Path, data: bytes, *, private: bool = False) -> None:
+    """Makes its folder. Unless only the user may read it, it keeps the old file's permissions."""
     destination.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(destination) as partial:
+    with atomic_write(destination, mode=0o600 if private else 0o644) as partial:
         partial.write_bytes(data)
-        if destination.exists():
+        if destination.exists() and not private:
             partial.chmod(destination.stat().st_mode)
 
 

@@ -7,8 +7,8 @@ from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_header
 from foredraft.contracts.model import EngineInfo, ModelSpec
 from foredraft.contracts.placement import Placement
-from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, PoolingType, pooling_context
-from foredraft.contracts.recipe import RecipeOptions
+from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, pooling_context
+from foredraft.contracts.recipe import Pooling, RecipeOptions
 from foredraft.llama import kernels
 from foredraft.llama.devices import Device, choose_devices, list_devices
 from foredraft.llama.kernels import KernelStatus
@@ -54,7 +54,7 @@ def _load(spec: ModelSpec, present: list[Device], *, dry_run: bool) -> PoolingEn
     for adapter in spec.lora:
         model.add_adapter(adapter)
     packed_tokens = options.batch_size or (_PACKED_TOKENS_GPU if devices else _PACKED_TOKENS_CPU)
-    causal = _setting(model, "attention.causal") != "false"
+    causal = model.vocabulary.setting("attention.causal") != "false"
     limits = _limits(model, options, packed_tokens, causal)
     if options.ctx_size and limits.context_size < options.ctx_size:
         notes.append(f"The context is {limits.context_size} tokens: the model reads no more.")
@@ -123,13 +123,13 @@ def _limits(
     )
 
 
-def _pooling(model: LlamaModel, options: RecipeOptions, causal: bool) -> PoolingType:
+def _pooling(model: LlamaModel, options: RecipeOptions, causal: bool) -> Pooling:
     if options.task == "rerank":
         _check_scores(model)
         return "rank"
     if options.pooling is not None:
         return options.pooling
-    stored = int(_setting(model, "pooling_type") or 0)
+    stored = int(model.vocabulary.setting("pooling_type") or 0)
     if POOLING_TYPES[stored] in ("none", "rank"):
         return "last" if causal else "mean"
     return POOLING_TYPES[stored]
@@ -143,7 +143,3 @@ def _check_scores(model: LlamaModel) -> None:
             f"{model.path.name} has no classifier, so it cannot rerank. Use a reranking model, or "
             "set recipe_options.task to embed."
         )
-
-
-def _setting(model: LlamaModel, key: str) -> str | None:
-    return model.vocabulary.metadata(f"{model.vocabulary.architecture}.{key}")

@@ -42,8 +42,7 @@ def planned_endpoint(
     recipe = _entry(context, catalog, model).recipe
     size = recipe.recipe_options.ctx_size
     if not size and (spec := catalog.locate(recipe)):
-        header = read_header(spec.main_path)
-        size = header.metadata.get(f"{header.architecture}.context_length")
+        size = read_header(spec.main_path).setting("context_length")
     return _endpoint(server, recipe.model_name, size)
 
 

@@ -92,8 +92,7 @@ def sample_tokens(model: LlamaModel) -> Sequence[int]:
 
 
 def _heads_per_cache_head(model: LlamaModel) -> float:
-    key = f"{model.vocabulary.architecture}.attention.head_count"
-    heads, cache_heads = (model.vocabulary.metadata(name) or "" for name in (key, f"{key}_kv"))
+    heads, cache_heads = (model.vocabulary.setting(f"attention.head_count{n}") for n in ("", "_kv"))
     # Where the counts differ by layer they are arrays, which cannot be read this way.
     known = heads.isdigit() and cache_heads.isdigit() and int(cache_heads)
     return int(heads) / int(cache_heads) if known else 4.0
