@@ -29,7 +29,7 @@ def test_bundled_recipes_load_cleanly_and_pass_the_schema_that_they_name(catalog
     assert len(catalog.entries()) == len(list(SCHEMA.parent.rglob("*.json"))) - 1
     validator = jsonschema.Draft202012Validator(recipe_schema())
     for entry in catalog.entries():
-        document = catalog.document(entry.id)
+        document = entry.document
         assert (entry.path.stem, entry.warnings) == (entry.id, ())
         assert (entry.path.parent / document["$schema"]).samefile(SCHEMA)
         validator.validate(document)

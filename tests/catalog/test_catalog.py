@@ -101,7 +101,7 @@ def test_saving_keeps_other_keys_and_overrules_every_other_spelling(catalog):
 
     saved = catalog.save("m", {"speculative_config": changes})
 
-    config, document = saved.recipe.speculative_config, catalog.document("m")
+    config, document = saved.recipe.speculative_config, catalog.find("m").document
     assert (config.spec_type, config.draft_model, config.ngram_size_n) == ("auto", None, None)
     assert (config.draft_max, saved.recipe.sampling.temperature, saved.path) == (7, 0.3, path)
     assert document["recipe_options"]["llamacpp_backend"] == "vulkan"

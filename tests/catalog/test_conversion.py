@@ -89,8 +89,8 @@ def test_missing_or_truncated_weights_are_named(tmp_path):
 
 
 def test_smollm2_keeps_its_vocabulary_and_chat_template(small_model):
-    header = read_header(small_model, arrays=True)
-    assert (header.architecture, len(header.tokens)) == ("llama", 49152)
-    assert header.tokens[header.metadata["tokenizer.ggml.eos_token_id"]] == "<|im_end|>"
+    header, vocabulary = read_header(small_model), LlamaVocabulary.open(small_model)
+    assert (header.architecture, vocabulary.size) == ("llama", 49152)
+    assert vocabulary.pieces[header.metadata["tokenizer.ggml.eos_token_id"]] == b"<|im_end|>"
     assert header.metadata["tokenizer.ggml.pre"] == "smollm"
     assert "<|im_start|>" in header.metadata["tokenizer.chat_template"]

@@ -17,17 +17,16 @@ def path(tmp_path_factory):
 
 def test_the_header_agrees_with_the_gguf_package(path, gguf_bytes):
     path.write_bytes(gguf_bytes)
-    header = read_header(path, arrays=True)
+    header = read_header(path)
     assert header.metadata["llama.block_count"] == 3
-    assert header.tokens[1099] == "é1099"
     assert {name: (t.shape, t.offset, t.size) for name, t in header.tensors.items()} == {
         t.name: (tuple(t.shape), t.data_offset, t.n_bytes) for t in gguf.GGUFReader(path).tensors
     }
 
 
-def test_the_token_list_is_left_out_unless_asked_for(path, gguf_bytes):
+def test_the_token_list_is_left_out(path, gguf_bytes):
     path.write_bytes(gguf_bytes)
-    assert read_header(path).tokens == []
+    assert "tokenizer.ggml.tokens" not in read_header(path).metadata
 
 
 def test_block_sizes_agree_with_the_gguf_package():
@@ -45,7 +44,7 @@ def test_a_file_cut_anywhere_is_called_truncated(path, gguf_bytes, share):
 def test_damage_gives_a_load_error_or_a_header_within_the_file(path, gguf_bytes, at, noise):
     path.write_bytes(gguf_bytes[:at] + noise + gguf_bytes[at + 8 :])
     with suppress(ModelLoadError):
-        tensors = read_header(path, arrays=True).tensors.values()
+        tensors = read_header(path).tensors.values()
         assert all(tensor.offset + tensor.size <= len(gguf_bytes) for tensor in tensors)
 
 

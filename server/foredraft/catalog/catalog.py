@@ -1,6 +1,5 @@
 """The models that this machine knows: their files, and changes to their recipes."""
 
-import copy
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
@@ -90,10 +89,6 @@ class Catalog(ModelIndex):
             if entry.source and (path := self.locate_checkpoint(main)) and path not in files:
                 files[path] = LocalGguf(main, path, round((entry.size_gb or 0) * 1e9), entry.id)
         return list(files.values())
-
-    def document(self, model_id: str) -> dict[str, Any]:
-        """The recipe as its file spells it."""
-        return copy.deepcopy(self.find(model_id).document)
 
     def preview(self, model_id: str, changes: Mapping[str, Any]) -> Entry:
         """What `save` would give, with the same checks, writing nothing."""

@@ -101,15 +101,9 @@ class GgufHeader:
             return "dflash2"
         return "lilicorr" if "lilicorr.hidden_size" in self.metadata else "dflash"
 
-    @property
-    def tokens(self) -> list[str]:
-        """Needs a header read with `arrays=True`."""
-        tokens = self.metadata.get("tokenizer.ggml.tokens")
-        return tokens if isinstance(tokens, list) else []
 
-
-def read_header(path: Path, arrays: bool = False, *, brief: bool = False) -> GgufHeader:
-    """Long arrays, such as the token list, are left out unless `arrays` is set.
+def read_header(path: Path, *, brief: bool = False) -> GgufHeader:
+    """Long arrays, such as the token list, are left out.
 
     A `brief` header of a whole model ends before the token list, and has no tensors.
     """
@@ -117,23 +111,23 @@ def read_header(path: Path, arrays: bool = False, *, brief: bool = False) -> Ggu
         if path.exists() and not path.is_file():
             raise ModelLoadError(f"{path} is not a file. Name a .gguf file.")
         status = path.stat()
-        if arrays or brief or time.time() - status.st_mtime < _SETTLED_SECONDS:
-            return _read(path, arrays, brief)
+        if brief or time.time() - status.st_mtime < _SETTLED_SECONDS:
+            return _read(path, brief)
         version = status.st_dev, status.st_ino, status.st_size, status.st_mtime, status.st_ctime
         return _remembered(path, version)
     except OSError as error:
         raise ModelLoadError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _read(path: Path, arrays: bool, brief: bool) -> GgufHeader:
+def _read(path: Path, brief: bool) -> GgufHeader:
     with path.open("rb") as file:
-        return _Reader(path, file, arrays).header(brief)
+        return _Reader(path, file).header(brief)
 
 
 # A load asks many times, and each reading steps over every token of the vocabulary.
 @lru_cache(maxsize=8)
 def _remembered(path: Path, _version: object) -> GgufHeader:
-    return _read(path, arrays=False, brief=False)
+    return _read(path, brief=False)
 
 
 def read_model_header(path: Path) -> GgufHeader:
@@ -158,10 +152,9 @@ def unsplit(name: str) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path, file: BinaryIO, arrays: bool) -> None:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path = path
         self._file = file
-        self._arrays = arrays
         self._size = os.fstat(file.fileno()).st_size
 
     def header(self, brief: bool) -> GgufHeader:
@@ -220,7 +213,7 @@ class _Reader:
         return self._number(self._scalar_code(kind))
 
     def _array(self, kind: int, count: int) -> list[Any] | None:
-        keep = self._arrays or count <= _SHORT_ARRAY
+        keep = count <= _SHORT_ARRAY
         if kind == _STRING:
             if keep:
                 return [self._string() for _ in range(count)]

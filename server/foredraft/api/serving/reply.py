@@ -43,7 +43,6 @@ class WholeChoice:
     message: Message
     tokens: tuple[Token, ...]
     finish: Finish
-    stop: str | None
 
 
 class Reply:
@@ -139,5 +138,5 @@ class Reply:
         async for step in self:
             if step.finish is not None:
                 message, tokens = self.message(step.choice), self._tokens[step.choice]
-                whole[step.choice] = WholeChoice(message, tuple(tokens), step.finish, step.stop)
+                whole[step.choice] = WholeChoice(message, tuple(tokens), step.finish)
         return [whole[choice] for choice in range(self.choices)]
