@@ -21,8 +21,8 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.loading.engine import load_engine
-from foredraft.platform import usable_cores
 from foredraft.platform.cores import cpu_times
+from foredraft.platform.limits import usable_cores
 
 SECONDS = 2.5
 # Linux counts the time of such a program as that of any other.

@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 from benchmarks import busy_cores
 from foredraft.llama import library, thread_pool
-from foredraft.platform import usable_cores
+from foredraft.platform.limits import usable_cores
 from tests.support.ggml_threads import with_scheduler
 
 BUILDS = {"OpenMP": ("-fopenmp", "-DGGML_USE_OPENMP"), "pools": ()}

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
@@ -15,6 +14,7 @@ from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.loading.engine import load_engine
 from foredraft.loading.fit.dry_runs import cell_bytes
 from foredraft.loading.measure import records, threads
+from foredraft.platform import memory
 from tests.support.scripted_model import generate
 
 # Keys and values of 3 heads of 64, in 30 layers, at 2 bytes each.
@@ -38,7 +38,7 @@ def test_a_dry_run_finds_the_size_of_the_kv_cache(small_model):
 
 
 def test_a_context_reduced_to_fit_free_memory_is_reported(small_model, monkeypatch):
-    monkeypatch.setattr(platform, "available_memory", lambda: 800 << 20)
+    monkeypatch.setattr(memory, "available_memory", lambda: 800 << 20)
     info = load(small_model).info
     assert 256 <= info.context_size < 8192
     assert f"reduced from 8192 to {info.context_size} tokens" in " ".join(info.degraded)

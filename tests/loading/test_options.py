@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from gguf import GGUFWriter
 
-from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.model import LoraAdapter, ModelSpec
 from foredraft.contracts.recipe import Recipe, SpeculativeConfig
@@ -21,7 +20,7 @@ from foredraft.loading.engine import check_spec, load_engine
 from foredraft.loading.fit.budget import reclaimed
 from foredraft.loading.fit.planner import plan_load
 from foredraft.loading.measure import passes, records, threads
-from foredraft.platform import cores
+from foredraft.platform import cores, memory
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import OFF, exact, tiny_request
 from tests.support.tiny_heads import eagle3_head
@@ -117,13 +116,13 @@ def test_rope_options_give_what_the_same_keys_in_the_gguf_give(llama, tmp_path, 
     assert exact(answer(spec_for(llama, **options))) == stored != exact(answer(spec_for(llama)))
 
 
-@pytest.mark.skipif(platform.locked_memory() is None, reason="the system does not say")
+@pytest.mark.skipif(memory.locked_memory() is None, reason="the system does not say")
 def test_mlock_locks_the_weights_or_says_that_it_could_not(llama, monkeypatch):
-    before = platform.locked_memory()
+    before = memory.locked_memory()
     info = load_engine(spec_for(llama, mlock=True)).info
-    assert platform.locked_memory() - before >= 0.9 * info.placement.devices[-1].weight_bytes
+    assert memory.locked_memory() - before >= 0.9 * info.placement.devices[-1].weight_bytes
     assert info.degraded == ()
-    monkeypatch.setattr(platform, "locked_memory", lambda: 0)
+    monkeypatch.setattr(memory, "locked_memory", lambda: 0)
     assert "ulimit -l" in load_engine(spec_for(llama, mlock=True)).info.degraded[0]
 
 
@@ -136,7 +135,7 @@ def test_dropped_settings_are_in_degraded(llama):
 
 
 def test_a_model_larger_than_free_memory_runs_from_its_file(small_model, monkeypatch):
-    monkeypatch.setattr(platform, "available_memory", lambda: 610 << 20)
+    monkeypatch.setattr(memory, "available_memory", lambda: 610 << 20)
     engine = load_engine(spec_for(small_model, ubatch_size=32))
     assert engine.info.placement.paged
     assert "paged in from the file" in " ".join(engine.info.degraded)
@@ -252,7 +251,7 @@ def test_a_model_that_cannot_be_batch_invariant_says_why(llama, options, reason)
 
 
 def test_the_check_finds_faults_whatever_memory_is_free(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(platform, "available_memory", lambda: 0)
+    monkeypatch.setattr(memory, "available_memory", lambda: 0)
     check_spec(spec_for(llama, ctx_size=1 << 30))
     with pytest.raises(ModelLoadError, match="names 'CUDA7'"):
         check_spec(spec_for(llama, device="CUDA7"))

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from foredraft.platform import limits, memory, usable_cores
+from foredraft.platform import limits, memory
+from foredraft.platform.limits import usable_cores
 
 MIB = 1 << 20
 
@@ -64,7 +65,7 @@ def test_the_tightest_quota_limits_the_cores(cgroups, monkeypatch, membership, f
 def test_under_a_ulimit_what_is_called_available_can_be_taken(limit):
     program = (
         f"import resource, mmap; resource.setrlimit(resource.{limit}, ({400 * MIB},) * 2)\n"
-        "from foredraft.platform import available_memory\n"
+        "from foredraft.platform.memory import available_memory\n"
         f"free = available_memory(); mmap.mmap(-1, free - {MIB}, mmap.MAP_PRIVATE); print(free)"
     )
     assert 300 * MIB < int(subprocess.check_output([sys.executable, "-c", program])) < 400 * MIB

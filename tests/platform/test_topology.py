@@ -40,9 +40,9 @@ def test_windows_counts_the_cores_of_the_highest_class_once_each():
 def test_the_performance_cores_count_is_tried_within_the_quota(monkeypatch):
     monkeypatch.setattr("psutil.cpu_count", lambda logical=True: 20 if logical else 14)
     monkeypatch.setattr(threads, "performance_cores", lambda: 6)
-    monkeypatch.setattr("foredraft.platform.usable_cores", lambda: 20)
+    monkeypatch.setattr("foredraft.platform.limits.usable_cores", lambda: 20)
     assert 6 in threads.thread_counts()
-    monkeypatch.setattr("foredraft.platform.usable_cores", lambda: 4)
+    monkeypatch.setattr("foredraft.platform.limits.usable_cores", lambda: 4)
     assert max(threads.thread_counts()) == 4
 
 

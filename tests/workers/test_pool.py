@@ -6,7 +6,6 @@ import socket
 import psutil
 import pytest
 
-from foredraft import platform
 from foredraft.contracts.errors import (
     ModelFailedError,
     ModelLoadError,
@@ -14,6 +13,7 @@ from foredraft.contracts.errors import (
     UnknownModelError,
 )
 from foredraft.contracts.recipe import RecipeOptions, SamplingConfig, SpeculativeConfig
+from foredraft.platform import processes
 from foredraft.workers.stats import Caller
 from tests.support.server import write_recipe
 from tests.workers.pools import answer, ask, on_a_loop, states, until
@@ -64,7 +64,7 @@ async def test_a_model_comes_back_after_a_shortage_of_file_descriptors(new_pool,
     pool = new_pool()
     await pool.load("a")
     with monkeypatch.context() as patch:
-        patch.setattr(platform, "socket_pair", short)
+        patch.setattr(processes, "socket_pair", short)
         with pytest.raises(ModelLoadError, match="Too many open files"):
             await pool.load("b")
         psutil.Process(pool.status("a").pid).kill()

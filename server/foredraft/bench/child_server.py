@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from foredraft import platform
 from foredraft.bench.client import Server
 from foredraft.catalog.catalog import default_home
 from foredraft.contracts.errors import BenchError
+from foredraft.platform import processes
 from foredraft.platform.atomic import write_atomically
 
 _SERVE = (sys.executable, "-P", "-m", "foredraft.cli.main", "serve")
@@ -52,7 +52,7 @@ def child_server(
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            **(platform.detached(ends_with_parent=True) if detached else {}),
+            **(processes.detached(ends_with_parent=True) if detached else {}),
         )
         try:
             if not _became_ready(process, Server(server.root)):

@@ -11,9 +11,9 @@ import threading
 import time
 import traceback
 
-from foredraft import platform
 from foredraft.children.protocol import Call, LimitError, Result, cleanups, frame, receive
 from foredraft.contracts.errors import ForedraftError
+from foredraft.platform import libraries, limits, memory, processes
 
 _LARGE_CALL_BYTES = 1 << 20
 _GRACE_SECONDS = 2.0
@@ -30,11 +30,11 @@ class _Calls:
         self._parent.sendall(frame(self._run(pickled)))
         if len(pickled) > _LARGE_CALL_BYTES:
             del pickled
-            platform.return_freed_memory()
+            libraries.return_freed_memory()
 
     def _run(self, pickled: bytearray) -> Result:
         try:
-            with platform.lasting_imports() if self._first else contextlib.nullcontext():
+            with processes.lasting_imports() if self._first else contextlib.nullcontext():
                 self._first = False
                 call: Call = pickle.loads(pickled)
                 function = call.function
@@ -42,9 +42,9 @@ class _Calls:
                     function = pkgutil.resolve_name(function)
             if call.limits.memory_bytes and not self._memory_bytes:
                 self._memory_bytes = call.limits.memory_bytes
-                platform.limit_memory(platform.address_space_used() + self._memory_bytes)
+                limits.limit_memory(memory.address_space_used() + self._memory_bytes)
             seconds = call.limits.processor_seconds
-            with platform.processor_time_limit(seconds) if seconds else contextlib.nullcontext():
+            with limits.processor_time_limit(seconds) if seconds else contextlib.nullcontext():
                 return Result(function(*[self._parent] * call.takes_socket, *call.arguments))
         except ForedraftError as error:
             return Result(error=error)
@@ -57,7 +57,7 @@ class _Calls:
 
 def _end_with_parent() -> None:
     """Stdin closes when the parent lets go or dies. A call that must unwind handles SIGTERM."""
-    platform.wait_for_stdin_to_close()
+    processes.wait_for_stdin_to_close()
     signal.raise_signal(signal.SIGTERM)
     # Native code does not run Python's signal handlers.
     time.sleep(_GRACE_SECONDS)
@@ -71,7 +71,7 @@ def _exit(status: int) -> None:
 
 
 def main() -> None:
-    calls = _Calls(platform.inherited_socket(sys.argv[1]))
+    calls = _Calls(processes.inherited_socket(sys.argv[1]))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(ConnectionError, SystemExit):
         while True:

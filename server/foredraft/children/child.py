@@ -14,9 +14,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import IO, Any, cast
 
-from foredraft import platform
 from foredraft.children.protocol import Call, ChildError, LimitError, Limits, Result, frame, receive
 from foredraft.contracts.errors import ForedraftError, ModelLoadError
+from foredraft.platform import processes
+from foredraft.platform.limits import ran_out_of_time
 
 _log = logging.getLogger("foredraft.model")
 
@@ -50,11 +51,11 @@ class Child:
         self._relay = None if silent else threading.Thread(target=self._read_output, daemon=True)
         try:
             with contextlib.ExitStack() as undo:
-                self.socket, theirs = platform.socket_pair()
+                self.socket, theirs = processes.socket_pair()
                 undo.enter_context(self.socket)
                 with theirs:
                     output = subprocess.DEVNULL if silent else subprocess.PIPE
-                    self._popen = platform.start_with_socket(
+                    self._popen = processes.start_with_socket(
                         "foredraft.children", theirs, role, _environment(), output
                     )
                 undo.callback(self._popen.kill)
@@ -115,20 +116,20 @@ class Child:
             raise LimitError(f"took over {limits.seconds:g} s") from None
         except ConnectionError:
             ending, status = self.reap(), self._popen.returncode
-        if (seconds := limits.processor_seconds) and platform.ran_out_of_time(status):
+        if (seconds := limits.processor_seconds) and ran_out_of_time(status):
             raise LimitError(f"took too long (the limit is {seconds:g} s of processor time)")
         raise ChildError(ending, status)
 
     def _watch_memory(self, limit: int) -> None:
         """Until the child has something to say."""
-        most = platform.resident_bytes(self.pid) + limit
+        most = processes.resident_bytes(self.pid) + limit
         with selectors.DefaultSelector() as selector:
             selector.register(self.socket, selectors.EVENT_READ)
             began, seconds = time.monotonic(), self.socket.gettimeout()
             while not selector.select(_WATCH_SECONDS):
                 if seconds and time.monotonic() - began > seconds:
                     raise TimeoutError
-                if platform.resident_bytes(self.pid) > most:
+                if processes.resident_bytes(self.pid) > most:
                     self.kill()
                     self.reap()
                     raise LimitError(f"needed more than {limit >> 20} MB of memory")
@@ -172,7 +173,7 @@ def run_in_child(
 
 def describe_exit(status: int, output: Sequence[str], memory_advice: str = "") -> str:
     """`status` is a `Popen.returncode`."""
-    ending, signal = platform.describe_ending(status), platform.fatal_signal(status)
+    ending, signal = processes.describe_ending(status), processes.fatal_signal(status)
     if signal == "SIGKILL":
         cause = "which is how the system ends a process when it runs out of memory"
         return f"{ending}, {cause}. {memory_advice}".rstrip()
@@ -187,7 +188,7 @@ def describe_exit(status: int, output: Sequence[str], memory_advice: str = "") -
 def _environment() -> dict[str, str]:
     # The child finds modules where this process does, and never in the working folder.
     search_path = os.pathsep.join(entry for entry in sys.path if entry)
-    environment = {**platform.SINGLE_THREADED_BLAS, **os.environ, "PYTHONPATH": search_path}
+    environment = {**processes.SINGLE_THREADED_BLAS, **os.environ, "PYTHONPATH": search_path}
     for secret in ("FOREDRAFT_API_KEY", "FOREDRAFT_ADMIN_KEY"):
         environment.pop(secret, None)
     # On an abort ggml would attach a debugger for a backtrace, which delays the restart.

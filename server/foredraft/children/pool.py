@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from foredraft import platform
 from foredraft.children.child import Child
 from foredraft.children.protocol import Call, ChildError, LimitError, Limits
 from foredraft.contracts.errors import ForedraftError, OverloadedError
+from foredraft.platform import processes
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ def _blame(error: ChildError) -> ForedraftError:
     """The input is at fault, unless the process could not start or was ended from outside."""
     if isinstance(error, LimitError):
         return StoppedError(f"it {error}")
-    if platform.fatal_signal(error.returncode or 0) in (None, "SIGKILL", "SIGTERM"):
+    if processes.fatal_signal(error.returncode or 0) in (None, "SIGKILL", "SIGTERM"):
         return OverloadedError(f"The process that prepares requests {error} Try again.")
     return StoppedError("it is nested too deeply, or needs too much memory")
 

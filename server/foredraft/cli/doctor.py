@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from foredraft import platform
 from foredraft.cli.models import print_columns
+from foredraft.platform import gpus, limits, memory
 
 Facts = dict[str, Any]
 
@@ -82,10 +82,10 @@ def _gather() -> Facts:
         "foredraft": version("foredraft"),
         "python": machine.python_version(),
         "system": f"{machine.system()} {machine.machine()}",
-        "cores": platform.usable_cores(),
+        "cores": limits.usable_cores(),
         "has_avx2": bool({"AVX2", "X86_V3"} & {*simd.get("baseline", ()), *simd.get("found", ())}),
-        "free_memory_bytes": platform.available_memory(),
-        "gpu_backend": platform.gpu_backend_hint(),
+        "free_memory_bytes": memory.available_memory(),
+        "gpu_backend": gpus.gpu_backend_hint(),
         "home": str(home),
         "free_disk_bytes": shutil.disk_usage(existing).free,
         "llama_cpp": build,
@@ -95,7 +95,7 @@ def _gather() -> Facts:
 
 def advise(facts: Facts) -> list[str]:
     build, gpu = facts["llama_cpp"], facts["gpu_backend"]
-    command = platform.compile_command()
+    command = gpus.compile_command()
     if build is None:
         return [f"{facts['fault']} Compile llama.cpp for this machine with `{command}`."]
     advice = [
@@ -107,7 +107,7 @@ def advise(facts: Facts) -> list[str]:
     if gpu and not build["accelerators"]:
         advice.append(
             f"A GPU sits unused, since llama.cpp finds none that it can drive. Check its driver, "
-            f"and run `{platform.compile_command(gpu)}`."
+            f"and run `{gpus.compile_command(gpu)}`."
         )
     if facts["has_avx2"] and "AVX2" not in build["cpu_features"]:
         advice.append(

@@ -8,7 +8,7 @@ import typer
 from foredraft.cli.llamacpp_flags import models_and_flags, resolve
 from foredraft.cli.models import RecipeFolders, warn
 from foredraft.contracts.errors import InvalidRequestError
-from foredraft.platform import SINGLE_THREADED_BLAS, lasting_imports
+from foredraft.platform.processes import SINGLE_THREADED_BLAS, lasting_imports
 from foredraft.workers.settings import DEFAULT_ENGINE_FACTORY
 
 if TYPE_CHECKING:

@@ -13,12 +13,12 @@ from typing import Literal
 import llama_cpp
 import psutil
 
-from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.llama import kernels, library
 from foredraft.llama.library import call, call_for_text
 from foredraft.llama.pinned import facts, structs
 from foredraft.llama.uploads import uploads_experts
+from foredraft.platform import gpus, libraries, memory
 
 Kind = Literal["cpu", "gpu", "igpu", "npu"]
 
@@ -101,7 +101,7 @@ def _describe(device: int) -> Device | None:
         return None
     backend = call_for_text("backend_reg_name", call("backend_dev_backend_reg", device))
     # ggml reports all of the machine's memory as the CPU's free memory.
-    free = platform.available_memory() if kind == "cpu" else found.memory_free
+    free = memory.available_memory() if kind == "cpu" else found.memory_free
     described = Device(found.name.decode(), about, kind, free, found.memory_total, device, backend)
     pci_id = (found.device_id or b"").decode()
     shared = shared_bytes(described, pci_id)
@@ -114,7 +114,7 @@ def shared_bytes(device: Device, pci_id: str) -> int:
     apple = device.backend == "MTL" and device.description.startswith("Apple")
     if device.kind != "igpu" and not apple:
         return 0
-    own = platform.dedicated_gpu_memory(pci_id) if pci_id else None
+    own = gpus.dedicated_gpu_memory(pci_id) if pci_id else None
     if own is None:
         own = max(0, device.total_bytes - psutil.virtual_memory().total)
     return max(0, device.free_bytes - own)
@@ -126,7 +126,7 @@ def _connect(server: str) -> list[Device]:
     if not backend:
         raise ModelLoadError(
             "rpc_servers needs ggml's RPC back end, and llama.cpp was built without it. "
-            f"Build it again with `{platform.compile_command()}`."
+            f"Build it again with `{gpus.compile_command()}`."
         )
     address = call("backend_reg_get_proc_address", backend, b"ggml_backend_rpc_add_server")
     add_server = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)
@@ -217,12 +217,12 @@ def unused_gpu_warning(devices: list[Device]) -> str | None:
     """Says so when the machine has a GPU that this build cannot drive."""
     if any(device.kind != "cpu" and device.backend != "RPC" for device in devices):
         return None
-    backend = platform.gpu_backend_hint()
+    backend = gpus.gpu_backend_hint()
     if backend is None:
         return None
     return (
         "A GPU sits unused, because llama.cpp was built for the CPU alone. "
-        f"Rebuild with `{platform.compile_command(backend)}`."
+        f"Rebuild with `{gpus.compile_command(backend)}`."
     )
 
 
@@ -236,7 +236,7 @@ def build_info() -> dict[str, object]:
         "version": llama_cpp.__version__,
         "cpu_features": re.findall(r"(\w+) = 1", cpu),
         "cpu_variant": "".join(chosen) or None,
-        "images": (library.folder() / platform.shared_library_name("mtmd")).exists(),
+        "images": (library.folder() / libraries.shared_library_name("mtmd")).exists(),
         "rpc": bool(call("backend_reg_by_name", b"RPC")),
         "devices": [
             f"{each.name}: {each.description}, {each.free_bytes / 1e9:.1f} GB free"

@@ -14,9 +14,9 @@ import llama_cpp
 import numpy as np
 from numpy.typing import NDArray
 
-from foredraft import platform
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.llama.pinned import facts
+from foredraft.platform.libraries import find_symbol, library_at
 from foredraft.platform.topology import interleave_memory
 
 _log = logging.getLogger("foredraft.llama")
@@ -81,7 +81,7 @@ def _load_backends() -> None:
     registry = call("backend_reg_by_name", b"CPU")
     if not registry:
         raise ModelLoadError(f"No CPU back end of llama.cpp in {folder()} loads. Install it again.")
-    _libraries.append(platform.library_at(registry))
+    _libraries.append(library_at(registry))
 
 
 def libraries() -> list[ctypes.CDLL]:
@@ -118,7 +118,7 @@ def ggml(name: str, result: Any, *arguments: Any) -> Any:
     It is found through libllama: the bindings' own handle on libggml is a second copy.
     """
     for each in _libraries:
-        if address := platform.find_symbol(each, name, _GGML_LIBRARIES):
+        if address := find_symbol(each, name, _GGML_LIBRARIES):
             return ctypes.CFUNCTYPE(result, *arguments)(address)
     raise AttributeError(f"llama.cpp has no function {name}")
 

@@ -17,7 +17,8 @@ from foredraft.llama.pinned.facts import LAZY_TENSOR_BYTES
 from foredraft.llama.split import BY_FREE_MEMORY, NO_TENSOR, Split
 from foredraft.llama.vocabulary import LlamaVocabulary
 from foredraft.llama.watched_file import WatchedFile
-from foredraft.platform import address_space_left, usable_cores
+from foredraft.platform.limits import usable_cores
+from foredraft.platform.memory import address_space_left
 
 # The recipe and llama_context_params give these the same names.
 _ROPE_SETTINGS = (

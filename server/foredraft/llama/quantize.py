@@ -7,10 +7,10 @@ from pathlib import Path
 
 import llama_cpp
 
-from foredraft import platform
 from foredraft.contracts.errors import DownloadError
 from foredraft.llama import library
 from foredraft.llama.pinned.load_log import QUANTIZED_TENSOR
+from foredraft.platform import limits
 
 # The types that need no importance matrix, with an upper bound on their bits per weight.
 BITS_PER_WEIGHT = {
@@ -31,7 +31,7 @@ def quantize(
     kind = "ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{kind}")
     params.max_buf_size = _BUFFER_BYTES
-    params.nthread = platform.usable_cores()
+    params.nthread = limits.usable_cores()
 
     def report(line: str) -> None:
         # The quantizer has no callback for its progress.

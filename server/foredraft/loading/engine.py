@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from foredraft import platform
 from foredraft.contracts.cache_folder import conversations_folder
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.images import ImageEncoder
@@ -31,6 +30,7 @@ from foredraft.loading.measure.threads import tune
 from foredraft.loading.measure.uploads import tune_uploads
 from foredraft.loading.self_test import top_k_fault
 from foredraft.loading.static_runner import StaticRunner
+from foredraft.platform import memory
 from foredraft.platform.cores import FreeCores
 from foredraft.speculation.drafter import Drafter
 from foredraft.speculation.drafters.registry import retrieval_drafters
@@ -216,7 +216,7 @@ def _unmet_options(options: RecipeOptions, placement: Placement) -> list[str]:
     notes = []
     if options.batch_invariant and (options.kernels == "stock" or options.flash_attn is False):
         notes.append("batch_invariant overrides kernels: stock and flash_attn: false.")
-    host, locked = placement.devices[-1], platform.locked_memory()
+    host, locked = placement.devices[-1], memory.locked_memory()
     weights = host.weight_bytes + host.expert_bytes
     # llama.cpp only logs it when the system refuses.
     if options.mlock and locked is not None and locked < 0.9 * weights:

@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from foredraft import platform
 from foredraft.contracts.model import EngineInfo, SchedulerStats
 from foredraft.contracts.recipe import Recipe, Task
+from foredraft.platform import processes
 
 _log = logging.getLogger("foredraft.pool")
 
@@ -39,7 +39,7 @@ class ModelStatus:
 
     @property
     def resident_bytes(self) -> int:
-        return platform.resident_bytes(self.pid) if self.pid else 0
+        return processes.resident_bytes(self.pid) if self.pid else 0
 
     @property
     def running(self) -> int:

@@ -6,13 +6,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from foredraft import platform
 from foredraft.api.http.call import Call
 from foredraft.api.http.sse import compact_json
 from foredraft.api.services import Services
 from foredraft.api.serving.fields import Json
 from foredraft.api.serving.figures import figures, speculation
 from foredraft.contracts.events import RequestStats
+from foredraft.platform import memory
 from foredraft.workers.pool import ModelPool
 from foredraft.workers.stats import Caller, ModelTotals, RequestSummary
 from foredraft.workers.status import ModelStatus
@@ -48,7 +48,7 @@ async def stats(
         "memory": {
             "budget_bytes": pool.memory_budget,
             "used_bytes": sum(status.memory_bytes for status in statuses),
-            "host_free_bytes": platform.available_memory(),
+            "host_free_bytes": memory.available_memory(),
         },
         "models": [model_stats(pool, status.name, caller) for status in statuses],
         "downloads": [each.described() for each in services.downloads.listed().values()],

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from foredraft import platform
 from foredraft.contracts.errors import OverloadedError
+from foredraft.platform import libraries
 
 T = TypeVar("T")
 
@@ -38,4 +38,4 @@ class TokenizerPool:
         finally:
             self.queued[key] -= 1
             if threads is self._large_thread:
-                threads.submit(platform.return_freed_memory)
+                threads.submit(libraries.return_freed_memory)

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import FrameType
 from urllib.parse import urlsplit
 
-from foredraft import platform
 from foredraft.cli.agents.settings import Settings, SettingsFile
 from foredraft.contracts.errors import ForedraftError
+from foredraft.platform import processes
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -68,7 +68,7 @@ def _leaving_signals_to(agent: subprocess.Popen[bytes]) -> Iterator[None]:
         if number != signal.SIGINT:
             agent.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in platform.TERMINAL_SIGNALS}
+    before = {number: signal.signal(number, pass_on) for number in processes.TERMINAL_SIGNALS}
     try:
         yield
     finally:

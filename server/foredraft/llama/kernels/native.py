@@ -6,11 +6,11 @@ from pathlib import Path
 
 import llama_cpp
 
-from foredraft import platform
 from foredraft.llama import library
 from foredraft.llama.kernels.build import ggml_functions
 from foredraft.llama.kernels.graph import ggml_version
 from foredraft.llama.pinned.facts import BINDINGS_VERSION, GGML_VERSION
+from foredraft.platform import libraries
 
 VARIANTS = ("avx512-vnni", "avx2", "neon-i8mm", "neon-dotprod")
 
@@ -22,7 +22,7 @@ class UnavailableError(Exception):
 def _load_beside_ggml(path: Path) -> ctypes.CDLL:
     """The kernels find ggml as libllama links it: the bindings' libggml is a second copy."""
     for each in library.libraries():
-        platform.share_symbols(each)
+        libraries.share_symbols(each)
     kernels = ctypes.CDLL(str(path))
     for name in ggml_functions() if sys.platform == "win32" else ():
         address = ctypes.cast(library.ggml(name, None), ctypes.c_void_p).value

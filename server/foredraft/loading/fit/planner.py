@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from foredraft import platform
 from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ASSUMED_CONTEXT, ModelSpec
@@ -25,6 +24,7 @@ from foredraft.loading.fit.report import AGENT_CONTEXT, agent_context, describe,
 from foredraft.loading.fit.search import SHORT_CONTEXT, ContextGoal, Fit, NoRoomError, fit
 from foredraft.loading.fit.task_cost import TaskCost
 from foredraft.loading.static_runner import needs_static_shapes
+from foredraft.platform import memory
 from foredraft.speculation.drafters.learned.learner import learner_bytes
 from foredraft.speculation.drafters.registry import DRAFTERS
 
@@ -321,7 +321,7 @@ class _Planner:
     def _may_page(self) -> bool:
         if self._options.mlock or self._options.mmap is False:
             return False
-        left = platform.address_space_left()
+        left = memory.address_space_left()
         # A mapping takes address space in full, so under such a limit it saves nothing.
         return left is None or left > self._budget.host_free + self._runs.target.model.weight_bytes
 

@@ -15,9 +15,9 @@ from typing import Generic, Literal, TypeVar
 import psutil
 from pydantic import TypeAdapter
 
-from foredraft.platform import usable_cores
 from foredraft.platform.atomic import write_atomically
 from foredraft.platform.cores import cpu_times
+from foredraft.platform.limits import usable_cores
 
 _log = logging.getLogger("foredraft.engine")
 

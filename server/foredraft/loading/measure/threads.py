@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from foredraft import platform
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.measure.records import Disturbance, Measurement, Record
+from foredraft.platform import limits
 from foredraft.platform.topology import performance_cores
 
 # Attention is timed after this much context, or what a slow model computes in the time allowed.
@@ -32,7 +32,7 @@ class Tuning(Measurement):
 
 def thread_counts() -> list[int]:
     """The counts worth trying, the usual best first."""
-    logical, usable = psutil.cpu_count() or 1, platform.usable_cores()
+    logical, usable = psutil.cpu_count() or 1, limits.usable_cores()
     physical = min(usable, psutil.cpu_count(logical=False) or logical)
     counts = (physical, usable, min(usable, performance_cores()), physical * 3 // 4, physical // 2)
     return list(dict.fromkeys(count for count in counts if count))

@@ -14,13 +14,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from foredraft import platform
 from foredraft.children.protocol import FrameReader, frame
 from foredraft.contracts.errors import ForedraftError, ModelFailedError, ModelLoadError
 from foredraft.contracts.events import Delta, Event, Failed
 from foredraft.contracts.model import EngineInfo, ModelEngine, ModelSpec
 from foredraft.contracts.pooling import PoolingRequest
 from foredraft.contracts.requests import IdlePrefillRequest
+from foredraft.platform import limits, processes
 from foredraft.workers.process.messages import (
     Accepted,
     Cancel,
@@ -250,7 +250,7 @@ def _is_pooling(command: Command) -> bool:
 
 
 def _fills_every_core(info: EngineInfo) -> bool:
-    return info.gpu_layers == 0 and info.threads >= platform.usable_cores()
+    return info.gpu_layers == 0 and info.threads >= limits.usable_cores()
 
 
 def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
@@ -264,7 +264,7 @@ def _explain(error: Exception, kind: type[ForedraftError]) -> ForedraftError:
 
 def warm_up(engine_factory: str) -> None:
     """What a process can do before it knows its model. `serve` reports a failure."""
-    with contextlib.suppress(Exception), platform.lasting_imports():
+    with contextlib.suppress(Exception), processes.lasting_imports():
         pkgutil.resolve_name(engine_factory)
 
 
@@ -272,15 +272,15 @@ def serve(
     server: socket.socket, spec: ModelSpec, engine_factory: str, log_level: int, hang_seconds: float
 ) -> None:
     """A process that sends nothing for `hang_seconds` while it has work is taken to hang."""
-    platform.die_with_parent()
-    platform.name_process("foredraft-model")
+    processes.die_with_parent()
+    processes.name_process("foredraft-model")
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.stack_size(_STACK_BYTES)
     logging.basicConfig(format="%(levelname)s\t%(message)s")
     logging.getLogger("foredraft").setLevel(log_level)
     channel = Channel(server)
     try:
-        with platform.lasting_imports():
+        with processes.lasting_imports():
             factory = pkgutil.resolve_name(engine_factory)
         engine: ModelEngine = factory(spec)
     except Exception as error:
