@@ -5,7 +5,7 @@ import threading
 from foredraft.contracts.events import Delta, Finished
 from foredraft.contracts.recipe import SamplingConfig
 from foredraft.contracts.requests import GenerationRequest, Grammar
-from foredraft.contracts.runner import DeferredPass
+from foredraft.contracts.runner import PendingPass
 from foredraft.engine import output_processor
 from foredraft.sampling import constraint
 from tests.support.scripted_model import ScriptedRunner, babbler, collect, drain, scripted_engine
@@ -22,7 +22,7 @@ def test_a_steps_events_leave_between_the_next_submit_and_its_wait():
 
     def submit(entries, **_):
         order.append("submit")
-        return DeferredPass(lambda: (order.append("wait"), runner.decode(entries))[1])
+        return PendingPass(lambda: order.append("wait") or (runner.decode(entries), None))
 
     runner.submit = submit
     engine = scripted_engine(runner)

@@ -115,7 +115,7 @@ def test_an_embedding_model_returns_no_vector_from_changed_weights(tmp_path):
     pooler = LlamaPooler(LlamaModel(path, paged=True), "mean", PoolerLimits(64, 64, 2), 1, None)
     write_over(path)
     with pytest.raises(ModelFileChangedError, match=path.name):
-        pooler.submit([BatchEntry(0, 0, PROMPT)]).wait()
+        pooler.pool([BatchEntry(0, 0, PROMPT)])
 
 
 def test_the_learned_drafter_reads_no_changed_rows(tmp_path):

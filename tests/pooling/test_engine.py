@@ -9,7 +9,6 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.pooling import Pooled, PoolerLimits, PoolingRequest
 from foredraft.contracts.recipe import Checkpoints, Recipe, RecipeOptions
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.runner import DeferredPass
 from foredraft.pooling.engine import PoolingEngine
 from foredraft.pooling.loader import load_pooling_engine
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
@@ -26,10 +25,8 @@ class MeanPooler:
     def __init__(self):
         self.passes = []
 
-    def submit(self, entries):
-        return DeferredPass(lambda: self._pool([each.tokens for each in entries], entries[0].start))
-
-    def _pool(self, inputs, start):
+    def pool(self, entries):
+        inputs, start = [each.tokens for each in entries], entries[0].start
         assert len(inputs) <= self.limits.inputs
         assert sum(map(len, inputs)) <= self.limits.batch_size
         assert not start or len(inputs) == 1

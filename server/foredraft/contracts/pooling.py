@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from foredraft.contracts.events import Finished
 from foredraft.contracts.recipe import Pooling
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.contracts.runner import BatchEntry, PendingPass
+from foredraft.contracts.runner import BatchEntry
 
 # In the order of llama.cpp's `llama_pooling_type`, which GGUFs store too.
 POOLING_TYPES: tuple[Pooling, ...] = get_args(Pooling)
@@ -58,8 +58,9 @@ class Pooler(Protocol):
     @property
     def limits(self) -> PoolerLimits: ...
 
-    def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
-        """Its values have a row for each entry, or for each token where the pooling is `none`.
+    def pool(self, entries: Sequence[BatchEntry]) -> Vectors:
+        """A row for each entry, or for each token where the pooling is `none`.
 
-        An entry with a `start` is the only one, and goes on from the last pass's.
+        They are valid until the next pass. An entry with a `start` is the only one, and goes
+        on from the last pass's.
         """

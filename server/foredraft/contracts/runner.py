@@ -107,30 +107,30 @@ class BatchEntry:
 class PassOutput:
     """Valid until the next pass."""
 
-    # [output rows, vocabulary]; or the logits of `candidates`; or, from a context that pools,
-    # [entries, width].
-    values: NDArray[np.float32]
+    # [output rows, vocabulary], or the logits of `candidates`.
+    values: Logits
     # How long the device had the pass.
     seconds: float
     # [output rows, limits.candidates]: the token ids of each row's highest logits, in any order.
     candidates: NDArray[np.int32] | None = None
 
 
-class PendingPass(Protocol):
-    def wait(self) -> PassOutput:
-        """Raises `ModelFailedError`, after which the entries' slots must be emptied."""
+# The values of a pass's output rows, and the token ids where those are top candidates.
+Rows = tuple[Logits, NDArray[np.int32] | None]
 
 
 @dataclass(frozen=True)
-class DeferredPass:
-    """A pass that needs the caller's own thread, and so runs only once that waits for it."""
-
-    run: Callable[[], NDArray[np.float32]]
+class PendingPass:
+    # Does what `submit` has not. That is all of a pass that needs the caller's own thread.
+    finish: Callable[[], Rows]
+    # When a device began it, if one has.
+    started: float | None = None
 
     def wait(self) -> PassOutput:
-        started = time.perf_counter()
-        values = self.run()
-        return PassOutput(values, time.perf_counter() - started)
+        """Raises `ModelFailedError`, after which the entries' slots must be emptied."""
+        started = self.started or time.perf_counter()
+        values, candidates = self.finish()
+        return PassOutput(values, time.perf_counter() - started, candidates)
 
 
 class Runner(Protocol):
@@ -151,7 +151,7 @@ class Runner(Protocol):
 
         With `candidates`, the top candidates will do, though logits may still come.
         """
-        return DeferredPass(lambda: self.decode(entries))
+        return PendingPass(lambda: (self.decode(entries), None))
 
     def keep_branch(self, entry: BatchEntry, accepted: Sequence[int]) -> None:
         """Ends the pass for a tree: the slot keeps the accepted nodes and loses the others."""

@@ -155,7 +155,7 @@ class IdlePrefill:
                 sequence, max(rows, self._entries.indivisible_rows(sequence))
             )
             if has_room := self._prefix_cache.resume(slot, entries[0].rows):
-                kv_cache.submit(entries, candidates=False).wait()
+                kv_cache.runner.submit(entries).wait()
                 kv_cache.notify(entries, {})
                 sequence.num_computed_tokens = kv_cache.commit(entries[0])
                 if sequence.num_computed_tokens in sequence.checkpoint_positions:

@@ -23,7 +23,7 @@ class ModelRunner:
         entries = batch.entries
         self._kv_cache.prepare(entries)
         batch.timer.mark("save")
-        pending = self._kv_cache.submit(entries, candidates=batch.candidates)
+        pending = self._kv_cache.runner.submit(entries, candidates=batch.candidates)
         for scheduled in batch.sampling:
             scheduled.sequence.sampler.prepare()
         return pending

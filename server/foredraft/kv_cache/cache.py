@@ -11,7 +11,6 @@ from foredraft.contracts.runner import (
     BatchEntry,
     CellLayout,
     Cells,
-    PendingPass,
     Runner,
     RunnerLimits,
     State,
@@ -70,11 +69,10 @@ class SavedSlot:
 
 @dataclass(frozen=True)
 class AcceptedRows:
-    """The tokens that a slot kept from the last pass, and the rows of the batch that they had."""
+    """The rows of the last pass whose tokens a slot kept, the first of them at `start`."""
 
     slot: int
     start: int
-    tokens: list[int]
     rows: list[int]
 
 
@@ -131,9 +129,6 @@ class KvCache:
             and not self.capabilities.can_undo(entry.rows)
         }
 
-    def submit(self, entries: Sequence[BatchEntry], *, candidates: bool) -> PendingPass:
-        return self.runner.submit(entries, candidates=candidates)
-
     def notify(
         self, entries: Sequence[BatchEntry], accepted_by_slot: Mapping[int, Sequence[int]]
     ) -> None:
@@ -143,9 +138,8 @@ class KvCache:
         kept, first = [], 0
         for entry in entries:
             accepted, drafted = accepted_by_slot.get(entry.slot, ()), first + len(entry.tokens)
-            tokens = [*entry.tokens, *(entry.draft[node] for node in accepted)]
             rows = [*range(first, drafted), *(drafted + node for node in accepted)]
-            kept.append(AcceptedRows(entry.slot, entry.start, tokens, rows))
+            kept.append(AcceptedRows(entry.slot, entry.start, rows))
             first += entry.rows
         for consumer in self.consumers:
             consumer.absorb(kept)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from foredraft.contracts.gguf_header import parts, read_header
 from foredraft.contracts.pooling import POOLING_TYPES, PoolerLimits, Vectors
 from foredraft.contracts.recipe import Pooling
-from foredraft.contracts.runner import BatchEntry, DeferredPass, PendingPass
+from foredraft.contracts.runner import BatchEntry
 from foredraft.llama import library
 from foredraft.llama.batch import Batch
 from foredraft.llama.model import LlamaModel
@@ -97,10 +97,7 @@ class LlamaPooler:
         self._segments = _SegmentEmbedder.of(model) if pooling == "rank" else None
         self._batch = Batch(limits.batch_size, 1)
 
-    def submit(self, entries: Sequence[BatchEntry]) -> PendingPass:
-        return DeferredPass(lambda: self._pool(entries))
-
-    def _pool(self, entries: Sequence[BatchEntry]) -> Vectors:
+    def pool(self, entries: Sequence[BatchEntry]) -> Vectors:
         self._batch.clear()
         for entry in entries:
             self._batch.add(replace(entry, all_outputs=True))

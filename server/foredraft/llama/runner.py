@@ -4,13 +4,12 @@ import ctypes
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import llama_cpp
 import numpy as np
-from numpy.typing import NDArray
 
 from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.runner import (
@@ -18,9 +17,9 @@ from foredraft.contracts.runner import (
     BatchEntry,
     Embeddings,
     Logits,
-    PassOutput,
     PendingPass,
     Rollback,
+    Rows,
     Runner,
     RunnerLimits,
     State,
@@ -33,23 +32,6 @@ from foredraft.llama.top_candidates import CANDIDATES, TopCandidates
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _PARTIAL_ONLY = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-
-
-# The values of a pass's output rows, and the token ids where those are top candidates.
-_Rows = tuple[Logits, NDArray[np.int32] | None]
-
-
-@dataclass(frozen=True)
-class _Pass:
-    """`finish` does what `submit` has not, and `started` is None if that is everything."""
-
-    finish: Callable[[], _Rows]
-    started: float | None = None
-
-    def wait(self) -> PassOutput:
-        started = self.started or time.perf_counter()
-        values, candidates = self.finish()
-        return PassOutput(values, time.perf_counter() - started, candidates)
 
 
 class LlamaRunner(Runner):
@@ -145,14 +127,14 @@ class LlamaRunner(Runner):
         self.was_split = len(calls) > 1
         top = self._choose_output(entries, candidates)
         if self.was_split:
-            return _Pass(lambda: self._decode_in_parts(entries, calls, top))
+            return PendingPass(lambda: self._decode_in_parts(entries, calls, top))
         # On a CPU, and between a prompt's micro-batches, llama_decode keeps the thread. The
         # caller's own work should not wait for that.
         if not self.settings.asynchronous or sum(e.rows for e in entries) > self.limits.output_rows:
-            return _Pass(lambda: self._decode(entries, top))
+            return PendingPass(lambda: self._decode(entries, top))
         started = time.perf_counter()
         self._start(entries)
-        return _Pass(lambda: self._read(entries, top), started)
+        return PendingPass(lambda: self._read(entries, top), started)
 
     def _calls(self, entries: Sequence[BatchEntry]) -> list[list[int]]:
         """The entries for each call of llama_decode, which takes tokens or embeddings."""
@@ -187,7 +169,7 @@ class LlamaRunner(Runner):
 
     def _decode_in_parts(
         self, entries: Sequence[BatchEntry], calls: list[list[int]], top: bool
-    ) -> _Rows:
+    ) -> Rows:
         rows = [0, *accumulate(entry.rows for entry in entries)]
         outputs = [0, *accumulate(entry.output_rows for entry in entries)]
         shape = outputs[-1], self.limits.candidates if top else self.model.vocabulary.size
@@ -201,7 +183,7 @@ class LlamaRunner(Runner):
                 reader([n for index in call for n in range(rows[index], rows[index + 1])])
         return values, ids
 
-    def _decode(self, entries: Sequence[BatchEntry], top: bool) -> _Rows:
+    def _decode(self, entries: Sequence[BatchEntry], top: bool) -> Rows:
         self._start(entries)
         return self._read(entries, top)
 
@@ -233,8 +215,8 @@ class LlamaRunner(Runner):
         finally:
             llama_cpp.llama_set_causal_attn(self.native, True)
 
-    def _read(self, entries: Sequence[BatchEntry], top: bool) -> _Rows:
-        rows: _Rows
+    def _read(self, entries: Sequence[BatchEntry], top: bool) -> Rows:
+        rows: Rows
         if top:
             rows = self.top.read(self._batch.output_indices(), self.limits.candidates)
         else:

@@ -1,9 +1,9 @@
 """Whether a model's logits are the same whatever else a pass holds, and if not, why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
-from foredraft.contracts.runner import BatchEntry, PassOutput, PendingPass
+from foredraft.contracts.runner import BatchEntry, PendingPass, Rows
 from foredraft.llama import kernels
 from foredraft.llama.kernels import KernelStatus
 from foredraft.llama.runner import LlamaRunner
@@ -27,15 +27,11 @@ class WatchedRunner(LlamaRunner):
             return super().submit(entries, candidates=candidates)
         # Whatever is there came from a draft.
         kernels.take_variance()
-        return _WatchedPass(super().submit(entries, candidates=candidates), self)
+        pending = super().submit(entries, candidates=candidates)
 
+        def finish() -> Rows:
+            rows = pending.finish()
+            self.variance = kernels.take_variance()
+            return rows
 
-@dataclass(frozen=True)
-class _WatchedPass:
-    pending: PendingPass
-    runner: WatchedRunner
-
-    def wait(self) -> PassOutput:
-        output = self.pending.wait()
-        self.runner.variance = kernels.take_variance()
-        return output
+        return replace(pending, finish=finish)

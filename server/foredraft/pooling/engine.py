@@ -146,7 +146,7 @@ class PoolingEngine(ModelEngine):
 
     def _pool(self, inputs: Sequence[Sequence[int]], start: int = 0) -> list[Vectors]:
         entries = [BatchEntry(slot, start, tokens) for slot, tokens in enumerate(inputs)]
-        values = self._pooler.submit(entries).wait().values.copy()
+        values = self._pooler.pool(entries).copy()
         rows = [len(tokens) if self._pooler.pooling == "none" else 1 for tokens in inputs]
         return np.split(values, list(accumulate(rows))[:-1])
 
