@@ -7,7 +7,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,33 +18,10 @@ from foredraft.catalog.progress import OnProgress, Progress
 from foredraft.children.protocol import cleanups, frame
 from foredraft.contracts.errors import DownloadError
 
-_REPEAT_SECONDS = 0.5
 _REPORT_SECONDS = 0.1
 
 
 def fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> Path:
-    """The parent cancels in answer to a report, so a stalled transfer repeats its last one."""
-    latest: Progress | None = None
-    ended, reporting = threading.Event(), threading.Lock()
-
-    def report(progress: Progress | None = None) -> None:
-        nonlocal latest
-        with reporting:
-            if latest := progress or latest:
-                on_progress(latest)
-
-    def repeat() -> None:
-        while not ended.wait(_REPEAT_SECONDS):
-            report()
-
-    threading.Thread(target=repeat, daemon=True).start()
-    try:
-        return _fetch(checkpoint, store, report)
-    finally:
-        ended.set()
-
-
-def _fetch(checkpoint: HubCheckpoint, store: Store, on_progress: OnProgress) -> Path:
     """Takes a published GGUF if there is one, and otherwise converts the safetensors."""
     own = Repository.open(checkpoint.repo, store, on_progress)
     if names := checkpoint.select(own.files):
@@ -84,19 +60,32 @@ def describe(error: OSError, checkpoint: HubCheckpoint, store: Store) -> str:
 
 
 def run(parent: socket.socket, checkpoint: HubCheckpoint, store: Store) -> Path:
-    reported, sending = 0.0, threading.Lock()
+    """The parent cancels in answer to a report, so even a stalled transfer goes on sending them."""
+    latest: Progress | None = None
+    ended, sending = threading.Event(), threading.Lock()
+
+    def send() -> None:
+        with sending, contextlib.suppress(ConnectionError):
+            if latest:
+                parent.sendall(frame(latest))
 
     def report(progress: Progress) -> None:
-        nonlocal reported
-        if progress.done in (0, progress.total) or time.monotonic() - reported > _REPORT_SECONDS:
-            reported = time.monotonic()
-            with sending, contextlib.suppress(ConnectionError):
-                parent.sendall(frame(progress))
+        nonlocal latest
+        latest = progress
+        if progress.done in (0, progress.total):
+            send()
+
+    def repeat() -> None:
+        while not ended.wait(_REPORT_SECONDS):
+            send()
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     scratch = scratch_folder(store.converted_path(checkpoint))
     cleanups.callback(shutil.rmtree, scratch, ignore_errors=True)
+    threading.Thread(target=repeat, daemon=True).start()
     try:
         return fetch(checkpoint, store, report)
     except OSError as error:
         raise DownloadError(describe(error, checkpoint, store)) from None
+    finally:
+        ended.set()
