@@ -14,8 +14,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from foredraft.bench.client import Server
-from foredraft.catalog.catalog import default_home
 from foredraft.contracts.errors import BenchError
+from foredraft.contracts.files import default_home
 from foredraft.platform import processes
 from foredraft.platform.atomic import write_atomically
 

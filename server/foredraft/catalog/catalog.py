@@ -13,7 +13,7 @@ from foredraft.catalog.files.removal import Removal, carry_out, plan_removal, si
 from foredraft.catalog.files.store import LocalGguf
 from foredraft.catalog.files.uploads import upload_path
 from foredraft.catalog.formats.layers import Layer
-from foredraft.catalog.index import STARTER, ModelIndex, default_home
+from foredraft.catalog.index import STARTER, ModelIndex
 from foredraft.catalog.recipe_edit import Edit, edit_lock, edited
 from foredraft.catalog.recipe_file import check_values
 from foredraft.catalog.recipe_folders import as_recipe_error, load_recipe, scan, unused_path
@@ -23,7 +23,7 @@ from foredraft.contracts.errors import InvalidRequestError, RecipeError
 from foredraft.contracts.recipe import Recipe
 from foredraft.platform.atomic import write_atomically
 
-__all__ = ["STARTER", "Catalog", "Entry", "Removal", "default_home"]
+__all__ = ["STARTER", "Catalog", "Entry", "Removal"]
 
 
 class Catalog(ModelIndex):

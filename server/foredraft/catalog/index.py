@@ -5,8 +5,6 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import platformdirs
-
 from foredraft.catalog.checkpoint import FORMS, absolute_path, is_model_file, model_id_of
 from foredraft.catalog.discovery.models import Discovery, Sources
 from foredraft.catalog.files.gguf_facts import facts_of
@@ -24,15 +22,10 @@ from foredraft.catalog.recipe_folders import (
 from foredraft.catalog.recipe_reader import FETCHED, Entry, Origin, read_recipe
 from foredraft.catalog.validation import nearest, shown
 from foredraft.contracts.errors import RecipeError, UnknownModelError
-from foredraft.contracts.files import bundled_folder
+from foredraft.contracts.files import bundled_folder, default_home
 from foredraft.contracts.recipe import ANY_MODEL, Recipe
 
 STARTER = "smollm2-1.7b"
-
-
-def default_home() -> Path:
-    home = os.environ.get("FOREDRAFT_HOME")
-    return Path(home) if home else platformdirs.user_data_path("foredraft", appauthor=False)
 
 
 class ModelIndex(ModelFiles):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from foredraft.cli.llamacpp_flags import check_flags_have_a_server, resolve, typed_words
-from foredraft.cli.models import RecipeFolders
+from foredraft.cli.models import RecipeFolders, vocabulary_of
 from foredraft.contracts.errors import BenchError
 
 if TYPE_CHECKING:
@@ -232,7 +232,6 @@ def _replayed(
     from foredraft.bench.replay import DEFAULT_CONFIGS, choose_curve, replay_report
     from foredraft.bench.session import Outcome
     from foredraft.bench.targets import baseline_among, parse_configs
-    from foredraft.cli.models import vocabulary_of
 
     if models and len(models) > 1:
         raise BenchError("--replay takes one MODEL at most: the one that wrote the traces.")

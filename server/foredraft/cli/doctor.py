@@ -1,11 +1,17 @@
 """The command doctor."""
 
 import json
+import platform
+import shutil
+from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 
+from foredraft.children.child import run_in_child
 from foredraft.cli.models import print_columns
+from foredraft.contracts.errors import ForedraftError
+from foredraft.contracts.files import default_home
 from foredraft.platform import gpus, limits, memory
 
 Facts = dict[str, Any]
@@ -35,9 +41,6 @@ def doctor(
 
 
 def _verify(device: str) -> Facts:
-    from foredraft.children.child import run_in_child
-    from foredraft.contracts.errors import ForedraftError
-
     try:
         verdict = run_in_child(f"tested {device}", "foredraft.llama.verify:verify_device", device)
     except ForedraftError as error:
@@ -60,15 +63,7 @@ def _summary(verdict: Facts) -> str:
 
 
 def _gather() -> Facts:
-    import platform as machine
-    import shutil
-    from importlib.metadata import version
-
     import numpy as np
-
-    from foredraft.catalog.catalog import default_home
-    from foredraft.children.child import run_in_child
-    from foredraft.contracts.errors import ForedraftError
 
     build, fault = None, None
     try:
@@ -80,8 +75,8 @@ def _gather() -> Facts:
     existing = next(folder for folder in (home, *home.parents) if folder.exists())
     return {
         "foredraft": version("foredraft"),
-        "python": machine.python_version(),
-        "system": f"{machine.system()} {machine.machine()}",
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
         "cores": limits.usable_cores(),
         "has_avx2": bool({"AVX2", "X86_V3"} & {*simd.get("baseline", ()), *simd.get("found", ())}),
         "free_memory_bytes": memory.available_memory(),

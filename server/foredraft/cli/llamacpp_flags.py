@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.core import TyperCommand
 
+from foredraft.catalog.formats.llamacpp_flags import FLAGS, SWITCH_WORDS, VALUE_COUNTS
 from foredraft.contracts.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -71,7 +72,6 @@ def check_flags_have_a_server(words: Sequence[str], url: object) -> None:
 def models_and_flags(context: typer.Context) -> tuple[list[str], Flags]:
     """The model that the variables name, and their flags under those of the command line."""
     from foredraft.catalog.formats.llamacpp_config import environment_flags, split_models
-    from foredraft.catalog.formats.llamacpp_flags import FLAGS
     from foredraft.catalog.recipe_folders import as_recipe_error
 
     typed: Flags = context.meta.get(_KEY, [])
@@ -100,7 +100,6 @@ def resolve(context: typer.Context, catalog: "Catalog", models: list[str]) -> li
 def split_flags(args: list[str], own: dict[str, bool]) -> tuple[list[str], Flags]:
     """`own` are the command's own options, and whether each takes a value."""
     from foredraft.catalog.formats.llamacpp_config import split_models
-    from foredraft.catalog.formats.llamacpp_flags import SWITCH_WORDS, VALUE_COUNTS
     from foredraft.catalog.recipe_folders import as_recipe_error
 
     words, rest, flags = deque(args), [], Flags()

@@ -2,15 +2,14 @@
 
 import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from foredraft.cli.llamacpp_flags import resolve
 from foredraft.cli.models import RecipeFolders, print_columns
-
-if TYPE_CHECKING:
-    from foredraft.contracts.placement import Placement
+from foredraft.contracts.errors import NotDownloadedError
+from foredraft.contracts.placement import Placement
 
 
 def plan(
@@ -21,7 +20,6 @@ def plan(
 ) -> None:
     """Show where a model's weights, experts, cache and draft would go, without loading it."""
     from foredraft.catalog.catalog import Catalog
-    from foredraft.contracts.errors import NotDownloadedError
     from foredraft.workers.preflight import plan_model
 
     catalog = Catalog(recipe_folders=recipes or ())
@@ -60,7 +58,7 @@ def devices(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
         typer.echo(f"warning: {warning}", err=True)
 
 
-def _print(placement: "Placement", *, fixed: bool) -> None:
+def _print(placement: Placement, *, fixed: bool) -> None:
     rows = [
         ("DEVICE", "LAYERS", "WEIGHTS", "EXPERTS", "CACHE", "COMPUTE", "DRAFT", "TOTAL", "FREE")
     ]

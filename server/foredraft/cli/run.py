@@ -12,7 +12,8 @@ import typer
 from foredraft.cli.llamacpp_flags import check_flags_have_a_server, typed_words
 from foredraft.cli.models import ApiKey, RecipeFolders
 from foredraft.cli.remote import Url
-from foredraft.contracts.errors import ForedraftError, InvalidRequestError
+from foredraft.contracts.errors import ForedraftError, InvalidRequestError, UnknownModelError
+from foredraft.contracts.files import decode_text
 
 if TYPE_CHECKING:
     from foredraft.bench.client import Server
@@ -45,8 +46,6 @@ def run(
 
 
 def _piped() -> str | None:
-    from foredraft.contracts.files import decode_text
-
     if sys.stdin.isatty():
         return None
     try:
@@ -89,7 +88,6 @@ def _name_at(client: "Server", model: str, folders: Sequence[Path]) -> str | Non
     """
     from foredraft.catalog.catalog import Catalog
     from foredraft.cli.download import download
-    from foredraft.contracts.errors import UnknownModelError
 
     catalog = Catalog(recipe_folders=folders)
     try:

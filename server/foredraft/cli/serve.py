@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from foredraft.catalog.formats.llamacpp_flags import is_for_one_model
 from foredraft.cli.llamacpp_flags import models_and_flags, resolve
 from foredraft.cli.models import RecipeFolders, warn
 from foredraft.contracts.errors import InvalidRequestError
@@ -137,7 +138,6 @@ def read_arguments(context: typer.Context) -> tuple[list[str], "ServerSettings",
     from foredraft.api.settings import ServerSettings
     from foredraft.catalog.catalog import Catalog
     from foredraft.catalog.discovery.models import Sources
-    from foredraft.catalog.formats.llamacpp_flags import is_for_one_model
 
     given = context.params
     # A list option that was not given arrives empty, and must not hide its variable.

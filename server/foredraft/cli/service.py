@@ -6,14 +6,15 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
+from foredraft.cli.serve import read_arguments
 from foredraft.contracts.errors import ForedraftError
-
-if TYPE_CHECKING:
-    from foredraft.platform.login_service import LoginService, Manager
+from foredraft.contracts.files import default_home
+from foredraft.platform.atomic import write_atomically
+from foredraft.platform.login_service import LoginService, Manager, login_service, own_manager
 
 app = typer.Typer(no_args_is_help=True, help="Run the server whenever you log in.")
 
@@ -36,9 +37,6 @@ _ENVIRONMENT_FILE, _LOG_FILE = "service.json", "server.log"
 @app.command(context_settings=_TAKES_SERVES_FLAGS)
 def install(context: typer.Context, arguments: Arguments = None) -> None:
     """Start the server now and at each login, with these arguments and today's variables."""
-    from foredraft.catalog.catalog import default_home
-    from foredraft.platform.login_service import own_manager
-
     _check(context, arguments or [])
     service = _service(own_manager(), arguments or [])
     if service.file.exists():
@@ -56,9 +54,6 @@ def install(context: typer.Context, arguments: Arguments = None) -> None:
 @app.command()
 def uninstall() -> None:
     """Stop the service and remove it. Models and recipes stay."""
-    from foredraft.catalog.catalog import default_home
-    from foredraft.platform.login_service import own_manager
-
     service = _service(own_manager(), [])
     if not service.file.exists():
         typer.echo(f"No service is installed: there is no {service.file}.")
@@ -74,13 +69,11 @@ def print_service(
     context: typer.Context,
     arguments: Arguments = None,
     manager: Annotated[
-        Literal["systemd", "launchd", "windows"] | None,
+        Manager | None,
         typer.Option(show_default="this machine's", help="Whose format to print."),
     ] = None,
 ) -> None:
     """Print the file that `install` would write, and change nothing."""
-    from foredraft.platform.login_service import own_manager
-
     _check(context, arguments or [])
     typer.echo(_service(manager or own_manager(), arguments or []).text, nl=False)
 
@@ -97,17 +90,12 @@ def start(home: Path, arguments: Arguments = None) -> None:
 
 def _check(context: typer.Context, arguments: list[str]) -> None:
     """A mistake would otherwise show only in the service's log."""
-    from foredraft.cli.serve import read_arguments
-
     root: Any = context.find_root()
     serve = root.command.get_command(root, "serve")
     read_arguments(serve.make_context("serve", list(arguments), parent=root))
 
 
-def _service(manager: "Manager", arguments: list[str]) -> "LoginService":
-    from foredraft.catalog.catalog import default_home
-    from foredraft.platform.login_service import login_service
-
+def _service(manager: Manager, arguments: list[str]) -> LoginService:
     home = default_home().absolute()
     starter = ("service", "start", "--", str(home)) if manager == "windows" else ()
     command = [*_PROGRAM, *starter, "serve", *arguments]
@@ -120,8 +108,6 @@ def _environment() -> dict[str, str]:
 
 def _write(path: Path, data: bytes) -> None:
     """Only the user may read it, since it may hold keys."""
-    from foredraft.platform.atomic import write_atomically
-
     try:
         write_atomically(path, data, private=True)
     except OSError as error:

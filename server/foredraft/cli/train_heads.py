@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from foredraft.cli.models import RecipeFolders, warn
-from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.errors import InvalidRequestError, TrainingError
+from foredraft.platform.atomic import publish
 
 if TYPE_CHECKING:
     from foredraft.chat.conversation import Conversation
@@ -93,11 +94,9 @@ def _train(
 ) -> "Distilled":
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
-    from foredraft.contracts.errors import TrainingError
     from foredraft.llama.heads.medusa import write_heads
     from foredraft.llama.vocabulary import LlamaVocabulary
     from foredraft.loading.drafters.loader import learning_source
-    from foredraft.platform.atomic import publish
     from foredraft.speculation.drafters.learned.store import write_learned
     from foredraft.training.distillation import distil
     from foredraft.training.head_start import train_head_start

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from foredraft.cli.models import RecipeFolders
+from foredraft.cli.models import RecipeFolders, vocabulary_of
 from foredraft.contracts.errors import InvalidRequestError
+from foredraft.contracts.files import decode_text
 
 if TYPE_CHECKING:
     from foredraft.contracts.recipe import WatermarkConfig
@@ -35,8 +36,6 @@ def score_watermark(
     recipes: RecipeFolders = None,
 ) -> None:
     """Score a text for the SynthID-Text watermark."""
-    from foredraft.cli.models import vocabulary_of
-    from foredraft.contracts.files import decode_text
     from foredraft.sampling.watermark import score
 
     try:

@@ -1,8 +1,11 @@
-"""The folders that ship with the package, and the text of a user's file."""
+"""Foredraft's home, the folders that ship with the package, and the text of a user's file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Literal
+
+import platformdirs
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -11,6 +14,11 @@ def bundled_folder(name: Literal["recipes", "webui"]) -> Path:
     """A wheel holds the folder inside the package; a checkout holds it at its root."""
     installed = _PACKAGE / "bundled" / name
     return installed if installed.is_dir() else _PACKAGE.parent.parent / name
+
+
+def default_home() -> Path:
+    home = os.environ.get("FOREDRAFT_HOME")
+    return Path(home) if home else platformdirs.user_data_path("foredraft", appauthor=False)
 
 
 def decode_text(data: bytes) -> str:
