@@ -22,8 +22,9 @@ from foredraft.catalog.checkpoint import (
     quantization_of,
 )
 from foredraft.catalog.files.gguf_facts import facts_of
+from foredraft.catalog.files.local import find_ggufs, is_whole
 from foredraft.catalog.files.manifests import MISSHAPEN
-from foredraft.catalog.files.store import UPLOAD, Store, find_ggufs, is_whole
+from foredraft.catalog.files.store import UPLOAD, Store
 from foredraft.catalog.recipe_reader import Source
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts

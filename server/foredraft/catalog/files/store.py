@@ -4,27 +4,20 @@ import filecmp
 import json
 import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock
 
 from foredraft.catalog.checkpoint import (
-    HEAD_NAMES,
-    PROJECTOR,
     HubCheckpoint,
     absolute_path,
-    closest_companion,
-    companion_kind,
     companion_of,
     is_gguf,
-    model_words,
 )
-from foredraft.catalog.files.gguf_facts import facts_of
+from foredraft.catalog.files.local import companion_beside, find_ggufs, is_whole
 from foredraft.catalog.files.manifests import named_blob
 from foredraft.contracts.errors import DownloadError
 from foredraft.contracts.gguf_header import parts
@@ -125,7 +118,7 @@ class Store:
     def companion(self, model: Path, kinds: Sequence[str]) -> HubCheckpoint | Path | None:
         """What lies beside a model, or was published beside it whether or not it is on disk."""
         if (snapshot := self._snapshot_of(model)) is None:
-            return _beside(model, kinds) if kinds else None
+            return companion_beside(model, kinds) if kinds else None
         sizes = self._receipt(snapshot).published or _sizes(snapshot)
         name = companion_of(model.relative_to(snapshot).as_posix(), kinds, sizes)
         return HubCheckpoint(_repo_of(snapshot.parent.parent), file=name) if name else None
@@ -292,59 +285,3 @@ def _sizes(snapshot: Path) -> dict[str, int]:
     return {
         path.relative_to(snapshot).as_posix(): path.stat().st_size for path in find_ggufs(snapshot)
     }
-
-
-def find_ggufs(folder: Path, depth: int = 6) -> list[Path]:
-    """Through links too, but in no folder twice."""
-    found, seen = [], set()
-    for root, folders, files in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(root)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        is_last = len(Path(root).parts) - len(folder.parts) >= depth
-        folders[:] = [] if is_last else sorted(name for name in folders if name[0] != ".")
-        found += [Path(root, name) for name in sorted(files) if is_gguf(name) and name[0] != "."]
-    return list(filter(os.path.isfile, found))
-
-
-def _beside(model: Path, kinds: Sequence[str]) -> Path | None:
-    """One that is named for the model, or for no model in a folder that holds no other."""
-    try:
-        # Not every file system marks a folder that has changed.
-        version = model.parent.stat().st_mtime_ns, int(time.monotonic())
-    except OSError:
-        return None
-    companions, model_count = _companions_in(model.parent, version)
-    own = model_words(model.name)
-    for kind in kinds:
-        names = [
-            name
-            for name, words in companions.items()
-            if kind in _kinds_in(name) and (words <= own if words else model_count == 1)
-        ]
-        if name := closest_companion(model.name, kind, names):
-            return model.with_name(name)
-    return None
-
-
-@lru_cache(maxsize=64)
-def _companions_in(folder: Path, _version: object) -> tuple[dict[str, frozenset[str]], int]:
-    """Its projectors and heads, and how many models it holds apart from their quantizations."""
-    companions, models = {}, set()
-    for path in find_ggufs(folder, depth=0):
-        if _kinds_in(path.name) and facts_of(path, brief=True).kind in ("projector", "head"):
-            companions[path.name] = model_words(path.name)
-        elif not companion_kind(path.name):
-            models.add(model_words(path.name))
-    return companions, len(models)
-
-
-def _kinds_in(name: str) -> set[str]:
-    words = {PROJECTOR: PROJECTOR, **HEAD_NAMES}
-    return {kind for word, kind in words.items() if word in name.lower()}
-
-
-def is_whole(path: Path) -> bool:
-    # Unlike Path.is_file, this does not raise for a name that is too long.
-    return all(os.path.isfile(part) for part in parts(str(path)))  # noqa: PTH113
