@@ -142,7 +142,7 @@ def collect(arguments):
     forecasts.save(arguments.forecasts)
 
 
-class Lessons:
+class Dataset:
     def __init__(self, paths):
         files = list(map(np.load, paths))
         if any(tuple(file["names"]) != FEATURES for file in files):
@@ -180,13 +180,13 @@ def forward(first, output, features, owners):
     return hidden, (odds / (1 + np.bincount(owners, odds))[owners]).astype(np.float32)
 
 
-def train(lessons, numbers, epochs):
+def train(dataset, numbers, epochs):
     random, steps = np.random.default_rng(0), epochs * len(numbers) // BATCH
     noise = random.standard_normal((len(FEATURES), 1 + HIDDEN), np.float32) / len(FEATURES) ** 0.5
-    noise[:, 0], noise[lessons.constant, 0] = 0, -4
+    noise[:, 0], noise[dataset.constant, 0] = 0, -4
     first, output = Parameter(noise, DECAY), Parameter(np.zeros(HIDDEN, np.float32), DECAY)
     for step in range(steps):
-        features, owners, right = lessons.batch(random.choice(numbers, BATCH))
+        features, owners, right = dataset.batch(random.choice(numbers, BATCH))
         hidden, probabilities = forward(first.value, output.value, features, owners)
         error, rate = (probabilities - right)[:, None], RATE * (1 - step / steps)
         first.descend(features.T @ np.hstack([error, error * output.value * (hidden > 0)]), rate)
@@ -194,8 +194,8 @@ def train(lessons, numbers, epochs):
     return first.value, output.value
 
 
-def report(lessons, numbers, weights):
-    features, owners, right = lessons.batch(numbers)
+def report(dataset, numbers, weights):
+    features, owners, right = dataset.batch(numbers)
     probabilities = forward(*weights, features, owners)[1]
     own = np.bincount(owners, probabilities * right)
     ranks = np.where(own > 0, np.bincount(owners, probabilities > own[owners]), np.inf)
@@ -204,12 +204,12 @@ def report(lessons, numbers, weights):
 
 
 def fit(arguments):
-    lessons = Lessons(arguments.forecasts)
-    numbers = np.arange(len(lessons.sizes))
+    dataset = Dataset(arguments.forecasts)
+    numbers = np.arange(len(dataset.sizes))
     is_held_out = numbers // RUN % HELD_OUT == 0
-    first, output = train(lessons, numbers[~is_held_out], arguments.epochs)
-    report(lessons, numbers[is_held_out], (first, output))
-    rows = zip(FEATURES, lessons.unscaled(first), strict=True)
+    first, output = train(dataset, numbers[~is_held_out], arguments.epochs)
+    report(dataset, numbers[is_held_out], (first, output))
+    rows = zip(FEATURES, dataset.unscaled(first), strict=True)
     features = ",\n".join(f'    "{name}": {rounded(row)}' for name, row in rows)
     text = f'{{\n  "features": {{\n{features}\n  }},\n  "hidden units": {rounded(output)}\n}}\n'
     Path(reranker.__file__).with_name(reranker.WEIGHTS_FILE).write_text(text, "utf-8")

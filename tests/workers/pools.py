@@ -10,7 +10,7 @@ import uvloop
 
 from foredraft.contracts.events import Delta
 from foredraft.contracts.requests import GenerationRequest
-from foredraft.workers.generation import Inbox
+from foredraft.workers.generation import OutputQueue
 from foredraft.workers.stats import OPERATOR
 from tests.support.server import PATIENCE
 
@@ -36,17 +36,17 @@ def on_a_loop(test):
 
 
 async def ask(pool, name, text, caller=OPERATOR, **fields):
-    model, inbox = await pool.open(name), Inbox()
+    model, outputs = await pool.open(name), OutputQueue()
     request = GenerationRequest(next(_IDS), tuple(model.vocabulary.encode(text)), **fields)
     return pool.generate(
-        model, request, inbox, caller, streamed=True, arrived=time.monotonic()
-    ), inbox
+        model, request, outputs, caller, streamed=True, arrived=time.monotonic()
+    ), outputs
 
 
 async def answer(asked):
-    generation, inbox = asked
+    generation, outputs = asked
     text = ""
-    while isinstance(event := await inbox.get(), Delta):
+    while isinstance(event := await outputs.get(), Delta):
         text += event.text
     if generation.error:
         raise generation.error

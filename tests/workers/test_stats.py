@@ -5,7 +5,7 @@ from foredraft.contracts.errors import ModelFailedError
 from foredraft.contracts.events import ChoiceProgress, Finished
 from foredraft.contracts.requests import GenerationRequest
 from foredraft.contracts.speculation_stats import DraftStats, SpeculationStats
-from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.generation import Generation, OutputQueue
 from foredraft.workers.stats import Activity
 
 
@@ -23,7 +23,7 @@ def after(steps, prompt_tokens=50):
 
 def begin():
     activity, request = Activity(), GenerationRequest("r", (1,), choices=2)
-    generation = Generation("m", request, Inbox(), "key", activity, streamed=False, arrived=0)
+    generation = Generation("m", request, OutputQueue(), "key", activity, streamed=False, arrived=0)
     return generation, activity.totals_of("m")
 
 

@@ -1,4 +1,4 @@
-"""A model on a Foredraft server: what it says of itself, and teaching its learned drafter."""
+"""A model on a Foredraft server: what it says of itself, and training its learned drafter."""
 
 import time
 from collections import defaultdict
@@ -15,7 +15,7 @@ from foredraft.bench.workloads import Prompt
 from foredraft.contracts.errors import BenchError
 from foredraft.contracts.recipe import SpeculativeConfig
 
-_LESSON = Settings(max_tokens=192, temperature=0.7)
+_TRAINING = Settings(max_tokens=192, temperature=0.7)
 # A server that others keep busy never gets to train.
 _TRAINING_SECONDS = 600
 
@@ -70,7 +70,7 @@ def served_models(targets: Sequence[Target]) -> list[ServedModel]:
     return served
 
 
-def teach(
+def train_drafter(
     target: Target, prompts: Iterable[Prompt], tokens: int, tell: Callable[[str], None]
 ) -> None:
     """Has the model write that many tokens as it would in use, and waits until it has trained."""
@@ -78,7 +78,7 @@ def teach(
     for prompt in prompts:
         if written >= tokens:
             break
-        body = request_body(target, prompt, _LESSON, 0)
+        body = request_body(target, prompt, _TRAINING, 0)
         reply = read_reply(
             target.server.stream_chat(body | {"cache_prompt": True, "use_history": True})
         )

@@ -175,7 +175,7 @@ def bench(
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             targets = stack.enter_context(lineup.running(recipes or (), flags))
             if learn:
-                _teach(targets[-1], learn)
+                _train(targets[-1], learn)
             outcome = measure(targets, prompts, settings, baseline, _tell, record=bool(record))
     _deliver(outcome, json_file, chart_file, record)
 
@@ -207,9 +207,9 @@ def _fetched(
     return served
 
 
-def _teach(target: "Target", tokens: int) -> None:
+def _train(target: "Target", tokens: int) -> None:
     """On the prompts of train-heads, none of which is timed."""
-    from foredraft.bench.served import teach
+    from foredraft.bench.served import train_drafter
     from foredraft.bench.workloads import Prompt
     from foredraft.training.prompts import load_conversations
 
@@ -217,7 +217,7 @@ def _teach(target: "Target", tokens: int) -> None:
         tuple({"role": message.role, "content": message.content} for message in each.messages)
         for each in load_conversations()
     )
-    teach(target, (Prompt("learning", "learning", chat) for chat in chats), tokens, _tell)
+    train_drafter(target, (Prompt("learning", "learning", chat) for chat in chats), tokens, _tell)
 
 
 def _replayed(

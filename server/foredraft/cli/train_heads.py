@@ -101,7 +101,7 @@ def _train(
     from foredraft.training.distillation import distil
     from foredraft.training.head_start import train_head_start
     from foredraft.training.output_layer import OutputLayer
-    from foredraft.training.teacher import collect_lessons
+    from foredraft.training.teacher import collect_dataset
 
     def show(done: int, total: int) -> None:
         bar.total = total
@@ -113,14 +113,14 @@ def _train(
 
     layer, interval = OutputLayer(spec.main_path), 0.2 if sys.stderr.isatty() else 30
     with tqdm(desc="Answering prompts", total=tokens, unit="token", mininterval=interval) as bar:
-        lessons = collect_lessons(spec, layer, conversations, tokens, show, show_degraded)
+        dataset = collect_dataset(spec, layer, conversations, tokens, show, show_degraded)
     with tqdm(desc="Training", unit="step", mininterval=interval) as bar:
-        distilled = distil(lessons, layer, vocabulary, epochs, show)
+        distilled = distil(dataset, layer, vocabulary, epochs, show)
     with tqdm(desc="Training the learned drafter", unit="step", mininterval=interval) as bar:
-        learner = train_head_start(lessons.answers, layer.stored, epochs, show)
+        learner = train_head_start(dataset.answers, layer.stored, epochs, show)
     source = learning_source(spec, LlamaVocabulary.open(spec.main_path))
     try:
-        write_heads(scratch / "heads", lessons.target, distilled.tensors)
+        write_heads(scratch / "heads", dataset.target, distilled.tensors)
         publish(scratch / "heads", output)
         if source.head_start:
             write_learned(source.head_start, source.identity, learner.stored())

@@ -89,7 +89,7 @@ class Engine(ModelEngine):
         return bool(self.scheduler.running or self.scheduler.waiting or self.output)
 
     def needs_preparing(self, request: GenerationRequest) -> bool:
-        return self.input.is_slow(request)
+        return bool(request.grammar or request.images or request.sampling.dry_multiplier)
 
     def prepare(self, request: GenerationRequest) -> None:
         self._prepared[request.id] = self.input.sequences(request)

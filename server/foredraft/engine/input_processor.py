@@ -33,10 +33,6 @@ class InputProcessor:
         self.image_encoder = image_encoder
         self._suppressed_tokens = suppressed_tokens
 
-    @staticmethod
-    def is_slow(request: GenerationRequest) -> bool:
-        return bool(request.grammar or request.images or request.sampling.dry_multiplier)
-
     def sequences(self, request: GenerationRequest) -> list[Sequence]:
         """One for each choice. Raises a `ForedraftError` if the request can never run."""
         try:

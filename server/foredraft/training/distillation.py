@@ -13,7 +13,7 @@ from foredraft.llama.heads.medusa import BLOCK, Floats
 from foredraft.training.answers import Answer
 from foredraft.training.network import Network
 from foredraft.training.output_layer import OutputLayer, whitening
-from foredraft.training.teacher import Lessons
+from foredraft.training.teacher import Dataset
 
 _HEADS, _MOST_RANK, _MOST_INNER = 3, 384, 768
 _BATCH, _PEAK_RATE, _WARM_UP = 512, 3e-3, 0.05
@@ -51,13 +51,13 @@ def _ahead(rows: NDArray[Any]) -> NDArray[Any]:
 
 
 def distil(
-    lessons: Lessons,
+    dataset: Dataset,
     layer: OutputLayer,
     vocabulary_size: int,
     epochs: int,
     on_progress: Callable[[int, int], None],
 ) -> Distilled:
-    training, held_out = _split(lessons.answers)
+    training, held_out = _split(dataset.answers)
     counts = np.bincount(training.tokens, minlength=layer.size)
     tokens = np.argsort(-counts, kind="stable")[:vocabulary_size].astype(np.int32)
     width = layer.width // BLOCK * BLOCK
@@ -87,8 +87,8 @@ def distil(
         network.first_guesses(inputs(held_out, rows)) for rows in _batches(np.arange(len(held_out)))
     ]
     tensors: dict[str, NDArray[Any]] = {
-        "probes": lessons.probes,
-        "inverse": projection.T @ lessons.inverse,
+        "probes": dataset.probes,
+        "inverse": projection.T @ dataset.inverse,
         "state_bias": -mean @ projection,
         "embeddings": embeddings,
         "tokens": tokens,

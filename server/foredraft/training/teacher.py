@@ -23,21 +23,21 @@ _MOST_EMPTY_ANSWERS = 200
 
 
 @dataclass(frozen=True)
-class Lessons:
+class Dataset:
     target: Target
     probes: NDArray[np.int32]
     inverse: Floats
     answers: list[Answer]
 
 
-def collect_lessons(
+def collect_dataset(
     spec: ModelSpec,
     layer: OutputLayer,
     conversations: Sequence[Conversation],
     tokens: int,
     on_progress: Callable[[int, int], None],
     on_degraded: Callable[[Sequence[str]], None] = lambda _: None,
-) -> Lessons:
+) -> Dataset:
     """Answers of about `tokens` tokens in all."""
     engine = load_engine(_for_batches(spec))
     on_degraded(engine.info.degraded)
@@ -63,7 +63,7 @@ def collect_lessons(
             on_progress(min(written, tokens), tokens)
         if written >= tokens:
             break
-    return Lessons(Target.of(vocabulary), probes, inverse, answers)
+    return Dataset(Target.of(vocabulary), probes, inverse, answers)
 
 
 def _for_batches(spec: ModelSpec) -> ModelSpec:

@@ -10,7 +10,7 @@ from foredraft.contracts.requests import GenerationRequest
 from foredraft.workers.stats import Activity, Outcome, RequestSummary, gravest
 
 # Events waiting for one reader. It has no bound, so the model never waits for that reader.
-Inbox = asyncio.Queue[Event]
+OutputQueue = asyncio.Queue[Event]
 
 
 class Generation:
@@ -23,7 +23,7 @@ class Generation:
         self,
         model: str,
         request: GenerationRequest,
-        inbox: Inbox,
+        outputs: OutputQueue,
         key: str,
         activity: Activity,
         *,
@@ -44,7 +44,7 @@ class Generation:
         self.attempts = 0
         # When each streamed delta of the first choice came, by the monotonic clock.
         self.deltas_at: list[float] = []
-        self._inbox = inbox
+        self._outputs = outputs
         self._activity = activity
         self._choices: dict[int, ChoiceProgress] = {}
         self._outcomes: list[Outcome] = []
@@ -89,7 +89,7 @@ class Generation:
     def deliver(self, event: Event) -> None:
         if self.summary is not None:
             return
-        self._inbox.put_nowait(event)
+        self._outputs.put_nowait(event)
         if isinstance(event, Delta):
             if self.streamed and event.choice == 0 and event.tokens:
                 self.deltas_at.append(time.monotonic())

@@ -17,7 +17,7 @@ from foredraft.contracts.pooling import pooling_context
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.requests import GenerationRequest, IdlePrefillRequest
 from foredraft.workers.eviction import ModelSlots
-from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.generation import Generation, OutputQueue
 from foredraft.workers.identity import FileIdentity
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.process.client import ModelProcess
@@ -214,16 +214,16 @@ class ModelPool:
         self,
         model: OpenModel,
         request: GenerationRequest,
-        inbox: Inbox,
+        outputs: OutputQueue,
         caller: Caller,
         *,
         streamed: bool,
         arrived: float,
     ) -> Generation:
-        """Queues the request, loading the model if need be. Its events arrive in `inbox`."""
+        """Queues the request, loading the model if need be. Its events arrive in `outputs`."""
         self.check_queue(model.name, caller)
         generation = Generation(
-            model.name, request, inbox, caller.name, self.activity, streamed=streamed,
+            model.name, request, outputs, caller.name, self.activity, streamed=streamed,
             arrived=arrived,
         )  # fmt: skip
         self._admit(model, caller).submit(model, generation)

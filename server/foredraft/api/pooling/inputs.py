@@ -23,7 +23,7 @@ from foredraft.contracts.errors import (
 )
 from foredraft.contracts.events import Failed, RequestStats
 from foredraft.contracts.pooling import Pooled, PoolingRequest, Vectors
-from foredraft.workers.generation import Inbox
+from foredraft.workers.generation import OutputQueue
 from foredraft.workers.pool import DEFAULT_MODEL
 
 Task = Literal["embed", "rerank"]
@@ -144,9 +144,9 @@ def pooling_request(client: EngineClient, inputs: Sequence[Sequence[int]]) -> Po
 
 
 async def run_inputs(client: EngineClient, prepared: PoolingRequest) -> PooledInputs:
-    inbox, model = Inbox(), client.model
-    generation = client.submit(prepared, inbox, streamed=False)
-    event = await inbox.get()
+    outputs, model = OutputQueue(), client.model
+    generation = client.submit(prepared, outputs, streamed=False)
+    event = await outputs.get()
     if isinstance(event, Failed):
         raise event.error
     if not isinstance(event, Pooled):

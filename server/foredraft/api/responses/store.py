@@ -58,29 +58,29 @@ class ResponseStore:
         store: ResponseStore = state.responses
         return store
 
-    def get(self, owner: str, response_id: str) -> Stored | None:
-        held = self._held.get(owner, {})
+    def get(self, cache_salt: str, response_id: str) -> Stored | None:
+        held = self._held.get(cache_salt, {})
         if response_id in held:
             held[response_id] = held.pop(response_id)
         return held.get(response_id)
 
-    def put(self, owner: str, response_id: str, stored: Stored) -> None:
+    def put(self, cache_salt: str, response_id: str, stored: Stored) -> None:
         if stored.size > self._max_bytes:
             return
-        self._held.setdefault(owner, {})[response_id] = stored
-        self._bytes[owner] += stored.size
+        self._held.setdefault(cache_salt, {})[response_id] = stored
+        self._bytes[cache_salt] += stored.size
         while self._bytes.total() > self._max_bytes:
             self._evict(max(self._held, key=self._bytes.__getitem__))
         while sum(map(len, self._held.values())) > self._max_count:
             self._evict(max(self._held, key=lambda each: len(self._held[each])))
 
-    def delete(self, owner: str, response_id: str) -> bool:
-        stored = self._held.get(owner, {}).pop(response_id, None)
-        self._bytes[owner] -= stored.size if stored else 0
+    def delete(self, cache_salt: str, response_id: str) -> bool:
+        stored = self._held.get(cache_salt, {}).pop(response_id, None)
+        self._bytes[cache_salt] -= stored.size if stored else 0
         return stored is not None
 
-    def _evict(self, owner: str) -> None:
-        self.delete(owner, next(iter(self._held[owner])))
+    def _evict(self, cache_salt: str) -> None:
+        self.delete(cache_salt, next(iter(self._held[cache_salt])))
 
 
 class History:
@@ -88,7 +88,7 @@ class History:
 
     def __init__(self, request: Request, body: ResponsesRequest) -> None:
         self._store = ResponseStore.of(request)
-        self._owner = Call.of(request.scope).cache_salt
+        self._cache_salt = Call.of(request.scope).cache_salt
         self._outputs: dict[str, dict[str, Any]] = {}
         self.items = [(item, "previous_response_id") for item in self._earlier(body)]
         for index, item in enumerate(body.items()):
@@ -100,12 +100,12 @@ class History:
         given = _ITEMS.dump_python([item for item, _ in self.items], exclude_unset=True)
         items = compact_json([*given, *response["output"]])
         stored = Stored(items.encode(), compact_json(response).encode())
-        self._store.put(self._owner, response["id"], stored)
+        self._store.put(self._cache_salt, response["id"], stored)
 
     def _earlier(self, body: ResponsesRequest) -> list[InputItem]:
         if not (previous := body.previous_response_id):
             return []
-        if (stored := self._store.get(self._owner, previous)) is None:
+        if (stored := self._store.get(self._cache_salt, previous)) is None:
             message = f"Previous response with id '{previous[:80]}' not found. {_GONE}"
             raise InvalidRequestError(message, "previous_response_id")
         return _ITEMS.validate_python(json.loads(stored.items))
@@ -114,7 +114,7 @@ class History:
         item_id = item.id or ""
         parts = _ITEM_ID.fullmatch(item_id)
         if parts and item_id not in self._outputs:
-            stored = self._store.get(self._owner, f"resp_{parts[1]}")
+            stored = self._store.get(self._cache_salt, f"resp_{parts[1]}")
             output = json.loads(stored.response)["output"] if stored else []
             self._outputs |= {each["id"]: each for each in output}
         if item_id not in self._outputs:

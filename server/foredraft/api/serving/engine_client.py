@@ -19,7 +19,7 @@ from foredraft.catalog.overrides import override_sampling, override_speculation
 from foredraft.chat.prompter import Prompt
 from foredraft.contracts.errors import ContextOverflowError, InvalidRequestError
 from foredraft.contracts.requests import GenerationRequest, Guidance
-from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.generation import Generation, OutputQueue
 from foredraft.workers.open_model import OpenModel
 from foredraft.workers.process.prompts import FileReplacedError, PromptProcess
 
@@ -104,21 +104,25 @@ class EngineClient:
         _check_stop(options.stop)
         prepared = await self._run(partial(self._prepare, fields, options, prompts))
         self.check_queue(len(prepared))
-        inbox, streamed = Inbox(), bool(fields.stream)
-        generations = [self.submit(each, inbox, streamed=streamed) for _, each in prepared]
+        outputs, streamed = OutputQueue(), bool(fields.stream)
+        generations = [self.submit(each, outputs, streamed=streamed) for _, each in prepared]
         if self._pool.status(self.model.name).state == "ready":
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(generations[-1].answered.wait(), _ANSWER_SECONDS)
         for generation in generations:
             if generation.error is not None:
                 raise generation.error
-        return Reply(self.call, self.model, [prompt for prompt, _ in prepared], generations, inbox)
+        return Reply(
+            self.call, self.model, [prompt for prompt, _ in prepared], generations, outputs
+        )
 
-    def submit(self, request: GenerationRequest, inbox: Inbox, *, streamed: bool) -> Generation:
+    def submit(
+        self, request: GenerationRequest, outputs: OutputQueue, *, streamed: bool
+    ) -> Generation:
         """The generation is aborted when the client leaves or the handler ends."""
         call = self.call
         generation = self._pool.generate(
-            self.model, request, inbox, call.caller, streamed=streamed, arrived=call.arrived
+            self.model, request, outputs, call.caller, streamed=streamed, arrived=call.arrived
         )
         call.generations.append(generation)
         if call.client_left:

@@ -14,7 +14,7 @@ from foredraft.chat.prompter import Prompt
 from foredraft.chat.reply import ContentText, ReasoningText, ReplyPart, assemble
 from foredraft.contracts.errors import RequestCancelledError
 from foredraft.contracts.events import Delta, Failed, Logprobs, PrefillProgress, RequestStats, Token
-from foredraft.workers.generation import Generation, Inbox
+from foredraft.workers.generation import Generation, OutputQueue
 from foredraft.workers.open_model import OpenModel
 
 Finish = Literal["stop", "length", "tool_calls"]
@@ -57,7 +57,7 @@ class Reply:
         model: OpenModel,
         prompts: Sequence[Prompt],
         generations: Sequence[Generation],
-        inbox: Inbox,
+        outputs: OutputQueue,
     ) -> None:
         self.id = call.id
         self._call = call
@@ -75,7 +75,7 @@ class Reply:
         self._parts: list[list[ReplyPart]] = [[] for _ in self.prompts]
         self._first_choice = {g.request.id: index * each for index, g in enumerate(generations)}
         self._generations = generations
-        self._inbox = inbox
+        self._outputs = outputs
         self._call_counts = call.pool.activity.totals_of(model.name).tool_calls
         self.choices = self.unfinished = len(self.prompts)
 
@@ -105,7 +105,7 @@ class Reply:
     async def __anext__(self) -> ReplyStep:
         if not self.unfinished:
             raise StopAsyncIteration
-        event = await self._inbox.get()
+        event = await self._outputs.get()
         if isinstance(event, Failed):
             raise event.error
         choice = self._first_choice[event.request_id] + event.choice

@@ -13,8 +13,8 @@ _LINK_RATE, _HOST_RATE, _GPU_RATE = 16e9, 40e9, 400e9
 _CORE_PRODUCTS, _GPU_PRODUCTS = 75e9, 10e12
 # The host waits for the GPU once in a layer whose experts it has, and once more for a cache.
 _WAIT_SECONDS = 30e-6
-# A cache that holds a share of the experts is taken to miss (1 - share) ** this of them. It is a
-# hopeful guess, since a load then measures whether the cache pays.
+# A cache that holds a share of the experts is taken to miss (1 - share) ** this of them. It is an
+# optimistic guess, since a load then measures whether the cache pays.
 _LOCALITY = 3
 # The task: a long first prompt, and then turns, each a tool's short or long result and a reply.
 _FIRST_PROMPT, _TURNS, _REPLY = 16_000, (100, 2000) * 5, 300

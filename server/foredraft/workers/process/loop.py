@@ -95,7 +95,7 @@ class StepLoop:
     def __init__(self, engine: ModelEngine, channel: Channel, sharing_seconds: float) -> None:
         self._engine = engine
         self._channel = channel
-        self._outbox: list[ReportItem] = []
+        self._outputs: list[ReportItem] = []
         # The unfinished choices of each unstreamed request.
         self._unstreamed: dict[str, int] = {}
         self._status_due = 0.0
@@ -172,7 +172,7 @@ class StepLoop:
         for name in ready:
             preparing = self._preparing.pop(name)
             if isinstance(preparing.command, CountImageTokens):
-                self._outbox.append(preparing.done.result())
+                self._outputs.append(preparing.done.result())
             else:
                 self._submit(preparing.command, preparing.done)
             if preparing.cancelled:
@@ -190,9 +190,9 @@ class StepLoop:
                 return
             self._engine.submit(request)
         except ForedraftError as error:
-            self._outbox.append(Failed(request.id, error))
+            self._outputs.append(Failed(request.id, error))
             return
-        self._outbox.append(Accepted(request.id))
+        self._outputs.append(Accepted(request.id))
         if not command.streamed:
             self._unstreamed[request.id] = request.choices
 
@@ -217,7 +217,7 @@ class StepLoop:
     def _forward(self, events: list[Event]) -> None:
         ended = False
         for event in events:
-            self._outbox.append(pack(event))
+            self._outputs.append(pack(event))
             if isinstance(event, Delta):
                 self._awaited = self._awaited or event.request_id not in self._unstreamed
                 continue
@@ -235,13 +235,13 @@ class StepLoop:
 
     def _report(self, *, status: bool) -> None:
         if status:
-            self._outbox.insert(0, self._engine.stats())
+            self._outputs.insert(0, self._engine.stats())
             self._status_due = time.monotonic() + _STATUS_SECONDS
             if self._engine.info != self._info:
                 self._info = self._engine.info
-                self._outbox.insert(0, self._info)
-        self._channel.send(self._outbox)
-        self._outbox, self._awaited, self._reported_at = [], False, time.monotonic()
+                self._outputs.insert(0, self._info)
+        self._channel.send(self._outputs)
+        self._outputs, self._awaited, self._reported_at = [], False, time.monotonic()
 
 
 def _is_pooling(command: Command) -> bool:
