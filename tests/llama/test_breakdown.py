@@ -91,6 +91,13 @@ def test_a_real_load_takes_what_llama_cpp_says(devices, opened, tmp_path, archit
     compare(opened(LlamaRunner(model, SETTINGS)), devices)
 
 
+def test_a_tensor_counts_where_an_override_puts_it(devices, opened, tmp_path):
+    overrides = Override(r"blk\.[01]\.ffn_"), Override(r"blk\.[23]\.ffn_", devices[0])
+    split = Split((0, 1), overrides=overrides)
+    model = opened(LlamaModel(write_tiny_model(tmp_path, "llama"), devices, 99, split=split))
+    compare(opened(LlamaRunner(model, SETTINGS)), devices)
+
+
 @pytest.mark.parametrize("flash_attn", [True, False])
 def test_a_layer_with_more_kv_heads_takes_more_of_the_cache(devices, opened, tmp_path, flash_attn):
     file = replace(tiny_model("llama"), architecture="deci")
