@@ -1,17 +1,22 @@
 """Where a step with an MTP head spends its time, beside the bytes that each part must read.
 
     python benchmarks/head_step.py MODEL.gguf [--context 20000]
+    python benchmarks/head_step.py MODEL.gguf --context 4600 --prefill
 
 Requests with fixed draft lengths, with `auto` and with none take turns in one engine. Times are
 medians. Bytes come from the file's header, as if no two rows shared an expert.
+
+With `--prefill` it times the prompt. Each chunk also goes through a context without the head.
 """
 
 import argparse
 import itertools
+import math
 import re
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
 from unittest.mock import patch
@@ -21,6 +26,7 @@ from foredraft.contracts.gguf_header import read_model_header
 from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe, SamplingConfig, SpeculativeConfig
 from foredraft.contracts.requests import GenerationRequest
+from foredraft.contracts.runner import BatchEntry
 from foredraft.llama.heads.runner import HeadRunner
 from foredraft.llama.kernels import PANEL
 from foredraft.llama.kernels.native import Library
@@ -43,7 +49,7 @@ class Sizes:
     def __init__(self, path, context):
         header = read_model_header(path)
         self._bytes, setting = header.tensor_bytes, header.setting
-        self._head = f"blk.{setting('block_count') - 1}."
+        self._head, last = (f"blk.{setting('block_count') - n}." for n in (1, 2))
         self._expert_share = (setting("expert_used_count") or 0) / (setting("expert_count") or 1)
         self._output = self._bytes.get("output.weight") or self._bytes["token_embd.weight"]
         # A layer's keys and values, in half precision.
@@ -52,6 +58,20 @@ class Sizes:
             for name, tensor in header.tensors.items()
             if name.endswith("attn_k.weight")
         }
+        matrices = {n: t.shape for n, t in header.tensors.items() if t.shape[1:] and "blk." in n}
+        self._products = {
+            name: math.prod(shape) * (self._expert_share if "_exps" in name else 1)
+            # A prompt's token attends to half the prompt on average, for keys and for values.
+            + shape[0] * context * name.endswith("attn_output.weight")
+            for name, shape in matrices.items()
+        }
+        self.last_ffn = [name for name in matrices if name.startswith(f"{last}ffn_")]
+        self.rest = [n for n in matrices if self._head not in n and n not in self.last_ffn]
+        self.cells = [n for n in matrices if re.match(rf"{self._head}(attn_[kv]|nextn.eh_)", n)]
+
+    def of_matrices(self, names):
+        """Their bytes, and their multiply-adds for one token of a prompt."""
+        return sum(self._bytes[n] for n in names), sum(self._products[n] for n in names)
 
     def of_pass(self, is_head, rows, output_share=1):
         own = {
@@ -101,6 +121,25 @@ class Profile:
             if tokens := sum(each.generated for each in decoding) - before:
                 self.steps[name].append((self._passes, seconds, tokens))
 
+    def prefill(self, engine, request):
+        """For each chunk, the seconds of the model without the head, what it takes beyond that
+        with the head, the head's passes, and the rest of the step."""
+        target, start = engine.kv_cache.runner, 0
+        with closing(LlamaRunner(target.model, replace(target.settings, snapshots=0))) as plain:
+            engine.submit(request)
+            while start < len(request.prompt):
+                self._passes, started = [], time.perf_counter()
+                engine.step()
+                step = time.perf_counter() - started
+                (_, rows, model), *fed = self._passes
+                chunk = request.prompt[start : start + rows]
+                plain.decode([BatchEntry(0, start, chunk, start + rows == len(request.prompt))])
+                alone, head = self._passes[-1][2], sum(each[2] for each in fed)
+                yield alone, model - alone, head, step - model - head
+                start += rows
+        while engine.busy:
+            engine.step()
+
     def speed(self, name):
         _, seconds, tokens = zip(*self.steps[name], strict=True)
         return sum(tokens) / sum(seconds)
@@ -131,10 +170,27 @@ def report(profile, sizes):
         print(f"| {name} | {tokens:.2f} | {rows:.2f} | {speed:.1f} | {gain:.2f} |")
 
 
+def report_prefill(rounds, sizes):
+    parts = {
+        "The model, without the head": sizes.rest,
+        "Its last feed-forward network, for every token": sizes.last_ffn,
+        "The head's keys and values": sizes.cells,
+        "Outside llama.cpp": [],
+    }
+    print("| Part | ms | MB a pass | Million multiply-adds a token |\n|---|---|---|---|")
+    for (part, names), seconds in zip(parts.items(), zip(*rounds, strict=True), strict=True):
+        size, products = sizes.of_matrices(names)
+        print(f"| {part} | {median(seconds) * 1e3:.0f} | {size / 1e6:.0f} | {products / 1e6:.1f} |")
+    products = [sizes.of_matrices(names)[1] for names in parts.values()]
+    ratios = ", ".join(f"{seconds[0] / sum(seconds):.3f}" for seconds in rounds)
+    print(f"\nSpeed with the head: {ratios}. By multiply-adds: {products[0] / sum(products):.3f}.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--context", type=int, default=100, help="tokens before each answer")
+    parser.add_argument("--prefill", action="store_true", help="time the context instead")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--max-tokens", type=int, default=64)
@@ -145,23 +201,26 @@ def main():
     folders = {"tuning_folder": options.cache, "cache_folder": options.cache}
     engine = load_engine(ModelSpec(recipe, options.model, **folders))
     profile, vocabulary = Profile(), engine.kv_cache.runner.model.vocabulary
-    # The first request computes the context.
-    names = ["warm-up", *itertools.chain(*[SETTINGS] * options.rounds)]
-    with profile.watching():
-        for number, name in enumerate(names):
-            prompt = tuple(recital_prompt(vocabulary, options.context, number))
-            request = GenerationRequest(
-                str(number),
-                prompt,
-                SamplingConfig(temperature=0),
-                SETTINGS.get(name, SETTINGS["1 fixed"]),
-                options.max_tokens if number else 2,
-                boundaries=(options.context,),
-                use_history=False,
-            )
-            profile.run(engine, name, request)
-    engine.close()
-    report(profile, Sizes(options.model, options.context))
+    sizes = Sizes(options.model, options.context)
+
+    def request(number, name, max_tokens, **fields):
+        prompt = tuple(recital_prompt(vocabulary, options.context, number))
+        sampling, fields = SamplingConfig(temperature=0), fields | {"use_history": False}
+        return GenerationRequest(
+            str(number), prompt, sampling, SETTINGS[name], max_tokens, **fields
+        )
+
+    with closing(engine), profile.watching():
+        if options.prefill:
+            requests = [request(n, "1 fixed", 1, cache_prompt=False) for n in range(options.rounds)]
+            chunks = [zip(*profile.prefill(engine, each), strict=True) for each in requests]
+            report_prefill([list(map(sum, parts)) for parts in chunks], sizes)
+            return
+        shared = {"boundaries": (options.context,)}
+        profile.run(engine, "warm-up", request(0, "1 fixed", 2, **shared))
+        for number, name in enumerate(itertools.chain(*[SETTINGS] * options.rounds), 1):
+            profile.run(engine, name, request(number, name, options.max_tokens, **shared))
+        report(profile, sizes)
 
 
 if __name__ == "__main__":
