@@ -38,20 +38,23 @@ def delta_net(device, cache, rows, tokens, threads=1, gate_width=1):
 
 
 @pytest.mark.parametrize("rows", [[1], [6], [1, 2], [2, 1], [1, 1, 2]], ids=str)
-@pytest.mark.parametrize(("slots", "count"), [(2, 1), (2, 9), (4, 3)])
+@pytest.mark.parametrize(("slots", "count"), [(2, 1), (2, 9), (4, 3), (3, 3), (3, 4)])
 def test_the_state_is_updated_in_the_cache_as_ggml_would(device, rows, slots, count):
     cache, tokens = noise(slots, CELLS, HEADS, 64, 64), np.arange(count)
     ours, stock = (
         delta_net(device, cache, rows, tokens, 3),
         delta_net(stock_device(), cache, rows, tokens),
     )
+    if count > slots:
+        # Such a pass cannot be rolled back, so it writes no snapshots.
+        stock[1][1:] = cache[1:]
     for result, expected in zip(ours, stock, strict=True):
         np.testing.assert_allclose(result, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(("size", "gate_width"), [(32, 1), (128, 1), (128, 128), (24, 1)])
 def test_a_state_has_the_same_bits_however_its_tokens_were_batched(device, size, gate_width):
-    start, tokens = noise(3, CELLS, HEADS, size, size), np.arange(12)
+    start, tokens = noise(7, CELLS, HEADS, size, size), np.arange(12)
     whole, final = delta_net(device, start, [1], tokens, 16, gate_width)
     expected, _ = delta_net(stock_device(), start, [1], tokens, 1, gate_width)
     np.testing.assert_allclose(whole, expected, atol=2e-5)
@@ -60,7 +63,7 @@ def test_a_state_has_the_same_bits_however_its_tokens_were_batched(device, size,
     second, cache = delta_net(device, cache, [2 * CELLS + 1], tokens[5:6], 2, gate_width)
     third, cache = delta_net(device, cache, [1], tokens[6:], 1, gate_width)
     assert_same_bits(np.concatenate([first[:, :5], second, third], axis=1), whole)
-    assert_same_bits(cache, final)
+    assert_same_bits(cache[0], final[0])
 
 
 def convolve(device, taps, channels, count, slots, threads=1):

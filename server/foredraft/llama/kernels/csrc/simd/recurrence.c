@@ -167,6 +167,8 @@ static struct states find_states(const struct step *step) {
         s.out = scatter->data;
         s.out_stride = scatter->nb[1] / sizeof(float);
         s.slot_stride = scatter->nb[2] / sizeof(float);
+        // llama.cpp refuses to roll back a micro-batch that has more tokens than there are slots.
+        if (v->ne[2] > s.slots) s.slots = 1;
     }
     return s;
 }
