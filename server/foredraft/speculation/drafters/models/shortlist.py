@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import numpy as np
 from numpy.typing import NDArray
 
+from foredraft.contracts.cost_model import RunningMean
 from foredraft.llama.kernels import PANEL, scoring_only
 from foredraft.speculation.drafter import DraftRequest, SequenceView
 
@@ -17,8 +18,8 @@ from foredraft.speculation.drafter import DraftRequest, SequenceView
 # In a language whose tokens come late, that is the whole vocabulary.
 _SHARES = (0.125, 0.25, 0.5)
 _MOST_MISSED, _MEMORY = 0.05, 256
-# An answer may be of another kind than its prompt, which therefore counts as only this many tokens.
-_PROMPT_WEIGHT = 32
+# An answer may be of another kind than its prompt, which therefore counts as this many tokens old.
+_PROMPT_AGE = 2 * _MEMORY
 _SPECIAL_TOKENS = 1024
 
 
@@ -26,9 +27,11 @@ class _Shortlist:
     def __init__(self, panels: int) -> None:
         self.seen = np.zeros(panels, np.bool_)
         self.seen[-_SPECIAL_TOKENS // PANEL :] = True
-        self._starts = [int(share * panels) for share in _SHARES]
-        self._missed = [0.0] * len(_SHARES)
-        self._read, self._weight = 0, _MEMORY
+        # By the panels of a start: the share of tokens that it missed, which is none at first.
+        self._missed = {int(share * panels): RunningMean(_MEMORY) for share in _SHARES}
+        for missed in self._missed.values():
+            missed.add(0.0, _MEMORY)
+        self._read = 0
 
     def follow(self, tokens: Sequence[int]) -> int:
         """Notes the new tokens, and returns how many panels the start should have."""
@@ -38,15 +41,12 @@ class _Shortlist:
         for token in tokens[recent:]:
             panel = max(0, min(token // PANEL, last))
             is_new, self.seen[panel] = not self.seen[panel], True
-            self._weight = min(self._weight + 1, _MEMORY)
-            self._missed = [
-                rate + ((is_new and panel >= start) - rate) / self._weight
-                for rate, start in zip(self._missed, self._starts, strict=True)
-            ]
-        if not self._read:
-            self._weight = _PROMPT_WEIGHT
+            for start, missed in self._missed.items():
+                missed.observe(is_new and panel >= start)
+        for missed in () if self._read else self._missed.values():
+            missed.fade(_PROMPT_AGE)
         self._read = len(tokens)
-        fitting = (n for n, r in zip(self._starts, self._missed, strict=True) if r < _MOST_MISSED)
+        fitting = (start for start, missed in self._missed.items() if missed.mean() < _MOST_MISSED)
         return next(fitting, len(self.seen))
 
 
