@@ -126,7 +126,7 @@ def test_a_head_drafts_the_same_from_features_that_stay_on_the_device(
 
     answers, crossed, peaks, whole_rows = run()
     for loader in (heads.MtpLoader, heads.DflashLoader):
-        monkeypatch.setattr(loader, "_keep_on_device", lambda *_: None)
+        monkeypatch.setattr(loader, "_reads_on_device", lambda *_: False)
     expected, crossed_before, expected_peaks, _ = run()
     assert answers == expected and all(accepted > 4 for _, accepted in answers)
     assert peaks == pytest.approx(expected_peaks, abs=1e-2)

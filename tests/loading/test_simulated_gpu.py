@@ -249,6 +249,26 @@ def test_a_head_whose_features_arrive_wrong_on_the_gpu_gets_them_from_the_host(
     assert accepted_from_host == accepted > 4
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("pair", "draft_device"),
+    [
+        ("mtp-in-qwen35", None),
+        ("eagle3-llama", None),
+        ("dflash-llama", None),
+        ("dflash-llama", "cpu"),
+    ],
+)
+def test_the_plan_has_room_for_the_features_that_a_head_reads(gpu, tmp_path, pair, draft_device):
+    card, files = gpu(), PAIRS[pair].write(tmp_path, quantized=False)
+    options = {"batch_invariant": None, "ctx_size": 8192, "batch_size": 8192, "ubatch_size": 1024}
+    engine = load_tiny(*files, {"draft_device": draft_device}, **options)
+    generate(engine, tiny_request(tiny_prompt(1100), fixed(PAIRS[pair].kind), max_tokens=4))
+    spare = engine.info.placement.devices[0].used_bytes - card.allocated
+    # One layer's features take 2 MiB for a batch, and a quarter of one for a micro-batch.
+    assert -MIB // 16 < spare < MIB // 2
+
+
 def test_kernels_that_fail_on_pinned_weights_give_way_to_the_stock_ones(gpu, mixture, monkeypatch):
     if not kernels.activate().active:
         pytest.skip("the kernels do not run here")

@@ -32,14 +32,16 @@ def missing_layer(model: LlamaModel, layers: Sequence[AuxLayer]) -> str | None:
     return None
 
 
+def feature_widths(model: LlamaModel, layers: Sequence[AuxLayer]) -> list[tuple[AuxLayer, int]]:
+    return [(layer, model.hidden_width if layer is HIDDEN else model.width) for layer in layers]
+
+
 class AuxHiddenStates:
     """They stay on: turning one on or off makes llama.cpp plan all its buffers again."""
 
     def __init__(self, target: LlamaRunner, layers: Sequence[AuxLayer]) -> None:
-        self._target, self._context, model = target, target.native, target.model
-        self._widths = [
-            (layer, model.hidden_width if layer is HIDDEN else model.width) for layer in layers
-        ]
+        self._target, self._context = target, target.native
+        self._widths = feature_widths(target.model, layers)
         self.width = sum(width for _, width in self._widths)
         # The rows of a pass that took several calls. Its pages stay untouched until then.
         self._gathered = np.empty((target.limits.batch_rows, self.width), np.float32)
@@ -52,27 +54,20 @@ class AuxHiddenStates:
             else:
                 llama_cpp.llama_set_embeddings_layer_inp(self._context, layer, True)
 
-    def keep_hidden_state_on_device(self, head: LlamaRunner) -> None:
-        """For an MTP head, if llama.cpp can."""
-        # It aborts on the wider state of a model with hyper-connections.
-        if self.width != self._target.model.width:
-            return
-        self.on_device = llama_cpp.llama_set_embeddings_nextn_dev(
-            self._context, True
-        ) and llama_cpp.llama_set_ctx_state_src(head.native, self._context)
+    def keep_on_device(self, head: LlamaRunner) -> None:
+        """For an MTP or DFlash head, if llama.cpp can."""
+        layers = [layer for layer, _ in self._widths if layer is not HIDDEN]
+        # llama.cpp aborts on the wider state of a model with hyper-connections.
+        if not layers and self.width == self._target.model.width:
+            self.on_device = llama_cpp.llama_set_embeddings_nextn_dev(
+                self._context, True
+            ) and llama_cpp.llama_set_ctx_state_src(head.native, self._context)
+        # This buffer holds the layers in ascending order, and cannot be read back.
+        elif layers and layers == sorted(set(layers)):
+            llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, True)
+            self.on_device, self.readable = llama_cpp.llama_supports_embd_row(head.native), False
         if not self.on_device:
             self.keep_on_host(head)
-
-    def keep_layers_on_device(self, head: LlamaRunner) -> None:
-        """For a DFlash head, if llama.cpp can. It has no way to read that buffer back, so the
-        target's passes must never take several calls."""
-        layers = [layer for layer, _ in self._widths if layer is not None]
-        # The buffer holds them in ascending order.
-        if layers == sorted(set(layers)):
-            llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, True)
-            self.on_device = llama_cpp.llama_supports_embd_row(head.native)
-            self.readable = not self.on_device
-            llama_cpp.llama_set_embeddings_layer_inp_dev(self._context, self.on_device)
 
     def keep_on_host(self, head: LlamaRunner) -> None:
         self.on_device, self.readable = False, True

@@ -4,19 +4,27 @@ Each is checked first, since llama.cpp aborts or reads out of bounds where a hea
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.gguf_header import ASSISTANT, GgufHeader, read_model_header
 from foredraft.kv_cache.cache import KvCache
-from foredraft.llama.heads.hidden_states import HIDDEN, AuxHiddenStates, AuxLayer, missing_layer
+from foredraft.llama.breakdown import HOST, Usage
+from foredraft.llama.heads.hidden_states import (
+    HIDDEN,
+    AuxHiddenStates,
+    AuxLayer,
+    feature_widths,
+    missing_layer,
+)
 from foredraft.llama.heads.medusa import MedusaHeads, read_heads
 from foredraft.llama.heads.runner import HeadRunner, drafted_tokens, mask_token, target_layers
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pinned.facts import MTP_ARCHITECTURES, SEVERAL_MTP_LAYERS
 from foredraft.llama.runner import LlamaRunner
 from foredraft.loading.drafters.loader import LoadContext, WeightsLoader
+from foredraft.loading.fit.budget import Footprint
 from foredraft.loading.fit.layout import Layout
 from foredraft.loading.self_test import features_fault
 from foredraft.speculation.drafter import Drafter
@@ -130,8 +138,9 @@ class HeadLoader(WeightsLoader):
     @abstractmethod
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter: ...
 
-    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
-        """llama.cpp has no way to for EAGLE-3."""
+    def _reads_on_device(self, model: LlamaModel, target: LlamaRunner) -> bool:
+        """Whether it can take its features from the target's device. EAGLE-3 cannot."""
+        return False
 
     def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
         if static:
@@ -163,6 +172,23 @@ class HeadLoader(WeightsLoader):
         )
         return HeadRunner(model, settings, target, mtp=self.load_mtp)
 
+    def feature_buffers(
+        self, model: LlamaModel, target: LlamaRunner, homes: Sequence[str]
+    ) -> list[Footprint]:
+        rows = min(target.settings.batch_rows, target.limits.cells)
+        on_device = target.settings.candidate_rows and self._reads_on_device(model, target)
+        buffers: list[Footprint] = []
+        for layer, width in feature_widths(target.model, self.kind.aux_layers(model, target.model)):
+            # A batch's features, in llama.cpp's buffer and in our copy.
+            buffers.append({HOST: Usage(compute=2 * 4 * width * rows)})
+            if on_device:
+                buffers.append({homes[-1]: Usage(compute=4 * width * rows)})
+            # A layer's input can no longer be overwritten by the layers after it.
+            if layer is not HIDDEN:
+                kept = min(rows, target.settings.ubatch_rows)
+                buffers.append({homes[layer]: Usage(compute=4 * width * kept)})
+        return buffers
+
     def notes(self, context_size: int) -> list[str]:
         config = self.spec.recipe.speculative_config
         asked = config.draft_device is not None or config.draft_gpu_layers is not None
@@ -180,7 +206,7 @@ class HeadLoader(WeightsLoader):
         aux = AuxHiddenStates(target, self.kind.aux_layers(model, target.model))
         try:
             # That is set where the host is a bus away.
-            if target.settings.candidate_rows:
+            if target.settings.candidate_rows and self._reads_on_device(model, target):
                 self._try_on_device(aux, head, context)
             return self._drafter(head, aux, context.kv_cache)
         except ModelFailedError as error:
@@ -188,7 +214,7 @@ class HeadLoader(WeightsLoader):
             raise ModelLoadError(f"The head in {self.path.name} cannot run: {error}") from error
 
     def _try_on_device(self, aux: AuxHiddenStates, head: HeadRunner, context: LoadContext) -> None:
-        self._keep_on_device(aux, head, context.target)
+        aux.keep_on_device(head)
         if not aux.on_device:
             return
         if fault := features_fault(context.target, head, aux, paired=self.load_mtp):
@@ -196,16 +222,15 @@ class HeadLoader(WeightsLoader):
                 f"{self.name} gets its features by way of the host. On the GPU's own way {fault}."
             )
         else:
-            self._keep_on_device(aux, head, context.target)
+            aux.keep_on_device(head)
 
 
 class MtpLoader(HeadLoader):
     kind, load_mtp = MTP, True
 
-    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
+    def _reads_on_device(self, model: LlamaModel, target: LlamaRunner) -> bool:
         # Gemma 4's head reads only the latest row, and several layers each read every row.
-        if _mtp_drafter(head.model) is MtpDrafter:
-            aux.keep_hidden_state_on_device(head)
+        return _mtp_drafter(model) is MtpDrafter
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
         return _mtp_drafter(head.model)(head, aux, kv_cache)
@@ -227,12 +252,11 @@ class Eagle3Loader(HeadLoader):
 class DflashLoader(HeadLoader):
     kind = DFLASH
 
-    def _keep_on_device(self, aux: AuxHiddenStates, head: HeadRunner, target: LlamaRunner) -> None:
-        # Snapshots and images split a pass into several calls.
+    def _reads_on_device(self, model: LlamaModel, target: LlamaRunner) -> bool:
+        # Snapshots and images split a pass into several calls, and each overwrites the buffer.
         is_one_call = not (target.limits.snapshot_rows or self.spec.mmproj_path)
         # LiliCorr reads back what it makes of the latest row.
-        if is_one_call and read_model_header(self.path).dflash_variant != "lilicorr":
-            aux.keep_layers_on_device(head)
+        return is_one_call and read_model_header(self.path).dflash_variant != "lilicorr"
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
         header = read_model_header(self.path)

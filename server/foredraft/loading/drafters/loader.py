@@ -2,6 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from foredraft.llama.heads.output_rows import OutputRows
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.runner import LlamaRunner
 from foredraft.llama.vocabulary import LlamaVocabulary
+from foredraft.loading.fit.budget import Footprint
 from foredraft.loading.fit.layout import Layout
 from foredraft.loading.measure.records import Disturbance
 from foredraft.speculation.drafter import Drafter
@@ -53,6 +55,13 @@ class WeightsLoader(ABC):
     def open_context(self, model: LlamaModel, layout: Layout, target: LlamaRunner) -> LlamaRunner:
         """For a dry run or a real one, if llama.cpp runs it."""
         raise NotImplementedError
+
+    def feature_buffers(
+        self, model: LlamaModel, target: LlamaRunner, homes: Sequence[str]
+    ) -> list[Footprint]:
+        """What the target takes beyond its dry run, to supply the features that this reads.
+        `homes` names the device of each of its layers, the output layer last."""
+        return []
 
     def notes(self, context_size: int) -> list[str]:
         """A sentence for each thing that will run worse than the recipe asked."""

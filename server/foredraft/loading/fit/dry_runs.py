@@ -109,8 +109,9 @@ class DryRuns:
             # A head also computes wherever the target keeps what it borrows.
             footprint = _footprint(draft, [*layout.devices, *target_layout.devices])
         if loader.in_main_file:
-            return {name: replace(usage, weights=0) for name, usage in footprint.items()}
-        return footprint
+            footprint = {name: replace(usage, weights=0) for name, usage in footprint.items()}
+        homes = self.target.tensors.homes(target_layout)
+        return _added([footprint, *loader.feature_buffers(model, target, homes)])
 
     def _attachments(self, layout: Layout) -> Footprint:
         """An adapter's tensors go beside those that they change."""
