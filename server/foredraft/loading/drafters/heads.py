@@ -4,8 +4,8 @@ Each is checked first, since llama.cpp aborts or reads out of bounds where a hea
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from foredraft.contracts.errors import ModelFailedError, ModelLoadError
 from foredraft.contracts.gguf_header import ASSISTANT, GgufHeader, read_model_header
@@ -39,20 +39,13 @@ from foredraft.speculation.drafters.models.mtp import (
 from foredraft.speculation.vocabulary_check import check_same_vocabulary
 
 _SHARED_CELL_KEYS = ("attention.key_length", "attention.key_length_swa")
+# The rows of a head's pass. It has as many cells beyond the target's, for its drafts.
+_ROWS = 256
+# The most rows with output that one sequence usually has in a pass of the other heads.
+_BLOCK_ROWS = 17
 
 
-@dataclass(frozen=True)
-class HeadKind:
-    # Given the head and its target: the target's hidden states that it reads.
-    aux_layers: Callable[[LlamaModel, LlamaModel], list[AuxLayer]]
-    check: Callable[[GgufHeader, LlamaModel, LlamaModel], str | None]
-
-
-def misfit(kind: HeadKind, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
-    """Why the head cannot run on this target, if it cannot."""
-    reason = kind.check(header, head, target)
-    if reason := reason or missing_layer(target, kind.aux_layers(head, target)):
-        return reason
+def _vocabulary_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
     if head.vocabulary.size != target.vocabulary.size:
         return (
             f"its vocabulary has {head.vocabulary.size} tokens, and the target's has "
@@ -73,67 +66,14 @@ def _other_width(expected: int, actual: int) -> str | None:
     return f"it was made for a hidden size of {expected}, and the target's is {actual}"
 
 
-def _mtp_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
-    own, architecture = header.architecture, target.vocabulary.architecture
-    if own == ASSISTANT and architecture == "gemma4":
-        for key in _SHARED_CELL_KEYS:
-            expected = head.vocabulary.metadata(f"{own}.{key}")
-            if expected != target.vocabulary.metadata(f"{architecture}.{key}"):
-                return f"it reads the target's KV cache, and their {key} differ"
-    elif own != architecture:
-        return f"it is a {own} head, and the target is a {architecture} model"
-    elif own not in MTP_ARCHITECTURES:
-        return f"llama.cpp cannot run the MTP layers of a {own} model"
-    elif (layers := head.all_layers - head.layers) > 1 and own not in SEVERAL_MTP_LAYERS:
-        return f"it has {layers} MTP layers, and llama.cpp runs those of a {own} model with one"
-    return _other_width(head.hidden_width, target.hidden_width)
-
-
-def _eagle3_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
-    if head.layers != 1:
-        return f"it has {head.layers} layers, and llama.cpp runs EAGLE-3 with one"
-    widths = [int(head.vocabulary.metadata("eagle3.target_hidden_size") or 0)]
-    if not {"token_embd.weight", "output.weight"} <= header.tensors.keys():
-        widths.append(head.width)
-    if target.layers in target_layers(head) and target.hidden_width != target.width:
-        return _other_width(widths[0], target.hidden_width)
-    return next(filter(None, (_other_width(width, target.width) for width in widths)), None)
-
-
-def _block_misfit(header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
-    variant = header.dflash_variant
-    has_other_layers = header.setting("hyper_connection.count") or header.setting(
-        "attention.kv_lora_rank"
-    )
-    if variant in ("dflash2", "lilicorr") and has_other_layers:
-        return f"llama.cpp cannot run a {variant} head on DeepSeek's or Mistral's layers"
-    if not target_layers(head):
-        return "it names no target_layers"
-    if mask_token(head) is None:
-        return "its vocabulary has no mask token"
-    block = head.vocabulary.metadata("dflash.block_size")
-    if (variant != "dflash" and block is None) or not 2 <= int(block or 2) <= _ROWS:
-        return f"its block_size is missing, or not between 2 and {_ROWS}"
-    return _other_width(head.width, target.width)
-
-
-def _eagle3_layers(head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
-    return [HIDDEN if layer == target.layers else layer for layer in target_layers(head)]
-
-
-MTP = HeadKind(lambda *_: [HIDDEN], _mtp_misfit)
-EAGLE3 = HeadKind(_eagle3_layers, _eagle3_misfit)
-DFLASH = HeadKind(lambda head, _: [*target_layers(head)], _block_misfit)
-
-
-# The rows of a head's pass. It has as many cells beyond the target's, for its drafts.
-_ROWS = 256
-# The most rows with output that one sequence usually has in a pass of the other heads.
-_BLOCK_ROWS = 17
-
-
 class HeadLoader(WeightsLoader):
-    kind: HeadKind
+    @abstractmethod
+    def _aux_layers(self, head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
+        """The target's hidden states that the head reads."""
+
+    @abstractmethod
+    def _misfit(self, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+        """Why this kind of head cannot run on the target, if it cannot."""
 
     @abstractmethod
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter: ...
@@ -148,7 +88,12 @@ class HeadLoader(WeightsLoader):
                 f"{self.name} cannot run with static_shapes. Use suffix, a draft model or "
                 "draft-medusa."
             )
-        if reason := misfit(self.kind, read_model_header(self.path), model or target, target):
+        header, head = read_model_header(self.path), model or target
+        if reason := (
+            self._misfit(header, head, target)
+            or missing_layer(target, self._aux_layers(head, target))
+            or _vocabulary_misfit(header, head, target)
+        ):
             raise ModelLoadError(
                 f"The {self.name} head in {self.path.name} does not fit {target.path.name}: "
                 f"{reason}."
@@ -178,7 +123,7 @@ class HeadLoader(WeightsLoader):
         rows = min(target.settings.batch_rows, target.limits.cells)
         on_device = target.settings.candidate_rows and self._reads_on_device(model, target)
         buffers: list[Footprint] = []
-        for layer, width in feature_widths(target.model, self.kind.aux_layers(model, target.model)):
+        for layer, width in feature_widths(target.model, self._aux_layers(model, target.model)):
             # A batch's features, in llama.cpp's buffer and in our copy.
             buffers.append({HOST: Usage(compute=2 * 4 * width * rows)})
             if on_device:
@@ -203,7 +148,7 @@ class HeadLoader(WeightsLoader):
         target = context.target
         model = target.model if self.in_main_file else self._load_model(context)
         head = self.open_context(model, context.layout, target)
-        aux = AuxHiddenStates(target, self.kind.aux_layers(model, target.model))
+        aux = AuxHiddenStates(target, self._aux_layers(model, target.model))
         try:
             # That is set where the host is a bus away.
             if target.settings.candidate_rows and self._reads_on_device(model, target):
@@ -226,7 +171,25 @@ class HeadLoader(WeightsLoader):
 
 
 class MtpLoader(HeadLoader):
-    kind, load_mtp = MTP, True
+    load_mtp = True
+
+    def _aux_layers(self, head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
+        return [HIDDEN]
+
+    def _misfit(self, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+        own, architecture = header.architecture, target.vocabulary.architecture
+        if own == ASSISTANT and architecture == "gemma4":
+            for key in _SHARED_CELL_KEYS:
+                expected = head.vocabulary.metadata(f"{own}.{key}")
+                if expected != target.vocabulary.metadata(f"{architecture}.{key}"):
+                    return f"it reads the target's KV cache, and their {key} differ"
+        elif own != architecture:
+            return f"it is a {own} head, and the target is a {architecture} model"
+        elif own not in MTP_ARCHITECTURES:
+            return f"llama.cpp cannot run the MTP layers of a {own} model"
+        elif (layers := head.all_layers - head.layers) > 1 and own not in SEVERAL_MTP_LAYERS:
+            return f"it has {layers} MTP layers, and llama.cpp runs those of a {own} model with one"
+        return _other_width(head.hidden_width, target.hidden_width)
 
     def _reads_on_device(self, model: LlamaModel, target: LlamaRunner) -> bool:
         # Gemma 4's head reads only the latest row, and several layers each read every row.
@@ -243,14 +206,42 @@ def _mtp_drafter(model: LlamaModel) -> type[MtpDrafter | AssistantDrafter]:
 
 
 class Eagle3Loader(HeadLoader):
-    kind = EAGLE3
+    def _aux_layers(self, head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
+        return [HIDDEN if layer == target.layers else layer for layer in target_layers(head)]
+
+    def _misfit(self, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+        if head.layers != 1:
+            return f"it has {head.layers} layers, and llama.cpp runs EAGLE-3 with one"
+        widths = [int(head.vocabulary.metadata("eagle3.target_hidden_size") or 0)]
+        if not {"token_embd.weight", "output.weight"} <= header.tensors.keys():
+            widths.append(head.width)
+        if target.layers in target_layers(head) and target.hidden_width != target.width:
+            return _other_width(widths[0], target.hidden_width)
+        return next(filter(None, (_other_width(width, target.width) for width in widths)), None)
 
     def _drafter(self, head: HeadRunner, aux: AuxHiddenStates, kv_cache: KvCache) -> Drafter:
         return Eagle3Drafter(head, aux, kv_cache)
 
 
 class DflashLoader(HeadLoader):
-    kind = DFLASH
+    def _aux_layers(self, head: LlamaModel, target: LlamaModel) -> list[AuxLayer]:
+        return [*target_layers(head)]
+
+    def _misfit(self, header: GgufHeader, head: LlamaModel, target: LlamaModel) -> str | None:
+        variant = header.dflash_variant
+        has_other_layers = header.setting("hyper_connection.count") or header.setting(
+            "attention.kv_lora_rank"
+        )
+        if variant in ("dflash2", "lilicorr") and has_other_layers:
+            return f"llama.cpp cannot run a {variant} head on DeepSeek's or Mistral's layers"
+        if not target_layers(head):
+            return "it names no target_layers"
+        if mask_token(head) is None:
+            return "its vocabulary has no mask token"
+        block = head.vocabulary.metadata("dflash.block_size")
+        if (variant != "dflash" and block is None) or not 2 <= int(block or 2) <= _ROWS:
+            return f"its block_size is missing, or not between 2 and {_ROWS}"
+        return _other_width(head.width, target.width)
 
     def _reads_on_device(self, model: LlamaModel, target: LlamaRunner) -> bool:
         # Snapshots and images split a pass into several calls, and each overwrites the buffer.
