@@ -121,24 +121,25 @@ class Profile:
             if tokens := sum(each.generated for each in decoding) - before:
                 self.steps[name].append((self._passes, seconds, tokens))
 
-    def prefill(self, engine, request):
-        """For each chunk, the seconds of the model without the head, what it takes beyond that
-        with the head, the head's passes, and the rest of the step."""
-        target, start = engine.kv_cache.runner, 0
-        with closing(LlamaRunner(target.model, replace(target.settings, snapshots=0))) as plain:
-            engine.submit(request)
-            while start < len(request.prompt):
-                self._passes, started = [], time.perf_counter()
-                engine.step()
-                step = time.perf_counter() - started
-                (_, rows, model), *fed = self._passes
-                chunk = request.prompt[start : start + rows]
-                plain.decode([BatchEntry(0, start, chunk, start + rows == len(request.prompt))])
-                alone, head = self._passes[-1][2], sum(each[2] for each in fed)
-                yield alone, model - alone, head, step - model - head
-                start += rows
+    def prefill(self, engine, plain, request):
+        """The seconds of the model without the head, what it takes beyond that with the head, the
+        head's passes, and the rest of the steps."""
+        chunks, start = [], 0
+        plain.truncate(0, 0)
+        engine.submit(request)
+        while start < len(request.prompt):
+            self._passes, started = [], time.perf_counter()
+            engine.step()
+            step = time.perf_counter() - started
+            (_, rows, model), *fed = self._passes
+            chunk = request.prompt[start : start + rows]
+            plain.decode([BatchEntry(0, start, chunk, start + rows == len(request.prompt))])
+            alone, head = self._passes[-1][2], sum(each[2] for each in fed)
+            chunks.append((alone, model - alone, head, step - model - head))
+            start += rows
         while engine.busy:
             engine.step()
+        return [sum(part) for part in zip(*chunks, strict=True)]
 
     def speed(self, name):
         _, seconds, tokens = zip(*self.steps[name], strict=True)
@@ -212,9 +213,12 @@ def main():
 
     with closing(engine), profile.watching():
         if options.prefill:
-            requests = [request(n, "1 fixed", 1, cache_prompt=False) for n in range(options.rounds)]
-            chunks = [zip(*profile.prefill(engine, each), strict=True) for each in requests]
-            report_prefill([list(map(sum, parts)) for parts in chunks], sizes)
+            target, numbers = engine.kv_cache.runner, range(1 + options.rounds)
+            with closing(LlamaRunner(target.model, replace(target.settings, snapshots=0))) as plain:
+                requests = [request(n, "1 fixed", 1, cache_prompt=False) for n in numbers]
+                # The first is slowed by touching the buffers.
+                _, *rounds = (profile.prefill(engine, plain, each) for each in requests)
+            report_prefill(rounds, sizes)
             return
         shared = {"boundaries": (options.context,)}
         profile.run(engine, "warm-up", request(0, "1 fixed", 2, **shared))
