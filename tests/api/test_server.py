@@ -66,7 +66,8 @@ def check_a_crash_fails_its_stream_and_the_model_comes_back(server):
             list(stream)
     assert server.http.get("/health").json() == {"status": "restarting"}
     (server.home / "gate").touch()
-    assert server.http.post(CHAT, json=saying("hi")).status_code == 200
+    # Otherwise its next turn's prompt could still be in hand at the drain, and be counted.
+    assert server.http.post(CHAT, json=saying("hi", cache_prompt=False)).status_code == 200
     assert server.metric("vllm:model_restarts_total") == 1
     assert server.metric("vllm:request_failures_by_code_total", code="model_failed") == 1
     assert server.metric("vllm:request_success_total", finished_reason="stop") == 2
