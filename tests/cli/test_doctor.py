@@ -47,7 +47,7 @@ def test_verify_names_a_device_that_is_wrong_or_crashes(tmp_path, monkeypatch, s
     def spoiled(what, function, *arguments):
         return run_in_child(what, function.replace("foredraft.llama.verify", "spoiled"), *arguments)
 
-    monkeypatch.setattr(child, "run_in_child", spoiled)
+    monkeypatch.setattr("foredraft.cli.doctor.run_in_child", spoiled)
     result = run("--verify")
     assert result.exit_code == 1 and words in result.stdout
 

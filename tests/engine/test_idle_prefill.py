@@ -183,7 +183,7 @@ def test_a_pass_that_fails_costs_only_the_prediction(model, monkeypatch, caplog)
     agent.turn(engine, calls=1)
     predict(engine, agent)
     with monkeypatch.context() as patched:
-        patched.setattr(engine.kv_cache, "submit", lambda *_, **__: 1 / 0)
+        patched.setattr(engine.kv_cache.runner, "submit", lambda *_, **__: 1 / 0)
         pause(engine)
     assert "Idle prefill failed" in caplog.text
     _, request, outcome = next_turn(engine, agent)
