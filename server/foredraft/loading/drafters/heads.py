@@ -82,6 +82,11 @@ class HeadLoader(WeightsLoader):
         """Whether it can take its features from the target's device. EAGLE-3 cannot."""
         return False
 
+    def _keeps_on_device(self, model: LlamaModel, layout: Layout, target: LlamaRunner) -> bool:
+        # That is set where the host is a bus away. A head on the CPU needs them on the host.
+        is_far = target.settings.candidate_rows and (self.in_main_file or layout.devices)
+        return bool(is_far) and self._reads_on_device(model, target)
+
     def check(self, model: LlamaModel | None, target: LlamaModel, *, static: bool) -> None:
         if static:
             raise ModelLoadError(
@@ -118,10 +123,10 @@ class HeadLoader(WeightsLoader):
         return HeadRunner(model, settings, target, mtp=self.load_mtp)
 
     def feature_buffers(
-        self, model: LlamaModel, target: LlamaRunner, homes: Sequence[str]
+        self, model: LlamaModel, layout: Layout, target: LlamaRunner, homes: Sequence[str]
     ) -> list[Footprint]:
         rows = min(target.settings.batch_rows, target.limits.cells)
-        on_device = target.settings.candidate_rows and self._reads_on_device(model, target)
+        on_device = self._keeps_on_device(model, layout, target)
         buffers: list[Footprint] = []
         for layer, width in feature_widths(target.model, self._aux_layers(model, target.model)):
             # A batch's features, in llama.cpp's buffer and in our copy.
@@ -150,8 +155,7 @@ class HeadLoader(WeightsLoader):
         head = self.open_context(model, context.layout, target)
         aux = AuxHiddenStates(target, self._aux_layers(model, target.model))
         try:
-            # That is set where the host is a bus away.
-            if target.settings.candidate_rows and self._reads_on_device(model, target):
+            if self._keeps_on_device(model, context.layout, target):
                 self._try_on_device(aux, head, context)
             return self._drafter(head, aux, context.kv_cache)
         except ModelFailedError as error:

@@ -57,7 +57,7 @@ class WeightsLoader(ABC):
         raise NotImplementedError
 
     def feature_buffers(
-        self, model: LlamaModel, target: LlamaRunner, homes: Sequence[str]
+        self, model: LlamaModel, layout: Layout, target: LlamaRunner, homes: Sequence[str]
     ) -> list[Footprint]:
         """What the target takes beyond its dry run, to supply the features that this reads.
         `homes` names the device of each of its layers, the output layer last."""

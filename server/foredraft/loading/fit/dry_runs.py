@@ -111,7 +111,7 @@ class DryRuns:
         if loader.in_main_file:
             footprint = {name: replace(usage, weights=0) for name, usage in footprint.items()}
         homes = self.target.tensors.homes(target_layout)
-        return _added([footprint, *loader.feature_buffers(model, target, homes)])
+        return _added([footprint, *loader.feature_buffers(model, layout, target, homes)])
 
     def _attachments(self, layout: Layout) -> Footprint:
         """An adapter's tensors go beside those that they change."""
