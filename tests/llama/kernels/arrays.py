@@ -6,7 +6,7 @@ import numpy as np
 from foredraft.llama.kernels.graph import random_weights
 
 # The test files that run graphs alone, and so can run on other builds of the kernels.
-GRAPH_TESTS = ("matmul", "attention", "rowwise", "recurrent", "fusion")
+GRAPH_TESTS = ("matmul", "attention", "cell_sizes", "rowwise", "recurrent", "fusion")
 
 
 def noise(*shape, seed=0):

@@ -3,6 +3,7 @@
 A script, because the kernels replace llama.cpp's CPU device for the whole process.
 """
 
+import ctypes
 import json
 import sys
 from pathlib import Path
@@ -64,12 +65,24 @@ def among_others(context, tokens):
     return rows + context.decode(a=tokens[35:], c=tokens[:9])
 
 
+def restored(context, tokens):
+    """The saved cells come back over others that attention has already read."""
+    rows = context.decode(a=tokens[:40])
+    size = llama_cpp.llama_state_seq_get_size(context.handle, 0)
+    state = (ctypes.c_uint8 * size)()
+    assert llama_cpp.llama_state_seq_get_data(context.handle, state, size, 0)
+    context.drop("a")
+    context.decode(a=tokens[::-1])
+    assert llama_cpp.llama_state_seq_set_data(context.handle, state, size, 0)
+    return rows + context.decode(a=tokens[40:])
+
+
 def ways_that_differ(path):
     params = llama_cpp.llama_model_default_params()
     kernels.prepare_model_params(params)
     model = library.load_model(path, params)
     results = {}
-    for way, threads in [(at_once, 1), (in_pieces, 1), (among_others, 2)]:
+    for way, threads in [(at_once, 1), (in_pieces, 1), (among_others, 2), (restored, 1)]:
         context = Context(model, threads)
         tokens = np.random.default_rng(0).integers(0, context.width, 75)
         results[way.__name__] = np.array(way(context, tokens))

@@ -133,6 +133,25 @@ def test_keys_and_queries_may_be_all_in_one_element(device, size):
     assert_close(attend(device, problem), reference(problem), problem)
 
 
+@pytest.mark.parametrize("place", range(0, 64, 5))
+def test_an_outlier_in_one_key_may_meet_one_anywhere_in_a_query(device, place):
+    """Many queries at once may add keys to queries, and these two would overflow."""
+    problem = causal(64, 100, heads=2, kv_heads=1)
+    problem.keys[17, 0, place] = -60
+    for row in range(64):
+        problem.queries[row, 0, row] = -60
+    problem = replace(problem, queries=problem.queries / 60)
+    alone = [attend(device, problem.with_rows([row])) for row in range(64)]
+    assert_same_bits(attend(device, problem), np.concatenate(alone))
+
+
+def test_a_query_that_is_not_a_number_spoils_only_its_own_result(device):
+    problem = causal(20, 150)
+    expected = attend(device, problem)
+    problem.queries[3, 1, 5] = expected[3, 1] = np.nan
+    np.testing.assert_array_equal(attend(device, problem), expected)
+
+
 def test_order_does_not_matter_when_huge_values_cancel(device):
     """Equal weights and powers of two make the ties and cancellations that expose rounding."""
     random = np.random.default_rng(1)

@@ -103,15 +103,21 @@ class Graph:
 
     def weights(self, encoded: NDArray[np.uint8], kind: int, *, repack: bool = True) -> int:
         """A matrix from `encode`, placed as llama.cpp would: in the first buffer that suits it."""
-        blocks = encoded.shape[-1] // call("type_size", kind, returns=c_size_t)
-        width = blocks * call("blck_size", kind, returns=c_int64)
-        shape = (*encoded.shape[:-1], width)
+        shape = self._shape_of(encoded, kind)
         tensor = self._new_tensor(kind, shape)
         buffer_type = self.repacking_buffer_type(kind, shape)
         if not (repack and buffer_type):
             buffer_type = call("backend_dev_buffer_type", self._device)
         buffer = self._place(tensor, buffer_type)
         call("backend_buffer_set_usage", buffer, facts.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+        self._fill(tensor, encoded)
+        return tensor
+
+    def cache(self, encoded: NDArray[np.uint8], kind: int, role: str) -> int:
+        """A layer's keys ("k") or values ("v"), by cell, named as llama.cpp names them."""
+        tensor = self._new_tensor(kind, self._shape_of(encoded, kind))
+        call("set_name", tensor, f"cache_{role}_l0".encode())
+        self._place(tensor, call("backend_dev_buffer_type", self._device))
         self._fill(tensor, encoded)
         return tensor
 
@@ -147,6 +153,10 @@ class Graph:
         symbol = f"ggml_backend_{name}".encode()
         address = call("backend_reg_get_proc_address", registration, symbol)
         return ctypes.CFUNCTYPE(*signature)(address) if address else None
+
+    def _shape_of(self, encoded: NDArray[np.uint8], kind: int) -> tuple[int, ...]:
+        blocks = encoded.shape[-1] // call("type_size", kind, returns=c_size_t)
+        return (*encoded.shape[:-1], blocks * call("blck_size", kind, returns=c_int64))
 
     def _new_tensor(self, kind: int, shape: Sequence[int]) -> int:
         return self.apply("new_tensor", kind, len(shape), np.array(shape[::-1], np.int64))

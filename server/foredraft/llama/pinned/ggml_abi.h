@@ -12,6 +12,7 @@
 enum {
     GGML_BACKEND_API_VERSION = 3,
     GGML_BACKEND_BUFFER_USAGE_WEIGHTS = 1,
+    GGML_BACKEND_DEVICE_TYPE_CPU = 0,
     GGML_DEFAULT_N_THREADS = 4,
     GGML_GLU_OP_SWIGLU = 2,
     GGML_HINT_SRC0_IS_HADAMARD = 1,
@@ -60,6 +61,7 @@ enum {
     GGML_ROPE_TYPE_NORMAL = 0,
     GGML_SORT_ORDER_DESC = 1,
     GGML_STATUS_ALLOC_FAILED = -2,
+    GGML_STATUS_SUCCESS = 0,
     GGML_TENSOR_FLAG_COMPUTE = 16,
     GGML_TENSOR_FLAG_OUTPUT = 2,
     GGML_TYPE_BF16 = 30,
@@ -173,8 +175,10 @@ struct ggml_backend_buffer_type {
 
 struct ggml_backend_buffer_i {
     void (*free_buffer)(struct ggml_backend_buffer *);
-    char unused_8[16];
-    void *memset_tensor;
+    char unused_8[8];
+    int (*init_tensor)(struct ggml_backend_buffer *, struct ggml_tensor *);
+    void (*memset_tensor)(struct ggml_backend_buffer *, struct ggml_tensor *, uint8_t, size_t,
+                          size_t);
     void (*set_tensor)(struct ggml_backend_buffer *, struct ggml_tensor *, const void *, size_t,
                        size_t);
     void (*get_tensor)(struct ggml_backend_buffer *, const struct ggml_tensor *, void *, size_t,
@@ -210,7 +214,9 @@ struct ggml_backend {
 };
 
 struct ggml_backend_device_i {
-    char unused_0[40];
+    char unused_0[24];
+    int (*get_type)(struct ggml_backend_device *);
+    char unused_32[8];
     struct ggml_backend *(*init_backend)(struct ggml_backend_device *, const char *);
     struct ggml_backend_buffer_type *(*get_buffer_type)(struct ggml_backend_device *);
     char unused_56[16];
@@ -262,6 +268,8 @@ struct ggml_backend_reg *ggml_backend_cpu_reg(void);
 struct ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *, size_t);
 struct ggml_backend *ggml_backend_cpu_init(void);
 void ggml_backend_cpu_set_n_threads(struct ggml_backend *, int);
+size_t ggml_backend_dev_count(void);
+struct ggml_backend_device *ggml_backend_dev_get(size_t);
 void ggml_backend_register(struct ggml_backend_reg *);
 void ggml_backend_unload(struct ggml_backend_reg *);
 #pragma GCC visibility pop

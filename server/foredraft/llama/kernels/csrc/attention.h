@@ -1,4 +1,4 @@
-// FLASH_ATTN_EXT: what its planning (attention.c) hands to its arithmetic (simd/attend.c).
+// FLASH_ATTN_EXT: what its planning (attention.c) hands to its arithmetic (simd/attention/).
 #pragma once
 
 #include "step.h"
@@ -40,6 +40,9 @@ struct query_state {
     // Over this thread's cells. The total is of the low and of the high 16 bits of its terms.
     uint32_t total[2][WIDEST_VECTOR];
     float reference;
+    // The cells of the visit in hand that are added one by one, and the next query that has some.
+    uint64_t heavy_cells;
+    int next_heavy;
     // Over all cells.
     float top, bottom, scale, weight_factor;
     double result_factor;
@@ -53,16 +56,16 @@ static inline int64_t padded_width(const struct ggml_tensor *cache) {
 static inline size_t query_bytes(const struct ggml_tensor *node, int64_t blocks) {
     return sizeof(struct query_state) +
            padded_width(node->src[2]) * (sizeof(double) + sizeof(int32_t)) +
-           padded_width(node->src[1]) * sizeof(float) + CELL_BLOCK * sizeof(int16_t) +
-           blocks * CELL_BLOCK * sizeof(float);
+           (padded_width(node->src[1]) + WIDEST_VECTOR) * sizeof(float) +
+           CELL_BLOCK * sizeof(int16_t) + blocks * CELL_BLOCK * sizeof(float);
 }
 
-// Working memory for two vectors of cells as floats, for their factors and the halves that those
-// come from, and for a block of cells as integers.
+// Working memory for a block of cells as floats and as integers, and for their factors and the
+// halves that those come from.
 static inline size_t stage_bytes(const struct ggml_tensor *node) {
     int64_t widest = larger(padded_width(node->src[1]), padded_width(node->src[2]));
-    return 2 * WIDEST_VECTOR * (widest * sizeof(float) + widest / HEAD_UNIT * (sizeof(float) + 2)) +
-           widest * CELL_BLOCK * sizeof(int16_t);
+    return CELL_BLOCK * (widest * (sizeof(float) + sizeof(int16_t)) +
+                         widest / HEAD_UNIT * (sizeof(float) + sizeof(uint16_t)));
 }
 
 // Whether this CPU can add its widest vectors on units that cannot multiply them.

@@ -1,5 +1,6 @@
 #include "buffers.h"
 
+#include "cell_sizes.h"
 #include "panels.h"
 #include "system.h"
 
@@ -12,6 +13,21 @@ static void free_locked_buffer(struct ggml_backend_buffer *buffer) {
     free_buffer(buffer);
 }
 
+static int init_plain(struct ggml_backend_buffer *buffer, struct ggml_tensor *t) {
+    start_cell_sizes(t);
+    return GGML_STATUS_SUCCESS;
+}
+
+static void set_plain(struct ggml_backend_buffer *buffer, struct ggml_tensor *t, const void *data,
+                      size_t offset, size_t size) {
+    forget_cell_sizes(t, memcpy((char *)t->data + offset, data, size), size);
+}
+
+static void fill_plain(struct ggml_backend_buffer *buffer, struct ggml_tensor *t, uint8_t value,
+                       size_t offset, size_t size) {
+    forget_cell_sizes(t, memset((char *)t->data + offset, value, size), size);
+}
+
 // Huge pages matter most to attention, where each cell of the KV cache is on another small page.
 static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_type *type,
                                                   size_t size) {
@@ -20,6 +36,10 @@ static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_typ
     struct ggml_backend_buffer *buffer = ggml_backend_cpu_buffer_from_ptr(memory, size);
     buffer->buft = type;
     buffer->iface.free_buffer = free_buffer;
+    buffer->iface.init_tensor = init_plain;
+    buffer->iface.set_tensor = set_plain;
+    buffer->iface.memset_tensor = fill_plain;
+    buffer->iface.cpy_tensor = NULL;
     return buffer;
 }
 
@@ -46,8 +66,8 @@ static struct ggml_backend_buffer *allocate_packed(struct ggml_backend_buffer_ty
         buffer->iface.free_buffer = free_locked_buffer;
     buffer->iface.set_tensor = set_packed;
     buffer->iface.get_tensor = get_packed;
+    buffer->iface.init_tensor = NULL;
     buffer->iface.memset_tensor = NULL;
-    buffer->iface.cpy_tensor = NULL;
     return buffer;
 }
 
@@ -57,6 +77,10 @@ static bool is_host(struct ggml_backend_buffer_type *type) { return type == &pla
 
 static size_t packed_size(struct ggml_backend_buffer_type *type, const struct ggml_tensor *t) {
     return packed_bytes(t);
+}
+
+static size_t plain_size(struct ggml_backend_buffer_type *type, const struct ggml_tensor *t) {
+    return ggml_nbytes(t) + cell_sizes_bytes(t);
 }
 
 struct ggml_backend_buffer_type packed_buffer_type = {
@@ -72,6 +96,7 @@ struct ggml_backend_buffer_type plain_buffer_type = {
     .iface = {.get_name = type_name,
               .alloc_buffer = allocate_plain,
               .get_alignment = alignment,
+              .get_alloc_size = plain_size,
               .is_host = is_host},
     .context = "CPU_Huge",
 };

@@ -6,6 +6,7 @@
 // Weights, stored as panels.
 extern struct ggml_backend_buffer_type packed_buffer_type;
 // Everything else, the KV cache included: ggml's own layout, on huge pages.
+// Room for cell_sizes.h follows each tensor of an F16 cache.
 extern struct ggml_backend_buffer_type plain_buffer_type;
 
 // Whether packed weights are kept out of swap. llama.cpp locks only what it can read itself.

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "buffers.h"
+#include "cell_sizes.h"
 #include "codebooks.h"
 #include "matmul.h"
 #include "outputs.h"
@@ -137,6 +138,17 @@ static void list_weight_buffer_types(void) {
     weight_buffer_types[count] = NULL;
 }
 
+// Some back ends, such as OpenVINO's, compute in place in any host memory.
+static bool is_memory_shared(void) {
+    for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+        struct ggml_backend_device *other = ggml_backend_dev_get(i);
+        if (other->iface.get_type(other) != GGML_BACKEND_DEVICE_TYPE_CPU &&
+            other->iface.supports_buft(other, &plain_buffer_type))
+            return true;
+    }
+    return false;
+}
+
 EXPORT bool foredraft_can_run(const char *name) { return runnable_variant(name) != NULL; }
 
 // A second line of defence after the version numbers: ggml renumbers its operations freely.
@@ -167,6 +179,7 @@ EXPORT struct ggml_backend_device *foredraft_configure(const char *name, bool wa
     device.iface.supports_op = supports_op;
     device.iface.supports_buft = supports_buffer_type;
     packed_buffer_type.device = plain_buffer_type.device = &device;
+    has_foreign_writer = is_memory_shared();
     list_weight_buffer_types();
     return &device;
 }

@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "../attention.h"
+#include "../cell_sizes.h"
 #include "../matmul.h"
 #include "../system.h"
 #include "../variant.h"
@@ -53,9 +54,20 @@ static const struct region *tiles_for(struct planner *planner, struct ggml_tenso
 static bool take_attention(struct planner *planner, struct ggml_tensor *node) {
     const char *obstacle = attention_obstacle(node);
     if (obstacle) return leave_to_stock(planner, (struct variance){node->op, obstacle});
+    claim_cell_sizes(node);
     add_step(planner, (struct step){variant->attend, node, .in = tiles_for(planner, node)});
     need_scratch(planner, attention_scratch_bytes(node));
     return true;
+}
+
+static void forget_all_written(const struct step *step, const struct worker *worker) {
+    forget_cell_sizes(step->node, step->node->data, span_of(step->node));
+}
+
+// Our own SET_ROWS forgets just the rows that it writes. Any other node may write all of its view.
+static void guard_cell_sizes(struct planner *planner, struct ggml_tensor *node) {
+    if (has_cell_sizes(node) && !(node->op == GGML_OP_SET_ROWS && variant->rowwise_step(node)))
+        add_step(planner, (struct step){forget_all_written, node, .solo = true});
 }
 
 static bool reads_packed(const struct ggml_tensor *node) {
@@ -171,6 +183,7 @@ bool plan_pass(struct pass *pass, const struct ggml_cgraph *graph, int threads, 
                               .next_place = pass->memory.order.data,
                               .next_run = pass->memory.runs.data};
     for (struct ggml_tensor *node; (node = next_computed(&planner, &planner.at));) {
+        guard_cell_sizes(&planner, node);
         if (take(&planner, node)) continue;
         observe("stock", node);
         if (!(node = with_plain_sources(pass, node))) return false;

@@ -1,5 +1,6 @@
 // The small operations between a transformer's matmuls. ggml's are right, but several are scalar,
 // and each would end a run of steps and cost one of its barriers.
+#include "../cell_sizes.h"
 #include "vector.h"
 
 enum { MOST_ROTATED = 512 };
@@ -157,6 +158,7 @@ static void store_rows(const struct step *step, const struct worker *worker) {
         const float *in = row_of(source, at);
         uint16_t *out = row_at(node, list[at.i1], at.i2, at.i3);
         for (int64_t i = 0; i < width; i += LANES) store_halves(out + i, load(in + i));
+        forget_cell_sizes(node, out, width * sizeof *out);
     }
 }
 

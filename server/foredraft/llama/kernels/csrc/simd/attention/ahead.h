@@ -1,58 +1,59 @@
 // Fetches the next cells from memory while these are worked on.
 //
 // A core has few misses in flight and a burst of fetches stalls it. So every loop that takes time
-// calls fetch_ahead, which moves through the next cells at the pace that the last ones took.
+// calls fetch_ahead, which moves through the next cells at the pace that the last ones took. With
+// fewer calls than pieces, some are skipped and all is much slower, so a single band of queries
+// must make one call for each PIECE_BYTES of halves.
 #pragma once
 
 #include "../../attention.h"
 #include "../vector.h"
 
-// A place is a cell of each stream, and in its low bits a fraction of that cell.
-enum { FRACTION_BITS = 20, STREAM_CELLS = CELL_BLOCK / STREAMS };
+// A place is a piece, and in its low bits a fraction of that piece.
+enum { FRACTION_BITS = 16, PIECE_BYTES = 4 * CACHE_LINE, MOST_PIECES = 1024 };
 
 struct ahead {
     const char *start;
-    // [cell][stream]. Memory is read faster in a few streams that take turns.
-    int32_t *offsets;
-    uint64_t cell_bytes, place, pace;
-    // If the offsets are those of consecutive cells, how far apart those are.
-    size_t stride;
-    // The scores of later cells, which are in order.
-    const char *scores;
-    size_t score_pace;
+    const int32_t *offsets;
+    uint64_t place, pace;
 };
 
+// Where the pieces of some cells are, from the start of the first.
+struct pieces {
+    // What is read of a cell, and for consecutive cells how far apart they are.
+    size_t cell_bytes, stride;
+    int count;
+    int32_t offsets[MOST_PIECES];
+};
+
+// A loop works on a copy of the state, which can stay in registers.
 INLINE void fetch_ahead(struct ahead *ahead) {
-    const int32_t *offsets =
-        ahead->offsets + (ahead->place >> FRACTION_BITS) % STREAM_CELLS * STREAMS;
-    const char *at =
-        ahead->start + (ahead->place % (1 << FRACTION_BITS) * ahead->cell_bytes >> FRACTION_BITS);
-    UNROLLED for (int i = 0; i < STREAMS; i++) fetch(at + offsets[i]);
+    const char *at = ahead->start + ahead->offsets[(ahead->place >> FRACTION_BITS) % MOST_PIECES];
+    UNROLLED for (int i = 0; i < PIECE_BYTES; i += CACHE_LINE) fetch(at + i);
     ahead->place += ahead->pace;
-    fetch(ahead->scores);
-    fetch(ahead->scores + CACHE_LINE);
-    ahead->scores += ahead->score_pace;
 }
 
-// A loop works on a copy, which can stay in registers, and then hands on how far it came.
-INLINE void hand_on(struct ahead *ahead, const struct ahead *copy) {
-    ahead->place = copy->place;
-    ahead->scores = copy->scores;
+static void list_pieces(struct pieces *pieces, size_t stride, const int32_t *list, int cells) {
+    size_t bytes = pieces->cell_bytes;
+    if (pieces->stride == bytes) bytes *= cells, cells = 1;
+    const int each = smaller(MOST_PIECES / cells, divide_up(bytes, PIECE_BYTES));
+    for (int i = 0; i < cells; i++)
+        for (int piece = 0; piece < each; piece++)
+            pieces->offsets[i * each + piece] = (list[i] - list[0]) * stride + piece * PIECE_BYTES;
+    pieces->count = cells * each;
 }
 
-// Turns to the `count` cells of a list. As many were worked on since the last turn, if any were.
-static void aim(struct ahead *ahead, const char *start, size_t stride, const int32_t *list,
-                int count) {
-    const int each = count / STREAMS;
-    const bool is_consecutive = list[count - 1] - list[0] == count - 1;
-    ahead->start = start + list[0] * stride;
-    if (!is_consecutive || ahead->stride != stride)
-        for (int i = 0; i < STREAM_CELLS; i++)
-            UNROLLED for (int stream = 0; stream < STREAMS; stream++)
-                ahead->offsets[i * STREAMS + stream] =
-                    (list[stream * each + smaller(i, each - 1)] - list[0]) * stride;
-    ahead->stride = is_consecutive ? stride : 0;
-    ahead->pace = ahead->place ? divide_up(ahead->pace * each << FRACTION_BITS, ahead->place)
-                               : (CACHE_LINE << FRACTION_BITS) / ahead->cell_bytes + 1;
-    ahead->place = 0;
+// Turns to some cells of a list. As many were worked on since the last turn, if any were.
+static void aim(struct ahead *ahead, struct pieces *pieces, const char *start, size_t stride,
+                const int32_t *list, int cells) {
+    const bool is_consecutive = list[cells - 1] - list[0] == cells - 1;
+    if (!is_consecutive || pieces->stride != stride) {
+        pieces->stride = is_consecutive ? stride : 0;
+        list_pieces(pieces, stride, list, cells);
+    }
+    const int64_t whole = 1 << FRACTION_BITS, place = ahead->place;
+    *ahead = (struct ahead){
+        .start = start + list[0] * stride,
+        .offsets = pieces->offsets,
+        .pace = place ? divide_up(ahead->pace * pieces->count * whole, place) : whole};
 }

@@ -30,14 +30,17 @@ static void lay_out(struct task *task) {
 
     task->rows = (float *)task->sharers[task->sharer].scratch;
     const int64_t widest = larger(task->key_width, task->value_width);
-    task->staged = (words *)(task->rows + SPAN * widest);
+    task->staged = (words *)(task->rows + CELL_BLOCK * widest);
     task->factors = (float *)((int16_t *)task->staged + CELL_BLOCK * widest);
-    task->unit_scales = (uint16_t *)(task->factors + widest / HEAD_UNIT * SPAN);
+    task->unit_scales = (uint16_t *)(task->factors + widest / HEAD_UNIT * CELL_BLOCK);
     task->states = (struct query_state *)((char *)task->rows + stage_bytes(node));
     task->sums = (double *)(task->states + queries);
     task->partials = (int32_t *)(task->sums + queries * task->value_width);
     task->q = task->partials + queries * task->value_width;
-    task->weights = task->q + queries * task->key_width;
+    // Only rounded queries have these two, and they take half of the room of floats.
+    task->bounds = task->q + queries * task->key_width / 2;
+    task->excesses = task->bounds + task->kv_heads * task->key_width / 2;
+    task->weights = task->q + queries * (task->key_width + WIDEST_VECTOR);
     task->scores = (float *)(task->weights + queries * CELL_BLOCK / 2);
 }
 
@@ -47,37 +50,40 @@ static size_t bytes_of_cell(const struct task *task, const struct ggml_tensor *c
     return cache->nb[2] == bytes ? task->kv_heads * bytes : bytes;
 }
 
-// Aims at the cells two stretches after `at`, as the last fetches of the next would come too late.
-// After the last cells come the first values.
-static void look_ahead(struct task *task, const struct ggml_tensor *cache, int at,
-                       struct range all) {
-    const int stretch = task->stretch, length = round_up(all.end - all.begin, stretch);
-    int next = at + 2 * stretch;
-    if (next >= all.end) {
-        cache = task->node->src[2];
-        next = all.begin + (next - all.begin) % length;
-    }
+// Aims at the stretch after the one at `at`. After the last cells come the first values.
+static void look_ahead(struct task *task, int at, struct range all) {
+    const int stretch = task->stretch, next = at + stretch < all.end ? at + stretch : all.begin;
+    const struct ggml_tensor *cache = next == all.begin ? task->node->src[2] : task->cache;
     const int32_t *list = task->tile->cells + next;
-    aim(&task->ahead, head_of(task, cache, 0), cache->nb[1], list, stretch);
+    aim(&task->ahead, &task->pieces, head_of(task, cache, 0), cache->nb[1], list, stretch);
     for (int i = 0; i < stretch; i += CACHE_LINE / sizeof *list) fetch(list + 2 * stretch + i);
-    const size_t score_bytes = task->queries * sizeof(float);
-    task->ahead.scores = (char *)task->scores + (at - all.begin + 3 * CELL_BLOCK / 2) * score_bytes;
-    task->ahead.score_pace = task->ahead.pace * STREAMS * score_bytes >> FRACTION_BITS;
+}
+
+static void start_sweep(struct task *task, enum role role) {
+    const struct ggml_tensor *cache = task->cache = task->node->src[role == KEYS ? 1 : 2];
+    task->heads = head_of(task, cache, 0);
+    task->type = type_read_as(cache);
+    task->width = padded_width(cache);
+    task->kept_sizes = cell_sizes_of(cache, role, task->heads);
+    task->kept_apart = row_count(storage_of(cache)) * size_bytes(role);
+    for (int i = 0; i < SPAN; i++) task->row_offsets[i] = i * task->width * sizeof(float);
+    task->pieces.cell_bytes = bytes_of_cell(task, cache);
+    task->pieces.stride = task->ahead.place = 0;
 }
 
 // Visits the keys or the values some cells at a time, and those a head at a time.
-static void sweep(struct task *task, const struct ggml_tensor *cache,
-                  void (*work)(struct task *, struct visit)) {
+static void sweep(struct task *task, enum role role) {
+    start_sweep(task, role);
     const int begin = task->first_block * CELL_BLOCK, stretch = task->stretch;
     const int end = smaller(task->end_block * CELL_BLOCK, round_up(task->tile->count, SPAN));
-    const uint32_t *cells = (const uint32_t *)task->tile->cells, stride = cache->nb[1];
-    int32_t next_offsets[CELL_BLOCK];
-    task->ahead = (struct ahead){.offsets = next_offsets, .cell_bytes = bytes_of_cell(task, cache)};
+    const uint32_t stride = task->cache->nb[1];
     for (int at = begin; at < end; at += stretch) {
-        look_ahead(task, cache, at, (struct range){begin, end});
-        for (int i = 0; i < stretch; i++) task->offsets[i] = (uint64_t)cells[at + i] * stride;
+        look_ahead(task, at, (struct range){begin, end});
+        const int32_t *list = task->list = task->tile->cells + at;
+        for (int i = 0; i < stretch; i++) task->offsets[i] = (uint64_t)(uint32_t)list[i] * stride;
         struct visit visit = {at / CELL_BLOCK, at % CELL_BLOCK, smaller(stretch, end - at)};
-        for (; visit.head < task->kv_heads; visit.head++) work(task, visit);
+        for (; visit.head < task->kv_heads; visit.head++)
+            (role == KEYS ? score_cells : sum_cells)(task, visit);
     }
 }
 
@@ -88,14 +94,16 @@ static void run_phase(struct task *task, int phase) {
     if (phase == 0) {
         lay_out(task);
         load_queries(task);
-        sweep(task, task->node->src[1], score_cells);
+        sweep(task, KEYS);
     } else if (phase == 1) {
         find_extremes(task);
-        for (int block = task->first_block; block < task->end_block; block++)
+        // The last scores are the likeliest to be in the processor's cache.
+        for (int block = task->end_block; block-- > task->first_block;)
             weigh_block(task, block);
     } else if (phase == 2) {
         choose_steps(task);
-        sweep(task, task->node->src[2], sum_cells);
+        sweep(task, VALUES);
+        for (int query = 0; query < task->queries; query++) flush(task, query);
     } else {
         write_results(task);
     }

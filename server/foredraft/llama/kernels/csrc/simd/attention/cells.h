@@ -1,19 +1,24 @@
 // Turns cells of the KV cache into 16-bit integers, with a scale for each.
 //
 // Integers come in pairs, a pair to a lane. Keys pair elements LANES apart and are then transposed,
-// so that a lane is a cell. Values pair neighbouring cells, and a lane is an element.
+// so that a lane is a cell. Values pair cells LANES apart, and a lane is an element.
 #pragma once
 
 #include "ahead.h"
 
 // The cells, or the elements, of two vectors.
 enum { SPAN = 2 * LANES };
+// Staging calls fetch_ahead once in this many cells.
+enum { CELLS_PER_FETCH = LANES == 16 ? 6 : 8 };
 
 // A key or a query has this length, so that no dot product overflows.
 #define KEY_LENGTH 32700.0f
 #define LARGEST_VALUE 2047
 #define SMALLEST_SIZE 1e-18f
 
+#ifndef LB
+#define LB queries
+#endif
 #define NOT_INLINE static __attribute__((noinline))
 
 // Makes the compiler load through a pointer again, and not keep or spill what it found there.
@@ -113,9 +118,9 @@ INLINE floats measure_lanes(int type, enum fold how, const struct cells *cells, 
     return (floats)(((words)fold_each(how, sizes) & 0x7FFF0000) >> 3) * 0x1p112f;
 }
 
-// Finds the factors, and writes the scale of each key (SUM) or the size of each value (MAXIMUM).
+// Writes the scale of each key (SUM) or the size of each value (MAXIMUM).
 INLINE void measure(int type, enum fold how, const struct cells *cells, struct ahead *ahead,
-                    float *out) {
+                    float *sizes) {
     for (int unit = 0; type == GGML_TYPE_Q8_0 && unit < cells->units; unit++) {
         const int64_t *offsets = reloaded(cells->offsets);
         const char *in = reloaded(unit_at(type, cells, unit));
@@ -127,8 +132,15 @@ INLINE void measure(int type, enum fold how, const struct cells *cells, struct a
     NOT_UNROLLED for (int first = 0; first < SPAN; first += LANES) {
         floats size = measure_lanes(type, how, cells, first, ahead);
         if (how == SUM) size = (square_root(size) + SMALLEST_SIZE) * (1 / KEY_LENGTH);
-        store(out + first, size);
-        floats factor = how == SUM ? 1 / size : LARGEST_VALUE / (size + SMALLEST_SIZE);
+        store(sizes + first, size);
+    }
+}
+
+// What rounding multiplies each cell by.
+INLINE void find_factors(int type, enum fold how, const struct cells *cells, const float *sizes) {
+    UNROLLED for (int first = 0; first < SPAN; first += LANES) {
+        const floats size = load(sizes + first);
+        const floats factor = how == SUM ? 1 / size : LARGEST_VALUE / (size + SMALLEST_SIZE);
         if (type != GGML_TYPE_Q8_0) store(cells->factors + first, factor);
         for (int at = first; type == GGML_TYPE_Q8_0 && at < cells->units * SPAN; at += SPAN)
             store(cells->factors + at, load_halves(cells->unit_scales + at) * factor);
@@ -144,7 +156,7 @@ INLINE void stage_keys(int type, const struct cells *cells, struct ahead *ahead,
             const float *factors = reloaded(factors_of(type, cells, at / HEAD_UNIT) + half * LANES);
             words x[LANES];
             UNROLLED for (int i = 0; i < LANES; i++) {
-                if (i % 8 == 0) fetch_ahead(ahead);
+                if (i % CELLS_PER_FETCH == 0) fetch_ahead(ahead);
                 x[i] = join_pairs(round_unit(type, in + offsets[i], 0, factors[i]),
                                   round_unit(type, in + offsets[i], LANES, factors[i]));
                 KEEP_IN_ORDER(x[i]);
@@ -154,20 +166,19 @@ INLINE void stage_keys(int type, const struct cells *cells, struct ahead *ahead,
         }
 }
 
-// Stages values into [span of elements][pair of a block's cells][2 vectors of elements].
-INLINE void stage_values(int type, const struct cells *cells, struct ahead *ahead, words *staged) {
-    NOT_UNROLLED for (int at = 0; at < cells->units * HEAD_UNIT; at += SPAN, staged += CELL_BLOCK) {
-        const char *in = reloaded(span_at(type, cells, at));
-        const int64_t *offsets = reloaded(cells->offsets);
-        const float *factors = reloaded(factors_of(type, cells, at / HEAD_UNIT));
-        UNROLLED for (int i = 0; i < SPAN; i += 2) {
-            if (i % (128 / LANES) == 0) fetch_ahead(ahead);
-            const char *first = in + offsets[i], *second = in + offsets[i + 1];
-            const float first_factor = factors[i], second_factor = factors[i + 1];
-            UNROLLED for (int v = 0; v < 2; v++)
-                staged[i + v] = join_pairs(round_unit(type, first, v * LANES, first_factor),
-                                           round_unit(type, second, v * LANES, second_factor));
-        }
+// Stages one unit of values into [span of elements][pair of a block's cells][2 vectors].
+INLINE void stage_values(int type, const struct cells *cells, int unit, struct ahead *ahead,
+                         words *staged) {
+    const char *in = unit_at(type, cells, unit);
+    const float *factors = factors_of(type, cells, unit);
+    UNROLLED for (int i = 0; i < LANES; i++) {
+        if (2 * i % CELLS_PER_FETCH == 0) fetch_ahead(ahead);
+        const char *first = in + cells->offsets[i], *second = in + cells->offsets[i + LANES];
+        const float first_factor = factors[i], second_factor = factors[i + LANES];
+        UNROLLED for (int at = 0; at < HEAD_UNIT; at += LANES)
+            staged[at / SPAN * CELL_BLOCK + 2 * i + at / LANES % 2] =
+                join_pairs(round_unit(type, first, at, first_factor),
+                           round_unit(type, second, at, second_factor));
     }
 }
 

@@ -50,5 +50,5 @@ NOT_INLINE void score_in_floats(struct cells cells, int count, const float *q, i
             score_tile(2, false, &cells, first, q + query * cells.units * HEAD_UNIT,
                        scores + query * CELL_BLOCK, &ahead);
     }
-    hand_on(shared, &ahead);
+    shared->place = ahead.place;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "float_scores.h"
+#include "kept_sizes.h"
 #include "products.h"
 
 #define LOG2_E 1.44269504f
@@ -31,10 +32,21 @@ struct task {
     // The threads that share the task. Their memory is laid out alike.
     const struct thread_state *sharers;
     int sharer, sharer_count;
-    // How many cells a sweep takes at a time, and where those are in a head of the cache.
+    // How many cells a sweep takes at a time.
     int stretch;
-    int64_t offsets[CELL_BLOCK];
+
+    // What the sweep in hand reads: its first head, as which type, and how wide with padding.
+    const struct ggml_tensor *cache;
+    const char *heads;
+    int type, width;
+    // The first head's kept sizes, or NULL, and how far it is to the next head's.
+    char *kept_sizes;
+    size_t kept_apart;
+    // The stretch in hand, and where its cells are in a head of the cache, or in `rows`.
+    const int32_t *list;
+    int64_t offsets[CELL_BLOCK], row_offsets[SPAN];
     struct ahead ahead;
+    struct pieces pieces;
 
     float *rows; // [cell][element], for a cache that cannot be read in place
     float *factors;
@@ -42,8 +54,10 @@ struct task {
     words *staged;
     struct query_state *states;
     double *sums;      // [query][value_width]
-    int32_t *partials; // the same, for what has not been flushed to the sums
+    int32_t *partials; // [head of the cache][span of elements][query][SPAN], not yet in the sums
     int32_t *q;        // [head of the cache][span of elements][query][pair], or floats
+    int32_t *bounds;   // [head of the cache][span of elements][pair]
+    int32_t *excesses; // [query]
     int32_t *weights;  // [span of a block's cells][query][pair]
     float *scores;     // [block][query][CELL_BLOCK], later the weights
 };
@@ -74,43 +88,49 @@ INLINE const char *head_of(const struct task *task, const struct ggml_tensor *ca
     return row_at(cache, 0, task->first_kv_head + head, stream);
 }
 
-INLINE struct cells cells_of(const struct task *task, const struct ggml_tensor *cache, int head,
-                             int first) {
-    return (struct cells){head_of(task, cache, head), task->offsets + first,
-                          padded_width(cache) / HEAD_UNIT, task->factors, task->unit_scales};
+// A cache's own type if it is read in place, and else F32, that of a copy.
+static int type_read_as(const struct ggml_tensor *cache) {
+    const bool is_in_place = cache->type == GGML_TYPE_Q8_0 ||
+                             (cache->type == GGML_TYPE_F16 && cache->ne[0] % HEAD_UNIT == 0);
+    return is_in_place ? cache->type : GGML_TYPE_F32;
 }
 
-INLINE void stage_as(int type, bool are_keys, struct task *task, int head, int first,
-                     float *sizes) {
-    const struct ggml_tensor *cache = task->node->src[are_keys ? 1 : 2];
-    struct cells cells = cells_of(task, cache, head, first);
-    int64_t offsets[SPAN];
+// Calls a function with that type as a constant, and then the task.
+#define WITH_TYPE(function, task, ...)                                                             \
+    (task->type == GGML_TYPE_F16    ? function(GGML_TYPE_F16, task, __VA_ARGS__)                   \
+     : task->type == GGML_TYPE_Q8_0 ? function(GGML_TYPE_Q8_0, task, __VA_ARGS__)                  \
+                                    : function(GGML_TYPE_F32, task, __VA_ARGS__))
+
+// SPAN of the stretch's cells, from `first` on.
+INLINE struct cells cells_of(int type, const struct task *task, int head, int first) {
+    const int units = task->width / HEAD_UNIT;
+    struct cells cells = {task->heads + head * task->cache->nb[2], task->offsets + first, units,
+                          task->factors + first * units, task->unit_scales};
     if (type == GGML_TYPE_F32) {
-        for (int i = 0; i < SPAN; i++) {
-            offsets[i] = i * padded_width(cache) * sizeof(float);
-            convert_row(cache, cells.start + cells.offsets[i], task->rows + offsets[i] / 4);
-        }
-        cells.start = (const char *)task->rows;
-        cells.offsets = offsets;
+        cells.start = (const char *)(task->rows + first * task->width);
+        cells.offsets = task->row_offsets;
     }
-    struct ahead ahead = task->ahead;
-    measure(type, are_keys ? SUM : MAXIMUM, &cells, &ahead, sizes);
-    if (are_keys)
-        stage_keys(type, &cells, &ahead, task->staged);
-    else
-        stage_values(type, &cells, &ahead, task->staged + first);
-    hand_on(&task->ahead, &ahead);
+    return cells;
 }
 
-// Stages SPAN of a visit's cells, and writes the scale of each key or the size of each value.
-INLINE void stage(bool are_keys, struct task *task, int head, int first, float *sizes) {
-    const struct ggml_tensor *cache = task->node->src[are_keys ? 1 : 2];
-    if (cache->type == GGML_TYPE_Q8_0)
-        stage_as(GGML_TYPE_Q8_0, are_keys, task, head, first, sizes);
-    else if (cache->type == GGML_TYPE_F16 && cache->ne[0] % HEAD_UNIT == 0)
-        stage_as(GGML_TYPE_F16, are_keys, task, head, first, sizes);
-    else
-        stage_as(GGML_TYPE_F32, are_keys, task, head, first, sizes);
+// Makes a visit's cells ready for staging, and writes each key's scale or each value's size.
+INLINE void size_up(int type, struct task *task, enum role role, struct visit visit, float *sizes) {
+    const enum fold how = role == KEYS ? SUM : MAXIMUM;
+    for (int i = 0; type == GGML_TYPE_F32 && i < visit.count; i++)
+        convert_row(task->cache, task->heads + visit.head * task->cache->nb[2] + task->offsets[i],
+                    task->rows + i * task->width);
+    const bool keeps = type == GGML_TYPE_F16 && task->kept_sizes;
+    char *kept = keeps ? task->kept_sizes + visit.head * task->kept_apart : NULL;
+    NOT_UNROLLED for (int at = 0; at < visit.count; at += SPAN, sizes += SPAN) {
+        const struct cells cells = cells_of(type, task, visit.head, at);
+        if (!keeps || !recall_sizes(role, kept, task->list + at, sizes)) {
+            struct ahead ahead = task->ahead;
+            measure(type, how, &cells, &ahead, sizes);
+            task->ahead.place = ahead.place;
+            if (keeps) keep_sizes(role, kept, task->list + at, sizes);
+        }
+        find_factors(type, how, &cells, sizes);
+    }
 }
 
 // Scores are in units of log 2, here and below.

@@ -29,30 +29,34 @@ static void find_extremes(const struct task *task) {
     }
 }
 
-NOT_INLINE void take_reference(struct task *task, int query, int first_cell, ints is_lowest) {
+// From those cells of a block that have the query's lowest score.
+NOT_INLINE void take_reference(struct task *task, int query, int block, int cells) {
     const struct ggml_tensor *values = task->node->src[2];
     const char *head = head_of(task, values, query / task->queries_per_head);
-    float *reference = &task->states[query].reference;
-    for (int i = 0; i < LANES; i++) {
-        if (!is_lowest[i]) continue;
-        convert_row(values, head + task->tile->cells[first_cell + i] * values->nb[1], task->rows);
-        *reference = fmaxf(*reference, measure_row(MAXIMUM, task->rows, task->value_width));
+    struct query_state *state = &task->states[query];
+    const float *scores = scores_of(task, block, query);
+    uint64_t lowest = 0;
+    for (int i = 0; i < cells; i += LANES)
+        lowest |= (uint64_t)lane_bits(load(scores + i) == state->bottom) << i;
+    for (; lowest; lowest &= lowest - 1) {
+        const int cell = task->tile->cells[block * CELL_BLOCK + __builtin_ctzll(lowest)];
+        convert_row(values, head + cell * values->nb[1], task->rows);
+        const float size = measure_row(MAXIMUM, task->rows, task->value_width);
+        if (size > state->reference) state->reference = size;
     }
 }
 
 INLINE void weigh_cells(struct task *task, int block, int cells) {
-    float *scores = scores_of(task, block, 0);
-    struct query_state *state = task->states;
-    for (int query = 0, all = task->queries; query < all; query++, state++, scores += CELL_BLOCK) {
+    float *scores = scores_of(task, block, task->queries - 1);
+    struct query_state *state = task->states + task->queries - 1;
+    for (int query = task->queries; query--; state--, scores -= CELL_BLOCK) {
         const floats top = splat(state->top), bottom = splat(state->bottom);
         ints has_lowest = {0};
         UNROLLED for (int i = 0; i < cells; i += LANES) has_lowest |= load(scores + i) == bottom;
-        if (__builtin_expect(any(has_lowest), 0))
-            for (int i = 0; i < cells; i += LANES)
-                take_reference(task, query, block * CELL_BLOCK + i, load(scores + i) == bottom);
+        if (__builtin_expect(any(has_lowest), 0)) take_reference(task, query, block, cells);
         words total = {0};
         UNROLLED for (int i = 0; i < cells; i += LANES) {
-            if (i % 16 == 0) fetch(scores + i + 32 * CELL_BLOCK);
+            if (i % 16 == 0) fetch(scores + i - 32 * CELL_BLOCK);
             floats weight = weight_of(load(scores + i) - top);
             store(scores + i, weight);
             total += (words)round_to_ints(weight);

@@ -38,7 +38,9 @@ INLINE words load_parts(const uint8_t *p, size_t stride) {
     return (words)_mm256_loadu2_m128i((const __m128i *)(p + stride), (const __m128i *)p);
 }
 
-INLINE bool any(ints mask) { return _mm256_movemask_ps((floats)mask); }
+// Bit i says whether lane i of the mask is set.
+INLINE unsigned lane_bits(ints mask) { return _mm256_movemask_ps((floats)mask); }
+INLINE bool any(ints x) { return !_mm256_testz_si256((packed)x, (packed)x); }
 
 // The low 16 bits of each lane of both, as a pair.
 INLINE words join_pairs(words first, words second) {

@@ -74,7 +74,8 @@ INLINE void look_up_shorts(const uint16_t *table, int entries, const words *indi
     }
 }
 
-INLINE bool any(ints mask) { return _mm512_test_epi32_mask((packed)mask, (packed)mask); }
+INLINE unsigned lane_bits(ints mask) { return V(test_epi32_mask)((packed)mask, (packed)mask); }
+INLINE bool any(ints x) { return lane_bits(x); }
 
 INLINE words join_pairs(words first, words second) {
     const packed raised = _mm512_set4_epi32(0x0D0C0000, 0x09080000, 0x05040000, 0x01000000);
@@ -92,6 +93,7 @@ INLINE words permute(words x, words lanes) {
     return (words)V(permutexvar_epi32)((packed)lanes, (packed)x);
 }
 
+INLINE words magnitude_of_shorts(words x) { return (words)V(abs_epi16)((packed)x); }
 INLINE words add_shorts(words a, words b) { return (words)V(add_epi16)((packed)a, (packed)b); }
 
 // With the intrinsic, GCC copies every sum to another register and back.

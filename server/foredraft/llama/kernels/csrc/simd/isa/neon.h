@@ -73,7 +73,8 @@ INLINE ints load_signed_bytes(const void *p) {
     return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)repeat_word(p))));
 }
 
-INLINE bool any(ints mask) { return vmaxvq_u32((words)mask); }
+INLINE unsigned lane_bits(ints mask) { return vaddvq_s32(mask & (ints){1, 2, 4, 8}); }
+INLINE bool any(ints x) { return vmaxvq_u32((words)x); }
 INLINE words join_pairs(words first, words second) { return vsliq_n_u32(first, second, 16); }
 
 INLINE words narrow(ints first, ints second) {
