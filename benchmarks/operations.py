@@ -12,6 +12,7 @@ import os
 import time
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -107,21 +108,31 @@ def report_matmuls(timed, kinds, peer):
         print(f"| {kind.name} |", " | ".join(cells), "|", flush=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def set_up(parser):
+    """Parses the options, and gives them `timed`: best_seconds of the other device and ours."""
     parser.add_argument("--rounds", type=int, default=3)
-    kinds = {kind.name: kind for kind in (*PACKED_TYPES, *FLOAT_TYPES)}
-    parser.add_argument("--types", nargs="+", choices=kinds, help="only these")
     parser.add_argument("--variant", choices=VARIANTS)
-    parser.add_argument("--peer", type=Peer, help="ik_llama.cpp's libggml.so, on Linux")
+    parser.add_argument("--against", type=Path, help="another build, in place of the stock kernels")
     options = parser.parse_args()
     initialize()
     library = Library(build.LIBRARY)
     variant = options.variant or library.variants()[0]
-    devices = (stock_device(), library.configure(variant, invariant=False))
-    print(f"{variant}, with stock{' and the peer' if options.peer else ''} in brackets\n")
-    timed = partial(best_seconds, devices, rounds=options.rounds)
-    report_matmuls(timed, map(kinds.get, options.types or kinds), options.peer)
+    other = stock_device()
+    if options.against:
+        other = Library(options.against).configure(variant, invariant=False)
+    devices = (other, library.configure(variant, invariant=False))
+    options.timed = partial(best_seconds, devices, rounds=options.rounds)
+    print(f"{variant}, with {options.against or 'stock'} first in brackets\n")
+    return options
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    kinds = {kind.name: kind for kind in (*PACKED_TYPES, *FLOAT_TYPES)}
+    parser.add_argument("--types", nargs="+", choices=kinds, help="only these")
+    parser.add_argument("--peer", type=Peer, help="ik_llama.cpp's libggml.so, on Linux")
+    options = set_up(parser)
+    report_matmuls(options.timed, map(kinds.get, options.types or kinds), options.peer)
 
 
 if __name__ == "__main__":
