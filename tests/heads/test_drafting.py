@@ -6,7 +6,7 @@ import pytest
 from foredraft.contracts.recipe import SpeculativeConfig
 from foredraft.contracts.requests import Guidance
 from foredraft.llama.heads.hidden_states import AuxHiddenStates
-from tests.heads.pairs import PAIRS
+from tests.heads.pairs import PAIRS, Pair
 from tests.sampling.cases import accepted_and_rejected
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import exact, fixed, load_tiny, tiny_request, without_speculation
@@ -68,6 +68,14 @@ def test_features_are_aligned(engine, pair, monkeypatch):
     monkeypatch.setattr(AuxHiddenStates, "read", one_position_late)
     late = drafted()
     assert late.accepted_tokens / late.drafts < 2 * CHANCE
+
+
+def test_each_mtp_layer_goes_on_from_the_last_row_where_the_graph_returns_all_rows(tmp_path):
+    engine = load_tiny(*Pair("draft-mtp", "hy_v3", None).write(tmp_path))
+    request = tiny_request(tiny_prompt(40), fixed("draft-mtp", 4), max_tokens=120)
+    accepted = generate(engine, request).drafted.accepted_per_position
+    assert len(accepted) == 4
+    assert accepted[-1] > accepted[0] / 3
 
 
 def test_a_head_stops_below_draft_p_min(engine, pair):

@@ -55,14 +55,18 @@ def _fusion(head, steps, target_width=WIDTH):
     return matrix
 
 
+# The first returns the hidden states of a pass's outputs, and the second those of all its rows.
+_LAYERED = ("mimo2", "hy_v3")
+
+
 def add_mtp(model, *, alone=False):
     """Gives a model MTP layers; with `alone`, takes its other layers away.
 
-    A mimo2 gets four, which pass on a word that only the next of them reads rightly.
+    The `_LAYERED` get four, which pass on a word that only the next of them reads rightly.
     """
-    shifts = (5, -3, 8, 0) if model.architecture == "mimo2" else (0,)
+    shifts = (5, -3, 8, 0) if model.architecture in _LAYERED else (0,)
     model.metadata |= {"block_count": LAYERS + len(shifts), "nextn_predict_layers": len(shifts)}
-    if len(shifts) > 1:
+    if model.architecture == "mimo2":
         model.metadata["attention.sliding_window_pattern"] += [False] * len(shifts)
     for layer, (before, shift) in enumerate(pairwise((0, *shifts)), LAYERS):
         last, block = _TRUNK[-1], f"blk.{layer}."

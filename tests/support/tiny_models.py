@@ -27,7 +27,7 @@ _NOISE = {
 }
 ARCHITECTURES = tuple(_NOISE)
 # Only targets for their own kinds of head.
-_NOISE |= {"gemma4": 2.0, "mimo2": 2.8}
+_NOISE |= {"gemma4": 2.0, "mimo2": 2.8, "hy_v3": 2.8}
 WIDTH, HEADS, HEAD_WIDTH, LAYERS, WINDOW = 64, 2, 64, 4, 24
 # The residual stream's parts.
 CONSTANT, WORD, CONTEXT = 0, slice(1, 1 + len(WORD_IDS)), slice(WIDTH // 2, WIDTH)
@@ -254,6 +254,12 @@ def _mimo2(model, layer):
     }
 
 
+def _hy_v3(model, layer):
+    model.metadata["expert_feed_forward_length"] = WIDTH
+    add_attention(model, layer, normed=True)
+    add_feed_forward(model, layer)
+
+
 def _gemma3(model, layer):
     model.metadata |= {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2}
     add_attention(model, layer, normed=True)
@@ -319,6 +325,7 @@ _LAYERS = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "mimo2": _mimo2,
+    "hy_v3": _hy_v3,
     "qwen3moe": _qwen3moe,
     "pangu-embedded": _pangu,
 }

@@ -108,9 +108,10 @@ class HeadRunner(LlamaRunner):
     ) -> list[tuple[Logits, Features]]:
         """Like `decode_pairs`, for the logits and the hidden state of each entry's last row.
 
-        Some graphs ignore which rows are marked as outputs and return the first ones. So the
-        entries must mark all their rows, which must be few enough for `can_output`.
+        Some graphs ignore which rows are marked as outputs and return the first ones. So all
+        rows are marked, and they must be few enough for `can_output`.
         """
+        entries = [BatchEntry(e.slot, e.start, e.tokens, all_outputs=True) for e in entries]
         wanted = b"".join(bytes(entry.rows - 1) + b"\1" for entry in entries)
         logits = self._decode_pairs(entries, features, wanted)
         last = [end - 1 for end in accumulate(entry.rows for entry in entries)]

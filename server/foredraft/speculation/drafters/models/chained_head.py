@@ -46,7 +46,6 @@ class ChainedHead(TrainedHead):
             for sequence in sequences:
                 self.feed.catch_up(sequence, 1)
         entries, features = self._pairs([self.feed.take(sequence) for sequence in sequences])
-        entries = [BatchEntry(e.slot, e.start, e.tokens, all_outputs=True) for e in entries]
         while True:
             outputs, following = self.head.decode_last(entries, features), {}
             for chain, entry, (row, hidden) in zip(chains, entries, outputs, strict=True):
@@ -55,7 +54,7 @@ class ChainedHead(TrainedHead):
             if not (chains := worth_extending(list(following), gate)):
                 return
             entries = [
-                BatchEntry(chain.sequence.slot, following[chain][0], chain.ahead[-1:], True)
+                BatchEntry(chain.sequence.slot, following[chain][0], chain.ahead[-1:])
                 for chain in chains
             ]
             features = np.concatenate([following[chain][1] for chain in chains])

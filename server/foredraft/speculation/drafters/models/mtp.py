@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from foredraft.contracts.runner import BatchEntry, Features, Logits
+from foredraft.contracts.runner import BatchEntry, Features
 from foredraft.speculation.drafter import Gate
 from foredraft.speculation.drafters.models.chain import Chain, worth_extending
 from foredraft.speculation.drafters.models.chained_head import ChainedHead
@@ -40,16 +40,16 @@ class LayeredMtpDrafter(MtpDrafter):
     def _layers(self) -> range:
         return range(self.head.model.all_layers - self.head.model.layers)
 
-    def _decode(self, layer: int, entries: list[BatchEntry], features: Features) -> Logits:
+    def _switch_to(self, layer: int, entries: list[BatchEntry]) -> None:
         for entry in entries if layer else ():
             self.head.truncate(entry.slot, entry.start)
         self.head.use_mtp_layer(layer)
-        return self.head.decode_pairs(entries, features)
 
     def _write(self, rows: Sequence[Rows]) -> None:
         entries, features = self._pairs(rows)
         for layer in self._layers:
-            self._decode(layer, entries, features)
+            self._switch_to(layer, entries)
+            self.head.decode_pairs(entries, features)
 
     def _draft(self, chains: Sequence[Chain], gate: Gate) -> None:
         """The latest row stays in the backlog, since not every layer may get to see it here."""
@@ -62,12 +62,12 @@ class LayeredMtpDrafter(MtpDrafter):
             if layer and not (chains := worth_extending(chains, gate)):
                 break
             going = [(chain, *pairs_of[chain]) for chain in chains]
-            entries = [replace(e, tokens=[*e.tokens, *c.ahead], outputs=True) for c, e, _ in going]
-            logits = self._decode(layer, entries, np.concatenate([rows for _, _, rows in going]))
-            outputs = zip(going, logits, self.head.hidden(len(going)), strict=True)
+            entries = [replace(e, tokens=[*e.tokens, *c.ahead]) for c, e, _ in going]
+            self._switch_to(layer, entries)
+            outputs = self.head.decode_last(entries, np.concatenate([rows for *_, rows in going]))
             pairs_of = {
                 chain: (entry, np.vstack([rows, hidden]))
-                for (chain, entry, rows), row, hidden in outputs
+                for (chain, entry, rows), (row, hidden) in zip(going, outputs, strict=True)
                 if chain.extend(row)
             }
             chains = list(pairs_of)
