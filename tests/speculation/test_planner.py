@@ -66,29 +66,32 @@ def test_a_fixed_length_loses_there_when_rows_are_dear():
     assert speedup(text[:300], text[300:], STEEP_CURVE, schedule="fixed", draft_max=4) < 0.6
 
 
-def share_of_the_best_fixed(answers, curve):
+def share_of_the_best_fixed(answers, curve, spec_type):
     def mean(**config):
         return statistics.harmonic_mean([speedup([*FILE, 10], a, curve, **config) for a in answers])
 
     best = max(mean(schedule="fixed", draft_max=length) for length in (2, 4, 8, 16, 32))
     assert best > 1.5
-    return mean() / best
+    return mean(spec_type=spec_type) / best
 
 
 def edited(places):
     return [600 if index in places else token for index, token in enumerate(FILE)]
 
 
+@pytest.mark.parametrize("spec_type", ["auto", "suffix"])
 @pytest.mark.parametrize("shape", CURVES)
-def test_a_first_edit_comes_close_to_the_best_fixed_length(shape):
+def test_a_first_edit_comes_close_to_the_best_fixed_length(shape, spec_type):
     draws = [random.Random(seed).random for seed in (1, 2, 3)]
     answers = [edited({index for index in range(len(FILE)) if draw() < 1 / 25}) for draw in draws]
-    assert share_of_the_best_fixed(answers, CURVES[shape]) > 0.95
+    assert share_of_the_best_fixed(answers, CURVES[shape], spec_type) > 0.95
 
 
+@pytest.mark.parametrize("spec_type", ["auto", "suffix"])
 @pytest.mark.parametrize("shape", CURVES)
-def test_it_is_not_far_behind_where_a_fixed_length_fits_evenly_spaced_edits(shape):
-    assert share_of_the_best_fixed([edited(range(24, len(FILE), 25))], CURVES[shape]) > 0.8
+def test_it_is_not_far_behind_where_a_fixed_length_fits_evenly_spaced_edits(shape, spec_type):
+    answer = edited(range(24, len(FILE), 25))
+    assert share_of_the_best_fixed([answer], CURVES[shape], spec_type) > 0.8
 
 
 def test_a_copy_goes_on_after_a_rename_whatever_followed_the_new_name_before():
