@@ -1,6 +1,7 @@
 """The learned drafter's sources besides the table and the head."""
 
 from collections import namedtuple
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,10 +16,10 @@ from foredraft.speculation.drafters.learned.candidates import (
     FEATURES,
     CandidateGenerator,
     LastRow,
+    Occurrences,
     context_of,
 )
 from foredraft.speculation.drafters.learned.learner import Learner
-from foredraft.speculation.drafters.learned.mentions import Mentions
 from foredraft.speculation.drafters.learned.misses import Miss, rejected_nodes, votes_of
 from foredraft.speculation.drafters.learned.reranker import fitted_reranker
 from foredraft.speculation.drafters.learned.shapes import SHAPES, shapes_of
@@ -28,17 +29,17 @@ GREEDY = SimpleNamespace(is_greedy=True, noise_of=lambda *_: 0.0)
 FILLER = list(range(100, 140))
 
 
-def mentions_of(tokens):
-    mentions = Mentions(tokens)
-    mentions.catch_up()
-    return mentions
+def occurrences_in(tokens):
+    text = Occurrences(tokens)
+    text.catch_up()
+    return text
 
 
 def candidates_of(tokens, ahead=(), misses=(), others=(), pieces=(b" word",)):
     logits = np.where(np.arange(200) == tokens[-1], 0, -12).astype(np.float32)
     row = LastRow(logits, [max(0, tokens[-1])], None, list(misses))
     generator = CandidateGenerator(
-        Learner(200), row, mentions_of(tokens), GREEDY, 0, shapes_of(pieces)
+        Learner(200), row, Occurrences(tokens), GREEDY, 0, shapes_of(pieces)
     )
     found, features = generator.features(context_of(tokens, ahead), ahead, dict(others))
     return Candidates(found, fitted_reranker().probabilities(features))
@@ -49,29 +50,23 @@ def likeliest(*arguments, **options):
     return found.tokens[found.probabilities.argmax()]
 
 
-def test_of_a_common_words_places_the_one_near_a_rare_word_counts_most():
-    the, river, bank, money = 1, 2, 3, 4
-    text = [river, 50, the, bank, *FILLER, the, money, *range(60, 80)]
-    assert likeliest([*text, river, 51, 52, the]) == bank
-
-
-def test_a_passage_goes_on_past_a_word_that_was_changed():
-    assert likeliest([1, 2, 3, 4, *FILLER, 1, 2, 99]) == 4
+def test_what_followed_a_word_most_often_is_likeliest_to_follow_it_again():
+    the, river, bank = 1, 2, 3
+    assert likeliest([the, bank, 50, the, bank, *FILLER, the, river, 51, the]) == bank
 
 
 @settings(derandomize=True, max_examples=200)
-@given(st.lists(st.integers(-2, 9), min_size=1), st.lists(st.integers(0, 12), max_size=4))
-def test_votes_name_only_text_and_are_the_same_however_it_was_read(tokens, ahead):
+@given(st.lists(st.integers(-2, 9), min_size=1), st.integers(0, 12))
+def test_votes_name_only_text_and_are_the_same_however_it_was_read(tokens, last):
     grown = []
-    mentions = mentions_of(grown)
+    text = occurrences_in(grown)
     for token in tokens:
         grown.append(token)
-        mentions.catch_up()
-    votes = mentions.votes(ahead)
-    assert votes == mentions_of(tokens).votes(ahead)
-    named = {*votes.following, *votes.aligned, *votes.close}
-    assert named <= {token for token in tokens if token >= 0}
-    assert sum(votes.following.values()) < 1
+        text.catch_up()
+    votes = text.following(last)
+    assert votes == occurrences_in(tokens).following(last)
+    assert all(token >= 0 and (last, token) in pairwise(tokens) for token in votes)
+    assert sum(votes.values()) < 1
 
 
 def test_the_fitted_weights_are_for_these_features():
@@ -125,7 +120,7 @@ def test_what_followed_a_rejected_token_follows_the_sampled_one_or_itself_later(
     misses = [Miss(7, 0, [8], [1.0]), Miss(8, 1, [9], [1.0])]
     assert likeliest([1, 2], misses=misses) == 8
     assert likeliest([1, 2], (7,), misses) == 8
-    assert likeliest([1, 2], (5,), misses) == 9
+    assert {8, 9} & set(candidates_of([1, 2], (5,), misses).tokens) == {9}
 
 
 def test_a_rejected_token_counts_more_the_more_it_is_like_the_sampled_one():

@@ -72,12 +72,6 @@ class Basis:
         one, two = self.embedding(token), self.embedding(other)
         return float(one.dot(two)) / (math.sqrt(one.dot(one) * two.dot(two)) + 1e-12)
 
-    def cosine_similarities(self, tokens: list[int], other: int) -> Floats:
-        """As `cosine_similarity`, but 0 for a token whose embedding would have to be read first."""
-        rows, two = self._embeddings.take(tokens, axis=0), self.embedding(other)
-        lengths = np.sqrt((rows * rows).sum(axis=1) * two.dot(two))
-        return np.asarray(rows.dot(two) / (lengths + 1e-12))
-
     def embeddings(self, tokens: NDArray[np.int32]) -> Generator[None, None, Floats]:
         missing = np.unique(tokens[~self._known[tokens]])
         for start in range(0, len(missing), _CHUNK):

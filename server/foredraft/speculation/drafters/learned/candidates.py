@@ -1,6 +1,7 @@
 """The candidates for the token after a context, from a learner and the target's last row."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -12,7 +13,6 @@ from foredraft.contracts.runner import Logits
 from foredraft.speculation.drafter import DraftSampler
 from foredraft.speculation.drafters.learned.examples import CONTEXT
 from foredraft.speculation.drafters.learned.learner import Learner
-from foredraft.speculation.drafters.learned.mentions import Mentions
 from foredraft.speculation.drafters.learned.misses import Miss, votes_of
 from foredraft.speculation.drafters.learned.optimizer import Floats
 from foredraft.speculation.drafters.learned.shapes import SHAPES
@@ -21,13 +21,10 @@ from foredraft.speculation.drafters.learned.shapes import SHAPES
 _VOTE_SCALES = {
     "another drafter's odds": 12,
     "among the last row's best": 30,
-    "unlike the token chosen there": 3,
     "followed the last token before": 20,
     "a rejected row of the last token": 30,
     "a rejected row in its place": 30,
     "table": 50,
-    "aligned with an anchor": 4,
-    "just past an anchor": 4,
     "repeats the last token": 2,
     "times in the text": 1,
     "lately in the text": 100,
@@ -75,6 +72,34 @@ _LEAST_PROBABILITY = 1e-4
 _LOWEST_GAP = -20.0
 # A longer text's counts are scaled down to this length, since most tokens come up in it.
 _USUAL_LENGTH, _MOST_TIMES = 1000, 30
+# So much of a long prompt is read, from its end, and so many places of a token vote.
+_MOST_READ, _FOLLOWED = 16_384, 16
+
+
+class Occurrences:
+    """Where each token stands in a sequence's text. It follows `tokens` as they grow."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self._first = self._read = max(0, len(tokens) - _MOST_READ)
+        self.places: dict[int, list[int]] = {}
+
+    @property
+    def length(self) -> int:
+        """How many tokens `places` covers."""
+        return self._read - self._first
+
+    def catch_up(self) -> None:
+        for place in range(self._read, len(self.tokens)):
+            self.places.setdefault(self.tokens[place], []).append(place)
+        self._read = len(self.tokens)
+
+    def following(self, token: int) -> dict[int, float]:
+        """What came right after it lately, with shares that add up to less the less is known."""
+        places = self.places.get(token, [])[-_FOLLOWED:]
+        after = [self.tokens[place + 1] for place in places if place + 1 < self._read]
+        # An image's cells are negative.
+        return {each: n / (1 + len(after)) for each, n in Counter(after).items() if each >= 0}
 
 
 @dataclass
@@ -104,22 +129,18 @@ class CandidateGenerator:
         self,
         learner: Learner,
         row: LastRow,
-        mentions: Mentions,
+        text: Occurrences,
         sampler: DraftSampler,
         since: int,
         shapes: NDArray[np.uint8],
     ) -> None:
         """`since` is the number of the sequence's first example."""
-        self._learner, self._row, self._mentions = learner, row, mentions
+        self._learner, self._row, self._text = learner, row, text
         self._sampler, self._since, self._shapes = sampler, since, shapes
         self._head = head = learner.head
         self._state = head.state_of(row.probed) if head and row.probed is not None else None
-        mentions.catch_up()
+        text.catch_up()
         self._best = {token: math.exp(row.logits[token]) for token in row.best}
-        self._unlike: dict[int, float] = {}
-        if learner.basis:
-            cosines = learner.basis.cosine_similarities(row.best, max(0, mentions.tokens[-1]))
-            self._unlike = dict(zip(row.best, (1 - cosines).clip(0).tolist(), strict=True))
 
     def features(
         self, context: list[int], ahead: Sequence[int], others: Mapping[int, float]
@@ -129,7 +150,6 @@ class CandidateGenerator:
         learner, head, last = self._learner, self._head, context[0]
         # Beside a head the table adds little, which is worth its time only for the first token.
         table = {} if head and ahead else learner.examples.look_up(context, self._since)
-        text = self._mentions.votes(ahead)
         odds = {token: probability / (1.02 - probability) for token, probability in others.items()}
         missed = votes_of(self._row.misses, last, len(ahead), learner.basis)
         likely: list[int] = sorted(table, key=table.__getitem__)[-_FROM_TABLE:]
@@ -137,13 +157,11 @@ class CandidateGenerator:
             probabilities = head.predict(self._state, context, len(ahead))
             least = _FROM_HEAD if self._sampler.is_greedy else _FROM_HEAD_WITH_NOISE
             likely += head.frame.tokens[probabilities >= least].tolist()
-        first = (odds, self._best, self._unlike, text.following, *missed)
-        named = chain(*first, text.aligned, likely, text.close)
-        tokens = list(dict.fromkeys(named))[: max(_MOST_CANDIDATES, len(others))]
+        first = (odds, self._best, self._text.following(last), *missed)
+        tokens = list(dict.fromkeys(chain(*first, likely)))[: max(_MOST_CANDIDATES, len(others))]
         ids = np.array(tokens, np.intp)
         features = np.zeros((len(FEATURES), len(tokens)), np.float32)
-        sources = (*first, table, text.aligned, text.close, {last: 1.0})
-        self._fill_votes(features[:_SHARE], tokens, sources)
+        self._fill_votes(features[:_SHARE], tokens, (*first, table, {last: 1.0}))
         features[_SHARE] = np.log(learner.shares_of(ids))
         features[_LOGIT] = np.fmax(self._row.logits.take(ids, mode="clip"), _LOWEST_GAP)
         features[_NOISE] = self._sampler.noise_of(ids, len(ahead))
@@ -167,8 +185,8 @@ class CandidateGenerator:
             for token in columns.keys() & votes.keys()
         }
         rows.put(list(cells), list(cells.values()))
-        end, found = len(self._mentions.tokens), list(map(self._mentions.places.get, tokens))
-        each = min(1.0, _USUAL_LENGTH / self._mentions.length)
+        end, found = len(self._text.tokens), list(map(self._text.places.get, tokens))
+        each = min(1.0, _USUAL_LENGTH / self._text.length)
         rows[-2] = [min(each * len(places), _MOST_TIMES) if places else 0 for places in found]
         rows[-1] = [1 / (end - places[-1]) if places else 0 for places in found]
         np.log1p(rows * _SCALES, out=rows)
@@ -186,6 +204,6 @@ class CandidateGenerator:
             features[_ODDS].max(),
             math.log(self._learner.share_of(last)),
             max(float(logits[min(last, len(logits) - 1)]), _LOWEST_GAP),
-            math.log1p(min(len(self._mentions.places.get(last, ())), _MOST_TIMES)),
+            math.log1p(min(len(self._text.places.get(last, ())), _MOST_TIMES)),
             *_ONE_HOT[shape].tolist(),
         ]

@@ -15,11 +15,11 @@ from foredraft.speculation.drafters.learned.basis import probe_tokens
 from foredraft.speculation.drafters.learned.candidates import (
     CandidateGenerator,
     LastRow,
+    Occurrences,
     context_of,
 )
 from foredraft.speculation.drafters.learned.examples import NO_PARENT
 from foredraft.speculation.drafters.learned.learner import REPEAT, Learner
-from foredraft.speculation.drafters.learned.mentions import Mentions
 from foredraft.speculation.drafters.learned.misses import Miss, rejected_nodes
 from foredraft.speculation.drafters.learned.reranker import fitted_reranker
 from foredraft.speculation.drafters.learned.rows import Labels, labels_of
@@ -41,7 +41,7 @@ class _SequenceState:
     # Whether it adds to the learner, and the number that its first example gets.
     trainable: bool
     since: int
-    mentions: Mentions
+    text: Occurrences
     # Of the last pass's rows that have been read, by node.
     labels: dict[int, Labels] = field(default_factory=dict)
     # Whether the last pass was sampled, and then its last row's probes and example.
@@ -120,8 +120,8 @@ class LearnedDrafter(Drafter):
         if learner := own or (sequence not in self._states and self.learners.head_start):
             # What is learned from it reaches the disk, as a cached prompt does.
             trainable = bool(own) and request.use_history and request.cache_prompt
-            since, mentions = learner.examples.total, Mentions(sequence.tokens)
-            self._states[sequence] = _SequenceState(learner, trainable, since, mentions)
+            since, text = learner.examples.total, Occurrences(sequence.tokens)
+            self._states[sequence] = _SequenceState(learner, trainable, since, text)
 
     def end(self, sequence: SequenceView) -> None:
         self._waiting.discard(sequence)
@@ -149,7 +149,7 @@ class LearnedDrafter(Drafter):
         if not (request.last_rows and (row := self._last_row(state, request.last_rows))):
             return None
         generator = CandidateGenerator(
-            state.learner, row, state.mentions, sampler, state.since, self._shapes
+            state.learner, row, state.text, sampler, state.since, self._shapes
         )
         return TreeBuilder(request, generator, "head" if state.learner.head else "table")
 
