@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from serving import TEMPERATURES, serve
+from serving import DISK_MB, TEMPERATURES, serve
 from step_by_step import load, prompt_tokens, race
 from unseen import WORKLOADS, unseen_prompts
 
@@ -64,7 +64,7 @@ def requests_for(arguments, prompter, prompts, temperature, count):
 
 
 def measure(arguments, prompter, scratch):
-    options = {"threads": arguments.threads, "ctx_size": 4096, "cache_disk_mb": 1}
+    options = {"threads": arguments.threads, "ctx_size": 4096, "cache_disk_mb": DISK_MB}
     engines = {"none": load(arguments, "none", **options)}
     for name, folder, head_start, draft in starts(arguments, scratch):
         engines[name] = load(arguments, "auto", draft, folder, head_start, **options)

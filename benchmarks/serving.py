@@ -11,6 +11,8 @@ from foredraft.training.prompts import load_conversations
 
 TEMPERATURES = (0, 0.8)
 ANSWER_TOKENS, IDLE_EVERY = 256, 2000
+# Learned files may take half of it.
+DISK_MB = 400
 
 
 def serve(arguments, prompter):
@@ -18,7 +20,7 @@ def serve(arguments, prompter):
     live, served, conversations = arguments.folder / "live", 0, enumerate(load_conversations())
     shutil.rmtree(live, ignore_errors=True)
     for mark in sorted(filter(None, arguments.marks)):
-        options = {"parallel": at_once, "threads": arguments.threads, "cache_disk_mb": 1}
+        options = {"parallel": at_once, "threads": arguments.threads, "cache_disk_mb": DISK_MB}
         engine = load(arguments, "auto", cache_folder=live, **options)
         while served < mark:
             while (stats := engine.stats()).running + stats.waiting < at_once:
