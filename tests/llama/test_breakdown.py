@@ -82,7 +82,9 @@ def test_each_layer_goes_to_the_device_that_the_planner_expects(
     usage = memory_breakdown(runner, devices)
     homes = layer_devices(LAYERS + 1, gpu_layers, shares)[:LAYERS]
     for index, name in ((0, "RPC0"), (1, "RPC1"), (None, HOST)):
-        assert usage[name].cache == homes.count(index) * LAYER_CACHE
+        # On the CPU, the kernels keep a little beside the cells.
+        spare = 0.03 if name == HOST and kernels.active_library() else 0
+        assert usage[name].cache == pytest.approx(homes.count(index) * LAYER_CACHE, rel=spare)
 
 
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gemma4", "mimo2"])

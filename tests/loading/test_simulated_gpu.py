@@ -12,7 +12,11 @@ from foredraft.contracts.model import ModelSpec
 from foredraft.contracts.recipe import Recipe
 from foredraft.contracts.runner import BatchEntry
 from foredraft.llama import kernels
+from foredraft.llama.breakdown import HOST, memory_breakdown
+from foredraft.llama.context_settings import ContextSettings
 from foredraft.llama.devices import list_devices
+from foredraft.llama.model import LlamaModel
+from foredraft.llama.runner import LlamaRunner
 from foredraft.loading import check, self_test
 from foredraft.loading import engine as loading
 from foredraft.loading.measure import uploads
@@ -103,6 +107,26 @@ def test_uploaded_experts_give_the_cpus_answer_and_come_from_pinned_memory(
     assert words(engine) == expected
     assert card.uploaded_experts > card.uploaded_pageable == 0
     assert engine.info.degraded == ()
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["repacked", "offloaded"])
+def test_a_cache_on_the_cpu_beside_a_gpu_is_counted_and_restored(gpu, mixture, paged):
+    if not kernels.activate(invariant=True).active:
+        pytest.skip("the kernels do not run here")
+    gpu()
+    devices = [each for each in list_devices() if each.name == "SIM0"]
+    model = LlamaModel(mixture, devices, 2, paged=paged)
+    runner = LlamaRunner(model, ContextSettings(cells=8192, slots=1))
+    counted = memory_breakdown(runner, devices)[HOST].cache
+    assert counted == about(exact_breakdown(runner, devices)[HOST].cache)
+    runner.decode([BatchEntry(0, 0, list(tiny_prompt(100)))])
+    state, draft = runner.save(0, partial=False), [BatchEntry(0, 100, [5], True, [6, 7])]
+    expected = runner.decode(draft)[0].copy()
+    runner.truncate(0, 0)
+    runner.decode([BatchEntry(0, 0, list(tiny_prompt(120, 1)))])
+    runner.decode([BatchEntry(0, 120, [5], True)])
+    runner.restore(0, state, partial=False)
+    assert (runner.decode(draft)[0] == expected).all()
 
 
 def test_a_long_prompt_uploads_once_for_each_micro_batch_and_leaves_checkpoints(split):

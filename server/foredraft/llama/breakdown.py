@@ -12,7 +12,7 @@ from foredraft.contracts.errors import ModelLoadError
 from foredraft.contracts.gguf_header import TensorInfo, read_model_header
 from foredraft.llama import kernels
 from foredraft.llama.devices import Device
-from foredraft.llama.kernels.graph import Graph, can_multiply, stock_device
+from foredraft.llama.kernels.graph import Graph, cache_overhead, can_multiply, stock_device
 from foredraft.llama.library import call, call_for_text
 from foredraft.llama.model import LlamaModel
 from foredraft.llama.pinned import facts, load_log
@@ -53,10 +53,12 @@ def memory_breakdown(context: Context, devices: Sequence[Device]) -> dict[str, U
         # ggml numbers all the RPC devices of a process, and `Device.name` those of one recipe.
         for place in (call_for_text("backend_dev_name", device.handle), buffer_name(device))
     }
+    cpu = call("backend_dev_by_type", facts.GGML_BACKEND_DEVICE_TYPE_CPU)
+    overheads = {role: cache_overhead(cpu, role) for role in "kv"}
     usage = dict.fromkeys([*(device.name for device in devices), HOST], Usage())
     for kind, sizes in (
         ("weights", _weight_bytes(context.model, places)),
-        ("cache", load_log.cache_bytes([*context.model.log, *context.log])),
+        ("cache", load_log.cache_bytes([*context.model.log, *context.log], overheads)),
         ("compute", load_log.compute_bytes(context.log)),
         ("expert_cache", load_log.expert_cache_bytes(context.log)),
     ):

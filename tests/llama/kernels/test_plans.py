@@ -27,13 +27,17 @@ PASSES = {
     "a draft": [BatchEntry(1, 40, TEXT[:1], True, TEXT[1:4])],
 }
 # The layers share a scan of each attention mask, and half of a hybrid's layers are recurrent.
-DENSE = {"mask_scan": 1, "gated_ffn": LAYERS}
+# Without "kept_sizes", attention has not recognized llama.cpp's caches.
+ATTENTION = {"mask_scan": 1, "kept_sizes": LAYERS}
+DENSE = ATTENTION | {"gated_ffn": LAYERS}
 EXPERTS = DENSE | {"top_experts": LAYERS, "expert_sum": LAYERS}
-DELTA_NET = dict.fromkeys(("conv_state", "conv_silu", "delta_net_in_place"), LAYERS // 2)
+DELTA_NET = dict.fromkeys(
+    ("conv_state", "conv_silu", "delta_net_in_place", "kept_sizes"), LAYERS // 2
+)
 FUSIONS = {
     "llama": DENSE,
-    "gemma3": {"mask_scan": 2},
-    "gemma4": {"mask_scan": 2},
+    "gemma3": ATTENTION | {"mask_scan": 2},
+    "gemma4": ATTENTION | {"mask_scan": 2},
     "qwen3moe": EXPERTS,
     "qwen35": DENSE | DELTA_NET,
     # Each layer also has a shared expert.

@@ -115,8 +115,7 @@ class Graph:
 
     def cache(self, encoded: NDArray[np.uint8], kind: int, role: str) -> int:
         """A layer's keys ("k") or values ("v"), by cell, named as llama.cpp names them."""
-        tensor = self._new_tensor(kind, self._shape_of(encoded, kind))
-        call("set_name", tensor, f"cache_{role}_l0".encode())
+        tensor = self._new_cache(kind, self._shape_of(encoded, kind), role)
         self._place(tensor, call("backend_dev_buffer_type", self._device))
         self._fill(tensor, encoded)
         return tensor
@@ -158,6 +157,10 @@ class Graph:
         blocks = encoded.shape[-1] // call("type_size", kind, returns=c_size_t)
         return (*encoded.shape[:-1], blocks * call("blck_size", kind, returns=c_int64))
 
+    def _new_cache(self, kind: int, shape: Sequence[int], role: str) -> int:
+        tensor: int = call("set_name", self._new_tensor(kind, shape), f"cache_{role}_l0".encode())
+        return tensor
+
     def _new_tensor(self, kind: int, shape: Sequence[int]) -> int:
         return self.apply("new_tensor", kind, len(shape), np.array(shape[::-1], np.int64))
 
@@ -184,6 +187,15 @@ class Graph:
                 break
         found: int | None = buffer_type
         return found
+
+
+def cache_overhead(device: int, role: str) -> float:
+    """What a device allocates for F16 keys ("k") or values ("v"), over the size of their cells."""
+    with Graph(stock_device()) as graph:
+        cache = graph._new_cache(Type.F16, (1024, 1024), role)
+        buffer_type = call("backend_dev_buffer_type", device)
+        allocated: int = call("backend_buft_get_alloc_size", buffer_type, cache, returns=c_size_t)
+        return allocated / int(call("nbytes", cache, returns=c_size_t))
 
 
 def can_multiply(device: int, kind: int, shape: Sequence[int], buffer_type: int = 0) -> bool:

@@ -175,7 +175,7 @@ struct ggml_backend_buffer_type {
 
 struct ggml_backend_buffer_i {
     void (*free_buffer)(struct ggml_backend_buffer *);
-    char unused_8[8];
+    void *get_base;
     int (*init_tensor)(struct ggml_backend_buffer *, struct ggml_tensor *);
     void (*memset_tensor)(struct ggml_backend_buffer *, struct ggml_tensor *, uint8_t, size_t,
                           size_t);
@@ -183,9 +183,9 @@ struct ggml_backend_buffer_i {
                        size_t);
     void (*get_tensor)(struct ggml_backend_buffer *, const struct ggml_tensor *, void *, size_t,
                        size_t);
-    char unused_48[16];
-    void *cpy_tensor;
-    char unused_72[40];
+    char unused_48[24];
+    void *clear;
+    char unused_80[32];
 };
 
 struct ggml_backend_buffer {

@@ -7,7 +7,7 @@ layers. A place is the name of a device or of a buffer type. Sizes are logged to
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from foredraft.llama.pinned import facts
 
@@ -23,7 +23,7 @@ _MOVED = re.compile(r"tensor (\S+) .* buffer type overridden to (.+)")
 _WIDTHS = re.compile(r"print_info: n_embd_([kv])_gqa += \[(.+)\]")
 _NO_FLASH_ATTN = re.compile(r"llama_context: flash_attn += disabled")
 _CACHE_LAYER = re.compile(r"llama_\w+[:,] layer +(\d+): (?:dev = (.+)|sharing with)")
-_KV_CACHE = re.compile(r"llama_kv_cache: size = .* K \S+ +([\d.]+) MiB, V \S+ +([\d.]+) MiB")
+_KV_CACHE = re.compile(r"llama_kv_cache: size = .* K (\S+) +([\d.]+) MiB, V (\S+) +([\d.]+) MiB")
 _STATES = re.compile(r"llama_\w+: size = +([\d.]+) MiB")
 _COMPRESSOR = re.compile(r".* state = (\d+) x (\d+), streams = (\d+), rs_seq = (\d+)")
 _ROTATION = re.compile(r"llama_kv_cache: n_rot_[kv] = (\d+)")
@@ -58,9 +58,10 @@ def weights(log: Iterable[str], in_file: Container[str]) -> list[tuple[str, str]
     return loaded
 
 
-def cache_bytes(log: Iterable[str]) -> Counter[str]:
+def cache_bytes(log: Iterable[str], overheads: Mapping[str, float]) -> Counter[str]:
     """By place, from a model's log and then its context's. Each cache logs its layers' devices,
-    and then only its whole size."""
+    and then only its whole size. `overheads` multiply the CPU's F16 keys ("k") and values ("v").
+    """
     sizes: Counter[str] = Counter()
     # Of the keys and of the values in each layer, where the layers differ.
     widths: dict[str, list[int]] = {}
@@ -68,11 +69,12 @@ def cache_bytes(log: Iterable[str]) -> Counter[str]:
     places: dict[int, str | None] = {}
     cached = places
 
-    def divide(size: float, by_layer: Sequence[int] | None = None) -> None:
+    def divide(size: float, by_layer: Sequence[int] | None = None, on_cpu: float = 1) -> None:
         shares = {layer: by_layer[layer] if by_layer else 1 for layer in cached}
         for layer, place in cached.items():
             if place and shares[layer]:
-                sizes[place] += round(size * shares[layer] / sum(shares.values()))
+                taken = size * on_cpu if place == CPU else size
+                sizes[place] += round(taken * shares[layer] / sum(shares.values()))
 
     for line in log:
         if found := _WIDTHS.match(line):
@@ -84,8 +86,8 @@ def cache_bytes(log: Iterable[str]) -> Counter[str]:
             places[int(found[1])] = found[2]
         elif found := _KV_CACHE.match(line):
             cached, places = places, {}
-            divide(_bytes(found[1]), widths.get("k"))
-            divide(_bytes(found[2]), widths.get("v"))
+            for role, (kind, size) in {"k": found.group(1, 2), "v": found.group(3, 4)}.items():
+                divide(_bytes(size), widths.get(role), overheads[role] if kind == "(f16):" else 1)
         elif found := _STATES.match(line):
             cached, places = places, {}
             divide(_bytes(found[1]))

@@ -35,11 +35,14 @@ static struct ggml_backend_buffer *allocate_plain(struct ggml_backend_buffer_typ
     if (!memory) return NULL;
     struct ggml_backend_buffer *buffer = ggml_backend_cpu_buffer_from_ptr(memory, size);
     buffer->buft = type;
-    buffer->iface.free_buffer = free_buffer;
-    buffer->iface.init_tensor = init_plain;
-    buffer->iface.set_tensor = set_plain;
-    buffer->iface.memset_tensor = fill_plain;
-    buffer->iface.cpy_tensor = NULL;
+    // No other function is inherited, since one that writes would not forget the cells' sizes.
+    buffer->iface = (struct ggml_backend_buffer_i){.free_buffer = free_buffer,
+                                                   .get_base = buffer->iface.get_base,
+                                                   .init_tensor = init_plain,
+                                                   .memset_tensor = fill_plain,
+                                                   .set_tensor = set_plain,
+                                                   .get_tensor = buffer->iface.get_tensor,
+                                                   .clear = buffer->iface.clear};
     return buffer;
 }
 

@@ -8,13 +8,14 @@ bool has_foreign_writer;
 // Only its name tells llama.cpp's cache from other tensors as it is allocated.
 static enum role role_by_name(const struct ggml_tensor *t) {
     if (has_foreign_writer || t->type != GGML_TYPE_F16 || t->op != GGML_OP_NONE) return 0;
-    if (!strncmp(t->name, "cache_k_l", 9)) return KEYS;
-    return !strncmp(t->name, "cache_v_l", 9) ? VALUES : 0;
+    if (strncmp(t->name, "cache_", strlen("cache_"))) return 0;
+    return strstr(t->name, "k_l") ? KEYS : strstr(t->name, "v_l") ? VALUES : 0;
 }
 
+// The same share of every cache, which is what the fitter expects.
 size_t cell_sizes_bytes(const struct ggml_tensor *t) {
     const enum role role = role_by_name(t);
-    return role ? t->ne[0] / NARROWEST_HEAD * row_count(t) * size_bytes(role) : 0;
+    return role ? element_count(t) / NARROWEST_HEAD * size_bytes(role) : 0;
 }
 
 // [head][cell]
@@ -43,14 +44,15 @@ static bool can_keep_sizes(const struct ggml_tensor *view, enum role role) {
            view->view_offs % cell == 0;
 }
 
-static void claim(const struct ggml_tensor *view, enum role role) {
+static bool claim(const struct ggml_tensor *view, enum role role) {
     if (can_keep_sizes(view, role) && !has_cell_sizes(view))
         ((struct ggml_tensor *)storage_of(view))->op_params[0] = view->ne[2];
+    return cell_sizes_of(view, role, view->data);
 }
 
-void claim_cell_sizes(const struct ggml_tensor *attention) {
-    claim(attention->src[1], KEYS);
-    claim(attention->src[2], VALUES);
+bool claim_cell_sizes(const struct ggml_tensor *attention) {
+    const bool in_keys = claim(attention->src[1], KEYS);
+    return claim(attention->src[2], VALUES) && in_keys;
 }
 
 bool has_cell_sizes(const struct ggml_tensor *t) {

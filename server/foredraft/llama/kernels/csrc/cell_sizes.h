@@ -20,8 +20,9 @@ static inline size_t size_bytes(enum role role) { return role == KEYS ? 4 : 2; }
 size_t cell_sizes_bytes(const struct ggml_tensor *t);
 void start_cell_sizes(struct ggml_tensor *t);
 
-// Allows an attention to keep sizes in its caches. The first one decides how wide a head is.
-void claim_cell_sizes(const struct ggml_tensor *attention);
+// Allows an attention to keep sizes in its caches, and returns whether it can in both. The first
+// one decides how wide a head is.
+bool claim_cell_sizes(const struct ggml_tensor *attention);
 // Whether the tensor is, or is a view of, a cache that has been claimed.
 bool has_cell_sizes(const struct ggml_tensor *t);
 // The sizes of the view's cells, for the head whose first cell is at `head`. NULL if none are kept.

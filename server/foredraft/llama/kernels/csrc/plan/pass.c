@@ -54,7 +54,7 @@ static const struct region *tiles_for(struct planner *planner, struct ggml_tenso
 static bool take_attention(struct planner *planner, struct ggml_tensor *node) {
     const char *obstacle = attention_obstacle(node);
     if (obstacle) return leave_to_stock(planner, (struct variance){node->op, obstacle});
-    claim_cell_sizes(node);
+    if (claim_cell_sizes(node)) observe("kept_sizes", node);
     add_step(planner, (struct step){variant->attend, node, .in = tiles_for(planner, node)});
     need_scratch(planner, attention_scratch_bytes(node));
     return true;

@@ -16,9 +16,6 @@ enum { CELLS_PER_FETCH = LANES == 16 ? 6 : 8 };
 #define LARGEST_VALUE 2047
 #define SMALLEST_SIZE 1e-18f
 
-#ifndef LB
-#define LB queries
-#endif
 #define NOT_INLINE static __attribute__((noinline))
 
 // Makes the compiler load through a pointer again, and not keep or spill what it found there.
