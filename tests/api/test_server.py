@@ -120,7 +120,9 @@ def test_a_stream_that_outlasts_the_drain_ends_with_an_error(tmp_path, small_mod
         assert server.process.wait(PATIENCE) == 0
 
 
-@pytest.mark.parametrize("route", ["/v1/unload", "/v1/delete"])
+@pytest.mark.parametrize(
+    "route", ["/v1/unload", pytest.param("/v1/delete", marks=pytest.mark.slow)]
+)
 def test_the_server_outlives_the_served_model_that_goes_during_its_first_load(
     tmp_path, small_model, route
 ):

@@ -142,7 +142,11 @@ def test_an_answer_parses_back_with_its_reasoning_at_every_split(model):
     assert bool(reasoning) == bool(model.traits.reasoning)
 
 
-@pytest.mark.parametrize("choice", ["auto", NamedTool("edit")], ids=["strict", "named"])
+@pytest.mark.parametrize(
+    "choice",
+    ["auto", pytest.param(NamedTool("edit"), marks=pytest.mark.slow)],
+    ids=["strict", "named"],
+)
 def test_a_grammar_permits_the_templates_own_call_and_no_unsound_one(model, choice):
     conversation = ask(tools=(replace(EDIT, strict=True),), tool_choice=choice)
     prompt, form, tags = model.prompter.prompt(conversation), model.traits.format, None

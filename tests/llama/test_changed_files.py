@@ -160,7 +160,7 @@ def test_copied_weights_and_a_projector_outlast_their_files(tmp_path):
     assert exact(generate(engines[1], request)) == expected
 
 
-@pytest.mark.parametrize("cut_short", [False, True])
+@pytest.mark.parametrize("cut_short", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_stream_ends_with_the_files_name_and_the_next_request_is_right(tmp_path, cut_short):
     path = write_tiny_model(tmp_path, "llama")
     weights = path.read_bytes()

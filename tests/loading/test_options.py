@@ -146,6 +146,7 @@ def test_a_model_larger_than_free_memory_runs_from_its_file(small_model, monkeyp
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+@pytest.mark.slow
 def test_under_an_address_space_limit_the_context_is_fitted_to_it(llama, tmp_path):
     model = tiny_model("llama")
     model.metadata["context_length"] = 1 << 22

@@ -30,6 +30,7 @@ def rename_over(path, source):
     shutil.copy(source, path.with_suffix(".new")).replace(path)
 
 
+@pytest.mark.slow
 def test_each_way_of_changing_the_file_keeps_tokenizer_and_weights_together(served, small_model):
     server, path = served
     tiny = server.home / "tiny-llama-0.gguf"

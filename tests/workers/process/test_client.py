@@ -2,11 +2,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from tests.support.server import PUPPET_ENGINE, serve_model, wait_until
 from tests.support.tiny_models import write_tiny_model
 
 
+@pytest.mark.slow
 def test_a_server_that_was_stopped_past_the_hang_timeout_keeps_its_model(tmp_path):
     model = write_tiny_model(tmp_path, "llama")
     body = {"prompt": "[slow] [endless]", "max_tokens": 100}
