@@ -22,10 +22,8 @@ from tests.llama.kernels.emulation import EMULATOR_VARIABLE
 
 each_packed_type = pytest.mark.parametrize("kind", PACKED_TYPES, ids=lambda kind: kind.name)
 OTHER_TYPES = [*FLOAT_TYPES, Quant.TQ2_0]
-# Their quants fill a byte.
+# Their quants are large enough to need headroom.
 WIDE_TYPES = {Type.Q8_0, Type.IQ4_NL, Type.IQ4_XS, *CODEBOOK_TYPES} - {Type.IQ3_S}
-# The order in which the types with a codebook take their activations.
-SHUFFLED = [3, 1, 11, 9, 2, 0, 10, 8, 7, 5, 15, 13, 6, 4, 14, 12]
 
 
 def multiply(device, encoded, kind, rows, threads=1, repack=True):
@@ -48,9 +46,7 @@ def rounded(rows, headroom=False):
 
 
 def rounded_for(variant, kind, rows):
-    order = SHUFFLED if kind in CODEBOOK_TYPES else range(16)
-    result = rounded(rows.reshape(-1, 16)[:, order], variant == "avx2" and kind in WIDE_TYPES)
-    return result.reshape(-1, 16)[:, np.argsort(order)].reshape(rows.shape)
+    return rounded(rows, variant == "avx2" and kind in WIDE_TYPES)
 
 
 def assert_close(result, expected, tolerance=1e-5):
@@ -104,6 +100,8 @@ def extreme_weights(kind):
 def test_extreme_weights_and_activations_do_not_saturate(device, variant, kind):
     encoded, weights = extreme_weights(kind)
     patterns = [[1], [-1], [1, -1], [1, 0], [1, 1, *[0] * 14], [1, 0, 0, 0] * 2 + [0] * 8]
+    # The same extremes, in the order that the types with a codebook shuffle their activations to.
+    patterns += [[0, 1, 0, 1, *[0] * 12], [1, -1] * 4 + [0] * 8]
     random = np.random.default_rng(0)
     rows = np.float32(
         [*(np.resize(pattern, 256) for pattern in patterns), *random.uniform(0.9, 1, (20, 256))]

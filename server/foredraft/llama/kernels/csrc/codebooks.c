@@ -3,6 +3,7 @@
 enum { BLOCK_WEIGHTS = 256, MOST_BLOCK_BYTES = 128 };
 
 struct codebooks codebooks;
+_Alignas(CACHE_LINE) __typeof__(spaced_codebooks) spaced_codebooks;
 
 // ggml keeps its tables to itself, so this decodes a block that begins with each entry in turn.
 // `upper_at` is the byte that has the upper bits of that first index.
@@ -28,4 +29,6 @@ void read_codebooks(void) {
     read_codebook(GGML_TYPE_IQ2_S, codebooks.iq2_s, 1024, 8, 66);
     read_codebook(GGML_TYPE_IQ3_XXS, codebooks.iq3_xxs, 256, 4, 3);
     read_codebook(GGML_TYPE_IQ3_S, codebooks.iq3_s, 512, 4, 66);
+    for (size_t i = 0; i < sizeof codebooks / sizeof(uint16_t); i++)
+        spaced_codebooks[4 * (1 + i)] = ((const uint16_t *)&codebooks)[i];
 }

@@ -11,5 +11,13 @@ extern struct codebooks {
     uint16_t iq2_xs[512], iq2_s[1024], iq3_xxs[256], iq3_s[512];
 } codebooks;
 
-// Fills them from the loaded ggml.
+// The same entries, each followed by three zeros, after some more zeros. A load of 64 bits thus
+// finds one alone, in whichever quarter it is wanted.
+extern uint16_t spaced_codebooks[4 * (1 + sizeof codebooks / sizeof(uint16_t))];
+
+static inline const uint16_t *spaced(const uint16_t *codebook) {
+    return spaced_codebooks + 4 * (1 + codebook - (const uint16_t *)&codebooks);
+}
+
+// Fills both from the loaded ggml.
 void read_codebooks(void);

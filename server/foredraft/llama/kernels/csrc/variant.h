@@ -8,7 +8,8 @@
 struct activation_block {
     int8_t quants[GROUP];
     float scale;
-    // A bias is minus the zero point times a sum of quants; a sum, of activations, meets a minimum.
+    // A bias is minus the zero point times a sum of quants. A minimum meets minus the sum of the
+    // activations.
     union {
         int32_t bias;
         float sum;

@@ -4,7 +4,7 @@
 // and the other bands find it decoded in the L1 cache.
 #include "tile.h"
 
-enum { DECODED_BYTES = SLICE_GROUPS * (STEPS + 4) * 4 * PANEL_COLUMNS };
+enum { DECODED_BYTES = SLICE_GROUPS * (STEPS + MOST_FACTORS) * 4 * PANEL_COLUMNS };
 
 void VARIANT(multiply_panel)(const struct panel_job *job) {
     const struct weight_type *type = type_of(job->weights);

@@ -22,21 +22,22 @@ INLINE four_floats neighbours(four_floats x) { return (four_floats){x[1], x[0], 
 
 // The magnitude that is to become 127.
 //
-// Weights that fill a byte could overflow AVX2's 16-bit sums, and widening those after each step
-// halves the speed. So the scale leaves headroom instead. Neighbours add up to at most 128 once
-// rounded, so that their products with unsigned weights do not saturate. The 8 activations that
-// meet in a sum add up to at most 255 in magnitude, so that the sum fits once its bias is in.
-INLINE float full_scale(const float *in, bool needs_headroom, bool is_shuffled) {
+// Large weights could overflow AVX2's 16-bit sums, and widening those after each step halves the
+// speed. So the scale leaves headroom instead. Neighbours add up to at most 128 once rounded, so
+// that their products with unsigned weights do not saturate. The 8 activations that meet in a sum
+// add up to at most 255 in magnitude, so that the sum fits once its bias is in. Shuffled ones may
+// add up to twice that, and their weights are under half as large.
+INLINE float full_scale(const float *in, bool has_headroom) {
     four_floats most = {0};
     UNROLLED for (int first = 0; first < STEPS; first += 4) {
         four_floats sizes = {0};
         UNROLLED for (int step = first; step < first + 4; step++) {
-            four_floats x = load_step(in, step, is_shuffled), size = size_of(x);
+            four_floats x = load_four(in + 4 * step), size = size_of(x);
             sizes += size;
-            if (needs_headroom) size = maximum_of_four(size, size_of(x + neighbours(x)));
+            if (has_headroom) size = maximum_of_four(size, size_of(x + neighbours(x)));
             most = maximum_of_four(most, size);
         }
-        if (needs_headroom)
+        if (has_headroom)
             most = maximum_of_four(most, (sizes + neighbours(sizes)) * (127.0f / 251));
     }
     most = maximum_of_four(most, neighbours(most));
@@ -55,10 +56,10 @@ INLINE void set_terms(struct arithmetic arithmetic, struct activation_block *blo
                       four_ints first, four_ints second) {
     if (stretches_per_group(arithmetic) == 1) {
         block->terms[0].bias = bias_of(arithmetic.zero_point, first + second);
-        block->terms[1].sum = block->scale * total_of(first + second);
+        block->terms[1].sum = -block->scale * total_of(first + second);
     } else if (arithmetic.has_minimum) {
-        block->terms[0].sum = block->scale * total_of(first);
-        block->terms[1].sum = block->scale * total_of(second);
+        block->terms[0].sum = -block->scale * total_of(first);
+        block->terms[1].sum = -block->scale * total_of(second);
     } else {
         block->terms[0].bias = bias_of(arithmetic.zero_point, first);
         block->terms[1].bias = bias_of(arithmetic.zero_point, second);
@@ -71,8 +72,7 @@ INLINE void round_blocks(struct arithmetic arithmetic, const float *in,
     // division to the sums is too long for the processor to overlap one block with the next.
     for (int64_t block = 0; block < blocks; block++) {
         const float *x = in + GROUP * block;
-        float most = HAS_SHORT_SUMS && is_wide(arithmetic) ? full_scale(x, true, is_shuffled)
-                                                           : full_scale(x, false, false);
+        float most = needs_headroom(arithmetic) ? full_scale(x, true) : full_scale(x, false);
         out[block].scale = most * (1.0f / 127);
     }
     for (; blocks; blocks--, in += GROUP, out++) {

@@ -7,8 +7,8 @@
 // that has all of a matmul's rows may have up to TALL_ROWS.
 enum { TILE_VECTORS = 2, TILE_COLUMNS = TILE_VECTORS * LANES };
 
-// A group takes eight steps of four weights.
-enum { STEPS = 8 };
+// A group takes eight steps of four weights. Its factors are its parts' scales and minimums.
+enum { STEPS = 8, MOST_FACTORS = 4 };
 
 // A whole number of blocks of every type.
 enum { SLICE_GROUPS = 16 };
@@ -35,9 +35,14 @@ INLINE int fetches_per_group(struct block_layout layout) {
     return divide_up(bytes, CACHE_LINE);
 }
 
+// Whether products could overflow short sums, unless the activations are smaller. See quantize.c.
+INLINE bool needs_headroom(struct arithmetic arithmetic) {
+    return HAS_SHORT_SUMS && arithmetic.zero_point >= 64;
+}
+
 // A stretch is the steps whose products gather in one partial sum, which starts at a bias.
 INLINE int stretches_per_group(struct arithmetic arithmetic) {
-    return HAS_SHORT_SUMS && is_wide(arithmetic) ? 2 : arithmetic.parts;
+    return needs_headroom(arithmetic) ? 2 : arithmetic.parts;
 }
 
 INLINE bool has_bias(struct arithmetic arithmetic) {

@@ -13,6 +13,8 @@
 #define HAS_SHORT_SUMS true
 // Whether weights that fill a byte are multiplied as signed, and so need no bias.
 #define HAS_SIGNED_WEIGHTS false
+// With sixteen, a tile cannot keep its sums and decode its weights at once.
+#define HAS_FEW_REGISTERS true
 
 #include "lanes.h"
 
@@ -36,6 +38,15 @@ INLINE void store_halves(void *p, floats x) {
 // Part i comes from p + i * stride.
 INLINE words load_parts(const uint8_t *p, size_t stride) {
     return (words)_mm256_loadu2_m128i((const __m128i *)(p + stride), (const __m128i *)p);
+}
+
+INLINE words join_parts(const two_longs x[2]) {
+    return (words)_mm256_set_m128i((__m128i)x[1], (__m128i)x[0]);
+}
+
+// Negated where `signs` is negative, and zero where it is zero.
+INLINE bytes times_sign(bytes x, bytes signs) {
+    return (bytes)V(sign_epi8)((packed)x, (packed)signs);
 }
 
 // Bit i says whether lane i of the mask is set.

@@ -9,6 +9,7 @@
 #define TALL_ROWS 10
 #define HAS_SHORT_SUMS false
 #define HAS_SIGNED_WEIGHTS false
+#define HAS_FEW_REGISTERS false
 // It has look_up_shorts and rotate_down, for which others take several operations.
 #define HAS_SHORT_LOOK_UP
 #define HAS_ROTATION

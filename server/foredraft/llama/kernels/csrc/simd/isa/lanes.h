@@ -25,5 +25,6 @@ typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 // A vector is made of parts of four lanes, and shuffles are cheap within a part.
 typedef float four_floats __attribute__((vector_size(16)));
 typedef int32_t four_ints __attribute__((vector_size(16)));
+typedef uint64_t two_longs __attribute__((vector_size(16)));
 
 enum fold { SUM, MAXIMUM };

@@ -14,6 +14,7 @@
 #define TALL_ROWS 4
 #define HAS_SHORT_SUMS false
 #define HAS_SIGNED_WEIGHTS true
+#define HAS_FEW_REGISTERS false
 
 #include "lanes.h"
 
@@ -73,6 +74,7 @@ INLINE ints load_signed_bytes(const void *p) {
     return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)repeat_word(p))));
 }
 
+INLINE words join_parts(const two_longs x[1]) { return (words)x[0]; }
 INLINE unsigned lane_bits(ints mask) { return vaddvq_s32(mask & (ints){1, 2, 4, 8}); }
 INLINE bool any(ints x) { return vmaxvq_u32((words)x); }
 INLINE words join_pairs(words first, words second) { return vsliq_n_u32(first, second, 16); }

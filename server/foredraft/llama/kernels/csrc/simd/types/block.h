@@ -43,12 +43,24 @@ INLINE words word(struct block b, size_t i) { return load_words(word_at(b.layout
 INLINE const uint8_t *field(struct block b, int i) { return field_at(b.layout, b.fields, i, 0); }
 INLINE floats half(struct block b, int i) { return load_halves(field(b, i)); }
 
-// The count is a vector, as a shift by a scalar that is not a constant takes two operations.
-INLINE words shift_down(words x, int bits) {
-    if (__builtin_constant_p(bits)) return x >> bits;
+// A shift's count, as a vector: by a scalar that is not a constant, a shift takes two operations.
+INLINE words splat_count(unsigned bits) {
+#if HAS_FEW_REGISTERS
+#define COUNT(n) {n, n, n, n, n, n, n, n}
+#define FOUR_COUNTS(n) COUNT(n), COUNT(n + 1), COUNT(n + 2), COUNT(n + 3)
+    // AVX2 takes two operations to spread a register, and none to read a vector.
+    static const words all[] = {FOUR_COUNTS(0),  FOUR_COUNTS(4),  FOUR_COUNTS(8),  FOUR_COUNTS(12),
+                                FOUR_COUNTS(16), FOUR_COUNTS(20), FOUR_COUNTS(24), FOUR_COUNTS(28)};
+    return all[bits];
+#else
     words counts = splat_word(bits);
     KEEP_AS_VECTOR(counts);
-    return x >> counts;
+    return counts;
+#endif
+}
+
+INLINE words shift_down(words x, int bits) {
+    return __builtin_constant_p(bits) ? x >> bits : x >> splat_count(bits);
 }
 
 INLINE bytes each_byte(words x, uint8_t mask) { return (bytes)(x & mask * 0x01010101u); }
@@ -60,6 +72,13 @@ INLINE floats bit_field(words x, int from, int mask) {
 INLINE bytes moved_bits(words x, int from, uint8_t mask, int to) {
 #ifdef HAS_ROTATION
     if (to) return each_byte(rotate_down(x, from - to), mask << to);
+#elif HAS_FEW_REGISTERS
+    // The mask comes first, since it can take x from memory and a shift cannot.
+    const words masks = splat_word(mask * 0x01010101u) << splat_count(from);
+    if (mask != 1) return (bytes)(shift_down(x & masks, from) << to);
+    // The top bit counts as negative, so the mask's own sign cancels that.
+    const bytes bit = times_sign((bytes)splat_word(0x01010101u << to), (bytes)masks);
+    return times_sign(bit, (bytes)(x & masks));
 #endif
     return (bytes)((words)each_byte(shift_down(x, from), mask) << to);
 }
@@ -108,6 +127,11 @@ INLINE floats six_bit_factor(struct block b, int group, int which) {
     if (group >= 4)
         value = (shift_down(word(b, 2), (group & 3) * 8 + which * 4) & 15) | (own >> 2 & 48);
     return half(b, which) * to_floats((ints)value);
+}
+
+// Q3_K and Q6_K have a signed byte for each part, so a word serves two groups.
+INLINE floats signed_scale(words x, int group, int part) {
+    return to_floats((ints)(shift_down(x, (group & 1) * 16) << (24 - 8 * part)) >> 24);
 }
 
 #define IQ4_VALUES -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

@@ -2,7 +2,11 @@
 // defines CODEBOOK, ENTRY_WEIGHTS, the table `values`, whose upper half is negative, and these:
 //
 //   indices(block, group, side, which)   one in each short
-//   signs(block, group, side)            in each short's low byte, a bit for each of eight weights
+//   signs(block, group, side)
+//
+// Where indices are whole bytes, it also defines HAS_BYTE_INDICES and
+//
+//   index_bytes(block, group, side)      the address of the first column's first
 //
 // Each side of a group is two runs of eight weights, one for each short of a lane. Where an entry
 // has four weights, `which` chooses a run's first or second. Putting the weights in order would
@@ -14,36 +18,20 @@
 
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 
-#ifndef HAS_SHORT_LOOK_UP
-// Looks up each short in a table. One at a time is faster than AVX2's gather on Zen, and does not
-// suffer from the microcode that slows gathers on some of Intel's processors.
-INLINE void look_up_shorts(const uint16_t *table, int entries, const words *indices, words *out,
-                           int count) {
-    NOT_UNROLLED for (int at = 0; at < count; at++)
-        UNROLLED for (int i = 0; i < LANES / 2; i++) {
-            const uint64_t four = ((const uint64_t *)(indices + at))[i];
-            const uint32_t low = four, high = four >> 32;
-            const uint16_t found[] = {table[low & 0xFFFF], table[low >> 16], table[high & 0xFFFF],
-                                      table[high >> 16]};
-            // Volatile, or the compiler would build vectors of them.
-            UNROLLED for (int j = 0; j < 4; j++)
-                ((volatile uint16_t *)(out + at))[4 * i + j] = found[j];
-        }
-}
-#endif
-
 INLINE words each_short(words x, uint16_t mask) { return x & mask * 0x00010001u; }
 INLINE words merge_bits(uint32_t mask, words set, words clear) {
     return clear ^ ((set ^ clear) & mask);
 }
 
-// Two neighbouring bytes of each lane, as its two shorts.
-INLINE words widen_pair(words x, int pair) {
+// Byte i of `pattern` names the byte of a lane that becomes its byte i, or is 0x80 for a zero.
+INLINE words pick_bytes(words x, uint32_t pattern) {
     words sources;
-    UNROLLED for (int i = 0; i < LANES; i++)
-        sources[i] = 0x80018000u + (i % 4 * 4 + 2 * pair) * 0x00010001u;
+    UNROLLED for (int i = 0; i < LANES; i++) sources[i] = pattern + i % 4 * 0x04040404u;
     return (words)look_up((bytes)x, (bytes)sources);
 }
+
+// Two neighbouring bytes of each lane, as its two shorts.
+INLINE words widen_pair(words x, int pair) { return pick_bytes(x, pair ? 0x80038002 : 0x80018000); }
 
 // The indices' upper bits have a byte for each group, from this word on. This puts two of them at
 // the bottom of each short's upper byte.
@@ -52,16 +40,43 @@ INLINE words upper_bits(struct block b, int first_word, int group, int side) {
     return merge_bits(0xFFFF, x << 8, x << 22);
 }
 
-// Where only seven signs are stored, the eighth makes the number of negative weights even.
-INLINE words with_eighth_sign(words seven) {
-    NIBBLE_TABLE(parities, 0, 0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0);
-    seven = each_short(seven, 127);
-    return seven | (words)translate(parities, (bytes)each_short(seven ^ seven >> 4, 15));
+// Eight signs in each short, as two numbers of four bits.
+struct signs {
+    words first, second;
+};
+
+// What the steps of a side share.
+struct side {
+    struct signs signs;
+    words codes, nibbles;
+};
+
+// From a word that has a byte of signs for each run of a group.
+INLINE struct signs eight_signs(words x, int side) {
+    x = widen_pair(x, side);
+    return (struct signs){each_short(x, 15), (words)((shorts)x >> 4)};
 }
 
-// The XXS types have a word for each group, with four times seven signs and a scale.
-INLINE words packed_signs(words x, int side) {
-    return with_eighth_sign(merge_bits(0xFFFF, x >> 14 * side, side ? x >> 5 : x << 9));
+// From the top seven bits of each short. The eighth makes the number of negative weights even.
+INLINE struct signs seven_signs(words x) {
+    NIBBLE_TABLE(parities, 0, 0, 8, 8, 0, 8, 0, 0, 8, 8, 0, 0, 8, 0, 8, 8, 0);
+    const words four = each_short(x >> 9, 15), three = (words)((shorts)x >> 13);
+    return (struct signs){four, three | (words)translate(parities, (bytes)(four ^ three))};
+}
+
+INLINE words multiply_shorts(words x, uint32_t factors) {
+    shorts by = (shorts)splat_word(factors);
+#ifndef __clang__
+    KEEP_AS_VECTOR(by); // or GCC makes shifts and sums of the product
+#endif
+    return (words)((shorts)x * by);
+}
+
+// The XXS types have a word for each group, with four times seven signs and a scale. Each short
+// takes the two bytes that hold its seven, and a product shifts them to its top.
+INLINE struct signs packed_signs(words x, int side) {
+    const words pairs = pick_bytes(x, side ? 0x03020201 : 0x01000100);
+    return seven_signs(multiply_shorts(pairs, side ? 0x00100008 : 0x00040200));
 }
 
 // Four bits from `from` on stand for an odd number.
@@ -72,11 +87,9 @@ INLINE floats odd_scale(words x, int from) {
 // The third bit of a nibble belongs to another weight.
 #define IQ2_VALUES 8, 25, 43, 0, 8, 25, 43, 0, -8, -25, -43, 0, -8, -25, -43, 0
 
-// The quants of a step, from the codes of four weights in each short and the signs of eight. The
-// product has four copies of four signs, five bits apart, which puts one on top of each nibble.
-INLINE bytes signed_codes(const uint8_t values[16], words codes, words signs, int step) {
-    shorts copier = (shorts)splat_word(0x84218421);
-    KEEP_AS_VECTOR(copier); // or the product becomes shifts and sums
-    words copies = (words)((shorts)each_short(signs >> step / 2 % 2 * 4, 15) * copier);
-    return translate(values, each_byte(merge_bits(0x88888888, copies, codes) >> step % 2 * 4, 15));
+// The nibbles of two steps, from the codes of four weights in each short and their signs. The
+// product has four copies of those, five bits apart, which puts one on top of each nibble.
+INLINE words signed_codes(words codes, words signs, bool are_tops_clear) {
+    const words copies = multiply_shorts(signs, 0x84218421);
+    return are_tops_clear ? codes | (copies & 0x88888888) : merge_bits(0x88888888, copies, codes);
 }

@@ -5,18 +5,18 @@
 #define TYPE IQ2_S
 #define LAYOUT                                                                                     \
     .weights = 256, .fields_at = 0, .fields = 1, .field_bytes = 2, .words_at = 2, .words = 20
-#define ARITHMETIC .zero_point = 128, .parts = 2, .is_shuffled = true
+#define ARITHMETIC .zero_point = 64, .parts = 2, .is_shuffled = true
 #define CODEBOOK codebooks.iq2_s
 #define ENTRY_WEIGHTS 8
 
-NIBBLE_TABLE(values, 128, IQ2_VALUES);
+NIBBLE_TABLE(values, 64, IQ2_VALUES);
 
 INLINE words indices(struct block b, int group, int side, int which) {
     return widen_pair(word(b, group), side) | each_short(upper_bits(b, 16, group, side), 0x300);
 }
 
-INLINE words signs(struct block b, int group, int side) {
-    return widen_pair(word(b, 8 + group), side);
+INLINE struct signs signs(struct block b, int group, int side) {
+    return eight_signs(word(b, 8 + group), side);
 }
 
 INLINE floats scale(struct block b, int group, int part) {

@@ -4,18 +4,18 @@
 #define TYPE IQ2_XS
 #define LAYOUT                                                                                     \
     .weights = 256, .fields_at = 0, .fields = 1, .field_bytes = 2, .words_at = 2, .words = 18
-#define ARITHMETIC .zero_point = 128, .parts = 2, .is_shuffled = true
+#define ARITHMETIC .zero_point = 64, .parts = 2, .is_shuffled = true
 #define CODEBOOK codebooks.iq2_xs
 #define ENTRY_WEIGHTS 8
 
-NIBBLE_TABLE(values, 128, IQ2_VALUES);
+NIBBLE_TABLE(values, 64, IQ2_VALUES);
 
 INLINE words indices(struct block b, int group, int side, int which) {
     return each_short(word(b, 2 * group + side), 511);
 }
 
-INLINE words signs(struct block b, int group, int side) {
-    return with_eighth_sign(word(b, 2 * group + side) >> 9);
+INLINE struct signs signs(struct block b, int group, int side) {
+    return seven_signs(word(b, 2 * group + side));
 }
 
 INLINE floats scale(struct block b, int group, int part) {

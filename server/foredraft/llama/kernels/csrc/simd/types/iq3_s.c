@@ -15,8 +15,8 @@ INLINE words indices(struct block b, int group, int side, int which) {
            each_short(upper_bits(b, 16, group, side) >> which, 0x100);
 }
 
-INLINE words signs(struct block b, int group, int side) {
-    return widen_pair(word(b, 18 + group), side);
+INLINE struct signs signs(struct block b, int group, int side) {
+    return eight_signs(word(b, 18 + group), side);
 }
 
 INLINE floats scale(struct block b, int group, int part) {

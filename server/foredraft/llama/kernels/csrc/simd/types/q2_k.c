@@ -11,13 +11,20 @@ INLINE bytes four_quants(struct block b, int group, int step) {
     return bits_in_place(word(skip_words(b, (group >> 2) * 8), 4 + step), (group & 3) * 2, 3);
 }
 
+INLINE floats times_nibble(floats factor, struct block b, int group, int part, int which) {
+    const words x = word(b, group >> 1);
+    const int from = (group & 1) * 16 + part * 8 + which * 4;
+    if (!__builtin_constant_p(from) || from == 28) return factor * bit_field(x, from, 15);
+    // A block's groups share these few multiples of the factor, and need no shift.
+    return factor * (1.0f / (1 << from)) * to_floats((ints)(x & 15u << from));
+}
+
 INLINE floats scale(struct block b, int group, int part) {
-    return half(b, 0) * unshifting((group & 3) * 2) *
-           bit_field(word(b, group >> 1), (group & 1) * 16 + part * 8, 15);
+    return times_nibble(half(b, 0) * unshifting((group & 3) * 2), b, group, part, 0);
 }
 
 INLINE floats offset(struct block b, int group, int part) {
-    return half(b, 1) * bit_field(word(b, group >> 1), (group & 1) * 16 + part * 8 + 4, 15);
+    return times_nibble(half(b, 1), b, group, part, 1);
 }
 
 #include "tiles.h"

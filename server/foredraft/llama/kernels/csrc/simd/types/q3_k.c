@@ -12,10 +12,9 @@ INLINE bytes four_quants(struct block b, int group, int step) {
 }
 
 INLINE floats scale(struct block b, int group, int part) {
-    int byte = (group & 1) * 16 + part * 8;
-    words low = shift_down(word(b, 24 + (group >> 1 & 1)), byte + (group & 4)) & 15;
-    words high = shift_down(word(b, 26), byte + (group & 6)) & 3;
-    return half(b, 0) * to_floats((ints)(low | high << 4) - 32);
+    bytes low = each_byte(shift_down(word(b, 24 + (group >> 1 & 1)), group & 4), 15);
+    bytes high = each_byte(shift_down(word(b, 26), group & 6) << 4, 48);
+    return half(b, 0) * signed_scale((words)((low | high) - 32), group, part);
 }
 
 #include "tiles.h"

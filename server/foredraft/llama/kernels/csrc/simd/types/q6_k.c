@@ -13,8 +13,7 @@ INLINE bytes four_quants(struct block b, int group, int step) {
 }
 
 INLINE floats scale(struct block b, int group, int part) {
-    words own = shift_down(word(b, 48 + (group >> 1)), (group & 1) * 16);
-    return half(b, 0) * to_floats((ints)(own << (24 - 8 * part)) >> 24);
+    return half(b, 0) * signed_scale(word(b, 48 + (group >> 1)), group, part);
 }
 
 #include "tiles.h"

@@ -14,71 +14,18 @@ INLINE floats offset(struct block b, int group, int part) { return splat(0); }
 #define FOR_VECTORS(v) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
 #define FOR_ROWS(r) UNROLLED for (int r = 0; r < height; r++)
 
-// A group has a vector for each step, then for each scale, then for each minimum.
-INLINE int slots_per_group(void) { return STEPS + MATH.parts * (1 + HAS_MINIMUM); }
+#include "decode.h"
 
-struct source {
-    bool is_decoded, keeps;
-    words *decoded;
-    struct block block;
-    int group;
-    // The group's entries of a codebook, and the signs of the side that is being read.
-    const words *entries;
-    words *signs;
-};
+typedef const struct activation_block *tile_row;
 
-#ifdef CODEBOOK
-
-enum { SIDE_ENTRIES = 8 / ENTRY_WEIGHTS, GROUP_ENTRIES = 2 * SIDE_ENTRIES * TILE_VECTORS };
-
-// For a tile's columns. It is a loop of its own, where the codebook can fill the registers.
-static __attribute__((noinline)) void look_up_entries(const struct tile *tile, int column,
-                                                      words *entries) {
-    words found[SLICE_GROUPS * GROUP_ENTRIES], *next = found;
-    struct block block = skip_columns(first_block(FORMAT, tile->blocks), column);
-    NOT_UNROLLED for (int left = tile->groups; left; left -= 8, block = next_block(block))
-        UNROLLED for (int group = 0; group < 8; group++)
-            UNROLLED for (int i = 0; i < GROUP_ENTRIES; i++)
-                *next++ = indices(skip_columns(block, i / SIDE_ENTRIES / 2 * LANES), group,
-                                  i / SIDE_ENTRIES % 2, i % SIDE_ENTRIES);
-    look_up_shorts(CODEBOOK, sizeof CODEBOOK / sizeof *CODEBOOK, found, entries, next - found);
-}
-
-INLINE bytes quants_of(struct source s, struct block b, int v, int step) {
-    const int side = step / 4, which = step / 2 % 2;
-    const words *entries = s.entries + (2 * v + side) * SIDE_ENTRIES;
-    if (step % 4 == 0) s.signs[v] = signs(b, s.group, side);
-    words codes = SIDE_ENTRIES == 2 ? entries[which] : entries[0] >> 2 * which;
-    return signed_codes(values, codes, s.signs[v], step);
-}
-
+// Unlike KEEP_IN_ORDER, this never makes GCC copy a register.
+#if HAS_FEW_REGISTERS
+#define COMPUTE_HERE(x) __asm__ volatile("" : : "x"(x))
 #else
-
-enum { GROUP_ENTRIES = 0 };
-
-INLINE void look_up_entries(const struct tile *tile, int column, words *entries) {}
-
-INLINE bytes quants_of(struct source s, struct block b, int v, int step) {
-    return four_quants(b, s.group, step);
-}
-
+#define COMPUTE_HERE KEEP_IN_ORDER
 #endif
 
-INLINE words decode(struct source s, int v, int slot) {
-    const struct block b = skip_columns(s.block, v * LANES);
-    if (slot < STEPS) return (words)as_operand(quants_of(s, b, v, slot), is_wide(MATH));
-    if (slot < STEPS + MATH.parts) return (words)scale(b, s.group, slot - STEPS);
-    return (words)offset(b, s.group, slot - STEPS - MATH.parts);
-}
-
-INLINE void read_slot(struct source s, int slot, words out[TILE_VECTORS]) {
-    FOR_VECTORS(v) out[v] = s.is_decoded ? s.decoded[slot * TILE_VECTORS + v] : decode(s, v, slot);
-    if (s.keeps) FOR_VECTORS(v) s.decoded[slot * TILE_VECTORS + v] = out[v];
-}
-
-typedef const struct activation_block *tile_rows[TALL_ROWS];
-
-INLINE void sum_stretch(int height, struct source source, int stretch, tile_rows a,
+INLINE void sum_stretch(int height, struct source source, int stretch, const tile_row a[],
                         ints sums[][TILE_VECTORS]) {
     const int steps = STEPS / stretches_per_group(MATH), first = stretch * steps;
     words weights[TILE_VECTORS];
@@ -94,9 +41,11 @@ INLINE void sum_stretch(int height, struct source source, int stretch, tile_rows
 #endif
     UNROLLED for (int step = first; step < first + steps; step++) {
         read_slot(source, step, weights);
-        UNROLLED for (int r = paired; r < height; r++) FOR_VECTORS(v) {
-            sums[r][v] = add_products(sums[r][v], (bytes)weights[v], a[r]->quants, step);
-            KEEP_IN_ORDER(sums[r][v]);
+        UNROLLED for (int r = paired; r < height; r++) {
+            FOR_VECTORS(v)
+                sums[r][v] = add_products(sums[r][v], (bytes)weights[v], a[r]->quants, step);
+            // After both, or Clang reads the activations again for the second.
+            FOR_VECTORS(v) COMPUTE_HERE(sums[r][v]);
         }
 #ifdef HAS_ROW_PAIRS
         UNROLLED for (int r = 0; r < step % 2 * paired; r += 2) FOR_VECTORS(v)
@@ -112,28 +61,64 @@ INLINE void sum_stretch(int height, struct source source, int stretch, tile_rows
     FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] = widen_partial(sums[r][v]);
 }
 
-INLINE void add_part(int height, struct source source, int part, tile_rows a,
-                     floats totals[][TILE_VECTORS]) {
+// Whether each part is two stretches, or else one.
+INLINE bool splits_parts(void) { return stretches_per_group(MATH) > MATH.parts; }
+
+// The sums of a part's first stretch wait in `kept`.
+INLINE void add_stretch(int height, struct source source, int stretch, const tile_row a[],
+                        ints kept[][TILE_VECTORS], floats totals[][TILE_VECTORS]) {
     ints sums[TALL_ROWS][TILE_VECTORS];
-    sum_stretch(height, source, part, a, sums);
-    if (stretches_per_group(MATH) > MATH.parts) {
-        // In memory, since the second stretch needs every register.
-        volatile ints kept[TALL_ROWS][TILE_VECTORS];
+    sum_stretch(height, source, stretch, a, sums);
+    if (splits_parts() && !stretch) {
         FOR_ROWS(r) FOR_VECTORS(v) kept[r][v] = sums[r][v];
-        sum_stretch(height, source, 1, a, sums);
-        FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] += kept[r][v];
+        // Into memory, since the second stretch needs every register.
+        if (height > 1) __asm__ volatile("" : "+m"(*(ints(*)[TALL_ROWS][TILE_VECTORS])kept));
+        return;
     }
+    if (splits_parts()) FOR_ROWS(r) FOR_VECTORS(v) sums[r][v] += kept[r][v];
+    const int part = stretch % MATH.parts;
     words scales[TILE_VECTORS], minimums[TILE_VECTORS];
     read_slot(source, STEPS + part, scales);
     if (HAS_MINIMUM) read_slot(source, STEPS + MATH.parts + part, minimums);
-    FOR_ROWS(r) FOR_VECTORS(v) {
-        floats both = (floats)scales[v] * splat(a[r]->scale);
-        floats total = multiply_add(to_floats(sums[r][v]), both, totals[r][v]);
-        if (HAS_MINIMUM)
-            total = multiply_add(-(floats)minimums[v],
-                                 splat(a[r]->terms[sum_term(MATH, part)].sum), total);
-        totals[r][v] = total;
+    FOR_ROWS(r) {
+        const floats row_scale = splat(a[r]->scale);
+        const floats sum = splat(a[r]->terms[sum_term(MATH, part)].sum);
+        FOR_VECTORS(v) {
+            floats both = (floats)scales[v] * row_scale;
+            floats total = multiply_add(to_floats(sums[r][v]), both, totals[r][v]);
+            totals[r][v] = HAS_MINIMUM ? multiply_add((floats)minimums[v], sum, total) : total;
+        }
     }
+}
+
+// Sixteen registers cannot hold the sums of several rows beside what decoding needs. They can hold
+// half a group once it is decoded, and then the rows take turns, with their totals in memory.
+INLINE void add_stretch_by_rows(int height, struct source source, int stretch, const tile_row a[],
+                                ints kept[][TILE_VECTORS], floats totals[][TILE_VECTORS]) {
+    words held[STEPS + MOST_FACTORS][TILE_VECTORS];
+    UNROLLED for (int step = stretch * STEPS / 2; step < (stretch + 1) * STEPS / 2; step++) {
+        read_slot(source, step, held[step]);
+        FOR_VECTORS(v) COMPUTE_HERE(held[step][v]);
+    }
+    if (stretch || !splits_parts())
+        UNROLLED for (int i = STEPS + stretch % MATH.parts; i < slots_per_group(); i += MATH.parts)
+            read_slot(source, i, held[i]);
+    FOR_ROWS(r) {
+        add_stretch(1, (struct source){.is_decoded = true, .decoded = *held}, stretch, a + r,
+                    kept + r, totals + r);
+        __asm__ volatile("" : : "m"(totals[r]), "m"(kept[r]) : "memory");
+    }
+}
+
+INLINE void add_group(int height, struct source source, const tile_row a[],
+                      floats totals[][TILE_VECTORS]) {
+    const int stretches = stretches_per_group(MATH);
+    ints kept[TALL_ROWS][TILE_VECTORS];
+    UNROLLED for (int stretch = 0; stretch < stretches; stretch++)
+        if (HAS_FEW_REGISTERS && stretches == 2 && height > 1 && !source.is_decoded)
+            add_stretch_by_rows(height, source, stretch, a, kept, totals);
+        else
+            add_stretch(height, source, stretch, a, kept, totals);
 }
 
 // For one group. The heads are few, so the first band fetches them all for each tile of columns.
@@ -152,20 +137,20 @@ INLINE void fetch_ahead(bool is_decoded, struct blocks *ahead, size_t step, unsi
 }
 
 INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct tile *tile,
-                             int column, const words *entries) {
+                             int column, const words *prepared) {
     floats totals[TALL_ROWS][TILE_VECTORS];
-    tile_rows a;
+    tile_row a[TALL_ROWS];
     FOR_ROWS(r) {
         a[r] = (const struct activation_block *)tile->rows[r].in + tile->first_group;
         FOR_VECTORS(v) totals[r][v] = load(tile->results[r] + column + v * LANES);
     }
-    words side_signs[TILE_VECTORS];
+    struct side sides[TILE_VECTORS];
     struct source source = {
         .is_decoded = is_decoded,
         .keeps = keeps,
         .block = skip_columns(first_block(FORMAT, tile->blocks), column),
-        .entries = entries,
-        .signs = side_signs,
+        .prepared = prepared,
+        .sides = sides,
     };
     uintptr_t decoded = (uintptr_t)tile->decoded + column * 4 * slots_per_group() * tile->groups;
     struct blocks ahead = tile->ahead;
@@ -173,10 +158,9 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
     NOT_UNROLLED for (unsigned left = tile->groups; left; left--) {
         fetch_ahead(is_decoded, &ahead, ahead_step, left);
         source.decoded = (words *)decoded;
-        UNROLLED for (int part = 0; part < MATH.parts; part++)
-            add_part(height, source, part, a, totals);
+        add_group(height, source, a, totals);
         FOR_ROWS(r) a[r]++;
-        source.entries += GROUP_ENTRIES;
+        source.prepared += GROUP_PREPARED;
         decoded += slots_per_group() * TILE_COLUMNS * 4;
         if (!is_decoded && (FORMAT.weights == GROUP || ++source.group == FORMAT.weights / GROUP)) {
             source.group = 0;
@@ -188,13 +172,13 @@ INLINE void multiply_columns(bool is_decoded, bool keeps, int height, struct til
 }
 
 INLINE void multiply_band(bool is_decoded, int height, struct tile *tile) {
-    words entries[SLICE_GROUPS * GROUP_ENTRIES + 1];
+    words prepared[SLICE_GROUPS * GROUP_PREPARED + 1];
     NOT_UNROLLED for (int column = 0; column < PANEL_COLUMNS; column += TILE_COLUMNS) {
-        if (!is_decoded) look_up_entries(tile, column, entries);
+        if (!is_decoded) prepare(tile, column, prepared);
         if (is_decoded || height > TILE_ROWS || !tile->decoded)
-            multiply_columns(is_decoded, false, height, tile, column, entries);
+            multiply_columns(is_decoded, false, height, tile, column, prepared);
         else
-            multiply_columns(false, true, height, tile, column, entries);
+            multiply_columns(false, true, height, tile, column, prepared);
     }
     tile->rows += height;
     tile->results += height;
