@@ -18,12 +18,6 @@ enum { CELLS_PER_FETCH = LANES == 16 ? 6 : 8 };
 
 #define NOT_INLINE static __attribute__((noinline))
 
-// Makes the compiler load through a pointer again, and not keep or spill what it found there.
-INLINE const void *reloaded(const void *p) {
-    __asm__ volatile("" : "+r"(p));
-    return p;
-}
-
 // One head of SPAN cells. Functions take its type as a constant: F16, Q8_0, or F32 for a copy.
 struct cells {
     const char *start;
