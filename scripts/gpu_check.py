@@ -33,9 +33,10 @@ TOOLS = (
     # One header that ggml includes, and that a toolkit made of wheels may lack.
     "nvidia-nvml-dev==13.0.*; sys_platform == 'linux'",
 )
-# Nothing that is checked here needs RPC, a second card or another type of cache.
+# Nothing that is checked here needs a second card or another type of cache. RPC stays, since a
+# llama-server that was built beside Foredraft links to it.
 FEWER_PARTS = (
-    "-DGGML_RPC=OFF -DGGML_CUDA_NCCL=OFF -DGGML_CUDA_FA_QUANTS=q8_0-q8_0 "
+    "-DGGML_CUDA_NCCL=OFF -DGGML_CUDA_FA_QUANTS=q8_0-q8_0 "
     "-DCMAKE_PROJECT_llama_cpp_INCLUDE=dist.cmake"
 )
 OFFLINE = ("--no-index", "--no-cache-dir", "--disable-pip-version-check")
