@@ -15,7 +15,7 @@ INLINE words indices(struct block b, int group, int side, int which) {
     return widen_pair(word(b, 2 * group), side);
 }
 
-INLINE const uint8_t *index_bytes(struct block b, int group, int side) {
+__attribute__((unused)) INLINE const uint8_t *index_bytes(struct block b, int group, int side) {
     return word_at(b.layout, skip_words(b, 2 * group).at, 0, 0) + 2 * side;
 }
 

@@ -15,7 +15,7 @@ INLINE words indices(struct block b, int group, int side, int which) {
     return each_short(word(b, 2 * group + side) >> 8 * which, 255);
 }
 
-INLINE const uint8_t *index_bytes(struct block b, int group, int side) {
+__attribute__((unused)) INLINE const uint8_t *index_bytes(struct block b, int group, int side) {
     return word_at(b.layout, skip_words(b, 2 * group).at, side, 0);
 }
 
