@@ -125,14 +125,18 @@ class Stated(Drafter):
                 node = request.draft.append(node, 0, self.name, Estimate(probability, []))
 
 
-def planned(*chains, **limits):
-    """The draft rows of each request, where a row costs a fifth of a pass of one."""
+def planned(*chains, prompt=(), **limits):
+    """The draft rows of each request, where a row costs a fifth of a pass of one. With a `prompt`,
+    the pass also has a chunk of that."""
     runner = ScriptedRunner(babbler(), **limits)
     engine = scripted_engine(runner, drafters=[Stated(*chains)], curve=((1, 0.010), (64, 0.136)))
     config = SpeculativeConfig(spec_type="draft-simple")
     for number in range(len(chains)):
         engine.submit(GenerationRequest(str(number), (number, 98), speculation=config))
     for _ in range(4):
+        engine.step()
+    if prompt:
+        engine.submit(GenerationRequest("long", prompt))
         engine.step()
     return [len(entry.draft) for entry in runner.passes[-1]]
 
@@ -143,6 +147,11 @@ def planned(*chains, **limits):
 )
 def test_a_token_is_sent_where_it_pays_for_its_row(limits, chain, rows):
     assert planned(chain, **limits) == [rows]
+
+
+@pytest.mark.parametrize(("chain", "rows"), [([0.15], 0), ([0.6, 0.2], 1)])
+def test_a_long_pass_of_another_prompt_makes_no_token_worth_more(chain, rows):
+    assert planned(chain, prompt=tuple(range(200)), cells=1024, batch_rows=512) == [rows, 0]
 
 
 def test_a_copy_is_cut_short_where_it_would_hold_other_requests_up():

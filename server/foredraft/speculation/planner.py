@@ -57,8 +57,13 @@ class Plan:
         self.padding = [0] * len(requests)
         self._tokens = [1.0] * len(requests)
         self._branches = 0
-        self._around = self._cost_model.step.mean()
-        self.plain_seconds = self._seconds(self.padding) + self._around
+        # A prompt has to be computed whatever is drafted, so no token saves any of its time.
+        whole = self._seconds(self.padding)
+        decoding = _shape_of(requests)
+        own = self._cost_model.seconds(decoding) if decoding.rows < self._plain.rows else whole
+        self.plain_seconds = own + self._cost_model.step.mean()
+        # What a step takes beside its pass, less the prompts' part of that.
+        self._around = self.plain_seconds - whole
         # The step without draft rows, but with the drafting so far.
         self._undrafted_seconds = self.plain_seconds
         # The first rows are the cheapest, and most drafts of new text have no more.
@@ -209,7 +214,7 @@ class Plan:
         return [length - sequence.pending for sequence, _ in pairs] if fits else None
 
     def _objective(self, counts: list[int], rows: list[int]) -> float:
-        seconds = self._seconds(rows, planning=True) + self._around
+        seconds = max(self._seconds(rows, planning=True) + self._around, self.plain_seconds)
         if self._can.undoable_rows is not None:
             seconds += self._rollback_seconds(counts)
         return sum(map(math.log, self._tokens)) - len(counts) * math.log(seconds)
@@ -244,6 +249,13 @@ class Plan:
                 seconds += sequence.rows_per_token * (1 - held) * self._cost_model.state.mean()
                 seconds += again * self._row_seconds
         return seconds
+
+
+def _shape_of(requests: Sequence[DraftRequest]) -> BatchShape:
+    """Of a plain pass that holds only these."""
+    sequences = [r.sequence for r in requests for _ in range(r.sequence.rows_per_token)]
+    cells = sum([len(sequence.tokens) for sequence in sequences])
+    return BatchShape(sum([s.pending for s in sequences]), len(sequences), cells, cells)
 
 
 def _by_probability(acceptance: Sequence[float]) -> list[int]:
