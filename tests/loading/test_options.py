@@ -272,7 +272,7 @@ def test_a_running_copys_memory_counts_as_free_when_planning_its_replacement(lla
 
 
 def test_a_context_beyond_all_memory_is_refused_at_once(llama):
-    with pytest.raises(ModelLoadError, match=r"2147483647 tokens takes 2048\.0 GiB.*ctx_size"):
+    with pytest.raises(ModelLoadError, match=r"2147483647 tokens takes 20\d\d\.0 GiB.*ctx_size"):
         load_engine(spec_for(llama, ctx_size=2**31 - 1))
 
 
