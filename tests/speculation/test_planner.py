@@ -149,9 +149,9 @@ def test_a_token_is_sent_where_it_pays_for_its_row(limits, chain, rows):
     assert planned(chain, **limits) == [rows]
 
 
-@pytest.mark.parametrize(("chain", "rows"), [([0.15], 0), ([0.6, 0.2], 1)])
-def test_a_long_pass_of_another_prompt_makes_no_token_worth_more(chain, rows):
-    assert planned(chain, prompt=tuple(range(200)), cells=1024, batch_rows=512) == [rows, 0]
+@pytest.mark.parametrize(("length", "rows"), [(200, 0), (8000, 1)])
+def test_another_prompt_makes_a_token_worth_more_only_if_it_outlasts_the_answer(length, rows):
+    assert planned([0.15], prompt=(97,) * length, cells=16_384, batch_rows=512) == [rows, 0]
 
 
 def test_a_copy_is_cut_short_where_it_would_hold_other_requests_up():

@@ -69,6 +69,11 @@ class SchedulerOutput:
         entries = [entry for scheduled in self.sampling for entry in scheduled.entries]
         return entries + [chunk.entry for chunk in self.chunks]
 
+    @property
+    def prefill_steps(self) -> float:
+        """How many more steps like this one its prompts will take."""
+        return max((c.sequence.pending / c.entry.rows - 1 for c in self.chunks), default=0.0)
+
     def with_proposals(self, proposals: Iterable[Proposal]) -> "SchedulerOutput":
         """Takes one for each of `decoding`."""
         coming = iter(proposals)

@@ -160,6 +160,16 @@ class DraftRequest:
         return self.config.schedule == "measured"
 
     @property
+    def pace(self) -> int:
+        """The tokens that its last step gave it."""
+        return len(self.last_rows.committed) if self.last_rows else 1
+
+    @property
+    def horizon(self) -> int:
+        """The tokens that it is expected still to write."""
+        return min(self.sequence.remaining, max(self.sequence.generated, POLICY.least_horizon))
+
+    @property
     def least_probability(self) -> float:
         """A token that is less likely than this is not worth proposing."""
         return self.measured * max(POLICY.offer_share * self.break_even, POLICY.least_offered)

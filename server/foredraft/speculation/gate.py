@@ -132,11 +132,9 @@ class DraftGate:
         if not backlog or saving > backlog:
             return saving > backlog
         # Catching up is paid for once. In a copy the drafter would seldom be needed afterwards.
-        sequence, rows = request.sequence, request.last_rows
         missed = _own_mean(request, (self._arm, "missed"), self._steps)
-        missed.add(max(saving, 0.0), len(rows.committed) if rows else 1)
-        horizon = min(sequence.remaining, max(sequence.generated, POLICY.least_horizon))
-        return saving > 0 and missed.mean(0.0, POLICY.catch_up_delay) * horizon > backlog
+        missed.add(max(saving, 0.0), request.pace)
+        return saving > 0 and missed.mean(0.0, POLICY.catch_up_delay) * request.horizon > backlog
 
     def _start(self, ends: Sequence[tuple[DraftRequest, int]]) -> None:
         self._pulls = [_Pull(r, r.potential(node), r.draft.acceptance.copy()) for r, node in ends]

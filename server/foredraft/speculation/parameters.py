@@ -58,9 +58,10 @@ class PolicyParameters:
     # A request's own record is this long, and starts with the model's, weighed as this many runs.
     request_memory: float = 64.0
     model_weight: float = 8.0
-    # Reading a prompt must pay back over as many tokens as have been written, or at least these.
+    # An answer is expected to go on for as many tokens as it has, or at least these.
     least_horizon: int = 100
-    # It is judged by what the drafter would have gained so far, after this many tokens of no gain.
+    # Reading a prompt is judged by what the drafter would have gained so far, after this many
+    # tokens of no gain.
     catch_up_delay: float = 16.0
 
     # The learned drafter may collect samples for this share of the passes' time while it pays,

@@ -38,9 +38,14 @@ class Plan:
     """One step's batch. It starts as plain decoding, and `choose` adds the drafts."""
 
     def __init__(
-        self, planner: Planner, requests: Sequence[DraftRequest], entries: Sequence[BatchEntry]
+        self,
+        planner: Planner,
+        requests: Sequence[DraftRequest],
+        entries: Sequence[BatchEntry],
+        prefill_steps: float,
     ) -> None:
-        """`entries` are those of the pass without drafts, prompts included."""
+        """`entries` are those of the pass without drafts. Prompts are among them, and will be for
+        `prefill_steps`."""
         self._planner, self._requests = planner, requests
         self._cost_model, self._can = planner.cost_model, planner.capabilities
         self._plain = BatchShape.of(entries)
@@ -57,22 +62,24 @@ class Plan:
         self.padding = [0] * len(requests)
         self._tokens = [1.0] * len(requests)
         self._branches = 0
-        # A prompt has to be computed whatever is drafted, so no token saves any of its time.
         whole = self._seconds(self.padding)
         decoding = _shape_of(requests)
         own = self._cost_model.seconds(decoding) if decoding.rows < self._plain.rows else whole
         self.plain_seconds = own + self._cost_model.step.mean()
-        # What a step takes beside its pass, less the prompts' part of that.
-        self._around = self.plain_seconds - whole
+        # A token saves time at its answer's end, so the prompts' part of a step counts only for
+        # the answers that should end before they do.
+        lasting = sum([min(1.0, prefill_steps * r.pace / r.horizon) for r in requests])
+        self._step_seconds = self.plain_seconds + (whole - own) * lasting / len(requests)
+        self._around = self._step_seconds - whole
         # The step without draft rows, but with the drafting so far.
-        self._undrafted_seconds = self.plain_seconds
+        self._undrafted_seconds = self._step_seconds
         # The first rows are the cheapest, and most drafts of new text have no more.
         wider, narrow = (self._seconds([n] * len(requests), planning=True) for n in (2, 0))
         self._row_seconds = max(0.0, wider - narrow) / (2 * len(requests))
 
     def update_prices(self, spent: float) -> None:
         """Sets what a token is worth to each request, at the pace of the drafts so far."""
-        self._undrafted_seconds = seconds = self.plain_seconds + spent
+        self._undrafted_seconds = seconds = self._step_seconds + spent
         count = len(self._requests)
         tokens, floors = [], []
         for request in self._requests:
@@ -214,7 +221,7 @@ class Plan:
         return [length - sequence.pending for sequence, _ in pairs] if fits else None
 
     def _objective(self, counts: list[int], rows: list[int]) -> float:
-        seconds = max(self._seconds(rows, planning=True) + self._around, self.plain_seconds)
+        seconds = max(self._seconds(rows, planning=True) + self._around, self._step_seconds)
         if self._can.undoable_rows is not None:
             seconds += self._rollback_seconds(counts)
         return sum(map(math.log, self._tokens)) - len(counts) * math.log(seconds)

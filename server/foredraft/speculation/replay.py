@@ -52,6 +52,7 @@ class _Recorded:
     pending: int = 1
     rows_per_token: int = 1
     spare_rows: int = _LIMITS.output_rows - 1
+    prefill_steps: float = 0
     proposal: Proposal = NO_PROPOSAL
 
     @property

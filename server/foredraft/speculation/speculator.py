@@ -70,6 +70,9 @@ class Batch(Protocol):
     @property
     def entries(self) -> Sequence[BatchEntry]: ...
 
+    @property
+    def prefill_steps(self) -> float: ...
+
     def with_proposals(self, proposals: Iterable[Proposal]) -> Self: ...
 
 
@@ -164,7 +167,7 @@ class Speculator:
             DraftRequest(each, each.draft_state.config, limit, branching, last_rows.get(each))
             for each, limit in zip(decoding, limits, strict=True)
         ]
-        plan = Plan(self._planner, requests, batch.entries)
+        plan = Plan(self._planner, requests, batch.entries, batch.prefill_steps)
         gate = DraftGate(self._arms, plan, self._clock, steps)
         for drafter in self._arms:
             served = [r for r in requests if r.limit and drafter in r.sequence.draft_state.drafters]
