@@ -113,7 +113,8 @@ class ExpertFitter:
             layout = replace(layout, shares=layout.shares if self.config.shares else rooms)
         size = min(self._room(self.measure(settings, layout, context)), self._host_bytes(layout))
         # The first try shows how llama.cpp divides it among the devices, and what its graph adds.
-        for _ in range(2):
+        # It rounds to whole slots, so the second may miss narrowly, and the third aims 1% lower.
+        for earlier in range(3):
             if size < self._host_bytes(layout) * self.cost.experts_used:
                 break
             cached = replace(settings, expert_cache_bytes=size >> 20 << 20)
@@ -123,7 +124,7 @@ class ExpertFitter:
                 taken = footprint[HOST].total - found.footprint[HOST].total
                 fits = budget.host_slack(footprint) >= taken
                 return (Fit(layout, context, footprint, False), cached) if fits else None
-            size = int(size * min(self._affordable_shares(footprint)))
+            size = int(size * (min(self._affordable_shares(footprint)) - earlier / 100))
         return None
 
     def _affordable_shares(self, footprint: Footprint) -> Iterator[float]:
