@@ -11,6 +11,7 @@ from foredraft.loading.engine import load_engine
 from foredraft.training import teacher
 from foredraft.training.answers import LoopWatch
 from foredraft.training.prompts import load_conversations
+from tests.speculation.test_learned import head_start_of, learners_of
 from tests.support.scripted_model import generate
 from tests.support.tiny_engines import exact, fixed, load_tiny, tiny_request, without_speculation
 from tests.support.tiny_models import tiny_prompt, write_tiny_model
@@ -48,7 +49,10 @@ def test_medusa_heads_from_the_command_draft_for_their_model(run, model):
     home = Path("home").absolute()
     head_start_file(home, model).rename(home / "start.npz")
     request = tiny_request(tiny_prompt(20), fixed("learned", 1), max_tokens=200)
-    assert generate(load_tiny(model, home=home), request).drafted.acceptance_rate > 0.5
+    engine = load_tiny(model, home=home)
+    # It is read in the background, which so small a model could outrun.
+    head_start_of(learners_of(engine))
+    assert generate(engine, request).drafted.acceptance_rate > 0.5
 
 
 @pytest.mark.parametrize(
