@@ -53,8 +53,6 @@ class Record(Generic[T]):
         self._adapter = TypeAdapter(kind)
 
     # A torn, missing or unwritable file only means measuring again.
-
-    # A torn, missing or unwritable file only means measuring again.
     def read(self, watch: "Disturbance | None" = None) -> T | None:
         """What was measured on a busy machine serves until a load's `watch` finds it idle."""
         try:
